@@ -1,0 +1,1 @@
+"""Moesaic: an inference service for mixture-of-experts language models."""

@@ -1,0 +1,1 @@
+"""Measures the engine or a server."""

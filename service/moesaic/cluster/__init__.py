@@ -1,0 +1,1 @@
+"""The Ray Serve application, its actors and local mode."""

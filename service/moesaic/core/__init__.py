@@ -1,0 +1,1 @@
+"""Settings, errors and the values that cross layers. No torch."""

@@ -1,0 +1,22 @@
+"""Errors whose message is meant for the user, and needs no traceback."""
+
+
+class MoesaicError(Exception):
+    """The base of all errors that Moesaic raises on purpose."""
+
+
+class StartupError(MoesaicError):
+    """The settings, the checkpoint or the machine do not allow serving."""
+
+
+class InvalidRequestError(MoesaicError):
+    """A request that can never succeed: HTTP 400, or gRPC INVALID_ARGUMENT."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field}: {problem}")
+        self.field = field
+        self.problem = problem
+
+
+class UnavailableError(MoesaicError):
+    """Nothing can serve the request now: HTTP 503, or gRPC UNAVAILABLE."""

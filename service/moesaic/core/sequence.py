@@ -1,0 +1,117 @@
+"""What a router asks of a shard, and what it gets back: token ids, never text."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from moesaic.core.errors import InvalidRequestError
+
+MAX_TOP_LOGPROBS = 20
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingParams:
+    """How to pick each token. Building one checks it."""
+
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    # The router draws a seed if the client gave none, so a sequence can always be run again.
+    seed: int = 0
+    # None reports nothing, 0 the sampled token's logprob, and n also the n likeliest tokens.
+    logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        _require_range("temperature", self.temperature, 0, 100)
+        _require_range("top_k", self.top_k, 0, 2**31 - 1)
+        _require_range("top_p", self.top_p, 0, 1)
+        _require_range("min_p", self.min_p, 0, 1)
+        _require_range("presence_penalty", self.presence_penalty, -2, 2)
+        _require_range("frequency_penalty", self.frequency_penalty, -2, 2)
+        _require_range("repetition_penalty", self.repetition_penalty, 0.01, 100)
+        _require_range("seed", self.seed, -(2**63), 2**64 - 1)
+        _require_range("logprobs", self.logprobs or 0, 0, MAX_TOP_LOGPROBS)
+        for _, bias in self.logit_bias:
+            _require_range("logit_bias", bias, -100, 100)
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+
+def _require_range(field: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:  # also true of NaN
+        shown = "NaN" if isinstance(value, float) and math.isnan(value) else value
+        raise InvalidRequestError(field, f"must be from {low} to {high}, got {shown}")
+
+
+@dataclass(frozen=True, slots=True)
+class SequenceRequest:
+    """One choice of a request. A request with n choices becomes n of these."""
+
+    id: str
+    prompt_ids: Sequence[int]
+    max_tokens: int
+    sampling: SamplingParams = SamplingParams()
+    choice: int = 0
+    stop_token_ids: frozenset[int] = frozenset()
+
+    def check(self, vocab_size: int, max_model_len: int) -> None:
+        """Raise InvalidRequestError unless a model with these limits can run this."""
+        length = len(self.prompt_ids)
+        if length == 0:
+            raise InvalidRequestError("prompt", "must have at least one token")
+        if length >= max_model_len:
+            raise InvalidRequestError(
+                "prompt",
+                f"has {length} tokens, which leaves no room for output "
+                f"in the context of {max_model_len}",
+            )
+        if self.max_tokens < 1:
+            raise InvalidRequestError("max_tokens", f"must be at least 1, got {self.max_tokens}")
+        if length + self.max_tokens > max_model_len:
+            raise InvalidRequestError(
+                "max_tokens",
+                f"{self.max_tokens} after a prompt of {length} tokens "
+                f"exceeds the context of {max_model_len}",
+            )
+        _require_token_ids("prompt", self.prompt_ids, vocab_size)
+        _require_token_ids("logit_bias", [id_ for id_, _ in self.sampling.logit_bias], vocab_size)
+
+
+def _require_token_ids(field: str, ids: Sequence[int], vocab_size: int) -> None:
+    for extreme in (min(ids, default=0), max(ids, default=0)):
+        if not 0 <= extreme < vocab_size:
+            raise InvalidRequestError(
+                field, f"token id {extreme} is outside the vocabulary, 0 to {vocab_size - 1}"
+            )
+
+
+class FinishReason(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprobs:
+    """Finite logprobs of the model's own distribution, before penalties and temperature."""
+
+    sampled: float
+    top: tuple[tuple[int, float], ...]  # (token id, logprob), likeliest first
+
+
+@dataclass(frozen=True, slots=True)
+class SequenceUpdate:
+    """The tokens that one step added to a sequence. A stop token is included."""
+
+    id: str
+    token_ids: tuple[int, ...]
+    logprobs: tuple[TokenLogprobs, ...] = ()  # one a token, if asked for
+    finish_reason: FinishReason | None = None
+    cached_tokens: int = 0  # prompt tokens that came from the prefix cache

@@ -1,0 +1,93 @@
+"""The one settings model behind the command line and the Serve application's arguments."""
+
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from moesaic.core.errors import StartupError
+
+_DTYPE_ALIASES = {
+    "half": "float16",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "float": "float32",
+    "fp32": "float32",
+}
+
+
+class Settings(BaseModel):
+    """Each field is also a flag of `moesaic serve`, with dashes for underscores."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    model: str = Field(min_length=1, description="A name on the Hugging Face hub, or a folder.")
+    served_model_name: str | None = Field(
+        default=None, min_length=1, description="The model's name in the APIs. Default: MODEL."
+    )
+    host: str = Field(default="127.0.0.1", description="The address that both APIs listen on.")
+    port: int = Field(default=8000, ge=1, le=65535, description="The HTTP port.")
+    grpc_port: int = Field(default=9000, ge=1, le=65535, description="The gRPC port.")
+    device: Literal["auto", "cuda", "cpu"] = Field(
+        default="auto", description="auto takes a GPU if there is one."
+    )
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
+        default="auto", description="auto is the checkpoint's type on a GPU, float32 on the CPU."
+    )
+    load_format: Literal["auto", "safetensors", "dummy"] = Field(
+        default="auto", description="dummy makes random weights, for benchmarks."
+    )
+    max_model_len: int | None = Field(
+        default=None,
+        ge=2,
+        description="The most tokens in a prompt and its output together. "
+        "Default: the model's limit, or what the cache holds if that is less.",
+    )
+    max_num_seqs: int = Field(
+        default=256, ge=1, le=4096, description="The most sequences that run at once."
+    )
+    max_num_batched_tokens: int | None = Field(
+        default=None,
+        ge=1,
+        le=65536,
+        description="The most tokens in a step; longer prompts run in chunks. "
+        "Default: 8192 on a GPU, 512 on the CPU.",
+    )
+    gpu_memory_utilization: float = Field(
+        default=0.9, gt=0, le=1, description="The share of the GPU's memory to use."
+    )
+    kv_cache_tokens: int | None = Field(
+        default=None,
+        ge=16,
+        description="The size of the KV cache. "
+        "Default: the memory left on a GPU, at most 4 GiB on the CPU.",
+    )
+    enable_prefix_caching: bool = Field(
+        default=True, description="Reuse the KV cache of prompts that start alike."
+    )
+    enforce_eager: bool = Field(default=False, description="Capture no graphs.")
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _one_spelling(cls, value: Any) -> Any:
+        return _DTYPE_ALIASES.get(value, value) if isinstance(value, str) else value
+
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Validate what a user typed, and raise one readable StartupError if it is wrong."""
+        try:
+            return cls.model_validate({key.replace("-", "_"): values[key] for key in values})
+        except ValidationError as error:
+            problems = []
+            for detail in error.errors():
+                key, problem = str(detail["loc"][0]), detail["msg"]
+                if detail["type"] == "extra_forbidden":
+                    nearest = get_close_matches(key, cls.model_fields, n=1, cutoff=0)[0]
+                    problem = f"no such setting; the nearest is {nearest}"
+                problems.append(f"{key}: {problem}")
+            raise StartupError("Invalid settings. " + "; ".join(problems)) from None

@@ -1,0 +1,66 @@
+"""A shard, as the layers above the engine see it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from moesaic.core.sequence import SequenceRequest, SequenceUpdate
+
+
+@dataclass(frozen=True, slots=True)
+class ShardInfo:
+    """Fixed once the shard is ready."""
+
+    architecture: str
+    vocab_size: int
+    max_model_len: int
+    max_num_seqs: int
+    cache_tokens: int
+    eos_token_ids: tuple[int, ...]  # of the model's configs; the router adds the tokenizer's
+    dtype: str
+    device: str  # "cpu", or the card's name
+
+
+@dataclass(frozen=True, slots=True)
+class ShardStats:
+    """Gauges, then counters that start at zero at readiness."""
+
+    waiting: int = 0
+    running: int = 0
+    used_pages: int = 0
+    total_pages: int = 0
+    preemptions: int = 0
+    eager_steps: int = 0
+    piecewise_steps: int = 0
+    decode_graph_steps: int = 0
+    late_compiles: int = 0
+    late_captures: int = 0
+
+
+class Shard(Protocol):
+    """Safe to call from any thread. No method waits for a step."""
+
+    @property
+    def info(self) -> ShardInfo: ...
+
+    @property
+    def stats(self) -> ShardStats: ...
+
+    def start(
+        self,
+        on_step: Callable[[list[SequenceUpdate]], None],
+        on_failure: Callable[[BaseException], None],
+    ) -> None:
+        """Begin stepping. Both callbacks run on the shard's thread, so they must be quick.
+
+        After `on_failure` the shard is dead, and no open sequence gets another update.
+        """
+
+    def submit(self, requests: Sequence[SequenceRequest]) -> None:
+        """Queue sequences with unique ids, or raise InvalidRequestError and queue none."""
+
+    def abort(self, ids: Sequence[str]) -> None:
+        """Free sequences before the next step. Unknown and finished ids are ignored."""
+
+    def stop(self) -> None:
+        """End the shard's thread, and wait for it."""

@@ -1,0 +1,1 @@
+"""Triton and FlashInfer kernels, and their plain torch references."""

@@ -1,0 +1,1 @@
+"""Models: layers composed, with no knowledge of graphs or checkpoints."""

@@ -1,0 +1,1 @@
+"""What ranks agree on in a step, and how tokens reach experts."""

@@ -1,0 +1,1 @@
+"""Owns all text: APIs, prompts and output."""

@@ -1,0 +1,1 @@
+"""Finds checkpoints, reads their configs and loads their tensors."""
