@@ -1,0 +1,51 @@
+"""The `moesaic` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import import_module
+from typing import NoReturn
+
+from moesaic import __version__
+from moesaic.core.errors import MoesaicError
+
+_COMMANDS = {
+    "serve": ("moesaic.commands.serve", "Serve a model over HTTP and gRPC."),
+    "chat": ("moesaic.commands.chat", "Talk to a running server."),
+    "bench": ("moesaic.bench.command", "Measure the engine or a running server."),
+}
+
+
+def main() -> NoReturn:
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(argv: Sequence[str]) -> int:
+    args = _parser(argv).parse_args(argv)
+    try:
+        code: int = import_module(_COMMANDS[args.subcommand][0]).run(args)
+    except MoesaicError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as in `moesaic chat hello | head -1`
+        with suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return code
+
+
+def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="moesaic", description="An inference service for mixture-of-experts language models."
+    )
+    parser.add_argument("--version", action="version", version=f"moesaic {__version__}")
+    commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
+    for name, (module, summary) in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name in argv[:1]:  # only the chosen command is imported, so that help is instant
+            import_module(module).add_arguments(command)
+    return parser

@@ -1,0 +1,130 @@
+"""The process that starts Ray and deploys the application: `python -m ... FOLDER SETTINGS`.
+
+The supervisor writes a line to its input for each stage: first "deploy", then "stop".
+"""
+
+import http.client
+import os
+import shutil
+import sys
+import threading
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+from unittest.mock import DEFAULT, patch
+
+import psutil
+import ray
+from ray import serve
+from ray._private.node import Node
+
+from moesaic.cluster import events
+from moesaic.cluster.app import build
+from moesaic.cluster.local.ports import reachable_host
+from moesaic.cluster.local.processes import adopt_orphans, kill_descendants
+from moesaic.core.errors import StartupError
+from moesaic.core.settings import Settings
+from moesaic.rpc.public_service import SERVICER_FUNCTIONS
+
+_APP = "moesaic"
+_POLL_S = 0.05
+# Ray starts a worker for each CPU that it is told of. These are for Serve's controller,
+# its two proxies, the router, the group and the rank. It is no limit on the cores they use.
+_WORKERS = 6
+_OBJECT_STORE_BYTES = 80 * 2**20  # the least that Ray accepts; nothing is put there
+
+
+def main(folder: Path, settings: Settings) -> None:
+    adopt_orphans()
+    deploy, stop = threading.Event(), threading.Event()
+    threading.Thread(target=_obey, args=(folder, deploy, stop), daemon=True).start()
+    with events.reporting_failure():
+        _start_ray(folder, settings)
+        ray_processes = psutil.Process().children()
+        application = build(settings)
+        serve.start(
+            http_options={"host": settings.host, "port": settings.port},
+            grpc_options={
+                "port": settings.grpc_port,
+                "grpc_servicer_functions": list(SERVICER_FUNCTIONS),
+            },
+            logging_config={"enable_access_log": False},
+        )
+        deploy.wait()
+        serve.run_many([serve.RunTarget(application, _APP)], wait_for_applications_running=False)
+        _wait_until_healthy(settings)
+    events.send(events.Event.READY)
+    while not stop.wait(1):
+        if not all(map(_is_alive, ray_processes)):
+            sys.exit("One of Ray's own processes has died.")
+    _drain()
+
+
+def _obey(folder: Path, *stages: threading.Event) -> None:
+    for stage in stages:
+        if sys.stdin.readline():
+            stage.set()
+    sys.stdin.read()
+    # The input ends only if the supervisor was killed, and so cannot clean up.
+    kill_descendants()
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
+
+
+def _start_ray(folder: Path, settings: Settings) -> None:
+    # Even with include_dashboard=False Ray starts its API server, which asks cloud metadata
+    # services where it runs. The two monitors have no work here, and only slow the start.
+    with patch.multiple(
+        Node, start_api_server=DEFAULT, start_monitor=DEFAULT, start_log_monitor=DEFAULT
+    ):
+        ray.init(
+            address="local",
+            num_cpus=_WORKERS,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            log_to_driver=False,
+            _node_ip_address=reachable_host(settings.host),
+            _temp_dir=str(folder),
+            _system_config={
+                "preload_python_modules": ["ray.serve"],  # in all workers at once
+                "enable_metrics_collection": False,
+                # Ray would kill the rank when other programs fill the machine's memory.
+                "memory_monitor_refresh_ms": 0,
+            },
+        )
+
+
+def _wait_until_healthy(settings: Settings) -> None:
+    while True:
+        status = serve.status().applications[_APP]
+        if status.status == "DEPLOY_FAILED":
+            raise StartupError(f"The server could not start. {status.message}")
+        if status.status == "RUNNING" and _is_healthy(settings):
+            return
+        time.sleep(_POLL_S)
+
+
+def _is_healthy(settings: Settings) -> bool:
+    connection = http.client.HTTPConnection(reachable_host(settings.host), settings.port, timeout=1)
+    with closing(connection), suppress(OSError, http.client.HTTPException):
+        connection.request("GET", "/health")
+        return connection.getresponse().status == http.client.OK
+    return False
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return bool(process.status() != psutil.STATUS_ZOMBIE)
+    return False
+
+
+def _drain() -> None:
+    """Stop routing, and wait for the routers and groups to finish what they have."""
+    serve.delete(_APP, _blocking=False)
+    while _APP in serve.status().applications:
+        time.sleep(_POLL_S)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Settings.model_validate_json(sys.argv[2]))
+    os._exit(0)  # the supervisor ends Ray, and is quicker about it than Ray's exit handlers

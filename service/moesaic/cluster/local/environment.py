@@ -1,0 +1,71 @@
+"""The environment of a private Ray. Ray reads most of it on import, hence a fresh process."""
+
+import os
+import secrets
+import sys
+from pathlib import Path
+
+from moesaic.cluster.local.ports import LOOPBACK, find_side_ports
+from moesaic.core.settings import Settings
+
+_PORTS_TO_TRY = 100
+
+
+def ray_environment(settings: Settings, folder: Path) -> dict[str, str]:
+    # The user's RAY_ variables describe some other cluster. All else stays: tokens and caches.
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
+    return inherited | _isolation() | _serving() | _own_paths(folder) | _own_ports(settings)
+
+
+def _isolation() -> dict[str, str]:
+    return {
+        # Makes the node's address 127.0.0.1. Otherwise Ray routes towards a public DNS server.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "off",
+        # Whoever reaches Ray's ports can run code, and some cannot be pinned to loopback.
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "no_grpc_proxy": LOOPBACK,
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
+    }
+
+
+def _serving() -> dict[str, str]:
+    return {
+        "RAY_SERVE_ENABLE_HA_PROXY": "1",
+        "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
+        # No load balancer stands in front, so there is none to wait for before draining.
+        "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
+        # Each of these would cost a log line a request. The default target is the host's syslog.
+        "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",
+        "RAY_SERVE_HAPROXY_LOG_TARGET": "stderr local0 alert #",
+        # The default of 100 a connection would throttle a gRPC client that uses one channel.
+        "RAY_SERVE_HAPROXY_H2_FE_MAX_CONCURRENT_STREAMS": "4096",
+    }
+
+
+def _own_paths(folder: Path) -> dict[str, str]:
+    return {
+        "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": str(folder / "haproxy.cfg"),
+        "RAY_SERVE_HAPROXY_SERVER_STATE_BASE": str(folder),
+        "RAY_SERVE_HAPROXY_SERVER_STATE_FILE": str(folder / "state"),
+        "RAY_SERVE_HAPROXY_SOCKET_PATH": str(folder / "admin"),
+        "RAY_SERVE_HAPROXY_EXPORTER_SOCKET_PATH": str(folder / "exporter"),
+    }
+
+
+def _own_ports(settings: Settings) -> dict[str, str]:
+    fallback_http, fallback_grpc, metrics, router_http, router_grpc = find_side_ports(5, settings)
+    ports = {
+        "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": fallback_http,
+        "RAY_SERVE_FALLBACK_PROXY_GRPC_PORT": fallback_grpc,
+        "RAY_SERVE_HAPROXY_METRICS_PORT": metrics,
+        "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": router_http,
+        "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": router_http + _PORTS_TO_TRY,
+        "RAY_SERVE_DIRECT_INGRESS_MIN_GRPC_PORT": router_grpc,
+        "RAY_SERVE_DIRECT_INGRESS_MAX_GRPC_PORT": router_grpc + _PORTS_TO_TRY,
+    }
+    return {name: str(port) for name, port in ports.items()}

@@ -1,0 +1,150 @@
+"""Runs a local server from start to end: checks, progress, signals and cleaning up."""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from moesaic.cluster.events import PATH_VARIABLE, Event, EventReader
+from moesaic.cluster.local.environment import ray_environment
+from moesaic.cluster.local.ports import require_free_ports, resolve_host
+from moesaic.cluster.local.processes import adopt_orphans, kill_descendants
+from moesaic.cluster.timing import DRAIN_S, STOP_S
+from moesaic.core.errors import MoesaicError, StartupError
+from moesaic.core.settings import Settings
+from moesaic.weights.config import read_config
+from moesaic.weights.hub import locate_model
+
+logger = logging.getLogger(__name__)
+
+_POLL_S = 0.05
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def serve_locally(settings: Settings, on_ready: Callable[[Settings], None]) -> None:
+    """Serve until a signal comes. Raise StartupError if the server cannot start."""
+    if sys.platform != "linux":
+        raise StartupError("Moesaic serves on Linux only.")
+    settings = settings.model_copy(update={"host": resolve_host(settings.host)})
+    require_free_ports(settings)
+    with suppress(_StoppedError):
+        _Supervisor(settings, on_ready).run()
+
+
+class _StoppedError(Exception):
+    """A signal came before the server was ready, so there is nothing to drain."""
+
+
+class _Supervisor:
+    def __init__(self, settings: Settings, on_ready: Callable[[Settings], None]) -> None:
+        self._settings = settings
+        self._on_ready = on_ready
+        self._ready = False
+        self._signals = 0
+
+    def run(self) -> None:
+        for number in _STOP_SIGNALS:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, self._count_signal)
+        logger.info("Fetching the config and tokenizer of %s", self._settings.model)
+        model_folder = self._locate(with_weights=False)
+        read_config(model_folder)
+        adopt_orphans()
+        # Not under TMPDIR: the sockets in here have a limit of about 100 characters on their path.
+        with tempfile.TemporaryDirectory(prefix="moesaic-", dir="/tmp") as folder:
+            try:
+                self._serve(Path(folder), model_folder)
+            finally:
+                kill_descendants()
+
+    def _serve(self, folder: Path, model_folder: Path) -> None:
+        logger.info("Starting Ray, with its logs in %s until the server stops", folder)
+        # The actors get the folder, so that none of them asks the hub again.
+        names = {"model": str(model_folder), "served_model_name": self._settings.model_name}
+        driver = _Driver(folder, self._settings.model_copy(update=names))
+        if self._settings.load_format != "dummy":
+            self._locate(with_weights=True)
+        driver.tell("deploy")
+        while not self._signals:
+            if not self._relay(driver):
+                raise MoesaicError(f"Ray stopped unexpectedly.\n{driver.last_output()}")
+        if self._ready:
+            self._drain(driver)
+
+    def _drain(self, driver: "_Driver") -> None:
+        logger.info("Stopping. Open requests have %d s to finish; Ctrl-C ends them now.", DRAIN_S)
+        driver.tell("stop")
+        deadline = time.monotonic() + STOP_S
+        while self._signals == 1 and time.monotonic() < deadline and self._relay(driver):
+            pass
+
+    def _relay(self, driver: "_Driver") -> bool:
+        """Act on what the server has said lately. False means that the driver has ended."""
+        time.sleep(_POLL_S)
+        running = driver.is_running()  # asked first, so that its last words are read
+        for event, text in driver.events.read():
+            if event is Event.READY:
+                self._ready = True
+                self._on_ready(self._settings)
+            elif event is Event.FAILED and not self._ready:
+                raise StartupError(text)
+            else:
+                logger.info("%s", text)
+        return running
+
+    def _locate(self, *, with_weights: bool) -> Path:
+        """Download on a thread, as the hub's client cannot be interrupted in mid-file."""
+        outcome: list[Path | Exception] = []
+
+        def download() -> None:
+            try:
+                outcome.append(locate_model(self._settings.model, with_weights=with_weights))
+            except Exception as error:
+                outcome.append(error)
+
+        thread = threading.Thread(target=download, daemon=True)
+        thread.start()
+        while thread.is_alive():
+            if self._signals:
+                raise _StoppedError
+            thread.join(_POLL_S)
+        if isinstance(outcome[0], Exception):
+            raise outcome[0]
+        return outcome[0]
+
+    def _count_signal(self, *_: object) -> None:
+        self._signals += 1
+
+
+class _Driver:
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        self.events = EventReader(folder / "events")
+        self._output = folder / "driver.log"
+        module = [sys.executable, "-P", "-m", "moesaic.cluster.local.driver"]
+        with self._output.open("wb") as output:
+            self._process = subprocess.Popen(
+                [*module, folder, settings.model_dump_json()],
+                env=ray_environment(settings, folder) | {PATH_VARIABLE: str(folder / "events")},
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,  # or Ctrl-C would reach all of Ray, and nothing could drain
+            )
+
+    def tell(self, stage: str) -> None:
+        assert self._process.stdin is not None
+        with suppress(BrokenPipeError):  # its events say why it ended
+            os.write(self._process.stdin.fileno(), f"{stage}\n".encode())
+
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    def last_output(self) -> str:
+        return "\n".join(self._output.read_text(errors="replace").splitlines()[-10:])

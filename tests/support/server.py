@@ -1,0 +1,186 @@
+"""Runs a real `moesaic serve` for a test. Needs no `openai` package."""
+
+import http.client
+import json
+import os
+import random
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+MOESAIC = (sys.executable, "-m", "moesaic")
+_unused_ports = random.SystemRandom().sample(range(10000, 20000), 10000)  # below the kernel's own
+
+
+def free_port():
+    while True:
+        port = _unused_ports.pop()
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+
+
+def wait_until(condition, timeout_s=120):
+    """Return the first true value of `condition()`. The limit only keeps a failure from hanging."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"{condition} stayed false for {timeout_s} s")
+        time.sleep(0.05)
+    return value
+
+
+class Server:
+    """A `moesaic serve` process, from its launch on."""
+
+    def __init__(
+        self, model, flags, output, *, host="127.0.0.1", ports=None, command=MOESAIC, **popen
+    ):
+        self.host = host
+        self.port, self.grpc_port = ports or (free_port(), free_port())
+        self.url = f"http://{host}:{self.port}"
+        self.grpc_address = f"{host}:{self.grpc_port}"
+        self._output = Path(output.name)
+        self._seen = set()
+        addresses = ("--host", host, "--port", self.port, "--grpc-port", self.grpc_port)
+        self.process = subprocess.Popen(
+            [*command, "serve", *map(str, (model, *addresses, *flags))],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            **popen,
+        )
+
+    @property
+    def log(self):
+        """All that the server has shown in its terminal."""
+        return self._output.read_text(errors="replace")
+
+    @property
+    def folder(self):
+        """Its temporary folder, with Ray's logs, or None before there is one."""
+        match = re.search(r"logs in (\S+)", self.log)
+        return match and Path(match[1])
+
+    def wait_for_line(self, text, timeout_s=300):
+        def shown():
+            self.processes()
+            ended = self.process.poll() is not None
+            if text in self.log:
+                return True
+            assert not ended, f"The server ended before it showed {text!r}:\n{self.log}"
+
+        wait_until(shown, timeout_s)
+
+    def wait_until_ready(self, timeout_s=300):
+        self.wait_for_line("ready in", timeout_s)
+
+    def request(self, method, path, body=None):
+        """Return the status and the text of the response."""
+        with closing(self.send(method, path, body)) as connection:
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def send(self, method, path, body=None):
+        """Send a request, and return its open connection."""
+        connection = http.client.HTTPConnection(self.host, self.port, timeout=300)
+        payload = None if body is None else json.dumps(body)
+        connection.request(method, path, payload, {"Content-Type": "application/json"})
+        return connection
+
+    def post(self, path, body):
+        status, text = self.request("POST", path, body)
+        assert status == 200, text
+        return json.loads(text)
+
+    def is_healthy(self):
+        return self.request("GET", "/health")[0] == 200
+
+    def metrics(self):
+        status, text = self.request("GET", "/metrics")
+        assert status == 200, text
+        return [s for family in text_string_to_metric_families(text) for s in family.samples]
+
+    def metric(self, name, **labels):
+        """The sum of the samples with this name and these labels. There must be one."""
+        samples = [s for s in self.metrics() if s.name == name]
+        values = [s.value for s in samples if labels.items() <= s.labels.items()]
+        assert values, f"no sample of {name} {labels}"
+        return sum(values)
+
+    def processes(self):
+        """Every live process that this server has been seen to own, even after it has ended."""
+        if self.process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                root = psutil.Process(self.process.pid)
+                self._seen.update([root, *root.children(recursive=True)])
+        return [process for process in self._seen if _is_alive(process)]
+
+    def processes_named(self, prefix):
+        found = []
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                if " ".join(process.cmdline()).startswith(prefix):
+                    found.append(process)
+        return found
+
+    def signal(self, number):
+        """Signal its process group, as a terminal does."""
+        self.processes()
+        os.killpg(self.process.pid, number)
+
+    def wait(self, timeout_s=120):
+        """Return its exit code."""
+
+        def ended():
+            self.processes()
+            return self.process.poll() is not None
+
+        wait_until(ended, timeout_s)
+        return self.process.returncode
+
+    def close(self):
+        try:
+            if self.process.poll() is None:
+                self.signal(signal.SIGTERM)
+                self.wait()
+        finally:
+            for process in self.processes():
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+
+def _is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@contextmanager
+def launch(model, *flags, **options):
+    """Start a server on free ports, and do not wait for it. It is gone after the block."""
+    with tempfile.NamedTemporaryFile(suffix=".log") as output:
+        server = Server(model, flags, output, **options)
+        try:
+            yield server
+        finally:
+            server.close()
+            print(server.log)  # pytest shows it beside a failure
+
+
+@contextmanager
+def serve(model, *flags, timeout_s=300, **options):
+    """Start a server, and wait until it is ready."""
+    with launch(model, *flags, **options) as server:
+        server.wait_until_ready(timeout_s)
+        yield server
