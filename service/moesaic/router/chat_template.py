@@ -1,0 +1,74 @@
+"""Renders a chat as the model's Jinja template says, in a sandbox."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from moesaic.core.errors import InvalidRequestError, StartupError
+from moesaic.router.model_files import read_json_object
+
+# {% generation %} only marks text for training, so it becomes a block that is always rendered.
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+
+
+class ChatTemplate:
+    """Offers a template the same names and filters as transformers does."""
+
+    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        names = {"raise_exception": _refuse, "strftime_now": _strftime_now, **named_tokens}
+        try:
+            source = _GENERATION_TAG.sub(
+                lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], source
+            )
+            self._template = environment.from_string(source, globals=names)
+            self._render([{"role": "user", "content": "Hello"}])
+        except InvalidRequestError:
+            pass  # it works, and wants another kind of chat
+        except Exception as error:  # a template can raise anything
+            raise StartupError(f"The model's chat template is broken: {error}") from None
+
+    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
+        try:
+            return self._render(messages)
+        except InvalidRequestError:
+            raise
+        except Exception as error:
+            _refuse(error)
+
+    def _render(self, messages: Sequence[Mapping[str, str]]) -> str:
+        return self._template.render(
+            messages=messages, tools=None, documents=None, add_generation_prompt=True
+        )
+
+
+def read_template_source(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | None:
+    path = folder / "chat_template.jinja"
+    if path.exists():
+        return path.read_text(encoding="utf-8")
+    source = tokenizer_config.get("chat_template")
+    source = source or read_json_object(folder / "chat_template.json").get("chat_template")
+    if isinstance(source, list):
+        source = {entry["name"]: entry["template"] for entry in source}.get("default")
+    return source or None
+
+
+def _refuse(reason: object) -> NoReturn:
+    raise InvalidRequestError("messages", f"the model's chat template refuses them: {reason}")
+
+
+def _strftime_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Unlike Jinja's own filter, this escapes no HTML and keeps the order of keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)

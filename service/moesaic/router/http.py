@@ -1,0 +1,82 @@
+"""The HTTP application: OpenAI's routes, health and metrics."""
+
+import time
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from moesaic.core.errors import MoesaicError
+from moesaic.router.openai.endpoint import GenerationEndpoint
+from moesaic.router.openai.errors import describe_error, error_body
+from moesaic.router.openai.replies import ChatReply, CompletionReply
+from moesaic.router.openai.requests import read_chat, read_completion
+from moesaic.router.router import Router
+
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+def create_app(router: Router) -> Starlette:
+    """Build the ASGI application. Under Ray Serve, do so in the replica:
+
+    @serve.deployment
+    @serve.ingress()
+    class Ingress(PublicService):
+        def __init__(self, settings: Settings, model_folder: Path) -> None:
+            self.router = Router(settings, model_folder)
+            super().__init__(self.router)
+
+        def __serve_build_asgi_app__(self) -> Starlette:
+            return create_app(self.router)
+    """
+    created = int(time.time())
+
+    def model_card() -> dict[str, Any]:
+        return {
+            "id": router.model_name,
+            "object": "model",
+            "created": created,
+            "owned_by": "moesaic",
+            "max_model_len": router.info.max_model_len if router.ready else None,
+        }
+
+    async def list_models(request: Request) -> Response:
+        return JSONResponse({"object": "list", "data": [model_card()]})
+
+    async def get_model(request: Request) -> Response:
+        router.check_model(request.path_params["name"])
+        return JSONResponse(model_card())
+
+    async def health(request: Request) -> Response:
+        if router.ready:
+            return JSONResponse({"status": "ok"})
+        return JSONResponse({"status": "unavailable"}, 503)
+
+    async def metrics(request: Request) -> Response:
+        return Response(await router.render_metrics(), media_type=_METRICS_TYPE)
+
+    chat = GenerationEndpoint(router, read_chat, ChatReply)
+    completion = GenerationEndpoint(router, read_completion, CompletionReply)
+    return Starlette(
+        routes=[
+            Route("/v1/chat/completions", chat, methods=["POST"]),
+            Route("/v1/completions", completion, methods=["POST"]),
+            Route("/v1/models", list_models),
+            Route("/v1/models/{name:path}", get_model),
+            Route("/health", health),
+            Route("/metrics", metrics),
+        ],
+        exception_handlers={HTTPException: _error_response, MoesaicError: _error_response},
+    )
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}: {request.method} {request.url.path}"
+        status, headers = error.status_code, error.headers
+        return Response(error_body(status, message), status, headers, "application/json")
+    status, body = describe_error(error)
+    return Response(body, status, media_type="application/json")

@@ -1,0 +1,121 @@
+"""Turns prompts into token ids."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from tokenizers import AddedToken, Tokenizer
+
+from moesaic.core.errors import InvalidRequestError, StartupError
+from moesaic.router.chat_template import ChatTemplate, read_template_source
+from moesaic.router.model_files import read_json_object
+from moesaic.router.quoting import TokenQuoter
+from moesaic.router.request import Chat, Message, Prompt
+from moesaic.router.vocabulary import Vocabulary
+
+logger = logging.getLogger(__name__)
+
+_OTHER_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.model", "vocab.json")
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+class PromptEncoder:
+    """Safe to call from any thread. Without a tokenizer it takes only token ids."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer | None = None,
+        template: ChatTemplate | None = None,
+        eos_token_ids: frozenset[int] = frozenset(),
+    ) -> None:
+        self.vocabulary = Vocabulary(tokenizer)
+        self.eos_token_ids = eos_token_ids
+        self._tokenizer = tokenizer
+        self._template = template
+        self._quoter = None if tokenizer is None else TokenQuoter(tokenizer)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        if not (folder / "tokenizer.json").exists():
+            if any((folder / name).exists() for name in _OTHER_TOKENIZER_FILES):
+                raise StartupError(
+                    f"{folder} has a tokenizer, but no tokenizer.json. To write that file, "
+                    "load the tokenizer with transformers and call save_pretrained."
+                )
+            logger.warning("%s has no tokenizer, so prompts must be token ids.", folder)
+            return cls()
+        config = read_json_object(folder / "special_tokens_map.json")
+        config |= read_json_object(folder / "tokenizer_config.json")
+        try:
+            named_tokens = _named_tokens(config)
+            tokenizer = _read_tokenizer(folder, config)
+            source = read_template_source(folder, config)
+        except Exception as error:  # tokenizers raises plain Exception
+            raise StartupError(f"The tokenizer in {folder} is broken: {error}") from None
+        eos_id = tokenizer.token_to_id(named_tokens.get("eos_token", ""))
+        return cls(
+            tokenizer,
+            None if source is None else ChatTemplate(source, named_tokens),
+            frozenset(() if eos_id is None else (eos_id,)),
+        )
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self._tokenizer is not None
+
+    def encode(self, prompt: Prompt) -> tuple[int, ...]:
+        if isinstance(prompt, str):
+            return self._encode_text(prompt, add_special_tokens=True)
+        if isinstance(prompt, Chat):
+            return self._encode_chat(prompt)
+        return prompt
+
+    def _encode_text(self, text: str, *, add_special_tokens: bool) -> tuple[int, ...]:
+        if self._tokenizer is None:
+            raise InvalidRequestError("prompt", "the model has no tokenizer; send token ids")
+        # The batch call releases the GIL.
+        [encoding] = self._tokenizer.encode_batch_fast(
+            [text], add_special_tokens=add_special_tokens
+        )
+        return tuple(encoding.ids)
+
+    def _encode_chat(self, chat: Chat) -> tuple[int, ...]:
+        if self._quoter is None:
+            raise InvalidRequestError("messages", "the model has no tokenizer; send token ids")
+        if self._template is None:
+            raise InvalidRequestError("messages", "the model has no chat template; send a prompt")
+        text = self._template.render([_for_template(m, self._quoter) for m in chat.messages])
+        if self._quoter.has_quotes(text):
+            return tuple(self._quoter.encode(text))
+        return self._encode_text(text, add_special_tokens=False)
+
+
+def _for_template(message: Message, quoter: TokenQuoter) -> dict[str, str]:
+    role = "system" if message.role == "developer" else message.role  # OpenAI's newer name
+    values = {"role": role, "content": quoter.quote(message.content)}
+    if message.name is not None:
+        values["name"] = quoter.quote(message.name)
+    return values
+
+
+def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    """bos_token, eos_token and the like."""
+    return {
+        name: token if isinstance(token, str) else token["content"]
+        for name, token in config.items()
+        if name.endswith("_token") and isinstance(token, str | dict)
+    }
+
+
+def _read_tokenizer(folder: Path, config: Mapping[str, Any]) -> Tokenizer:
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    # Some checkpoints list added tokens only in tokenizer_config.json.
+    known = tokenizer.get_added_tokens_decoder()
+    listed = {int(id_): token for id_, token in config.get("added_tokens_decoder", {}).items()}
+    for id_ in sorted(listed.keys() - known.keys()):
+        flags = {flag: listed[id_][flag] for flag in _TOKEN_FLAGS if flag in listed[id_]}
+        tokenizer.add_tokens([AddedToken(listed[id_]["content"], **flags)])
+    return tokenizer

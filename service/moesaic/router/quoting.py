@@ -1,0 +1,58 @@
+"""Keeps the special tokens that users type in a chat from becoming control tokens."""
+
+import re
+import secrets
+from collections.abc import Iterable
+
+from tokenizers import Tokenizer
+
+
+class TokenQuoter:
+    """Swaps them for markers while the template renders, then encodes them as ordinary text."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._added = tokenizer.get_added_tokens_decoder()
+        self._added_ids = {token.content: id_ for id_, token in self._added.items()}
+        self._added_pattern = _any_of(self._added_ids)
+        self._special_pattern = _any_of(t.content for t in self._added.values() if t.special)
+        # Digits pass unchanged through a template's filters, and users cannot guess these.
+        self._marker = f"{secrets.randbits(64):020d}"
+        self._marker_pattern = re.compile(self._marker + r"([0-9]{8})")
+        # Shares the model, but knows no added tokens.
+        self._plain = Tokenizer(tokenizer.model)
+        if tokenizer.normalizer is not None:
+            self._plain.normalizer = tokenizer.normalizer
+        if tokenizer.pre_tokenizer is not None:
+            self._plain.pre_tokenizer = tokenizer.pre_tokenizer
+
+    def quote(self, text: str) -> str:
+        return self._special_pattern.sub(
+            lambda token: f"{self._marker}{self._added_ids[token[0]]:08d}", text
+        )
+
+    def has_quotes(self, text: str) -> bool:
+        return self._marker in text
+
+    def encode(self, text: str) -> list[int]:
+        """Added tokens keep their ids, except those that were quoted."""
+        pieces = self._added_pattern.split(text)
+        gaps = pieces[::2]
+        added_ids = [self._added_ids[piece] for piece in pieces[1::2]]
+        for index, id_ in enumerate(added_ids):
+            if self._added[id_].lstrip:
+                gaps[index] = gaps[index].rstrip()
+            if self._added[id_].rstrip:
+                gaps[index + 1] = gaps[index + 1].lstrip()
+        first, *rest = self._plain.encode_batch_fast([self._unquote(gap) for gap in gaps])
+        ids: list[int] = first.ids
+        for id_, gap in zip(added_ids, rest, strict=True):
+            ids += [id_, *gap.ids]
+        return ids
+
+    def _unquote(self, text: str) -> str:
+        return self._marker_pattern.sub(lambda marker: self._added[int(marker[1])].content, text)
+
+
+def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(tokens, key=len, reverse=True)
+    return re.compile("(" + ("|".join(map(re.escape, longest_first)) or "(?!)") + ")")

@@ -1,0 +1,90 @@
+"""The one request that every API builds. Building it checks all that needs no model."""
+
+from collections.abc import Sized
+from dataclasses import dataclass, field
+
+from moesaic.core.errors import InvalidRequestError
+from moesaic.router.sampling import SamplingOptions
+
+MAX_REQUEST_BYTES = 16 * 2**20
+MAX_CHOICES = 128
+MAX_SEQUENCES = 1024  # prompts times choices
+MAX_STOPS = 32  # strings, and also token ids
+MAX_STOP_CHARS = 256
+ROLES = ("system", "developer", "user", "assistant")
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: str
+    content: str
+    name: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    messages: tuple[Message, ...]
+
+    def __post_init__(self) -> None:
+        if not self.messages:
+            raise InvalidRequestError("messages", "must not be empty")
+        for index, message in enumerate(self.messages):
+            if message.role not in ROLES:
+                raise InvalidRequestError(
+                    f"messages[{index}].role", f"must be one of {', '.join(ROLES)}"
+                )
+            _require_unicode(f"messages[{index}].content", message.content)
+            _require_unicode(f"messages[{index}].name", message.name or "")
+
+
+Prompt = str | Chat | tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class GenerationRequest:
+    """Choice c of prompt p has the index p * n + c."""
+
+    prompts: tuple[Prompt, ...]
+    sampling: SamplingOptions = field(default_factory=SamplingOptions)
+    n: int = 1
+    max_tokens: int | None = None
+    # Applies without max_tokens, and is cut to fit the context. None fills the context.
+    default_max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.n <= MAX_CHOICES:
+            raise InvalidRequestError("n", f"must be from 1 to {MAX_CHOICES}, got {self.n}")
+        if not self.prompts:
+            raise InvalidRequestError("prompt", "must not be empty")
+        if len(self.prompts) * self.n > MAX_SEQUENCES:
+            raise InvalidRequestError(
+                "prompt", f"the number of prompts times n may be at most {MAX_SEQUENCES}"
+            )
+        for prompt in self.prompts:
+            if isinstance(prompt, str):
+                _require_unicode("prompt", prompt)
+        _require_few("stop_token_ids", self.stop_token_ids)
+        _require_few("stop", self.stop)
+        for stop in self.stop:
+            _require_unicode("stop", stop)
+            if not 1 <= len(stop) <= MAX_STOP_CHARS:
+                raise InvalidRequestError(
+                    "stop", f"each string must have 1 to {MAX_STOP_CHARS} characters"
+                )
+
+
+def _require_few(name: str, stops: Sized) -> None:
+    if len(stops) > MAX_STOPS:
+        raise InvalidRequestError(name, f"may have at most {MAX_STOPS} entries")
+
+
+def _require_unicode(name: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(
+            name, f"has a lone surrogate at character {error.start}"
+        ) from None

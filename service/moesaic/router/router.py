@@ -1,0 +1,144 @@
+"""Takes a request from any API to a shard."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from moesaic.core.errors import InvalidRequestError
+from moesaic.core.sequence import SequenceRequest
+from moesaic.core.settings import Settings
+from moesaic.core.shard import ShardInfo
+from moesaic.router.connection import ShardConnection
+from moesaic.router.errors import UnknownModelError
+from moesaic.router.generation import Generation
+from moesaic.router.metrics import Metrics
+from moesaic.router.output import ChoiceOutput
+from moesaic.router.prompts import PromptEncoder
+from moesaic.router.request import Chat, GenerationRequest, Prompt
+from moesaic.router.sampling import read_sampling_defaults
+from moesaic.router.shard_pool import ShardPool
+
+# Up to here, tokenising takes about as long as handing the work to a thread.
+_INLINE_CHARACTERS = 1000
+
+
+class Router:
+    """May be built on any thread. After that, use it on one event loop."""
+
+    def __init__(self, settings: Settings, model_folder: Path) -> None:
+        self.model_name = settings.model_name
+        self.metrics = Metrics()
+        self._encoder = PromptEncoder.load(model_folder)
+        self.vocabulary = self._encoder.vocabulary
+        self._sampling_defaults = read_sampling_defaults(model_folder)
+        self._shards = ShardPool()
+
+    def add_shard(self, key: str, connection: ShardConnection) -> None:
+        """The router now owns the connection. It drains any earlier one with this key."""
+        self._shards.add(key, connection)
+
+    def remove_shard(self, key: str) -> None:
+        """Send it nothing new. Its open streams may finish. An unknown key is ignored."""
+        self._shards.remove(key)
+
+    async def close(self) -> None:
+        """Close every connection. Open requests get an error."""
+        await self._shards.close()
+
+    @property
+    def shard_keys(self) -> frozenset[str]:
+        """The shards that take requests. One whose connection broke is no longer among them."""
+        return frozenset(self._shards.accepting())
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._shards.accepting())
+
+    @property
+    def info(self) -> ShardInfo:
+        """A shard's, with all the end-of-sequence ids. Raises UnavailableError without one."""
+        info = self._shards.accepting()[self._shards.least_loaded()].info
+        return replace(info, eos_token_ids=tuple(sorted(self._eos_token_ids(info))))
+
+    def check_model(self, name: str | None) -> None:
+        if name and name != self.model_name:
+            raise UnknownModelError(name, self.model_name)
+
+    async def render_metrics(self) -> bytes:
+        return self.metrics.render(await self._shards.fetch_stats())
+
+    async def tokenize(self, prompts: Sequence[Prompt]) -> list[tuple[int, ...]]:
+        def encode() -> list[tuple[int, ...]]:
+            return [self._encoder.encode(prompt) for prompt in prompts]
+
+        if sum(map(_count_characters, prompts)) <= _INLINE_CHARACTERS:
+            return encode()
+        return await asyncio.to_thread(encode)
+
+    @asynccontextmanager
+    async def generate(self, request: GenerationRequest) -> AsyncIterator[Generation]:
+        """Start the request. Leaving the block, in any way, aborts what has not finished."""
+        arrived_at = time.monotonic()
+        if request.stop and not self._encoder.has_tokenizer:
+            raise InvalidRequestError("stop", "the model has no tokenizer; use stop_token_ids")
+        prompts = await self.tokenize(request.prompts)
+        # Nothing waits from here to the submit, so the shard cannot begin to drain in between.
+        connection = self._shards.pick()
+        id_ = secrets.token_hex(8)
+        sequences = self._make_sequences(id_, request, prompts, connection.info)
+        choices = [
+            ChoiceOutput(index, sequence, request.stop, self.vocabulary)
+            for index, sequence in enumerate(sequences)
+        ]
+        generation = Generation(id_, choices, connection, self.metrics, arrived_at)
+        connection.submit(sequences, generation)
+        try:
+            self.metrics.prompt_tokens.inc(sum(map(len, prompts)))
+            yield generation
+        finally:
+            generation.abort()
+
+    def _eos_token_ids(self, info: ShardInfo) -> frozenset[int]:
+        return self._encoder.eos_token_ids.union(info.eos_token_ids)
+
+    def _make_sequences(
+        self,
+        id_: str,
+        request: GenerationRequest,
+        prompts: Sequence[Sequence[int]],
+        info: ShardInfo,
+    ) -> list[SequenceRequest]:
+        stop_token_ids = request.stop_token_ids
+        if not all(0 <= token_id < info.vocab_size for token_id in stop_token_ids):
+            raise InvalidRequestError("stop_token_ids", f"must be from 0 to {info.vocab_size - 1}")
+        if not request.ignore_eos:
+            stop_token_ids |= self._eos_token_ids(info)
+        sequences: list[SequenceRequest] = []
+        for prompt_ids in prompts:
+            max_tokens = request.max_tokens
+            if max_tokens is None:
+                room = info.max_model_len - len(prompt_ids)
+                max_tokens = min(room, request.default_max_tokens or room)
+            sampling = request.sampling.complete(self._sampling_defaults)
+            for choice in range(request.n):
+                sequence_id = f"{id_}-{len(sequences)}"
+                sequences.append(
+                    SequenceRequest(
+                        sequence_id, prompt_ids, max_tokens, sampling, choice, stop_token_ids
+                    )
+                )
+            sequences[-1].check(info.vocab_size, info.max_model_len)
+        return sequences
+
+
+def _count_characters(prompt: Prompt) -> int:
+    if isinstance(prompt, Chat):
+        return sum(
+            len(message.role) + len(message.content) + len(message.name or "")
+            for message in prompt.messages
+        )
+    return len(prompt) if isinstance(prompt, str) else 0

@@ -1,0 +1,141 @@
+"""Converts the engine's values to the shard protocol's messages, and back."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, fields
+
+from moesaic.core.sequence import (
+    FinishReason,
+    SamplingParams,
+    SequenceRequest,
+    SequenceUpdate,
+    TokenLogprobs,
+)
+from moesaic.core.shard import ShardInfo
+from moesaic.rpc.internal import shard_pb2 as pb
+
+# For both ends. The router limits sizes. gRPC answers pings without the GIL, so a busy peer
+# passes and a vanished one does not.
+CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+)
+
+
+def encode_info(info: ShardInfo) -> pb.Info:
+    return pb.Info(**asdict(info))
+
+
+def decode_info(message: pb.Info) -> ShardInfo:
+    values = {field.name: getattr(message, field.name) for field in fields(ShardInfo)}
+    values["eos_token_ids"] = tuple(message.eos_token_ids)
+    return ShardInfo(**values)
+
+
+def encode_submit(requests: Sequence[SequenceRequest]) -> pb.RouterFrame:
+    frame = pb.RouterFrame()
+    previous_prompt = None
+    for request in requests:
+        repeats = request.prompt_ids is previous_prompt
+        previous_prompt = request.prompt_ids
+        frame.submit.sequences.add(
+            id=request.id,
+            prompt_ids=() if repeats else request.prompt_ids,
+            repeats_previous_prompt=repeats,
+            max_tokens=request.max_tokens,
+            sampling=_encode_sampling(request.sampling),
+            choice=request.choice,
+            stop_token_ids=request.stop_token_ids,
+        )
+    return frame
+
+
+def decode_submit(message: pb.Submit) -> list[SequenceRequest]:
+    requests = []
+    prompt_ids: tuple[int, ...] = ()
+    for sequence in message.sequences:
+        if not sequence.repeats_previous_prompt:
+            prompt_ids = tuple(sequence.prompt_ids)
+        requests.append(
+            SequenceRequest(
+                id=sequence.id,
+                prompt_ids=prompt_ids,
+                max_tokens=sequence.max_tokens,
+                sampling=_decode_sampling(sequence.sampling),
+                choice=sequence.choice,
+                stop_token_ids=frozenset(sequence.stop_token_ids),
+            )
+        )
+    return requests
+
+
+def _encode_sampling(sampling: SamplingParams) -> pb.Sampling:
+    values = {field.name: getattr(sampling, field.name) for field in fields(SamplingParams)}
+    values.update(logit_bias=dict(sampling.logit_bias), seed=sampling.seed % 2**64)
+    return pb.Sampling(**values)
+
+
+def _decode_sampling(message: pb.Sampling) -> SamplingParams:
+    values = {field.name: getattr(message, field.name) for field in fields(SamplingParams)}
+    values.update(
+        logit_bias=tuple(sorted(message.logit_bias.items())),
+        logprobs=message.logprobs if message.HasField("logprobs") else None,
+    )
+    return SamplingParams(**values)
+
+
+def encode_step(updates: Sequence[SequenceUpdate], cached_tokens: dict[str, int]) -> pb.ShardFrame:
+    """`cached_tokens` holds what each sequence has been told so far, and is brought up to date."""
+    frame = pb.ShardFrame()
+    step = frame.step
+    step.ids.extend([update.id for update in updates])
+    step.token_counts.extend([len(update.token_ids) for update in updates])
+    step.token_ids.extend([token_id for update in updates for token_id in update.token_ids])
+    for row, update in enumerate(updates):
+        if (
+            update.finish_reason
+            or update.logprobs
+            or update.cached_tokens != cached_tokens[update.id]
+        ):
+            cached_tokens[update.id] = update.cached_tokens
+            step.details.add(
+                row=row,
+                finish_reason=update.finish_reason or "",
+                cached_tokens=update.cached_tokens,
+                logprobs=[_encode_logprobs(logprobs) for logprobs in update.logprobs],
+            )
+    return frame
+
+
+def decode_step(step: pb.Step) -> Iterator[SequenceUpdate]:
+    """`cached_tokens` is 0 in the updates where it was not sent."""
+    token_ids = tuple(step.token_ids)
+    details = {detail.row: detail for detail in step.details}
+    end = 0
+    for row, (id_, count) in enumerate(zip(step.ids, step.token_counts, strict=True)):
+        start, end = end, end + count
+        if (detail := details.get(row)) is None:
+            yield SequenceUpdate(id_, token_ids[start:end])
+        else:
+            yield SequenceUpdate(
+                id_,
+                token_ids[start:end],
+                tuple(_decode_logprobs(logprobs) for logprobs in detail.logprobs),
+                FinishReason(detail.finish_reason) if detail.finish_reason else None,
+                detail.cached_tokens,
+            )
+
+
+def _encode_logprobs(logprobs: TokenLogprobs) -> pb.Logprobs:
+    return pb.Logprobs(
+        sampled=logprobs.sampled,
+        top_ids=[token_id for token_id, _ in logprobs.top],
+        top_logprobs=[logprob for _, logprob in logprobs.top],
+    )
+
+
+def _decode_logprobs(message: pb.Logprobs) -> TokenLogprobs:
+    top = tuple(zip(message.top_ids, message.top_logprobs, strict=True))
+    return TokenLogprobs(message.sampled, top)

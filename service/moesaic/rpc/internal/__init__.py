@@ -1,0 +1,1 @@
+"""The generated code of the protocol between routers and shards."""

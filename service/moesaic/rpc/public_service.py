@@ -1,0 +1,137 @@
+"""The public gRPC API, in the form that Ray Serve's gRPC ingress calls.
+
+A deployment inherits from `PublicService`, and Serve is given
+`gRPCOptions(grpc_servicer_functions=SERVICER_FUNCTIONS)`. gRPC cancels a call when its client
+leaves or its deadline passes, and that cancellation aborts the call's sequences.
+"""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+import grpc
+from grpc_health.v1 import health_pb2
+
+from moesaic.core.errors import InvalidRequestError, UnavailableError
+from moesaic.router.errors import RequestTooLargeError, UnknownModelError
+from moesaic.router.request import MAX_REQUEST_BYTES
+from moesaic.router.router import Router
+from moesaic.rpc import public_messages
+from moesaic.rpc.v1 import inference_pb2 as pb
+
+SERVICER_FUNCTIONS: list[str] = [
+    "moesaic.rpc.v1.inference_pb2_grpc.add_InferenceServiceServicer_to_server",
+    "grpc_health.v1.health_pb2_grpc.add_HealthServicer_to_server",
+]
+
+_SERVICE_NAME = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
+_MAX_DETAILS_CHARS = 500  # a status travels in a header, and clients refuse long ones
+_STATUS_CODES = (  # subclasses first
+    (UnknownModelError, grpc.StatusCode.NOT_FOUND),
+    (RequestTooLargeError, grpc.StatusCode.RESOURCE_EXHAUSTED),
+    (InvalidRequestError, grpc.StatusCode.INVALID_ARGUMENT),
+    (UnavailableError, grpc.StatusCode.UNAVAILABLE),
+)
+
+
+class StatusContext(Protocol):
+    """What Serve's context and gRPC's own have in common."""
+
+    def set_code(self, code: grpc.StatusCode) -> None: ...
+
+    def set_details(self, details: str) -> None: ...
+
+
+class PublicService:
+    """Serve passes the context only to a parameter that is named `grpc_context`."""
+
+    def __init__(self, router: Router) -> None:
+        self.__router = router
+
+    async def Generate(
+        self, request: pb.GenerateRequest, grpc_context: StatusContext
+    ) -> pb.GenerateResponse:
+        router = self.__router
+        with _status_of_errors(grpc_context), router.metrics.track("grpc"):
+            self.__admit(request)
+            async with router.generate(public_messages.decode_request(request)) as generation:
+                choices = await generation.whole()
+                return public_messages.encode_response(generation, choices, router.vocabulary)
+
+    async def GenerateStream(
+        self, request: pb.GenerateRequest, grpc_context: StatusContext
+    ) -> AsyncIterator[pb.GenerateResponse]:
+        router = self.__router
+        with _status_of_errors(grpc_context), router.metrics.track("grpc"):
+            self.__admit(request)
+            async with router.generate(public_messages.decode_request(request)) as generation:
+                while deltas := await generation.next_deltas():
+                    yield public_messages.encode_response(generation, deltas, router.vocabulary)
+
+    async def Tokenize(
+        self, request: pb.TokenizeRequest, grpc_context: StatusContext
+    ) -> pb.TokenizeResponse:
+        with _status_of_errors(grpc_context):
+            self.__admit(request)
+            [token_ids] = await self.__router.tokenize([public_messages.decode_prompt(request)])
+            return pb.TokenizeResponse(token_ids=token_ids)
+
+    async def GetModelInfo(
+        self, request: pb.GetModelInfoRequest, grpc_context: StatusContext
+    ) -> pb.GetModelInfoResponse:
+        with _status_of_errors(grpc_context):
+            self.__admit(request)
+            info = self.__router.info
+            return pb.GetModelInfoResponse(
+                model=self.__router.model_name,
+                architecture=info.architecture,
+                vocab_size=info.vocab_size,
+                max_model_len=info.max_model_len,
+                eos_token_ids=info.eos_token_ids,
+                dtype=info.dtype,
+            )
+
+    async def Check(
+        self, request: health_pb2.HealthCheckRequest, grpc_context: StatusContext
+    ) -> health_pb2.HealthCheckResponse:
+        if request.service not in ("", _SERVICE_NAME):
+            _set_status(grpc_context, grpc.StatusCode.NOT_FOUND, "service: no such service")
+            raise LookupError(request.service)
+        status = "SERVING" if self.__router.ready else "NOT_SERVING"
+        return health_pb2.HealthCheckResponse(status=status)
+
+    async def Watch(
+        self, request: health_pb2.HealthCheckRequest, grpc_context: StatusContext
+    ) -> AsyncIterator[health_pb2.HealthCheckResponse]:
+        """The health protocol tells clients to stop watching when they get UNIMPLEMENTED."""
+        _set_status(grpc_context, grpc.StatusCode.UNIMPLEMENTED, "Use Check.")
+        raise NotImplementedError("grpc.health.v1.Health/Watch")
+        yield  # makes this a stream
+
+    def __admit(
+        self, request: pb.GenerateRequest | pb.TokenizeRequest | pb.GetModelInfoRequest
+    ) -> None:
+        # Serve's own limit is 2 GiB, and has no setting for each application.
+        if request.ByteSize() > MAX_REQUEST_BYTES:
+            raise RequestTooLargeError(MAX_REQUEST_BYTES)
+        self.__router.check_model(request.model)
+
+
+@contextmanager
+def _status_of_errors(context: StatusContext) -> Iterator[None]:
+    """Set the status and raise on: Serve can report OK for a stream that only sets one."""
+    try:
+        yield
+    except Exception as error:
+        for kind, code in _STATUS_CODES:
+            if isinstance(error, kind):
+                _set_status(context, code, str(error))
+                break
+        else:
+            _set_status(context, grpc.StatusCode.INTERNAL, "Internal error. See the server's log.")
+        raise
+
+
+def _set_status(context: StatusContext, code: grpc.StatusCode, details: str) -> None:
+    context.set_code(code)
+    context.set_details(details[:_MAX_DETAILS_CHARS])

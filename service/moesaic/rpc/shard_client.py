@@ -1,0 +1,140 @@
+"""A router's connection to one shard."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import grpc
+
+from moesaic.core.errors import InvalidRequestError, UnavailableError
+from moesaic.core.sequence import SequenceRequest
+from moesaic.core.shard import ShardInfo, ShardStats
+from moesaic.router.connection import SequenceListener
+from moesaic.rpc import frames
+from moesaic.rpc.internal import shard_pb2 as pb
+from moesaic.rpc.internal import shard_pb2_grpc
+
+logger = logging.getLogger(__name__)
+
+_STATS_TIMEOUT_S = 2.0
+_OPTIONS = (
+    *frames.CHANNEL_OPTIONS,
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),  # a new connection inherits no back-off
+)
+
+
+class ShardClient:
+    """The gRPC `ShardConnection`. Use it on the event loop that connected it."""
+
+    def __init__(self, channel: grpc.aio.Channel, stub: Any, call: Any, info: ShardInfo) -> None:
+        self.info = info
+        self.accepting = True
+        self._channel = channel
+        self._stub = stub
+        self._call = call
+        self._listeners: dict[str, SequenceListener] = {}
+        self._outbox: asyncio.Queue[pb.RouterFrame] = asyncio.Queue()
+        self._reader = asyncio.create_task(self._read())
+
+    @classmethod
+    async def connect(cls, address: str, timeout_s: float = 10.0) -> Self:
+        """Connect to a ShardServer at "host:port", or raise UnavailableError."""
+        channel = grpc.aio.insecure_channel(address, options=_OPTIONS)
+        make_stub: Callable[..., Any] = shard_pb2_grpc.ShardServiceStub
+        stub = make_stub(channel)
+        call = stub.Connect()
+        try:
+            greeting = await asyncio.wait_for(call.read(), timeout_s)
+        except BaseException as error:
+            await channel.close()
+            if isinstance(error, grpc.aio.AioRpcError | TimeoutError):
+                raise UnavailableError(f"The shard at {address} does not answer.") from error
+            raise
+        return cls(channel, stub, call, frames.decode_info(greeting.info))
+
+    @property
+    def load(self) -> int:
+        return len(self._listeners)
+
+    @property
+    def closed(self) -> bool:
+        return self._reader.done()
+
+    def submit(self, requests: Sequence[SequenceRequest], listener: SequenceListener) -> None:
+        if not self.accepting:
+            raise UnavailableError("The shard takes no new requests.")
+        self._outbox.put_nowait(frames.encode_submit(requests))
+        for request in requests:
+            self._listeners[request.id] = listener
+
+    def abort(self, ids: Sequence[str]) -> None:
+        if open_ids := [id_ for id_ in ids if self._listeners.pop(id_, None) is not None]:
+            self._outbox.put_nowait(pb.RouterFrame(abort=pb.Abort(ids=open_ids)))
+            self._hang_up_if_drained()
+
+    async def fetch_stats(self) -> ShardStats:
+        try:
+            stats = await self._stub.GetStats(pb.GetStatsRequest(), timeout=_STATS_TIMEOUT_S)
+        except (grpc.aio.AioRpcError, grpc.aio.UsageError) as error:
+            raise UnavailableError("The shard did not report its statistics.") from error
+        return ShardStats(**stats.values)
+
+    def drain(self) -> None:
+        self.accepting = False
+        self._hang_up_if_drained()
+
+    async def close(self) -> None:
+        self.accepting = False
+        self._call.cancel()
+        await asyncio.wait([self._reader])
+
+    def _hang_up_if_drained(self) -> None:
+        if not self.accepting and not self._listeners:
+            self._call.cancel()
+
+    async def _read(self) -> None:
+        writer = asyncio.create_task(self._write())
+        cause = "the connection was closed"
+        try:
+            while (frame := await self._call.read()) is not grpc.aio.EOF:
+                self._dispatch(frame)
+                self._hang_up_if_drained()
+        except grpc.aio.AioRpcError as error:
+            cause = "the connection broke"
+            logger.warning("Lost a shard: %s", error.details())
+        except Exception:
+            logger.exception("Dropping a shard whose frame could not be handled")
+        finally:  # also after our own hang-up, which read() raises as a cancellation
+            self.accepting = False
+            writer.cancel()
+            listeners, self._listeners = self._listeners, {}
+            for listener in listeners.values():
+                listener.on_error(UnavailableError(f"The request's shard is gone: {cause}."))
+            await self._channel.close()
+
+    async def _write(self) -> None:
+        # The reader sees the same failure, and reports it.
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            while True:
+                await self._call.write(await self._outbox.get())
+
+    def _dispatch(self, frame: pb.ShardFrame) -> None:
+        listeners = self._listeners
+        match frame.WhichOneof("kind"):
+            case "step":
+                for update in frames.decode_step(frame.step):
+                    # An aborted sequence may have had a frame on the way.
+                    if (listener := listeners.get(update.id)) is not None:
+                        if update.finish_reason:
+                            del listeners[update.id]
+                        listener.on_update(update)
+            case "rejection":
+                error = InvalidRequestError(frame.rejection.field, frame.rejection.problem)
+                for id_ in frame.rejection.ids:
+                    if (listener := listeners.pop(id_, None)) is not None:
+                        listener.on_error(error)
+            case "draining":
+                self.accepting = False

@@ -1,0 +1,162 @@
+"""Serves one shard to any number of routers."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Callable, Iterable
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import grpc
+
+from moesaic.core.errors import InvalidRequestError, StartupError
+from moesaic.core.sequence import SequenceUpdate
+from moesaic.core.shard import Shard
+from moesaic.rpc import frames
+from moesaic.rpc.internal import shard_pb2 as pb
+from moesaic.rpc.internal import shard_pb2_grpc
+
+logger = logging.getLogger(__name__)
+
+_FLUSH_S = 1.0  # for the last frames and statuses to leave
+
+
+class _RouterLink:
+    """One router's stream."""
+
+    def __init__(self) -> None:
+        self.outbox: asyncio.Queue[pb.ShardFrame | None] = asyncio.Queue()  # None ends it
+        self.cached_tokens: dict[str, int] = {}  # as last sent, for each open sequence
+
+
+class ShardServer:
+    """All state lives on the event loop that calls `start`. The shard's thread only posts to it."""
+
+    def __init__(self, shard: Shard) -> None:
+        self.failure: BaseException | None = None
+        self._shard = shard
+        self._server: grpc.aio.Server | None = None
+        self._links: set[_RouterLink] = set()
+        self._owners: dict[str, _RouterLink] = {}
+        self._no_links = asyncio.Event()
+        self._no_links.set()
+        self._stopping = False
+
+    async def start(self, host: str) -> str:
+        """Start the shard, listen on a free port of `host`, and return "host:port"."""
+        server = grpc.aio.server(options=(*frames.CHANNEL_OPTIONS, ("grpc.so_reuseport", 0)))
+        register: Callable[..., None] = shard_pb2_grpc.add_ShardServiceServicer_to_server
+        register(self, server)
+        if ":" in host:
+            host = f"[{host}]"
+        try:
+            port = server.add_insecure_port(f"{host}:0")
+        except RuntimeError:
+            raise StartupError(f"The shard cannot listen on {host}.") from None
+        post = partial(_post, asyncio.get_running_loop())
+        self._shard.start(partial(post, self._on_step), partial(post, self._on_failure))
+        self._server = server
+        await server.start()
+        return f"{host}:{port}"
+
+    async def stop(self, grace_s: float) -> None:
+        """Let open sequences finish for `grace_s`, end the rest with an error, stop the shard."""
+        if self._server is None or self._stopping:
+            return
+        self._stopping = True
+        # Waiting for routers to hang up, not for an empty shard, also serves what is on the wire.
+        for link in self._links:
+            link.outbox.put_nowait(pb.ShardFrame(draining=pb.Draining()))
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._no_links.wait(), grace_s)
+        for link in list(self._links):
+            self._drop(link)
+        await self._server.stop(_FLUSH_S)
+        await asyncio.to_thread(self._shard.stop)
+
+    async def Connect(self, requests: AsyncIterator[pb.RouterFrame], context: Any) -> None:
+        if self.failure is None and not self._stopping:
+            link = _RouterLink()
+            self._links.add(link)
+            self._no_links.clear()
+            reader = asyncio.create_task(self._read(requests, link))
+            try:
+                await context.write(pb.ShardFrame(info=frames.encode_info(self._shard.info)))
+                while (frame := await link.outbox.get()) is not None:
+                    await context.write(frame)
+            except (grpc.aio.InternalError, grpc.aio.UsageError):
+                return  # the router went away during a write
+            finally:
+                reader.cancel()
+                self._drop(link)
+        context.set_code(grpc.StatusCode.UNAVAILABLE)
+        context.set_details("the shard stopped" if self.failure is None else "the shard failed")
+
+    async def GetStats(self, request: pb.GetStatsRequest, context: Any) -> pb.Stats:
+        return pb.Stats(values=asdict(self._shard.stats))
+
+    async def _read(self, requests: AsyncIterator[pb.RouterFrame], link: _RouterLink) -> None:
+        try:
+            async for frame in requests:
+                if link not in self._links:
+                    break
+                if frame.HasField("submit"):
+                    self._submit(frame.submit, link)
+                else:
+                    self._abort(frame.abort.ids, link)
+        except Exception:
+            logger.exception("Dropping a router whose frame could not be handled")
+        finally:
+            self._drop(link)
+
+    def _submit(self, message: pb.Submit, link: _RouterLink) -> None:
+        ids = [sequence.id for sequence in message.sequences]
+        try:
+            if len(set(ids)) < len(ids) or not self._owners.keys().isdisjoint(ids):
+                raise InvalidRequestError("id", "is already in use")
+            self._shard.submit(frames.decode_submit(message))
+        except InvalidRequestError as error:
+            rejection = pb.Rejection(ids=ids, field=error.field, problem=error.problem)
+            link.outbox.put_nowait(pb.ShardFrame(rejection=rejection))
+            return
+        for id_ in ids:
+            self._owners[id_] = link
+            link.cached_tokens[id_] = 0
+
+    def _abort(self, ids: Iterable[str], link: _RouterLink) -> None:
+        open_ids = [id_ for id_ in ids if self._release(id_, link)]
+        if open_ids and self.failure is None:
+            self._shard.abort(open_ids)
+
+    def _release(self, id_: str, link: _RouterLink) -> bool:
+        """Forget a sequence. False if it has ended already, or is another router's."""
+        if link.cached_tokens.pop(id_, None) is None:
+            return False
+        del self._owners[id_]
+        return True
+
+    def _drop(self, link: _RouterLink) -> None:
+        self._abort(list(link.cached_tokens), link)
+        link.outbox.put_nowait(None)
+        self._links.discard(link)
+        if not self._links:
+            self._no_links.set()
+
+    def _on_step(self, updates: list[SequenceUpdate]) -> None:
+        for link in self._links:
+            if own := [update for update in updates if update.id in link.cached_tokens]:
+                link.outbox.put_nowait(frames.encode_step(own, link.cached_tokens))
+                for update in own:
+                    if update.finish_reason:
+                        self._release(update.id, link)
+
+    def _on_failure(self, error: BaseException) -> None:
+        self.failure = error
+        for link in list(self._links):
+            self._drop(link)
+
+
+def _post(loop: asyncio.AbstractEventLoop, callback: Callable[[Any], None], value: object) -> None:
+    with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is listening
+        loop.call_soon_threadsafe(callback, value)
