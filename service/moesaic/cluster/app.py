@@ -8,10 +8,12 @@ from ray import serve
 
 from moesaic.cluster.group import Group
 from moesaic.cluster.ingress import Ingress
-from moesaic.cluster.timing import DRAIN_S, HEALTH_PERIOD_S, STOP_S
+from moesaic.cluster.timing import HEALTH_PERIOD_S, STOP_S
 from moesaic.core.errors import StartupError
 from moesaic.core.settings import Settings
 
+GROUP = "Group"
+ROUTER = "Router"
 # The shards queue what they cannot run yet, so Serve must hold nothing back.
 _MAX_OPEN_REQUESTS = 65536
 
@@ -23,22 +25,22 @@ def build(args: Mapping[str, Any] | Settings) -> serve.Application:
         "ray_actor_options": {"num_cpus": 0},
         "logging_config": {"enable_access_log": False},
         "graceful_shutdown_wait_loop_s": 0.05,
+        # Outlasts a group's drain, so that the error for what it aborts reaches the client.
+        "graceful_shutdown_timeout_s": STOP_S,
         "max_constructor_retry_count": 3,
     }
     rank_resources = {"CPU": 1.0, "GPU": 1.0} if settings.device == "cuda" else {"CPU": 1.0}
     group = serve.deployment(
         Group,
+        name=GROUP,
         placement_group_bundles=[rank_resources],
         health_check_period_s=HEALTH_PERIOD_S,
-        graceful_shutdown_timeout_s=STOP_S,
         **shared,
     )
     router = serve.deployment(
         Ingress,
-        name="Router",
+        name=ROUTER,
         max_ongoing_requests=_MAX_OPEN_REQUESTS,
-        # Outlasts a group's drain, so that the error for what it aborts reaches the client.
-        graceful_shutdown_timeout_s=DRAIN_S + 2,
         **shared,
     )
     return router.bind(settings, group.bind(settings))

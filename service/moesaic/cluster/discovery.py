@@ -32,9 +32,10 @@ class ShardWatcher:
     def __init__(self, router: Router, groups: DeploymentHandle[Any]) -> None:
         self._router = router
         self._links: dict[str, asyncio.Task[None]] = {}
+        topic: Any = (LongPollNamespace.DEPLOYMENT_TARGETS, groups.deployment_id)
         self._feed = LongPollClient(
             ray.get_actor(SERVE_CONTROLLER_NAME, namespace=SERVE_NAMESPACE),
-            {(LongPollNamespace.DEPLOYMENT_TARGETS, groups.deployment_id): self._update},
+            {topic: self._update},
             call_in_event_loop=asyncio.get_running_loop(),
             client_id=f"shard-watcher-{ray.get_runtime_context().get_actor_id()}",
         )

@@ -23,7 +23,8 @@ class Rank:
     async def start(self) -> str:
         """Load the model, and return the shard's gRPC address."""
         self._server = ShardServer(await asyncio.to_thread(_load_shard, self._settings))
-        return await self._server.start(ray.util.get_node_ip_address())
+        host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+        return await self._server.start(host)
 
     async def check_health(self) -> None:
         if self._server is not None and self._server.failure is not None:

@@ -17,9 +17,11 @@ import psutil
 import ray
 from ray import serve
 from ray._private.node import Node
+from ray.serve._private.common import DeploymentID
+from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
 
 from moesaic.cluster import events
-from moesaic.cluster.app import build
+from moesaic.cluster.app import GROUP, build
 from moesaic.cluster.local.ports import reachable_host
 from moesaic.cluster.local.processes import adopt_orphans, kill_descendants
 from moesaic.core.errors import StartupError
@@ -51,7 +53,8 @@ def main(folder: Path, settings: Settings) -> None:
             logging_config={"enable_access_log": False},
         )
         deploy.wait()
-        serve.run_many([serve.RunTarget(application, _APP)], wait_for_applications_running=False)
+        target = serve.RunTarget(application, _APP, external_scaler_enabled=True)  # for _drain
+        serve.run_many([target], wait_for_applications_running=False)
         _wait_until_healthy(settings)
     events.send(events.Event.READY)
     while not stop.wait(1):
@@ -86,7 +89,9 @@ def _start_ray(folder: Path, settings: Settings) -> None:
             _node_ip_address=reachable_host(settings.host),
             _temp_dir=str(folder),
             _system_config={
-                "preload_python_modules": ["ray.serve"],  # in all workers at once
+                # All workers import Serve now and at once, not each when its turn comes.
+                "enable_worker_prestart": True,
+                "preload_python_modules": ["ray.serve"],
                 "enable_metrics_collection": False,
                 # Ray would kill the rank when other programs fill the machine's memory.
                 "memory_monitor_refresh_ms": 0,
@@ -119,7 +124,11 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def _drain() -> None:
-    """Stop routing, and wait for the routers and groups to finish what they have."""
+    """The groups go first, so that the router is there to answer latecomers with a 503."""
+    controller = ray.get_actor(SERVE_CONTROLLER_NAME, namespace=SERVE_NAMESPACE)
+    ray.get(controller.update_deployment_replicas.remote(DeploymentID(GROUP, _APP), 0))
+    while serve.status().applications[_APP].deployments[GROUP].replica_states:
+        time.sleep(_POLL_S)
     serve.delete(_APP, _blocking=False)
     while _APP in serve.status().applications:
         time.sleep(_POLL_S)

@@ -1,0 +1,38 @@
+MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+ARGS ?=
+PYTHON ?= python3
+# cu13, cu12 or cpu. The default follows the newest CUDA that the NVIDIA driver supports.
+TARGET ?= $(or $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: 12.*/cu12/p; s/.*CUDA Version: 1[3-9].*/cu13/p'),cpu)
+
+BIN := .venv/bin
+INSTALLED := .venv/installed-$(TARGET)
+
+.PHONY: install run test test-slow test-gpu lint protos
+
+install: $(INSTALLED)
+
+run: install
+	exec $(BIN)/moesaic serve $(MODEL) $(ARGS)
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+test-slow: install
+	$(BIN)/pytest -m slow $(ARGS)
+
+test-gpu: install
+	PATH="$(CURDIR)/$(BIN):$$PATH" bash scripts/gpu_checks.sh $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python scripts/generate_protos.py --check
+
+protos: install
+	$(BIN)/python scripts/generate_protos.py
+
+$(INSTALLED): pyproject.toml scripts/install.sh
+	PYTHON=$(PYTHON) bash scripts/install.sh $(TARGET)
+	touch $@

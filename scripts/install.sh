@@ -1,0 +1,41 @@
+#!/usr/bin/env bash
+# Makes .venv, with Moesaic installed in place:  scripts/install.sh cpu|cu12|cu13
+set -euo pipefail
+
+python=${PYTHON:-python3}
+pip=(.venv/bin/python -m pip)
+torch=2.13.0
+
+fail() {
+    echo "error: $1" >&2
+    exit 1
+}
+
+# PyPI's torch is the CUDA 13 build, of several GB. The others come from wherever pip is
+# set up to look, or else from PyTorch's own index.
+install_torch() {
+    local install=("${pip[@]}" install -q --no-deps "torch==$torch+$1")
+    "${install[@]}" 2>/dev/null || "${install[@]}" --index-url "https://download.pytorch.org/whl/$1"
+}
+
+"$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
+    fail "Moesaic needs Python 3.11 or later. Name one, as in: make install PYTHON=python3.12"
+"${pip[@]}" --version &>/dev/null || "$python" -m venv .venv
+
+echo "Installing into .venv for $1. The first time takes a few minutes."
+case $1 in
+cpu)
+    extras=dev
+    install_torch cpu || echo "Taking PyPI's torch instead, which is larger."
+    ;;
+cu12)
+    extras=dev,cu12
+    install_torch cu126 || fail "Could not get the CUDA 12 build of torch."
+    ;;
+cu13)
+    extras=dev,cu13
+    "${pip[@]}" install -q --no-deps "torch===$torch" # === replaces a build for another target
+    ;;
+*) fail "TARGET must be cpu, cu12 or cu13, not $1." ;;
+esac
+"${pip[@]}" install -q --editable ".[$extras]" "torch==$torch"
