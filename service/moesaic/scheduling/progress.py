@@ -1,0 +1,43 @@
+"""How far one sequence has come."""
+
+from moesaic.core.sequence import FinishReason, SequenceRequest
+from moesaic.core.step import PAGE_SIZE
+from moesaic.scheduling.pages import page_key
+
+
+class Progress:
+    """Planning runs ahead of results, so `planned` can pass the tokens that the host has seen."""
+
+    def __init__(self, request: SequenceRequest) -> None:
+        self.request = request
+        self.token_ids = list(request.prompt_ids)
+        self.final_length = len(self.token_ids) + request.max_tokens
+        self.samples_in_flight = 0
+        self.cached_tokens: int | None = None  # of its first admission
+        self.released = False
+        # These describe its current stay in a slot.
+        self.slot = 0
+        self.pages: list[int] = []
+        self.planned = 0  # positions whose KV a launched step writes
+        self.published = 0  # pages
+        self.decoding = False
+        self._keys: list[bytes] = []
+
+    @property
+    def needs_more_tokens(self) -> bool:
+        return len(self.token_ids) + self.samples_in_flight < self.final_length
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        """Judge the token that was just appended."""
+        if self.token_ids[-1] in self.request.stop_token_ids:
+            return FinishReason.STOP
+        return FinishReason.LENGTH if len(self.token_ids) == self.final_length else None
+
+    def key(self, index: int) -> bytes:
+        """Return the prefix cache's key for a page whose tokens are all known."""
+        while len(self._keys) <= index:
+            start = len(self._keys) * PAGE_SIZE
+            parent = self._keys[-1] if self._keys else b""
+            self._keys.append(page_key(parent, self.token_ids[start : start + PAGE_SIZE]))
+        return self._keys[index]
