@@ -1,0 +1,33 @@
+"""The attention back end that runs everywhere, and the interface of the others."""
+
+import torch
+from torch import Tensor
+
+from moesaic.core.model_config import ModelConfig
+from moesaic.kernels import ops
+from moesaic.kernels.inputs import HostRows, KvCache, StepInputs
+
+
+class TokenAttention:
+    """Treats each token alone, so it needs no plan and takes any type and head size."""
+
+    def __init__(self, config: ModelConfig, device: torch.device) -> None:
+        self.name = "Triton" if device.type == "cuda" else "torch"
+        self._config = config
+
+    def prepare(self, inputs: StepInputs, host: HostRows) -> None:
+        """Get ready for a step. It runs outside any graph, before eager runs and replays alike."""
+        self._inputs, self._first_prefill = inputs, host.num_decodes
+
+    def decode(self, out: Tensor, query: Tensor, cache: KvCache) -> None:
+        """Attend for the step's first rows. Lengths are read on the device, so a graph can hold it."""
+        self._attend(out, query, cache, 0)
+
+    def prefill(self, out: Tensor, query: Tensor, cache: KvCache) -> None:
+        self._attend(out, query, cache, self._first_prefill)
+
+    def _attend(self, out: Tensor, query: Tensor, cache: KvCache, first: int) -> None:
+        inputs, tokens = self._inputs, slice(first, first + len(query))
+        rows, counts = inputs.token_rows[tokens], inputs.key_counts[tokens]
+        scale = self._config.attention_scale
+        ops.paged_attention(out, query, cache, inputs.page_table, rows, counts, scale)

@@ -1,0 +1,65 @@
+"""Chooses a device's kernels, and counts how many have been compiled."""
+
+import shutil
+import sys
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from moesaic.core.errors import StartupError
+from moesaic.core.model_config import ModelConfig
+from moesaic.kernels.attention import TokenAttention
+
+_FLASHINFER_HEAD_DIMS = (64, 128, 256)
+
+
+def require_kernels(device: torch.device) -> None:
+    """Raise unless the device's kernels can be built. A GPU never runs the references instead."""
+    if device.type != "cuda":
+        return
+    for package in ("triton", "flashinfer"):
+        if find_spec(package) is None:
+            raise StartupError(
+                f"Serving on a GPU needs {package}. Install Moesaic with the extra cu13 or cu12, "
+                "or pass --device cpu."
+            )
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        raise StartupError(
+            f"{torch.cuda.get_device_name(device)} is too old: the kernels need compute "
+            "capability 8.0 or later. Pass --device cpu."
+        )
+    if not any(map(shutil.which, ("gcc", "clang"))):
+        raise StartupError("Triton needs a C compiler, and neither gcc nor clang is on PATH.")
+
+
+def choose_attention(
+    config: ModelConfig, device: torch.device, dtype: torch.dtype, max_rows: int
+) -> TokenAttention:
+    if device.type == "cuda" and dtype.itemsize == 2 and config.head_dim in _FLASHINFER_HEAD_DIMS:
+        from moesaic.kernels.flashinfer import FlashInferAttention
+
+        return FlashInferAttention(config, device, dtype, max_rows)
+    return TokenAttention(config, device)
+
+
+class CompileCounter:
+    """Counts the Triton variants and FlashInfer modules that this process builds or loads."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._triton_variants = 0
+        if device.type == "cuda":
+            from triton import knobs
+
+            earlier = knobs.runtime.jit_post_compile_hook
+
+            def note_variant(**details: Any) -> Any:
+                self._triton_variants += 1
+                return earlier(**details) if earlier else None
+
+            knobs.runtime.jit_post_compile_hook = note_variant
+
+    @property
+    def count(self) -> int:
+        bindings = sys.modules.get("moesaic.kernels.flashinfer")
+        return self._triton_variants + (bindings.count_modules() if bindings else 0)

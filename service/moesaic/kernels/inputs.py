@@ -1,0 +1,89 @@
+"""The tensors that kernels read in a step. This is the one declaration of the buffer registry."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Annotated, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+class Dim(Enum):
+    ROWS = auto()
+    TOKENS = auto()
+    PAGES = auto()
+    HIDDEN = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Buffer:
+    dtype: torch.dtype | None  # None is the model's
+    shape: tuple[Dim | int, ...]
+    padding: float
+
+
+def _row(dtype: torch.dtype, padding: float) -> Buffer:
+    return Buffer(dtype, (Dim.ROWS,), padding)
+
+
+class StepInputs(NamedTuple):
+    """Views of the static buffers, cut to one step. All of it is rewritten before each step."""
+
+    # Written by the host.
+    slots: Annotated[Tensor, _row(torch.int64, -1)]
+    decodes: Annotated[Tensor, _row(torch.int64, 0)]  # 1 if the row's phase is decode
+    query_lens: Annotated[Tensor, _row(torch.int64, 0)]
+    query_ends: Annotated[Tensor, _row(torch.int64, 0)]  # one past the row's last token
+    samples: Annotated[Tensor, _row(torch.int64, 0)]  # 1 if the row's sampled token counts
+    noise_key: Annotated[Tensor, _row(torch.int64, 0)]
+    top_k: Annotated[Tensor, _row(torch.int64, 0)]
+    penalized: Annotated[Tensor, _row(torch.int64, 0)]
+    biased: Annotated[Tensor, _row(torch.int64, 0)]
+    temperature: Annotated[Tensor, _row(torch.float32, 0)]
+    top_p: Annotated[Tensor, _row(torch.float32, 1)]
+    min_p: Annotated[Tensor, _row(torch.float32, 0)]
+    presence_penalty: Annotated[Tensor, _row(torch.float32, 0)]
+    frequency_penalty: Annotated[Tensor, _row(torch.float32, 0)]
+    repetition_penalty: Annotated[Tensor, _row(torch.float32, 1)]
+    # Only ever read, and only up to a row's length, so its padding owns nothing.
+    page_table: Annotated[Tensor, Buffer(torch.int32, (Dim.ROWS, Dim.PAGES), 0)]
+
+    # Written by the host for prefill rows, and by the device for decode rows.
+    seq_lens: Annotated[Tensor, _row(torch.int64, 0)]  # this step's tokens included
+    token_ids: Annotated[Tensor, Buffer(torch.int64, (Dim.TOKENS,), -1)]
+
+    # Written by the device.
+    token_rows: Annotated[Tensor, Buffer(torch.int64, (Dim.TOKENS,), -1)]
+    key_counts: Annotated[Tensor, Buffer(torch.int64, (Dim.TOKENS,), 0)]  # keys that a token sees
+    cache_slots: Annotated[Tensor, Buffer(torch.int64, (Dim.TOKENS,), -1)]
+    # Time, height and width, which are equal for text.
+    positions: Annotated[Tensor, Buffer(torch.int64, (3, Dim.TOKENS), 0)]
+    embeddings: Annotated[Tensor, Buffer(None, (Dim.TOKENS, Dim.HIDDEN), 0)]
+
+
+class SlotState(NamedTuple):
+    """What the device keeps about each running sequence from step to step."""
+
+    lengths: Tensor  # [slots] int64, tokens in the KV cache
+    last_tokens: Tensor  # [slots] int64
+    # [slots, vocab] int32: twice the count in the output, plus 1 if in the prompt.
+    occurrences: Tensor  # valid only in the slots of penalized rows
+    biases: Tensor  # [slots, vocab] float32, valid only in the slots of biased rows
+
+
+class HostRows(NamedTuple):
+    """What the host knows exactly: how many rows decode, and all about the prefill rows."""
+
+    num_decodes: int
+    query_lens: NDArray[np.int64]
+    seq_lens: NDArray[np.int64]
+    page_table: NDArray[np.int32]
+
+
+class KvCache(NamedTuple):
+    """One layer's keys and values, each [pages, PAGE_SIZE, kv_heads, head_dim]."""
+
+    keys: Tensor
+    values: Tensor

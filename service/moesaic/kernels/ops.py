@@ -1,0 +1,52 @@
+"""The kernels, as layers call them: Triton on a GPU, and the reference on the CPU.
+
+A kernel writes to its first arguments and returns nothing, and a recorder sees it as one call.
+"""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from importlib import import_module
+from typing import Any, ParamSpec
+
+from torch.overrides import handle_torch_function, has_torch_function_unary
+
+from moesaic.kernels.reference import attention, dense, experts, sampling, step
+
+P = ParamSpec("P")
+
+
+def _kernel(reference: Callable[P, None], *, in_triton: bool = True) -> Callable[P, None]:
+    @cache
+    def on_gpu() -> Any:
+        if not in_triton:
+            return reference
+        # Imported on first use, since a CPU install has no Triton.
+        module = import_module(reference.__module__.replace(".reference.", ".triton."))
+        return getattr(module, reference.__name__)
+
+    @wraps(reference)
+    def launch(*args: P.args, **kwargs: P.kwargs) -> None:
+        written: Any = args[0][0] if isinstance(args[0], tuple) else args[0]
+        if written.is_cuda:
+            on_gpu()(*args, **kwargs)
+        elif has_torch_function_unary(written):  # true while the CPU recorder is listening
+            handle_torch_function(launch, (written,), *args, **kwargs)
+        else:
+            reference(*args, **kwargs)
+
+    launch.is_kernel = True  # type: ignore[attr-defined]
+    return launch
+
+
+linear = _kernel(dense.linear, in_triton=False)  # cuBLAS
+rms_norm = _kernel(dense.rms_norm)
+add_rms_norm = _kernel(dense.add_rms_norm)
+silu_gate = _kernel(dense.silu_gate)
+rotate_and_cache = _kernel(attention.rotate_and_cache)
+paged_attention = _kernel(attention.paged_attention)
+route = _kernel(experts.route)
+run_experts = _kernel(experts.run_experts)
+locate_tokens = _kernel(step.locate_tokens)
+embed = _kernel(step.embed)
+advance = _kernel(step.advance)
+sample = _kernel(sampling.sample)

@@ -1,0 +1,1 @@
+"""Plain torch kernels: the CPU back end, and the oracle for their Triton twins."""

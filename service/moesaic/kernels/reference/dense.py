@@ -1,0 +1,35 @@
+"""Matrix products, norms and activations."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    if bias is None:
+        torch.mm(x, weight.T, out=out)
+    else:
+        torch.addmm(bias, x, weight.T, out=out)
+
+
+def rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
+    out.copy_(F.rms_norm(x.float(), x.shape[-1:], weight.float(), eps))
+
+
+def add_rms_norm(
+    out: Tensor,
+    summed: Tensor,
+    residual: Tensor,
+    update: Tensor,
+    scale: float,
+    weight: Tensor,
+    eps: float,
+) -> None:
+    """Write `residual + scale * update` to `summed`, and its norm to `out`."""
+    summed.copy_(residual.float() + scale * update.float())
+    rms_norm(out, summed, weight, eps)
+
+
+def silu_gate(out: Tensor, gate_up: Tensor) -> None:
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    out.copy_(F.silu(gate) * up)

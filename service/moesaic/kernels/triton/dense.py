@@ -1,0 +1,56 @@
+"""Norms and activations."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+@triton.jit
+def _norm(out, summed, residual, update, scale, weight, eps, N: tl.constexpr, BLOCK: tl.constexpr):
+    columns = tl.arange(0, BLOCK)
+    inside = columns < N
+    at = tl.program_id(0).to(tl.int64) * N + columns
+    gain = tl.load(weight + columns, inside).to(tl.float32)
+    x = tl.load(residual + at, inside, 0.0)
+    if update is not None:
+        change = tl.load(update + at, inside, 0.0).to(tl.float32)
+        x = (x.to(tl.float32) + scale * change).to(x.dtype)
+        tl.store(summed + at, x, inside)
+    x = x.to(tl.float32)
+    tl.store(out + at, x * tl.rsqrt(tl.sum(x * x) / N + eps) * gain, inside)
+
+
+def rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
+    add_rms_norm(out, None, x, None, 1.0, weight, eps)
+
+
+def add_rms_norm(
+    out: Tensor,
+    summed: Tensor | None,
+    residual: Tensor,
+    update: Tensor | None,
+    scale: float,
+    weight: Tensor,
+    eps: float,
+) -> None:
+    tokens, width = out.shape
+    block = triton.next_power_of_2(width)
+    warps = min(max(block // 256, 1), 16)
+    _norm[(tokens,)](
+        out, summed, residual, update, scale, weight, eps, width, block, num_warps=warps
+    )
+
+
+@triton.jit
+def _silu_gate(out, gate_up, N: tl.constexpr, BLOCK: tl.constexpr):
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < N
+    gate = tl.load(gate_up + token * 2 * N + columns, inside).to(tl.float32)
+    up = tl.load(gate_up + token * 2 * N + N + columns, inside).to(tl.float32)
+    tl.store(out + token * N + columns, gate * tl.sigmoid(gate) * up, inside)
+
+
+def silu_gate(out: Tensor, gate_up: Tensor) -> None:
+    tokens, width = out.shape
+    _silu_gate[(tokens, triton.cdiv(width, 2048))](out, gate_up, width, 2048)

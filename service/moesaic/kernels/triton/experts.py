@@ -1,0 +1,171 @@
+"""Routing, and the experts as two grouped matrix products.
+
+A pair is one token with one of its chosen experts, numbered `token * top_k + choice`.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moesaic.kernels.triton.tiles import Tiling, choose_tilings
+
+
+@triton.jit
+def _route(
+    expert_ids,
+    weights,
+    logits,
+    token_rows,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+):
+    token = tl.program_id(0)
+    experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    real = tl.load(token_rows + token) >= 0
+    scores = tl.load(logits + token * EXPERTS + experts, experts < EXPERTS).to(tl.float32)
+    # Even NaN must give distinct experts that exist.
+    scores = tl.where(experts < EXPERTS, tl.where(scores > -1e30, scores, -1e30), -float("inf"))
+    shares = tl.exp(scores - tl.max(scores))
+    ranks = tl.full(experts.shape, TOP_K, tl.int32)
+    for rank in tl.static_range(TOP_K):
+        best = experts == tl.argmax(scores, 0)
+        ranks = tl.where(best, rank, ranks)
+        scores = tl.where(best, -float("inf"), scores)
+    chosen = ranks < TOP_K
+    shares /= tl.sum(tl.where(chosen, shares, 0.0) if RENORMALIZE else shares)
+    tl.store(expert_ids + token * TOP_K + ranks, tl.where(real, experts, -1), chosen)
+    tl.store(weights + token * TOP_K + ranks, tl.where(real, shares, 0.0), chosen)
+
+
+def route(
+    expert_ids: Tensor, weights: Tensor, logits: Tensor, token_rows: Tensor, renormalize: bool
+) -> None:
+    (tokens, experts), top_k = logits.shape, expert_ids.shape[1]
+    _route[(tokens,)](
+        expert_ids, weights, logits, token_rows, experts, top_k, renormalize, num_warps=1
+    )
+
+
+@triton.jit(do_not_specialize=["num_pairs", "capacity"])
+def _group(members, counts, expert_ids, num_pairs, capacity, BLOCK: tl.constexpr):
+    """List one expert's pairs."""
+    expert = tl.program_id(0)
+    count = 0
+    for start in range(0, num_pairs, BLOCK):
+        pairs = start + tl.arange(0, BLOCK)
+        mine = tl.load(expert_ids + pairs, pairs < num_pairs, -1) == expert
+        ones = mine.to(tl.int32)
+        tl.store(members + expert * capacity + count + tl.cumsum(ones, 0) - 1, pairs, mine)
+        count += tl.sum(ones)
+    tl.store(counts + expert, count)
+
+
+@triton.jit
+def _grouped_tile(tile, members, counts, capacity, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr):
+    """Return the expert of a tile of rows (-1 past the last), its pairs, and which are real."""
+    experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    sizes = tl.load(counts + experts, experts < EXPERTS, 0)
+    tiles = tl.cdiv(sizes, BLOCK_M)
+    earlier = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(earlier.to(tl.int32))
+    rows = (tile - tl.sum(tl.where(earlier, tiles, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
+    real = rows < tl.sum(tl.where(experts == expert, sizes, 0))
+    pairs = tl.load(members + expert * capacity + rows, real, 0)
+    return tl.where(expert < EXPERTS, expert, -1), pairs, real
+
+
+@triton.jit(do_not_specialize=["capacity"])
+def _project(
+    out,
+    x,
+    matrices,
+    pair_weights,
+    expert_ids,
+    members,
+    counts,
+    capacity,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+):
+    """Without pair weights: tokens to gated pairs. With them: pairs to weighted results."""
+    GATED: tl.constexpr = pair_weights is None
+    COLUMN_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    tile = tl.program_id(0) // COLUMN_TILES
+    if members is None:
+        expert = tl.load(expert_ids + tile)
+        pairs = tile + tl.zeros((BLOCK_M,), tl.int32)
+        real = tl.arange(0, BLOCK_M) == 0
+    else:
+        expert, pairs, real = _grouped_tile(tile, members, counts, capacity, EXPERTS, BLOCK_M)
+    if expert < 0:
+        return
+
+    columns = tl.program_id(0) % COLUMN_TILES * BLOCK_N + tl.arange(0, BLOCK_N)
+    depth = tl.arange(0, BLOCK_K)
+    left = x + (pairs // TOP_K if GATED else pairs).to(tl.int64)[:, None] * K + depth[None, :]
+    right = matrices + expert.to(tl.int64) * ((2 if GATED else 1) * N * K)
+    right += (columns % N)[None, :] * K + depth[:, None]
+    first = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    second = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for start in range(0, K, BLOCK_K):
+        inside = depth < (BLOCK_K if K % BLOCK_K == 0 else K - start)
+        a = tl.load(left + start, real[:, None] & inside[None, :], 0.0)
+        b = tl.load(right + start, inside[:, None], 0.0)
+        first = tl.dot(a, b, first, input_precision="ieee")
+        if GATED:
+            b = tl.load(right + N * K + start, inside[:, None], 0.0)
+            second = tl.dot(a, b, second, input_precision="ieee")
+    if GATED:
+        result = first * tl.sigmoid(first) * second
+    else:
+        result = first * tl.load(pair_weights + pairs, real, 0.0)[:, None]
+    at = pairs.to(tl.int64)[:, None] * N + columns[None, :]
+    tl.store(out + at, result, real[:, None] & (columns < N)[None, :])
+
+
+@triton.jit
+def _sum_pairs(out, results, expert_ids, TOP_K: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr):
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for choice in tl.static_range(TOP_K):
+        pair = token * TOP_K + choice
+        computed = (columns < N) & (tl.load(expert_ids + pair) >= 0)
+        total += tl.load(results + pair * N + columns, computed, 0.0).to(tl.float32)
+    tl.store(out + token * N + columns, total, columns < N)
+
+
+def run_experts(
+    out: Tensor, x: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor
+) -> None:
+    (tokens, top_k), (experts, hidden, inner) = expert_ids.shape, down.shape
+    pairs = tokens * top_k
+    grouped, gate_up_tiling, down_tiling = choose_tilings(pairs / experts, x)
+    members = counts = None
+    if grouped:
+        members, counts = expert_ids.new_empty((experts, tokens)), expert_ids.new_empty(experts)
+        block = 512 if pairs <= 1024 else 4096
+        _group[(experts,)](members, counts, expert_ids, pairs, tokens, block, num_warps=8)
+
+    def project(source: Tensor, matrices: Tensor, scales: Tensor | None, tiling: Tiling) -> Tensor:
+        width = inner if scales is None else hidden
+        # Each expert's last tile may be part empty. Programs past the last real tile return.
+        row_tiles = min(pairs, pairs // tiling.rows + experts) if grouped else pairs
+        target = torch.empty((pairs, width), dtype=x.dtype, device=x.device)
+        _project[(row_tiles * triton.cdiv(width, tiling.columns),)](
+            *(target, source, matrices, scales, expert_ids, members, counts, tokens),
+            *(experts, top_k, width, source.shape[1], tiling.rows, tiling.columns, tiling.depth),
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+        )
+        return target
+
+    results = project(project(x, gate_up, None, gate_up_tiling), down, weights, down_tiling)
+    _sum_pairs[(tokens, triton.cdiv(hidden, 1024))](out, results, expert_ids, top_k, hidden, 1024)
