@@ -1,0 +1,47 @@
+"""The sizes that have graphs."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+from moesaic.core.step import Capacity, GraphMode, StepShape
+
+MAX_DECODE_BUCKET = 256
+MAX_PIECEWISE_BUCKET = 2048
+
+
+@dataclass(frozen=True, slots=True)
+class Buckets:
+    """Ascending token counts. With none, every step runs eagerly."""
+
+    decode: tuple[int, ...] = ()
+    piecewise: tuple[int, ...] = ()
+
+    @classmethod
+    def covering(cls, capacity: Capacity) -> "Buckets":
+        return cls(
+            decode=_sizes(1, min(capacity.max_rows, MAX_DECODE_BUCKET)),
+            piecewise=_sizes(8, min(capacity.max_step_tokens, MAX_PIECEWISE_BUCKET)),
+        )
+
+    @property
+    def shapes(self) -> list[StepShape]:
+        """Largest first, so that later graphs fit in the memory of earlier ones."""
+        shapes = [StepShape(GraphMode.DECODE, size) for size in self.decode]
+        shapes += [StepShape(GraphMode.PIECEWISE, size) for size in self.piecewise]
+        return sorted(shapes, key=lambda shape: -shape.num_tokens)
+
+    def shape_for(self, num_tokens: int, *, decode_only: bool) -> StepShape:
+        if decode_only and (index := bisect_left(self.decode, num_tokens)) < len(self.decode):
+            return StepShape(GraphMode.DECODE, self.decode[index])
+        if (index := bisect_left(self.piecewise, num_tokens)) < len(self.piecewise):
+            return StepShape(GraphMode.PIECEWISE, self.piecewise[index])
+        return StepShape(GraphMode.EAGER, num_tokens)
+
+
+def _sizes(smallest: int, largest: int) -> tuple[int, ...]:
+    """Double up to 8, go by eights to 64, then take four steps to each doubling."""
+    sizes, size = [], smallest
+    while size < largest:
+        sizes.append(size)
+        size += size if size < 8 else max(8, 1 << (size.bit_length() - 3))
+    return (*sizes, largest)

@@ -1,0 +1,127 @@
+"""Records a step's tensor operations on the CPU, and replays them without the model's Python.
+
+It keeps a CUDA graph's rules, so that tests without a GPU catch code that breaks them: outside
+tensors are held by address, scalars are frozen, and reading a tensor's value is an error.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from moesaic.graphs.recorder import Call, GraphBreak
+
+# These return no tensor, and depend on no tensor's values.
+_METADATA = {"__get__", "__len__", "size", "dim", "stride", "numel", "is_contiguous"}
+# These return a tensor whose shape depends on values.
+_SHAPED_BY_VALUES = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive"}
+
+
+class CaptureError(RuntimeError):
+    """Captured code did something that a replay could not repeat."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Temporary:
+    """Stands for a tensor that the captured code made. Each replay makes it anew."""
+
+    number: int
+
+
+@dataclass(slots=True)
+class _Operation:
+    function: Callable[..., Any]
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    results: tuple[int, ...] = ()
+    last_uses: list[int] = field(default_factory=list)
+
+
+class CpuRecorder:
+    def capture(self, run: Callable[[GraphBreak], None]) -> Call:
+        with _Tape() as tape:
+            run(lambda call: tape.operations.append(_Operation(call)))
+        operations = tape.operations
+        for number, operation in tape.last_use.items():
+            operation.last_uses.append(number)
+        return lambda: _replay(operations)
+
+
+class _Tape(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.operations: list[_Operation] = []
+        self.last_use: dict[int, _Operation] = {}
+        self._made: dict[int, Tensor] = {}  # by id; held, so that no id is used twice
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, func.__name__
+        if name in _SHAPED_BY_VALUES or _indexes_by_value(name, args):
+            raise CaptureError(f"{name} reads a tensor's values during capture")
+        # Like a launch during CUDA capture, a kernel is noted and not run.
+        result = None if getattr(func, "is_kernel", False) else func(*args, **kwargs)
+        made = list(_tensors(result))
+        if result is not None and not made:
+            if name not in _METADATA:
+                raise CaptureError(f"{name} reads a tensor's values during capture")
+            return result
+
+        operation = _Operation(func, results=tuple(map(id, made)))
+
+        def symbol(value: Any) -> Any:
+            if id(value) not in self._made:
+                return value
+            self.last_use[id(value)] = operation
+            return _Temporary(id(value))
+
+        operation.args, operation.kwargs = _map(symbol, args), _map(symbol, kwargs)
+        for tensor in made:
+            self._made[id(tensor)] = tensor
+            self.last_use[id(tensor)] = operation
+        self.operations.append(operation)
+        return result
+
+
+def _replay(operations: list[_Operation]) -> None:
+    live: dict[int, Tensor] = {}
+
+    def value(symbol: Any) -> Any:
+        return live[symbol.number] if isinstance(symbol, _Temporary) else symbol
+
+    for operation in operations:
+        result = operation.function(*_map(value, operation.args), **_map(value, operation.kwargs))
+        live.update(zip(operation.results, _tensors(result), strict=True))
+        for number in operation.last_uses:
+            del live[number]
+
+
+def _indexes_by_value(name: str, args: tuple[Any, ...]) -> bool:
+    """Whether an index is a mask, or a tensor that the host would read as a number."""
+    if name not in ("__getitem__", "__setitem__"):
+        return False
+    parts = args[1] if isinstance(args[1], tuple) else (args[1],)
+    bounds = [(part.start, part.stop) for part in parts if isinstance(part, slice)]
+    return any(True for _ in _tensors(bounds)) or any(
+        index.dtype == torch.bool or index.dim() == 0 for index in _tensors(parts)
+    )
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from _tensors(item)
+
+
+def _map(change: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _map(change, item) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(_map(change, item) for item in value)
+    return change(value)
