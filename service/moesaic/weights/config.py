@@ -1,0 +1,271 @@
+"""The one reader of config.json. It refuses what it does not understand."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
+from tokenizers import Tokenizer
+
+from moesaic.core.errors import StartupError
+from moesaic.core.model_config import (
+    ExpertsConfig,
+    LinearScaling,
+    Llama3Scaling,
+    ModelConfig,
+    RopeScaling,
+    YarnScaling,
+)
+
+T = TypeVar("T")
+
+
+class _Rope(BaseModel):
+    rope_type: Literal["default", "linear", "llama3", "yarn"] = Field(
+        default="default", validation_alias=AliasChoices("rope_type", "type")
+    )
+    rope_theta: PositiveFloat | None = None
+    partial_rotary_factor: float = Field(default=1, ge=1, le=1)
+    factor: PositiveFloat | None = None
+    original_max_position_embeddings: PositiveInt | None = None
+    low_freq_factor: PositiveFloat | None = None
+    high_freq_factor: PositiveFloat | None = None
+    beta_fast: PositiveFloat = 32
+    beta_slow: PositiveFloat = 1
+    attention_factor: PositiveFloat | None = None
+    mscale: float = 0
+    mscale_all_dim: float = 0
+    truncate: bool = True
+
+
+class _Eos(BaseModel):
+    eos_token_id: int | list[int] = []
+
+    @property
+    def eos_ids(self) -> set[int]:
+        ids = self.eos_token_id
+        return {ids} if isinstance(ids, int) else set(ids)
+
+
+class _Raw(_Eos):
+    """The keys that we read. An absent key has the default that transformers gives it."""
+
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    max_position_embeddings: PositiveInt
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    dtype: str = Field(default="float32", validation_alias=AliasChoices("dtype", "torch_dtype"))
+    rms_norm_eps: PositiveFloat = 1e-6
+    tie_word_embeddings: bool = False
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    rope_theta: PositiveFloat = 10_000
+    rope: _Rope = Field(
+        default=_Rope(), validation_alias=AliasChoices("rope_scaling", "rope_parameters")
+    )
+    num_experts: PositiveInt | None = Field(
+        default=None, validation_alias=AliasChoices("num_experts", "num_local_experts")
+    )
+    num_experts_per_tok: PositiveInt | None = None
+    moe_intermediate_size: PositiveInt | None = None
+    norm_topk_prob: bool = False
+    decoder_sparse_step: PositiveInt = 1
+    mlp_only_layers: list[int] = []
+    attention_multiplier: PositiveFloat = 1
+    embedding_multiplier: PositiveFloat = 1
+    residual_multiplier: PositiveFloat = 1
+    logits_scaling: PositiveFloat = 1
+    # Any other value of these would change the answer in a way that we do not implement.
+    hidden_act: Literal["silu", "swish"] = "silu"
+    partial_rotary_factor: float = Field(default=1, ge=1, le=1)
+    use_sliding_window: Literal[False] = False
+    layer_types: list[Literal["full_attention"]] = []
+
+
+def _llama(raw: _Raw, config: ModelConfig) -> ModelConfig:
+    return replace(config, mlp_bias=raw.mlp_bias)
+
+
+def _qwen2(raw: _Raw, config: ModelConfig) -> ModelConfig:
+    return replace(config, qkv_bias=True, attention_out_bias=False)
+
+
+def _qwen3(raw: _Raw, config: ModelConfig) -> ModelConfig:
+    head_dim = raw.head_dim or 128
+    return replace(config, qk_norm=True, head_dim=head_dim, attention_scale=head_dim**-0.5)
+
+
+def _qwen3_moe(raw: _Raw, config: ModelConfig) -> ModelConfig:
+    step = raw.decoder_sparse_step
+    layers = set(range(step - 1, config.num_layers, step)) - set(raw.mlp_only_layers)
+    size = _required(raw.moe_intermediate_size, "moe_intermediate_size")
+    return replace(config, qk_norm=True, experts=_experts(raw, size, raw.norm_topk_prob, layers))
+
+
+def _granite_moe(raw: _Raw, config: ModelConfig) -> ModelConfig:
+    return replace(
+        config,
+        experts=_experts(raw, raw.intermediate_size, True, set(range(config.num_layers))),
+        attention_scale=raw.attention_multiplier,
+        embedding_scale=raw.embedding_multiplier,
+        residual_scale=raw.residual_multiplier,
+        logit_scale=1 / raw.logits_scaling,
+    )
+
+
+_FAMILIES: dict[str, Callable[[_Raw, ModelConfig], ModelConfig]] = {
+    "LlamaForCausalLM": _llama,
+    "Qwen2ForCausalLM": _qwen2,
+    "Qwen3ForCausalLM": _qwen3,
+    "Qwen3MoeForCausalLM": _qwen3_moe,
+    "GraniteMoeForCausalLM": _granite_moe,
+}
+
+
+def read_config(folder: Path) -> ModelConfig:
+    values = read_json(folder / "config.json")
+    named = values.get("architectures")
+    architecture = str(named[0] if isinstance(named, list) and named else named or "(none named)")
+    if architecture not in _FAMILIES:
+        raise StartupError(
+            f"The architecture {architecture} in config.json is not supported. "
+            f"Supported: {', '.join(_FAMILIES)}."
+        )
+    if values.get("quantization_config"):
+        raise StartupError("config.json: quantization_config: quantised weights are not supported")
+    if isinstance(nested := values.get("text_config"), dict):
+        values |= nested
+    raw = _validate(_Raw, values, "config.json")
+    eos_ids = raw.eos_ids
+    if (path := folder / "generation_config.json").exists():
+        eos_ids |= _validate(_Eos, read_json(path), path.name).eos_ids
+
+    head_dim = raw.head_dim or raw.hidden_size // raw.num_attention_heads
+    scaling = _rope_scaling(raw)
+    max_positions = raw.max_position_embeddings
+    if isinstance(scaling, YarnScaling):
+        # Qwen's instructions add the factor and leave max_position_embeddings as it was.
+        max_positions = max(max_positions, int(scaling.original_positions * scaling.factor))
+    common = ModelConfig(
+        architecture=architecture,
+        dtype=raw.dtype,
+        vocab_size=raw.vocab_size,
+        eos_token_ids=tuple(sorted(id_ for id_ in eos_ids if 0 <= id_ < raw.vocab_size)),
+        max_positions=max_positions,
+        num_layers=raw.num_hidden_layers,
+        hidden_size=raw.hidden_size,
+        intermediate_size=raw.intermediate_size,
+        num_heads=raw.num_attention_heads,
+        num_kv_heads=raw.num_key_value_heads or raw.num_attention_heads,
+        head_dim=head_dim,
+        norm_eps=raw.rms_norm_eps,
+        rope_theta=raw.rope.rope_theta or raw.rope_theta,
+        rope_scaling=scaling,
+        tied_embeddings=raw.tie_word_embeddings,
+        attention_scale=max(head_dim, 1) ** -0.5,
+        qkv_bias=raw.attention_bias,
+        attention_out_bias=raw.attention_bias,
+    )
+    config = _FAMILIES[architecture](raw, common)
+    if config.num_heads % config.num_kv_heads:
+        raise StartupError("config.json: num_key_value_heads must divide num_attention_heads")
+    if config.head_dim % 2 or not config.head_dim:
+        raise StartupError(f"config.json: head_dim must be even and above 0, got {config.head_dim}")
+    return config
+
+
+def count_real_tokens(folder: Path, config: ModelConfig) -> int:
+    """Return how many ids may be sampled. Many heads have spare rows that no token maps to."""
+    if not (path := folder / "tokenizer.json").exists():
+        return config.vocab_size
+    try:
+        ids = Tokenizer.from_str(path.read_text("utf-8-sig")).get_vocab().values()
+        return min(config.vocab_size, int(max(ids)) + 1)
+    except Exception as error:  # tokenizers raises nothing more specific
+        raise StartupError(f"{path} is not a valid tokenizer: {error}") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(path.read_bytes())  # from bytes, so that a BOM or UTF-16 is read too
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise StartupError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise StartupError(f"{path} must hold a JSON object")
+    return values
+
+
+Parsed = TypeVar("Parsed", bound=BaseModel)
+
+
+def _validate(schema: type[Parsed], values: dict[str, Any], file: str) -> Parsed:
+    try:
+        return schema.model_validate(_without_nulls(values))
+    except ValidationError as error:
+        detail = error.errors()[0]
+        key = ".".join(map(str, detail["loc"]))
+        if detail["type"] == "missing":
+            raise StartupError(f"{file}: {key} is missing") from None
+        raise StartupError(
+            f"{file}: {key} is {detail['input']!r}, which is not supported. {detail['msg']}."
+        ) from None
+
+
+def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_nulls(value) if isinstance(value, dict) else value
+        for key, value in values.items()
+        if value is not None
+    }
+
+
+def _required(value: T | None, key: str) -> T:
+    if value is None:
+        raise StartupError(f"config.json: {key} is missing")
+    return value
+
+
+def _experts(raw: _Raw, size: int, renormalize: bool, layers: set[int]) -> ExpertsConfig:
+    count = _required(raw.num_experts, "num_experts")
+    top_k = _required(raw.num_experts_per_tok, "num_experts_per_tok")
+    if top_k > count:
+        raise StartupError(f"config.json: num_experts_per_tok is {top_k}, of {count} experts")
+    return ExpertsConfig(count, top_k, size, renormalize, frozenset(layers))
+
+
+def _rope_scaling(raw: _Raw) -> RopeScaling | None:
+    rope = raw.rope
+    if rope.rope_type == "default":
+        return None
+    factor = _required(rope.factor, "the rotary scaling's factor")
+    original = rope.original_max_position_embeddings or raw.max_position_embeddings
+    if rope.rope_type == "linear":
+        return LinearScaling(factor)
+    if rope.rope_type == "llama3":
+        low = _required(rope.low_freq_factor, "the rotary scaling's low_freq_factor")
+        high = _required(rope.high_freq_factor, "the rotary scaling's high_freq_factor")
+        return Llama3Scaling(factor, low, high, original)
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    weighted = rope.mscale and rope.mscale_all_dim
+    default = gain(rope.mscale) / gain(rope.mscale_all_dim) if weighted else gain(1)
+    amplitude = rope.attention_factor or default
+    return YarnScaling(factor, original, rope.beta_fast, rope.beta_slow, amplitude, rope.truncate)

@@ -1,0 +1,76 @@
+"""Fills a model's parameters, from a checkpoint or at random."""
+
+import logging
+import zlib
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from moesaic.core.errors import StartupError
+from moesaic.models.decoder import Decoder
+from moesaic.weights.checkpoint import Checkpoint
+from moesaic.weights.names import Form, parameter_forms
+
+logger = logging.getLogger(__name__)
+
+_IGNORED_SUFFIXES = (".rotary_emb.inv_freq",)  # older checkpoints store it; the config implies it
+_READERS = 8
+
+
+def load_weights(model: Decoder, checkpoint: Checkpoint) -> None:
+    """Fill every parameter once and use every tensor, or raise before reading any."""
+    targets: Form = {}
+    for forms in parameter_forms(model):
+        targets |= max(forms, key=lambda form: sum(name in checkpoint.names for name in form))
+    if missing := [name for name in targets if name not in checkpoint.names]:
+        raise StartupError(f"The checkpoint lacks {_some_of(missing)}")
+    unused = {name for name in checkpoint.names - targets if not name.endswith(_IGNORED_SUFFIXES)}
+    if "lm_head.weight" in unused:
+        _require_tied_copy(checkpoint)
+        unused.remove("lm_head.weight")
+    if unused:
+        raise StartupError(f"The checkpoint holds {_some_of(unused)}, which the model does not use")
+    for name, target in targets.items():
+        checkpoint.require(name, tuple(target.shape))
+
+    def read(name: str) -> int:
+        return targets[name].copy_(checkpoint.read(name)).nbytes
+
+    total, done = sum(target.nbytes for target in targets.values()), 0
+    with ThreadPoolExecutor(_READERS) as readers:
+        for size in readers.map(read, targets):
+            if (done + size) * 4 // total > done * 4 // total:
+                logger.info("Loading weights: %d%%", (done + size) * 100 // total)
+            done += size
+
+
+def randomize_weights(model: Decoder) -> None:
+    """Draw weights that keep tokens distinct through all layers, so that routing spreads."""
+    generator = torch.Generator(model.embedding.device)
+    for forms in parameter_forms(model):
+        for name, target in forms[0].items():
+            mean, std = 0.0, target.shape[-1] ** -0.5
+            if "norm" in name:
+                mean, std = 1.0, 0.1
+            elif "embed_tokens" in name:
+                std = 1 / model.config.embedding_scale
+            elif any(part in name for part in ("o_proj", "down_proj")):
+                # Or what attention averages over all tokens would drown each token's own signal.
+                std /= (2 * model.config.num_layers) ** 0.5
+            target.normal_(mean, std, generator=generator.manual_seed(zlib.crc32(name.encode())))
+
+
+def _require_tied_copy(checkpoint: Checkpoint) -> None:
+    head, embedding = map(checkpoint.read, ("lm_head.weight", "model.embed_tokens.weight"))
+    if not torch.equal(head.to(embedding.dtype), embedding):
+        raise StartupError(
+            "config.json sets tie_word_embeddings, but lm_head.weight differs from the embedding. "
+            "Set it to false to use the stored head."
+        )
+
+
+def _some_of(names: Collection[str]) -> str:
+    shown = sorted(names)[:5]
+    more = f" and {len(names) - len(shown)} more" if len(names) > len(shown) else ""
+    return f"the tensor{'s' * (len(names) > 1)} {', '.join(shown)}{more}"
