@@ -1,0 +1,108 @@
+"""The one registry of a step's input tensors, for every device and every way of running."""
+
+from typing import Any, get_type_hints
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from moesaic.core.step import Capacity, GraphMode, StepPlan, StepShape, pages_for
+from moesaic.kernels import ops
+from moesaic.kernels.inputs import Buffer, Dim, HostRows, StepInputs
+from moesaic.runner.slots import Slots
+
+REGISTRY: dict[str, Buffer] = {
+    name: hint.__metadata__[0]
+    for name, hint in get_type_hints(StepInputs, include_extras=True).items()
+}
+# These share one allocation, so that one copy uploads them. Token ids come last, so that the copy
+# can end with the step's last token.
+_PACKED = [name for name, buffer in REGISTRY.items() if buffer.shape == (Dim.ROWS,)] + ["token_ids"]
+_ALIGNMENT = 16
+
+
+class StepBuffers:
+    def __init__(
+        self, capacity: Capacity, hidden_size: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        sizes: dict[Dim | int, int] = {
+            Dim.ROWS: capacity.max_rows,
+            Dim.TOKENS: capacity.max_step_tokens,
+            Dim.PAGES: pages_for(capacity.max_model_len),
+            Dim.HIDDEN: hidden_size,
+        }
+        blanks = {
+            name: torch.full(
+                [sizes[dim] if isinstance(dim, Dim) else dim for dim in buffer.shape],
+                buffer.padding,
+                dtype=buffer.dtype or dtype,
+                device="cpu" if name in _PACKED else device,
+            )
+            for name, buffer in REGISTRY.items()
+        }
+        self._spans: dict[str, tuple[slice, np.dtype[Any]]] = {}
+        end = 0
+        for name in _PACKED:
+            start = -(-end // _ALIGNMENT) * _ALIGNMENT
+            end = start + blanks[name].nbytes
+            self._spans[name] = (slice(start, end), blanks[name].numpy().dtype)
+        self._padded = np.zeros(end, np.uint8)
+        for name, field in self._fields(self._padded).items():
+            field[:] = blanks[name].numpy()
+        self._packed = torch.tensor(self._padded, device=device)
+        for name, (span, _) in self._spans.items():
+            blanks[name] = self._packed[span].view(blanks[name].dtype)
+        self.whole = StepInputs(**blanks)
+
+    def fill(self, plan: StepPlan, shape: StepShape, slots: Slots) -> tuple[StepInputs, HostRows]:
+        """Rewrite all that a step of this shape reads, bar the embeddings. It never waits."""
+        decodes, rows = len(plan.decodes), plan.num_rows
+        inputs = self._cut(shape.num_tokens if shape.mode is GraphMode.DECODE else rows, shape)
+        row_slots = np.array([row.slot for row in (*plan.decodes, *plan.prefills)], np.int64)
+
+        size = self._spans["token_ids"][0].start + inputs.token_ids.nbytes
+        staged = self._staging((size,), torch.uint8)
+        staged.numpy()[:] = self._padded[:size]
+        fields = self._fields(staged.numpy())
+        fields["slots"][:rows] = row_slots
+        sampling = slots.sampling[row_slots]
+        for name in sampling.dtype.names or ():
+            fields[name][:rows] = sampling[name]
+        for name in ("decodes", "query_lens", "samples"):
+            fields[name][:decodes] = 1
+        first = decodes
+        for index, (_, start, token_ids, samples) in enumerate(plan.prefills, decodes):
+            fields["query_lens"][index] = length = len(token_ids)
+            fields["seq_lens"][index] = start + length
+            fields["samples"][index] = samples
+            fields["token_ids"][first : first + length] = token_ids
+            first += length
+        fields["query_ends"][:rows] = fields["query_lens"][:rows].cumsum()
+        self._packed[:size].copy_(staged, non_blocking=True)
+
+        # The table is as wide as the longest context, so only the part in use is uploaded.
+        width = int(slots.page_counts[row_slots].max(initial=0))
+        pages = self._staging((rows, width), torch.int32)
+        pages.numpy()[:] = slots.page_table[row_slots, :width]
+        inputs.page_table.fill_(REGISTRY["page_table"].padding)
+        inputs.page_table[:rows, :width].copy_(pages, non_blocking=True)
+
+        ops.locate_tokens(inputs, slots.state)
+        prefill = slice(decodes, rows)
+        lens = fields["query_lens"][prefill], fields["seq_lens"][prefill]
+        return inputs, HostRows(decodes, *lens, pages.numpy()[prefill])
+
+    def _cut(self, rows: int, shape: StepShape) -> StepInputs:
+        cuts: dict[Dim | int, slice] = {Dim.ROWS: slice(rows), Dim.TOKENS: slice(shape.num_tokens)}
+        return StepInputs._make(
+            tensor[tuple(cuts.get(dim, slice(None)) for dim in buffer.shape)]
+            for tensor, buffer in zip(self.whole, REGISTRY.values(), strict=True)
+        )
+
+    def _fields(self, packed: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
+        return {name: packed[span].view(dtype) for name, (span, dtype) in self._spans.items()}
+
+    def _staging(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        # New for each step: torch reuses pinned memory only once its upload has happened.
+        return torch.empty(shape, dtype=dtype, pin_memory=self._packed.is_cuda)

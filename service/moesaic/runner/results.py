@@ -1,0 +1,41 @@
+"""Brings a step's tokens and logprobs to the host, without making the device wait."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from moesaic.core.sequence import MAX_TOP_LOGPROBS, TokenLogprobs
+from moesaic.core.step import StepResult
+from moesaic.kernels.reference.sampling import finite
+from moesaic.runner.slots import NO_LOGPROBS
+
+_LOWEST_LOGPROB = -9999.0  # as OpenAI reports an impossible token
+
+
+class PendingResult:
+    """Queues its copies at once, since the next step overwrites the buffers."""
+
+    def __init__(
+        self, sampled: Tensor, logits: Tensor, scale: float, wanted: NDArray[np.int64]
+    ) -> None:
+        """`wanted` is each row's number of top logprobs, or NO_LOGPROBS."""
+        self._wanted = wanted
+        results = [sampled]
+        if (wanted != NO_LOGPROBS).any():
+            logprobs = finite(logits.float() * scale).log_softmax(1).clamp_(min=_LOWEST_LOGPROB)
+            top = logprobs.topk(min(MAX_TOP_LOGPROBS, logits.shape[1]))
+            results += [logprobs.gather(1, sampled[:, None])[:, 0], top.indices, top.values]
+        self._copies = [result.to("cpu", non_blocking=True, copy=True) for result in results]
+        self._done = torch.cuda.current_stream().record_event() if sampled.is_cuda else None
+
+    def wait(self) -> StepResult:
+        if self._done is not None:
+            self._done.synchronize()
+        token_ids, *columns = (copy.tolist() for copy in self._copies)
+        logprobs = {}
+        for row, (sampled, ids, values) in enumerate(zip(*columns, strict=True)):
+            if (count := self._wanted[row]) != NO_LOGPROBS:
+                top = tuple(zip(ids[:count], values[:count], strict=True))
+                logprobs[row] = TokenLogprobs(sampled, top)
+        return StepResult(token_ids, logprobs)

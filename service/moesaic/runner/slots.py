@@ -1,0 +1,85 @@
+"""What a rank knows about the sequence in each slot."""
+
+from hashlib import blake2b
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from moesaic.core.step import Admission, Capacity, StepPlan, pages_for
+from moesaic.kernels.inputs import SlotState
+
+_GREEDY_BELOW = 1e-5
+NO_LOGPROBS = -1
+
+# Named as the buffers that they fill.
+_SAMPLING = np.dtype(
+    [(name, np.int64) for name in ("noise_key", "top_k", "penalized", "biased")]
+    + [(name, np.float32) for name in ("temperature", "top_p", "min_p")]
+    + [(f"{kind}_penalty", np.float32) for kind in ("presence", "frequency", "repetition")]
+)
+
+
+class Slots:
+    """Follows the scheduler's admissions and grants, so that a plan need only carry changes."""
+
+    def __init__(self, capacity: Capacity, real_tokens: int, device: torch.device) -> None:
+        count = capacity.max_rows
+        self.sampling = np.zeros(count, _SAMPLING)
+        self.logprobs = np.full(count, NO_LOGPROBS)
+        self.page_table = np.zeros((count, pages_for(capacity.max_model_len)), np.int32)
+        self.page_counts = np.zeros(count, np.int64)
+        self.state = SlotState(
+            lengths=torch.zeros(count, dtype=torch.int64, device=device),
+            last_tokens=torch.zeros(count, dtype=torch.int64, device=device),
+            occurrences=torch.empty((count, real_tokens), dtype=torch.int32, device=device),
+            biases=torch.empty((count, real_tokens), dtype=torch.float32, device=device),
+        )
+
+    def follow(self, plan: StepPlan) -> None:
+        for admission in plan.admissions:
+            self._admit(admission)
+        for slot, first, pages in plan.grants:
+            self.page_counts[slot] = end = first + len(pages)
+            self.page_table[slot, first:end] = pages
+
+    def _admit(self, admission: Admission) -> None:
+        slot, params = admission.slot, admission.sampling
+        self.page_table[slot, : self.page_counts[slot]] = 0
+        self.logprobs[slot] = NO_LOGPROBS if params.logprobs is None else params.logprobs
+        self.sampling[slot] = (
+            _noise_key(params.seed, admission.choice),
+            params.top_k,
+            params.has_penalties,
+            bool(params.logit_bias),
+            params.temperature if params.temperature >= _GREEDY_BELOW else 0,
+            params.top_p,
+            params.min_p,
+            params.presence_penalty,
+            params.frequency_penalty,
+            params.repetition_penalty,
+        )
+        # Ids from here up exist in the model and not in the tokenizer, and are never sampled.
+        size = self.state.biases.shape[1]
+        if params.has_penalties:
+            occurrences = 2 * np.bincount(np.array(admission.output_ids, np.int64), minlength=size)
+            prompt = np.array(admission.prompt_ids, np.int64)
+            occurrences[prompt[prompt < size]] |= 1
+            _upload(self.state.occurrences[slot], occurrences.astype(np.int32))
+        if params.logit_bias:
+            biases = np.zeros(size, np.float32)
+            for token_id, bias in params.logit_bias:
+                if token_id < size:
+                    biases[token_id] = bias
+            _upload(self.state.biases[slot], biases)
+
+
+def _noise_key(seed: int, choice: int) -> int:
+    digest = blake2b(f"{seed % 2**64} {choice}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
+def _upload(target: Tensor, values: NDArray[np.generic]) -> None:
+    source = torch.from_numpy(values)
+    target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)

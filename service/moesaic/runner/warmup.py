@@ -1,0 +1,115 @@
+"""Builds every kernel and captures every graph that serving will run."""
+
+import logging
+import time
+from dataclasses import dataclass
+
+import torch
+
+from moesaic.core.errors import StartupError
+from moesaic.core.sequence import SamplingParams
+from moesaic.core.step import (
+    Admission,
+    Capacity,
+    DecodeRow,
+    GraphMode,
+    PageGrant,
+    PrefillRow,
+    StepPlan,
+    StepShape,
+    pages_for,
+)
+from moesaic.graphs.buckets import Buckets
+from moesaic.runner.memory import GIB, used_gpu_bytes
+from moesaic.runner.runner import Runner
+
+logger = logging.getLogger(__name__)
+
+_EVERY_OPTION = SamplingParams(
+    top_k=2, top_p=0.9, min_p=0.01, presence_penalty=1, logit_bias=((0, 1),), logprobs=1
+)
+
+
+@dataclass(frozen=True, slots=True)
+class WarmupReport:
+    kernel_seconds: float
+    capture_seconds: float
+    capture_bytes: int  # on a GPU: the graphs' pool, and the driver's copy of them
+
+
+def warm_up(runner: Runner, buckets: Buckets) -> WarmupReport:
+    """Send real plans through `launch`. They scribble on page 0, which nobody owns yet."""
+    on_gpu = runner.device.type == "cuda"
+    started = time.perf_counter()
+    if on_gpu:  # the CPU compiles nothing
+        _build_kernels(runner)
+    built, used = time.perf_counter(), used_gpu_bytes(runner.device)
+
+    shapes = buckets.shapes
+    for done, shape in enumerate(shapes):
+        if done % 16 == 0:
+            logger.info("Capturing graphs: %d of %d", done, len(shapes))
+        size = shape.num_tokens
+        decodes = size if shape.mode is GraphMode.DECODE else 0
+        plan = _plan(runner.capacity, decodes, size - decodes)
+        if on_gpu:  # cuBLAS loads a kernel for this very size
+            _run(runner, plan, StepShape(GraphMode.EAGER, size))
+        _run(runner, plan, shape, capture=True)
+        if on_gpu:  # the first replay uploads the graphs
+            _run(runner, plan, shape)
+    report = WarmupReport(
+        built - started, time.perf_counter() - built, used_gpu_bytes(runner.device) - used
+    )
+    if shapes:
+        memory = f" and {report.capture_bytes / GIB:.2f} GiB" if on_gpu else ""
+        logger.info("Captured %d buckets in %.1f s%s", len(shapes), report.capture_seconds, memory)
+    return report
+
+
+def _build_kernels(runner: Runner) -> None:
+    """Run each phase at sizes that halve down to 1. The largest step sets the allocator's peak."""
+    capacity, attention = runner.capacity, runner.mixer.backend.name
+    logger.info("Building kernels, with %s attention. The first start takes minutes.", attention)
+    most_decodes = capacity.max_rows - 1
+    room = min(capacity.max_step_tokens - most_decodes, capacity.max_model_len)
+    plans = [_plan(capacity, 0, size) for size in _halving(capacity.max_step_tokens)]
+    plans += [_plan(capacity, size, 0) for size in _halving(capacity.max_rows)]
+    plans.append(_plan(capacity, most_decodes, room))
+    for done, plan in enumerate(plans):
+        if done % 6 == 0:
+            logger.info("Building kernels: %d of %d sizes", done, len(plans))
+        try:
+            _run(runner, plan, StepShape(GraphMode.EAGER, plan.num_tokens))
+        except (RuntimeError, OSError) as error:
+            if not any(tool in str(error).lower() for tool in ("nvcc", "ninja")):
+                raise
+            raise StartupError(
+                "FlashInfer could not build its kernels. It needs ninja, and the nvcc of a CUDA "
+                f"toolkit that matches torch, on PATH or under CUDA_HOME. {str(error)[-2000:]}"
+            ) from None
+
+
+def _halving(largest: int) -> list[int]:
+    return [largest] + [1 << power for power in reversed(range((largest - 1).bit_length()))]
+
+
+def _plan(capacity: Capacity, decodes: int, prefill_tokens: int) -> StepPlan:
+    prefills = tuple(
+        PrefillRow(slot, 0, [0] * min(capacity.max_model_len, prefill_tokens - first), True)
+        for slot, first in enumerate(range(0, prefill_tokens, capacity.max_model_len), decodes)
+    )
+    lengths = [1] * decodes + [len(row.token_ids) for row in prefills]
+    return StepPlan(
+        decodes=tuple(map(DecodeRow, range(decodes))),
+        prefills=prefills,
+        admissions=tuple(
+            Admission(slot, SamplingParams() if slot else _EVERY_OPTION, 0, [0], [])
+            for slot in range(len(lengths))
+        ),
+        grants=tuple(PageGrant(slot, 0, [0] * pages_for(n)) for slot, n in enumerate(lengths)),
+    )
+
+
+def _run(runner: Runner, plan: StepPlan, shape: StepShape, *, capture: bool = False) -> None:
+    torch.zero_(runner.slots.state.lengths)  # so that every decode row runs position 0
+    runner.launch(plan, shape, capture=capture).result.wait()
