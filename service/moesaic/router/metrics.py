@@ -53,7 +53,7 @@ class Metrics:
         )
         self.first_token_seconds = Histogram(
             "moesaic_first_token_seconds",
-            "From a request's arrival to each choice's first token.",
+            "From a validated request to each choice's first token.",
             buckets=_FIRST_TOKEN_BUCKETS,
             registry=registry,
         )

@@ -76,10 +76,13 @@ class ShardClient:
             self._hang_up_if_drained()
 
     async def fetch_stats(self) -> ShardStats:
-        try:
-            stats = await self._stub.GetStats(pb.GetStatsRequest(), timeout=_STATS_TIMEOUT_S)
-        except (grpc.aio.AioRpcError, grpc.aio.UsageError) as error:
-            raise UnavailableError("The shard did not report its statistics.") from error
+        async def ask() -> Any:
+            return await self._stub.GetStats(pb.GetStatsRequest(), timeout=_STATS_TIMEOUT_S)
+
+        # A channel that closes cancels its calls, and that must not cancel our caller.
+        [stats] = await asyncio.gather(ask(), return_exceptions=True)
+        if isinstance(stats, BaseException):
+            raise UnavailableError("The shard did not report its statistics.") from stats
         return ShardStats(**stats.values)
 
     def drain(self) -> None:

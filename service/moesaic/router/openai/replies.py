@@ -35,7 +35,8 @@ class Reply(ABC):
             "model": model_name,
         }
         # All of a chunk but its choice is the same for every token, so it is encoded once.
-        empty_chunk = self._head | ({"usage": None} if call.include_usage else {}) | {"choices": []}
+        usage: Json = {"usage": None} if call.include_usage else {}
+        empty_chunk: Json = self._head | usage | {"choices": []}
         self._chunk_opening = "data: " + to_json(empty_chunk).removesuffix("]}")
 
     def whole(self, choices: Sequence[Delta]) -> bytes:
