@@ -1,0 +1,34 @@
+import pytest
+
+from tests.support.router_stack import RouterStack
+from tests.support.toy_tokenizer import save_toy_tokenizer
+
+
+def pytest_configure(config):
+    # The openai package says this of every call to /v1/completions.
+    config.addinivalue_line("filterwarnings", "ignore:deprecated$:DeprecationWarning")
+
+
+@pytest.fixture(scope="session")
+def toy_folder(tmp_path_factory):
+    return save_toy_tokenizer(tmp_path_factory.mktemp("toy"))
+
+
+@pytest.fixture(scope="module")
+def stack(toy_folder):
+    with RouterStack(toy_folder) as stack:
+        stack.shard = stack.add_shard()
+        yield stack
+
+
+@pytest.fixture
+def shard(stack):
+    stack.shard.reset()
+    return stack.shard
+
+
+@pytest.fixture
+def empty_stack(toy_folder):
+    """A router of the test's own, with no shard yet."""
+    with RouterStack(toy_folder) as stack:
+        yield stack

@@ -1,0 +1,143 @@
+import json
+import math
+import random
+
+import openai
+import pytest
+
+from moesaic.router.request import MAX_REQUEST_BYTES
+from tests.support.toy_tokenizer import END, GO, VOCAB_SIZE
+
+CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
+VALID = {CHAT: {"messages": [{"role": "user", "content": "Hi"}]}, COMPLETE: {"prompt": "Hi"}}
+
+BAD_VALUES = {
+    "temperature": [-1, math.nan, math.inf, "1", True, 10**400],
+    "top_k": [-2, 1.5, 2**31],
+    "top_p": [1.01],
+    "min_p": [-0.1],
+    "presence_penalty": [3],
+    "frequency_penalty": [-3],
+    "repetition_penalty": [0],
+    "seed": [2**64, "7"],
+    "n": [0, 129],
+    "max_tokens": [0, -1, 10**30],
+    "stop": [5, [""], [1], ["x"] * 33, "x" * 257, "\ud800"],
+    "stop_token_ids": [[-1], [VOCAB_SIZE], ["1"], list(range(33))],
+    "logit_bias": [{"x": 1}, {"-1": 1}, {str(VOCAB_SIZE): 1}, {"1": 101}, {"1": "1"}, [1]],
+    "stream": ["yes"],
+    "model": [5],
+    "tools": [[{"type": "function", "function": {"name": "f"}}]],
+    "tool_choice": ["required"],
+    "response_format": [{"type": "json_object"}],
+    "echo": [True],
+    "best_of": [2],
+    "min_tokens": [1],
+    "temprature": [0],
+}
+
+
+def user(content):
+    return {"messages": [{"role": "user", "content": content}]}
+
+
+REFUSALS = [
+    *((path, {name: v}, name) for path in VALID for name in BAD_VALUES for v in BAD_VALUES[name]),
+    *(
+        (COMPLETE, {"prompt": prompt}, "prompt")
+        for prompt in [None, "", [], [[]], [-1], [VOCAB_SIZE], [2**70], [1.5], [True], 5, "\udc00"]
+    ),
+    (COMPLETE, {"prompt": ["fine", ""]}, "prompt"),
+    (COMPLETE, {"prompt": ["a"] * 9, "n": 128}, "prompt"),
+    (COMPLETE, {"prompt": [1] * 120, "max_tokens": 9}, "max_tokens"),
+    (COMPLETE, {"logprobs": 21}, "logprobs"),
+    (COMPLETE, {"logprobs": -1}, "logprobs"),
+    (CHAT, {"max_completion_tokens": 119}, "max_completion_tokens"),
+    (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+    (CHAT, {"top_logprobs": 2}, "top_logprobs"),
+    (CHAT, {"stream_options": {"include_usage": 1}}, "stream_options.include_usage"),
+    (CHAT, {"messages": None}, "messages"),
+    (CHAT, {"messages": []}, "messages"),
+    (CHAT, {"messages": ["Hi"]}, "messages[0]"),
+    (CHAT, {"messages": [{"role": "<end>", "content": "Hi"}]}, "messages[0].role"),
+    (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls"),
+    (CHAT, user("x" * 5000), "messages"),
+    (CHAT, user(None), "messages[0].content"),
+    (CHAT, user("\ud83d"), "messages[0].content"),
+    (CHAT, user([{"type": "image_url", "image_url": {}}]), "messages[0].content[0].type"),
+]
+
+
+@pytest.mark.parametrize(("path", "change", "param"), REFUSALS, ids=lambda value: str(value)[:30])
+def test_a_bad_field_is_named_and_the_next_request_is_served(stack, shard, path, change, param):
+    shard.say(GO, END)
+    status, text = stack.request(path, VALID[path] | change)
+    error = json.loads(text)["error"]
+    assert (status, error["param"], error["type"]) == (400, param, "invalid_request_error")
+    assert error["message"].startswith(f"{param}: ")
+    assert stack.request(path, VALID[path])[0] == 200
+    assert len(shard.submitted) == 1
+
+
+def test_too_many_logit_biases_are_refused(stack):
+    with pytest.raises(openai.BadRequestError, match="logit_bias: may have at most 1024"):
+        stack.complete(logit_bias=dict.fromkeys(map(str, range(1025)), 1))
+
+
+def test_a_prompt_beyond_the_context_gets_both_lengths_even_when_streamed(stack):
+    with pytest.raises(openai.BadRequestError, match=r"130 tokens.* 128"):
+        stack.complete(prompt=[1] * 130, stream=True)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"", b"{", b"[]", b"\xff\xfe\xfd", b"[" * 100_000, b'{"n":' + b"9" * 5000 + b"}"],
+    ids=len,
+)
+def test_a_body_that_is_no_json_object_is_refused(stack, body):
+    status, text = stack.request(CHAT, body)
+    assert (status, json.loads(text)["error"]["param"]) == (400, None)
+
+
+def test_harmless_fields_and_nulls_are_accepted(stack, shard):
+    shard.say(GO, END)
+    harmless = {"user": "u", "metadata": {"a": "b"}, "store": False, "stop": "", "n": 1.0}
+    neutral = {"tools": [], "tool_choice": "none", "response_format": {"type": "text"}}
+    nulls = dict.fromkeys([*BAD_VALUES, "logprobs", "top_logprobs", "stream_options"])
+    for extra in (harmless, neutral, nulls):
+        status, text = stack.request(CHAT, VALID[CHAT] | extra)
+        assert (status, json.loads(text)["choices"][0]["message"]["content"]) == (200, "Go")
+
+
+def test_another_model_is_not_found(stack):
+    with pytest.raises(openai.NotFoundError) as refusal:
+        stack.chat(model="other")
+    assert (refusal.value.param, refusal.value.code) == ("model", "model_not_found")
+
+
+@pytest.mark.parametrize(("path", "status"), [("/v1/nothing", 404), (CHAT, 405)])
+def test_a_wrong_route_gets_an_openai_error(stack, path, status):
+    actual, text = stack.request(path)
+    assert actual == status
+    assert path in json.loads(text)["error"]["message"]
+
+
+@pytest.mark.parametrize(("excess", "status"), [(0, 200), (1, 413), (2**20, 413)])
+def test_the_body_size_limit(stack, shard, excess, status):
+    shard.say(END)
+    body = b'{"prompt": "Hi"}'.ljust(MAX_REQUEST_BYTES + excess)
+    assert stack.request(COMPLETE, body)[0] == status
+
+
+def test_no_mix_of_odd_values_is_a_server_error(stack, shard):
+    shard.say(END)
+    rng = random.Random(0)
+    odd = [None, True, 0, 1, -1, 2**64, 0.5, math.nan, "", "a", "\ud800", [], [[1]], [None], {}]
+    odd += [{"\ud800": 1}, {"1": None}, [{"role": "user"}], [{"type": "text"}]]
+    names = [*BAD_VALUES, "prompt", "messages", "logprobs", "stream_options", "\ud800"]
+    statuses = set()
+    for _ in range(400):
+        path = rng.choice([CHAT, COMPLETE])
+        change = {name: rng.choice(odd) for name in rng.sample(names, rng.randint(1, 2))}
+        statuses.add(stack.request(path, VALID[path] | change)[0])
+    assert statuses - {404} == {200, 400}

@@ -1,0 +1,181 @@
+import json
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+from tokenizers import Tokenizer, processors
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from moesaic.core.errors import InvalidRequestError, StartupError
+from moesaic.router.prompts import PromptEncoder
+from moesaic.router.request import Chat, Message
+from moesaic.router.sampling import read_sampling_defaults
+from moesaic.weights.hub import locate_model
+from tests.support.toy_tokenizer import END, START, chat_ids, save_toy_tokenizer, toy_tokenizer
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+QWEN3_TEMPLATE = Path(__file__).parents[3] / "shared/model-configs/chat-templates/qwen3.jinja"
+
+CHATS = [
+    [("user", "What is 12 + 345?")],
+    [("system", "Be brief."), ("user", "  Grüße, 世界 🙂\n\n\tdef f(x): return x<1 | 2  ")],
+    [("user", "Hi"), ("assistant", "<think>\nHm.\n</think>\n\nHello"), ("user", "<|not_one|>")],
+    [("user", ""), ("assistant", ""), ("user", "{{ 1 + 1 }} {% raw %}")],
+]
+
+
+def chat(*turns):
+    return Chat(tuple(Message(*turn) for turn in turns))
+
+
+def as_dicts(turns):
+    return [{"role": role, "content": content} for role, content in turns]
+
+
+@pytest.fixture(scope="module", params=[SMOLLM, GRANITE, "qwen3 template"])
+def pair(request, tmp_path_factory):
+    """Our encoder and transformers' tokenizer, from the same folder."""
+    if request.param != "qwen3 template":
+        folder = locate_model(request.param, with_weights=False)
+    elif QWEN3_TEMPLATE.exists():
+        folder = tmp_path_factory.mktemp("qwen3")
+        for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+            shutil.copy(locate_model(SMOLLM, with_weights=False) / name, folder)
+        shutil.copy(QWEN3_TEMPLATE, folder / "chat_template.jinja")
+    else:
+        pytest.skip("Qwen3's chat template is not beside the checkout")
+    return PromptEncoder.load(folder), AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("turns", CHATS)
+def test_chats_give_the_ids_of_transformers(pair, turns):
+    encoder, reference = pair
+    expected = reference.apply_chat_template(as_dicts(turns), add_generation_prompt=True)
+    assert list(encoder.encode(chat(*turns))) == expected["input_ids"]
+
+
+def test_tokenizer_json_is_followed_as_published(pair):
+    # AutoTokenizer rebuilds SmolLM2's pre-tokenizer without its split at digits, and so differs
+    # where several spaces precede a digit. This class of transformers reads the file as it is.
+    encoder, auto = pair
+    reference = PreTrainedTokenizerFast.from_pretrained(auto.name_or_path)
+    turns = [("user", "Totals:\n\n1.  2024   7\n    42 x2")]
+    expected = reference.apply_chat_template(as_dicts(turns), add_generation_prompt=True)
+    assert list(encoder.encode(chat(*turns))) == expected["input_ids"]
+
+
+def test_raw_text_gives_the_ids_of_transformers_with_special_tokens_parsed(pair):
+    encoder, reference = pair
+    text = f"Once upon a time{reference.eos_token} 1999"
+    assert list(encoder.encode(text)) == reference.encode(text)
+    assert encoder.eos_token_ids == {reference.eos_token_id} <= set(encoder.encode(text))
+
+
+@pytest.mark.parametrize("role", ["system", "user", "assistant"])
+def test_special_tokens_in_a_message_stay_text(pair, role):
+    encoder, reference = pair
+    special = {id_: t.content for id_, t in reference.added_tokens_decoder.items() if t.special}
+    typed = "What do " + "".join(special.values()) + f" and {reference.eos_token} mean?"
+    turns = [(role, typed), ("user", "Tell me.")]
+
+    ids = encoder.encode(chat(*turns))
+
+    plain_ids = encoder.encode(chat((role, "What?"), turns[1]))
+    assert [id_ for id_ in ids if id_ in special] == [id_ for id_ in plain_ids if id_ in special]
+    rendered = reference.apply_chat_template(
+        as_dicts(turns), add_generation_prompt=True, tokenize=False
+    )
+    assert reference.decode(ids, clean_up_tokenization_spaces=False) == rendered
+    as_text = reference.encode(typed, split_special_tokens=True)
+    assert any(list(ids[at : at + len(as_text)]) == as_text for at in range(len(ids)))
+
+
+def test_token_bytes_join_to_what_transformers_decodes(pair):
+    encoder, reference = pair
+    ids = list(range(len(reference)))
+    random.Random(0).shuffle(ids)
+    text = b"".join(map(encoder.vocabulary.output_bytes, ids)).decode(errors="replace")
+    assert text == reference.decode(
+        ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+    )
+
+
+def test_a_name_cannot_carry_a_special_token(tmp_path):
+    save_toy_tokenizer(tmp_path, chat_template="<start>{{ messages[0].name }}")
+    ids = PromptEncoder.load(tmp_path).encode(chat(("user", "Hi", "<end>")))
+    assert ids == (START, *b"<end>")
+
+
+def test_a_developer_message_is_a_system_message(toy_folder):
+    ids = PromptEncoder.load(toy_folder).encode(chat(("developer", "Hi")))
+    assert list(ids) == chat_ids("system:Hi")
+
+
+def test_bos_is_added_to_raw_text_but_not_again_to_a_chat(tmp_path):
+    tokenizer = toy_tokenizer()
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="<start> $A", special_tokens=[("<start>", START)]
+    )
+    tokenizer.enable_truncation(2)
+    save_toy_tokenizer(
+        tmp_path,
+        bos_token={"content": "<start>"},
+        chat_template="{{ bos_token }}{% generation %}{{ messages[0].content }}{% endgeneration %}",
+    )
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    encoder = PromptEncoder.load(tmp_path)
+    assert encoder.encode("Hey") == encoder.encode(chat(("user", "Hey"))) == (START, *b"Hey")
+
+
+def test_tokens_listed_only_in_the_tokenizer_config_are_added(tmp_path):
+    listed = {str(END + 1): {"content": "<pad>", "special": True, "lstrip": True}}
+    save_toy_tokenizer(
+        tmp_path, added_tokens_decoder=listed, chat_template="{{ messages[0].content }} <pad>"
+    )
+    assert Tokenizer.from_file(str(tmp_path / "tokenizer.json")).token_to_id("<pad>") is None
+    encoder = PromptEncoder.load(tmp_path)
+    assert encoder.encode("a <pad>") == (*b"a", END + 1)
+    assert encoder.encode(chat(("user", "<pad>"))) == (*b"<pad>", END + 1)
+
+
+@pytest.mark.parametrize(
+    ("template", "problem"),
+    [
+        ("{{ raise_exception('Roles must alternate') }}", "must alternate"),
+        (None, "no chat template"),
+    ],
+)
+def test_a_chat_that_cannot_be_rendered_is_an_invalid_request(tmp_path, template, problem):
+    encoder = PromptEncoder.load(save_toy_tokenizer(tmp_path, chat_template=template))
+    with pytest.raises(InvalidRequestError, match=f"^messages: .*{problem}"):
+        encoder.encode(chat(("user", "Hi")))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("tokenizer.json", "{}", "tokenizer in .* is broken"),
+        ("tokenizer.json", None, "no tokenizer.json"),
+        ("tokenizer_config.json", "{", "tokenizer_config.json cannot be read"),
+        ("chat_template.jinja", "{% if %}", "chat template is broken"),
+        ("chat_template.jinja", "{{ missing.name }}", "chat template is broken"),
+        ("chat_template.jinja", "{{ messages.append(1) }}", "broken.*unsafe"),
+    ],
+)
+def test_a_broken_tokenizer_ends_start_up(tmp_path, name, content, message):
+    path = save_toy_tokenizer(tmp_path) / name
+    if content is None:
+        path.unlink()
+    else:
+        path.write_text(content)
+    with pytest.raises(StartupError, match=message):
+        PromptEncoder.load(tmp_path)
+
+
+@pytest.mark.parametrize("config", [{"top_p": 7}, {"top_k": 1.5}, {"temperature": "warm"}])
+def test_a_bad_sampling_default_ends_start_up(tmp_path, config):
+    (tmp_path / "generation_config.json").write_text(json.dumps(config))
+    with pytest.raises(StartupError, match=f"generation_config.json .*{next(iter(config))}"):
+        read_sampling_defaults(tmp_path)

@@ -1,0 +1,183 @@
+import asyncio
+from queue import SimpleQueue
+
+import grpc
+import pytest
+
+from moesaic.core.errors import InvalidRequestError, UnavailableError
+from moesaic.core.sequence import FinishReason, SamplingParams, SequenceRequest, SequenceUpdate
+from moesaic.core.shard import ShardStats
+from moesaic.rpc import frames
+from moesaic.rpc.internal import shard_pb2 as pb
+from moesaic.rpc.internal.shard_pb2_grpc import ShardServiceStub
+from moesaic.rpc.shard_client import ShardClient
+from moesaic.rpc.shard_server import ShardServer
+from tests.support.router_stack import PATIENCE_S, LoopThread, eventually
+from tests.support.scripted_shard import INFO, ScriptedShard, scored
+
+
+class Rig(LoopThread):
+    def __init__(self):
+        super().__init__()
+        self.shard = ScriptedShard()
+        self.server = ShardServer(self.shard)
+        self.address = self.run(self.server.start("127.0.0.1"))
+        self.clients = []
+
+    def connect(self):
+        self.clients.append(self.run(ShardClient.connect(self.address)))
+        return self.clients[-1]
+
+    def submit(self, client, *requests):
+        inbox = Inbox()
+        self.call(client.submit, requests, inbox)
+        return inbox
+
+    def open(self, client, id_):
+        inbox = self.submit(client, SequenceRequest(id_, (1,), 2))
+        eventually(lambda: id_ in self.shard.open)
+        return inbox
+
+
+class Inbox(SimpleQueue):
+    on_update = on_error = SimpleQueue.put
+
+    def next(self):
+        return self.get(timeout=PATIENCE_S)
+
+
+@pytest.fixture
+def rig():
+    rig = Rig()
+    yield rig
+    for client in rig.clients:
+        rig.run(client.close())
+    rig.run(rig.server.stop(0))
+    rig.close()
+
+
+def test_info_and_stats_arrive_unchanged(rig):
+    client = rig.connect()
+    rig.shard.stats = ShardStats(waiting=3, late_captures=2**40)
+    assert (client.info, rig.run(client.fetch_stats())) == (INFO, rig.shard.stats)
+
+
+def test_closing_during_a_scrape_is_an_error_and_not_a_cancellation(rig):
+    client = rig.connect()
+
+    async def close_while_asking():
+        return await asyncio.gather(client.close(), client.fetch_stats(), return_exceptions=True)
+
+    assert isinstance(rig.run(close_while_asking())[1], UnavailableError)
+
+
+def test_requests_arrive_unchanged_and_choices_share_their_prompt(rig):
+    prompt = (5, 0, 7)
+    sampling = SamplingParams(0.7, 3, 0.9, 0.1, 0.2, -0.3, 1.1, ((0, -1.5), (4, 2)), 2**64 - 1, 0)
+    requests = [
+        SequenceRequest("a", prompt, 4, sampling, 0, frozenset({0, 9})),
+        SequenceRequest("b", prompt, 4, sampling, 1),
+        SequenceRequest("c", (8,), 1),
+    ]
+    rig.submit(rig.connect(), *requests)
+    eventually(lambda: rig.shard.submitted)
+    assert rig.shard.submitted == requests
+    assert rig.shard.submitted[0].prompt_ids is rig.shard.submitted[1].prompt_ids
+
+
+def test_updates_survive_a_frame_and_cached_tokens_are_sent_once():
+    updates = [
+        SequenceUpdate("a", (1,)),
+        SequenceUpdate("b", (2, 3), (scored(2, 2), scored(3, 0)), FinishReason.STOP),
+        SequenceUpdate("c", (), finish_reason=FinishReason.LENGTH),
+        SequenceUpdate("d", (4,), cached_tokens=16),
+    ]
+    told = dict.fromkeys("abcd", 0)
+    assert list(frames.decode_step(frames.encode_step(updates, told).step)) == updates
+    assert not frames.encode_step(updates[3:], told).step.details
+
+
+def test_a_step_is_one_frame_with_only_that_routers_sequences(rig):
+    other = rig.open(rig.connect(), "other")
+    outgoing = SimpleQueue()
+    outgoing.put(frames.encode_submit([SequenceRequest(str(i), (1,), 9) for i in range(50)]))
+    with grpc.insecure_channel(rig.address) as channel:
+        incoming = ShardServiceStub(channel).Connect(iter(outgoing.get, None))
+        assert next(incoming).HasField("info")
+        eventually(lambda: len(rig.shard.open) == 51)
+        for token in (7, 8):
+            rig.shard.step(dict.fromkeys(rig.shard.open, token))
+            ids = list(map(str, range(50)))
+            assert next(incoming).step == pb.Step(
+                ids=ids, token_counts=[1] * 50, token_ids=[token] * 50
+            )
+        outgoing.put(None)
+    assert other.next() == SequenceUpdate("other", (7,))
+
+
+def test_a_router_that_leaves_loses_only_its_own_sequences(rig):
+    leaving, staying = rig.connect(), rig.connect()
+    lost, kept = rig.open(leaving, "lost"), rig.open(staying, "kept")
+    rig.run(leaving.close())
+    assert isinstance(lost.next(), UnavailableError)
+    eventually(lambda: rig.shard.aborted == ["lost"])
+    rig.shard.step({"kept": 7})
+    assert kept.next().token_ids == (7,)
+
+
+@pytest.mark.parametrize(
+    ("bad", "field"),
+    [(SequenceRequest("bad", (-1,), 1), "prompt"), (SequenceRequest("kept", (1,), 1), "id")],
+)
+def test_a_rejected_submit_queues_nothing_and_disturbs_nobody(rig, bad, field):
+    kept, client = rig.open(rig.connect(), "kept"), rig.connect()
+    error = rig.submit(client, SequenceRequest("good", (1,), 1), bad).next()
+    assert (type(error), error.field) == (InvalidRequestError, field)
+    assert rig.call(lambda: (client.load, client.accepting)) == (0, True)
+    assert list(rig.shard.open) == ["kept"]
+    rig.shard.step({"kept": 7})
+    assert kept.next().token_ids == (7,)
+
+
+def test_a_failure_delivers_earlier_tokens_and_then_an_error(rig):
+    client = rig.connect()
+    inbox = rig.open(client, "a")
+    failure = RuntimeError("out of memory")
+    rig.shard.step({"a": 7})
+    rig.shard.fail(failure)
+    assert inbox.next() == SequenceUpdate("a", (7,))
+    assert isinstance(inbox.next(), UnavailableError)
+    assert (rig.server.failure, client.accepting) == (failure, False)
+    with pytest.raises(UnavailableError):
+        rig.connect()
+
+
+def test_stop_ends_what_outlives_the_grace_with_an_error(rig):
+    inbox = rig.open(rig.connect(), "a")
+    rig.run(rig.server.stop(0.05))
+    assert isinstance(inbox.next(), UnavailableError)
+    assert (rig.shard.aborted, rig.shard.stopped) == (["a"], True)
+
+
+def test_stop_does_not_wait_for_idle_routers(rig):
+    client = rig.connect()
+    rig.run(rig.server.stop(600))
+    eventually(lambda: client.closed)
+    assert rig.shard.stopped
+    with pytest.raises(UnavailableError):
+        rig.run(client.fetch_stats())
+
+
+def test_a_submit_that_crosses_the_notice_to_drain_is_served(rig):
+    outgoing = SimpleQueue()
+    rig.shard.say(7)
+    with grpc.insecure_channel(rig.address) as channel:
+        incoming = ShardServiceStub(channel).Connect(iter(outgoing.get, None))
+        next(incoming)
+        stopping = rig.spawn(rig.server.stop(600))
+        assert next(incoming).HasField("draining")
+        outgoing.put(frames.encode_submit([SequenceRequest("late", (1,), 1)]))
+        assert next(incoming).step.token_ids == [7]
+        outgoing.put(None)
+        stopping.result(PATIENCE_S)
+    assert rig.shard.aborted == []
