@@ -22,7 +22,7 @@ from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
 
 from moesaic.cluster import events
 from moesaic.cluster.app import GROUP, build
-from moesaic.cluster.local.ports import reachable_host
+from moesaic.cluster.local.ports import LOOPBACK, reachable_host
 from moesaic.cluster.local.processes import adopt_orphans, kill_descendants
 from moesaic.core.errors import StartupError
 from moesaic.core.settings import Settings
@@ -41,11 +41,11 @@ def main(folder: Path, settings: Settings) -> None:
     deploy, stop = threading.Event(), threading.Event()
     threading.Thread(target=_obey, args=(folder, deploy, stop), daemon=True).start()
     with events.reporting_failure():
-        _start_ray(folder, settings)
+        _start_ray(folder)
         ray_processes = psutil.Process().children()
         application = build(settings)
         serve.start(
-            http_options={"host": settings.host, "port": settings.port},
+            http_options={"host": LOOPBACK, "port": settings.port},  # see serve_patches
             grpc_options={
                 "port": settings.grpc_port,
                 "grpc_servicer_functions": list(SERVICER_FUNCTIONS),
@@ -74,7 +74,7 @@ def _obey(folder: Path, *stages: threading.Event) -> None:
     os._exit(1)
 
 
-def _start_ray(folder: Path, settings: Settings) -> None:
+def _start_ray(folder: Path) -> None:
     # Even with include_dashboard=False Ray starts its API server, which asks cloud metadata
     # services where it runs. The two monitors have no work here, and only slow the start.
     with patch.multiple(
@@ -86,12 +86,11 @@ def _start_ray(folder: Path, settings: Settings) -> None:
             object_store_memory=_OBJECT_STORE_BYTES,
             include_dashboard=False,
             log_to_driver=False,
-            _node_ip_address=reachable_host(settings.host),
+            _node_ip_address=LOOPBACK,
             _temp_dir=str(folder),
             _system_config={
-                # All workers import Serve now and at once, not each when its turn comes.
-                "enable_worker_prestart": True,
-                "preload_python_modules": ["ray.serve"],
+                # This also has the workers import Serve together, not each when its turn comes.
+                "preload_python_modules": ["moesaic.cluster.local.serve_patches"],
                 "enable_metrics_collection": False,
                 # Ray would kill the rank when other programs fill the machine's memory.
                 "memory_monitor_refresh_ms": 0,

@@ -8,13 +8,14 @@ from pathlib import Path
 from moesaic.cluster.local.ports import LOOPBACK, find_side_ports
 from moesaic.core.settings import Settings
 
+PUBLIC_HOST_VARIABLE = "MOESAIC_PUBLIC_HOST"
 _PORTS_TO_TRY = 100
 
 
 def ray_environment(settings: Settings, folder: Path) -> dict[str, str]:
     # The user's RAY_ variables describe some other cluster. All else stays: tokens and caches.
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
-    return inherited | _isolation() | _serving() | _own_paths(folder) | _own_ports(settings)
+    return inherited | _isolation() | _serving(settings) | _own_paths(folder) | _own_ports(settings)
 
 
 def _isolation() -> dict[str, str]:
@@ -23,7 +24,7 @@ def _isolation() -> dict[str, str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "off",
-        # Whoever reaches Ray's ports can run code, and some cannot be pinned to loopback.
+        # Whoever reaches Ray's ports can run code, and other users of the machine reach them.
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "GLOO_SOCKET_IFNAME": "lo",
@@ -33,15 +34,14 @@ def _isolation() -> dict[str, str]:
     }
 
 
-def _serving() -> dict[str, str]:
+def _serving(settings: Settings) -> dict[str, str]:
     return {
+        PUBLIC_HOST_VARIABLE: settings.host,
         "RAY_SERVE_ENABLE_HA_PROXY": "1",
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
         # No load balancer stands in front, so there is none to wait for before draining.
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
-        # Each of these would cost a log line a request. The default target is the host's syslog.
-        "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",
-        "RAY_SERVE_HAPROXY_LOG_TARGET": "stderr local0 alert #",
+        "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",  # they cost a log line a request
         # The default of 100 a connection would throttle a gRPC client that uses one channel.
         "RAY_SERVE_HAPROXY_H2_FE_MAX_CONCURRENT_STREAMS": "4096",
     }
