@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from moesaic.graphs.recorder import Call, GraphBreak
 
 # These return no tensor, and depend on no tensor's values.
 _METADATA = {"__get__", "__len__", "size", "dim", "stride", "numel", "is_contiguous"}
-# These return a tensor whose shape depends on values.
-_SHAPED_BY_VALUES = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive"}
+_READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 class CaptureError(RuntimeError):
@@ -42,7 +42,7 @@ class _Operation:
 
 class CpuRecorder:
     def capture(self, run: Callable[[GraphBreak], None]) -> Call:
-        with _Tape() as tape:
+        with _Tape() as tape, _ValueGuard():
             run(lambda call: tape.operations.append(_Operation(call)))
         operations = tape.operations
         for number, operation in tape.last_use.items():
@@ -61,8 +61,6 @@ class _Tape(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = kwargs or {}, func.__name__
-        if name in _SHAPED_BY_VALUES or _indexes_by_value(name, args):
-            raise CaptureError(f"{name} reads a tensor's values during capture")
         # Like a launch during CUDA capture, a kernel is noted and not run.
         result = None if getattr(func, "is_kernel", False) else func(*args, **kwargs)
         made = list(_tensors(result))
@@ -87,6 +85,24 @@ class _Tape(TorchFunctionMode):
         return result
 
 
+class _ValueGuard(TorchDispatchMode):
+    """Sees the reads that hide inside another call, such as a mask or a tensor as a size."""
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        reads = not _READS_VALUES.isdisjoint(func.tags)
+        if func is torch.ops.aten.index.Tensor:  # tagged for the sake of masks alone
+            reads = any(index.dtype == torch.bool for index in _tensors(args[1]))
+        if reads:
+            raise CaptureError(f"{func.__name__} reads a tensor's values during capture")
+        return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch would spend seconds importing its compiler
+
+
 def _replay(operations: list[_Operation]) -> None:
     live: dict[int, Tensor] = {}
 
@@ -95,20 +111,9 @@ def _replay(operations: list[_Operation]) -> None:
 
     for operation in operations:
         result = operation.function(*_map(value, operation.args), **_map(value, operation.kwargs))
-        live.update(zip(operation.results, _tensors(result), strict=True))
+        live.update(zip(operation.results, _tensors(result), strict=False))
         for number in operation.last_uses:
             del live[number]
-
-
-def _indexes_by_value(name: str, args: tuple[Any, ...]) -> bool:
-    """Whether an index is a mask, or a tensor that the host would read as a number."""
-    if name not in ("__getitem__", "__setitem__"):
-        return False
-    parts = args[1] if isinstance(args[1], tuple) else (args[1],)
-    bounds = [(part.start, part.stop) for part in parts if isinstance(part, slice)]
-    return any(True for _ in _tensors(bounds)) or any(
-        index.dtype == torch.bool or index.dim() == 0 for index in _tensors(parts)
-    )
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:

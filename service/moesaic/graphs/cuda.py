@@ -13,10 +13,11 @@ class CudaRecorder:
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream()
 
     def capture(self, run: Callable[[GraphBreak], None]) -> Call:
         pieces: list[Call] = []
+        graph: torch.cuda.CUDAGraph
 
         def begin() -> torch.cuda.CUDAGraph:
             graph = torch.cuda.CUDAGraph()

@@ -1,0 +1,27 @@
+import pytest
+
+from moesaic.core.step import Capacity, GraphMode, StepShape
+from moesaic.graphs.buckets import Buckets
+
+DEFAULT = Buckets.covering(Capacity(256, 8192, 4096, 1000))
+
+
+@pytest.mark.parametrize(
+    ("mode", "largest"), [(GraphMode.DECODE, 256), (GraphMode.PIECEWISE, 2048)]
+)
+def test_padding_above_32_tokens_is_at_most_a_quarter(mode, largest):
+    for tokens in range(1, largest + 1):
+        shape = DEFAULT.shape_for(tokens, decode_only=mode is GraphMode.DECODE)
+        assert shape.mode is mode
+        assert tokens <= shape.num_tokens <= max(32, 1.25 * tokens)
+
+
+def test_steps_past_the_largest_bucket():
+    assert DEFAULT.shape_for(257, decode_only=True) == StepShape(GraphMode.PIECEWISE, 320)
+    assert DEFAULT.shape_for(2049, decode_only=False) == StepShape(GraphMode.EAGER, 2049)
+
+
+def test_no_bucket_outgrows_the_buffers_and_the_largest_comes_first():
+    buckets = Buckets.covering(Capacity(5, 21, 4096, 1000))
+    assert buckets == Buckets(decode=(1, 2, 4, 5), piecewise=(8, 16, 21))
+    assert [shape.num_tokens for shape in buckets.shapes] == [21, 16, 8, 5, 4, 2, 1]
