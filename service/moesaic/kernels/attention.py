@@ -20,7 +20,7 @@ class TokenAttention:
         self._inputs, self._first_prefill = inputs, host.num_decodes
 
     def decode(self, out: Tensor, query: Tensor, cache: KvCache) -> None:
-        """Attend for the step's first rows. Lengths are read on the device, so a graph can hold it."""
+        """Attend for the step's first rows. It reads lengths on the device, so it fits a graph."""
         self._attend(out, query, cache, 0)
 
     def prefill(self, out: Tensor, query: Tensor, cache: KvCache) -> None:

@@ -137,7 +137,7 @@ def _sum_pairs(out, results, expert_ids, TOP_K: tl.constexpr, N: tl.constexpr, B
     total = tl.zeros((BLOCK,), tl.float32)
     for choice in tl.static_range(TOP_K):
         pair = token * TOP_K + choice
-        computed = (columns < N) & (tl.load(expert_ids + pair) >= 0)
+        computed = columns < tl.where(tl.load(expert_ids + pair) >= 0, N, 0)
         total += tl.load(results + pair * N + columns, computed, 0.0).to(tl.float32)
     tl.store(out + token * N + columns, total, columns < N)
 

@@ -54,7 +54,7 @@ def _embed(out, token_ids, table, scale, N: tl.constexpr, BLOCK: tl.constexpr):
     token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     token_id = tl.load(token_ids + token)
-    x = tl.load(table + token_id * N + columns, (columns < N) & (token_id >= 0), 0.0)
+    x = tl.load(table + token_id * N + columns, columns < tl.where(token_id >= 0, N, 0), 0.0)
     tl.store(out + token * N + columns, x.to(tl.float32) * scale, columns < N)
 
 

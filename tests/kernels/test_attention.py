@@ -1,0 +1,133 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from moesaic.core.step import (
+    PAGE_SIZE,
+    Capacity,
+    DecodeRow,
+    GraphMode,
+    PageGrant,
+    PrefillRow,
+    StepPlan,
+    StepShape,
+)
+from moesaic.kernels.inputs import KvCache
+from moesaic.kernels.reference import attention as reference
+from moesaic.kernels.reference import step as reference_step
+from moesaic.kernels.triton import attention, step
+from tests.support.steps import assert_near, filled_step
+
+PAGES_A_ROW, TOKENS = 20, 48
+CAPACITY = Capacity(6, 64, PAGES_A_ROW * PAGE_SIZE, 5 * PAGES_A_ROW)
+HEADS = [(32, 8, 128), (9, 3, 64), (4, 4, 24)]
+
+
+@pytest.fixture
+def mixed_step(device):
+    """Three decodes, a chunk in mid-prompt, a whole prompt and padding, on shuffled pages."""
+    pages = torch.randperm(CAPACITY.num_pages).view(5, -1).tolist()
+    plan = StepPlan(
+        decodes=(DecodeRow(4), DecodeRow(0), DecodeRow(2)),
+        prefills=(PrefillRow(1, 150, range(23), False), PrefillRow(3, 0, range(17), True)),
+        grants=tuple(PageGrant(slot, 0, pages[slot]) for slot in range(5)),
+    )
+    shape = StepShape(GraphMode.PIECEWISE, TOKENS)
+    return filled_step(plan, shape, device, CAPACITY, lengths={4: 300, 0: 16, 2: 1})
+
+
+def random_cache(kv_heads, head_dim, dtype):
+    return torch.randn(2, CAPACITY.num_pages, PAGE_SIZE, kv_heads, head_dim, dtype=dtype)
+
+
+@pytest.mark.parametrize("kernels", [step, reference_step], ids=["triton", "reference"])
+def test_a_step_takes_decode_rows_from_the_device_and_advances_them(mixed_step, kernels):
+    inputs, _, state = mixed_step
+    for derived in (inputs.token_rows, inputs.key_counts, inputs.cache_slots, inputs.positions):
+        derived.fill_(12345)
+    inputs.seq_lens[:3] = inputs.token_ids[:3] = 12345
+    kernels.locate_tokens(inputs, state)
+
+    positions = [300, 16, 1, *range(150, 173), *range(17)]
+    rows = [0, 1, 2] + [3] * 23 + [4] * 17
+    table = inputs.page_table.tolist()
+    slots = [table[row][at // 16] * 16 + at % 16 for row, at in zip(rows, positions, strict=True)]
+    assert inputs.token_ids.tolist() == [11, 7, 9, *range(23), *range(17)] + [-1] * 5
+    assert inputs.seq_lens.tolist() == [301, 17, 2, 173, 17]
+    assert inputs.token_rows.tolist() == rows + [-1] * 5
+    assert inputs.positions.tolist() == [positions + [0] * 5] * 3
+    assert inputs.key_counts.tolist() == [at + 1 for at in positions] + [0] * 5
+    assert inputs.cache_slots.tolist() == slots + [-1] * 5
+
+    table, embedded = torch.randn(32, 24), torch.full((TOKENS, 24), torch.nan)
+    kernels.embed(embedded, inputs.token_ids, table, 2.0)
+    assert torch.equal(embedded[:43], 2 * table[inputs.token_ids[:43]])
+    assert not embedded[43:].any()
+
+    state.occurrences.zero_()
+    inputs.penalized[[0, 3]] = 1  # row 3 does not sample
+    kernels.advance(state, torch.tensor([21, 22, 23, 24, 25]), inputs)
+    assert state.lengths.tolist() == [17, 173, 2, 17, 301, 0]
+    assert state.last_tokens.tolist() == [22, 0, 23, 25, 21, 0]
+    assert state.occurrences[4, 21] == state.occurrences.sum() == 2
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), HEADS)
+@pytest.mark.parametrize("normed", [False, True])
+def test_rotate_and_cache_matches_the_reference(
+    mixed_step, dtype, heads, kv_heads, head_dim, normed
+):
+    inputs = mixed_step[0]
+    qkv = torch.randn(TOKENS, (heads + 2 * kv_heads) * head_dim, dtype=dtype)
+    rotary = torch.randn(CAPACITY.max_model_len, head_dim)
+    gains = torch.randn(2, head_dim, dtype=dtype) if normed else None
+    before = random_cache(kv_heads, head_dim, dtype)
+    caches = before.clone(), before.clone()
+    queries = torch.full((2, TOKENS, heads, head_dim), torch.nan, dtype=dtype)
+    for kernels, query, cache in zip((attention, reference), queries, caches, strict=True):
+        kernels.rotate_and_cache(query, KvCache(*cache), qkv, inputs, rotary, gains, 1e-2)
+
+    assert_near(*queries)
+    written = inputs.cache_slots[:43]
+    assert_near(*(cache.flatten(1, 2)[:, written] for cache in caches))
+    changed = (caches[0] != before).flatten(1, 2).any(dim=(0, 2, 3))
+    assert changed.nonzero().flatten().tolist() == sorted(written.tolist())
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), HEADS)
+@pytest.mark.parametrize("tokens", [slice(0, 2), slice(1, TOKENS)], ids=["split", "whole"])
+def test_paged_attention_matches_the_reference(
+    mixed_step, dtype, heads, kv_heads, head_dim, tokens
+):
+    inputs = mixed_step[0]
+    cache = KvCache(*random_cache(kv_heads, head_dim, dtype))
+    query = torch.randn(TOKENS, heads, head_dim, dtype=dtype)[tokens]
+    rows = (inputs.page_table, inputs.token_rows[tokens], inputs.key_counts[tokens])
+    actual, expected = torch.full((2, *query.shape), torch.nan, dtype=dtype)
+    attention.paged_attention(actual, query, cache, *rows, 0.15)
+    reference.paged_attention(expected, query, cache, *rows, 0.15)
+    assert_near(actual, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", [torch.device("cuda")])
+@pytest.mark.parametrize("hopper", [True, False], ids=["fa3-xqa", "fa2-triton"])
+def test_flashinfer_matches_the_reference(mixed_step, device, hopper, monkeypatch):
+    from moesaic.kernels.flashinfer import FlashInferAttention
+
+    monkeypatch.setattr(FlashInferAttention, "is_hopper", staticmethod(lambda _: hopper))
+    inputs, host, _ = mixed_step
+    config = SimpleNamespace(num_heads=32, num_kv_heads=8, head_dim=128, attention_scale=0.15)
+    backend = FlashInferAttention(config, device, torch.bfloat16, CAPACITY.max_rows)
+    cache = KvCache(*random_cache(8, 128, torch.bfloat16).cuda())
+    query = torch.randn(43, 32, 128, dtype=torch.bfloat16, device=device)
+    actual, expected = torch.full_like(query, torch.nan), torch.empty_like(query)
+
+    backend.prepare(inputs, host)
+    backend.decode(actual[:3], query[:3], cache)
+    backend.prefill(actual[3:], query[3:], cache)
+    rows = (inputs.page_table, inputs.token_rows[:43], inputs.key_counts[:43])
+    reference.paged_attention(expected, query, cache, *rows, 0.15)
+    assert_near(actual[:3], expected[:3])
+    assert_near(actual[3:], expected[3:])

@@ -1,0 +1,27 @@
+import pytest
+import torch
+
+from moesaic.kernels.reference import dense as reference
+from moesaic.kernels.triton import dense
+from tests.support.steps import assert_near
+
+
+@pytest.mark.parametrize("width", [576, 4096])
+def test_norms_match_the_reference(device, dtype, width):
+    residual, update = torch.randn(2, 5, width, dtype=dtype)
+    weight = torch.randn(width, dtype=dtype)
+    actual, expected = torch.full((2, 3, 5, width), torch.nan, dtype=dtype)
+    for kernels, (alone, normed, summed) in ((dense, actual), (reference, expected)):
+        kernels.rms_norm(alone, residual, weight, 1e-2)
+        kernels.add_rms_norm(normed, summed, residual, update, 0.22, weight, 1e-2)
+    for pair in zip(actual, expected, strict=True):
+        assert_near(*pair)
+
+
+@pytest.mark.parametrize("width", [96, 14336])
+def test_silu_gate_matches_the_reference(device, dtype, width):
+    gate_up = 3 * torch.randn(3, 2 * width, dtype=dtype)
+    actual, expected = torch.full((2, 3, width), torch.nan, dtype=dtype)
+    dense.silu_gate(actual, gate_up)
+    reference.silu_gate(expected, gate_up)
+    assert_near(actual, expected)

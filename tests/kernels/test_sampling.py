@@ -1,0 +1,116 @@
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+
+from moesaic.core.sequence import SamplingParams
+from moesaic.kernels.reference import sampling as reference
+from moesaic.kernels.triton import sampling
+from tests.support.steps import sampling_step
+
+CPU = torch.device("cpu")
+
+
+def draw(kernels, logits, params, device=CPU, scale=1.0, **history):
+    inputs, state = sampling_step(params, logits.shape[1], device, **history)
+    sampled = torch.full((len(params),), -7, device=device)
+    kernels.sample(sampled, logits, scale, inputs, state)
+    return sampled
+
+
+def random_params(rng):
+    def sometimes(value, otherwise):
+        return value if rng.random() < 0.4 else otherwise
+
+    return SamplingParams(
+        temperature=rng.choice([0, 0.3, 1, 1, 2.5]),
+        top_k=sometimes(rng.choice([1, 2, 20, 3000, 10**6]), 0),
+        top_p=sometimes(rng.choice([0, 0.2, 0.6, 0.95]), 1),
+        min_p=sometimes(rng.choice([0.01, 0.3, 1]), 0),
+        presence_penalty=sometimes(1.5, 0),
+        frequency_penalty=sometimes(-0.7, 0),
+        repetition_penalty=sometimes(1.3, 1),
+        logit_bias=sometimes(((3, 3.0), (4, -100.0)), ()),
+        seed=rng.getrandbits(64),
+    )
+
+
+def test_the_triton_sampler_picks_the_references_tokens(device, dtype):
+    rows, vocab = (256, 151_665) if device.type == "cuda" else (80, 9001)
+    rng = random.Random(0)
+    params = [random_params(rng) for _ in range(rows)]
+    # Rounded as real logits are, so that ties are common. The spare columns must never win.
+    logits = (4 * torch.randn(rows, vocab + 15)).bfloat16().to(dtype)
+    logits[:, :8] += 11
+    logits[:, vocab:] = 1000
+    history = {"prompt": (0, 1, 2), "output": (2, 5, 5, 6)}
+    actual, expected = (
+        draw(kernels, logits[:, :vocab], params, device, 0.5, **history)
+        for kernels in (sampling, reference)
+    )
+    assert actual.tolist() == expected.tolist()
+    assert len(set(actual.tolist())) > rows // 3
+
+
+@pytest.mark.parametrize("kernels", [sampling, reference], ids=["triton", "reference"])
+def test_logits_that_are_not_finite_still_give_a_real_token(device, kernels):
+    logits = torch.full((3, 50), torch.nan)
+    logits[1], logits[2, 9] = -torch.inf, torch.inf
+    params = [SamplingParams(temperature=1e-4, top_k=5, top_p=0.5, min_p=0.1)] * 3
+    sampled = draw(kernels, logits, params, device).tolist()
+    assert all(0 <= token < 50 for token in sampled)
+    assert sampled[2] == 9
+
+
+@pytest.mark.parametrize(
+    ("params", "processors"),
+    [
+        (SamplingParams(), []),
+        (
+            SamplingParams(temperature=1.6, top_k=9, top_p=0.8, repetition_penalty=1.5),
+            [
+                transformers.RepetitionPenaltyLogitsProcessor(1.5),
+                transformers.TemperatureLogitsWarper(1.6),
+                transformers.TopKLogitsWarper(9),
+                transformers.TopPLogitsWarper(0.8),
+            ],
+        ),
+        (SamplingParams(min_p=0.2), [transformers.MinPLogitsWarper(0.2)]),
+    ],
+    ids=["plain", "top-k-p", "min-p"],
+)
+def test_samples_follow_the_distribution_that_transformers_gives(params, processors):
+    logits = torch.randn(1, 24, generator=torch.Generator().manual_seed(0))
+    prompt, draws = logits[0].topk(3).indices.tolist(), 3000
+    scores = transformers.LogitsProcessorList(processors)(torch.tensor([prompt]), logits.clone())
+    expected = scores[0].softmax(0) * draws
+    seeded = [replace(params, seed=seed) for seed in range(draws)]
+    counts = draw(reference, logits.expand(draws, -1), seeded, prompt=prompt).bincount(minlength=24)
+
+    possible = expected > 0
+    assert not counts[~possible].any()
+    chi_square = ((counts - expected) ** 2 / expected)[possible].sum()
+    freedom = possible.sum() - 1
+    assert chi_square < freedom + 4 * (2 * freedom) ** 0.5
+
+
+def test_presence_and_frequency_penalties_count_only_the_output():
+    logits = torch.tensor([[5.0, 6.4, 7.1, 0.0]]).expand(3, -1)
+    params = [
+        SamplingParams(temperature=0, frequency_penalty=1),  # 5, 5.4, 5.1
+        SamplingParams(temperature=0, presence_penalty=2),  # 5, 4.4, 5.1
+        SamplingParams(temperature=0, frequency_penalty=1, presence_penalty=0.5),  # 5, 4.9, 4.6
+    ]
+    assert draw(reference, logits, params, prompt=(0, 0), output=(1, 2, 2)).tolist() == [1, 2, 0]
+
+
+def test_noise_depends_on_seed_choice_and_position_and_not_on_the_row():
+    def tokens(seeds, **where):
+        params = [SamplingParams(seed=seed) for seed in seeds]
+        return draw(reference, torch.zeros(len(seeds), 50_000), params, **where).tolist()
+
+    first, other, again = tokens([7, 8, 7])
+    assert first == again
+    assert len({first, other, *tokens([7], choice=1), *tokens([7], output=(1,))}) == 4

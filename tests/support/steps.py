@@ -1,0 +1,44 @@
+"""Builds a step's inputs through the real registry, and compares tensors."""
+
+import torch
+
+from moesaic.core.sequence import SamplingParams
+from moesaic.core.step import Admission, Capacity, GraphMode, PageGrant, PrefillRow, StepPlan
+from moesaic.core.step import StepShape as Shape
+from moesaic.runner.buffers import StepBuffers
+from moesaic.runner.slots import Slots
+
+
+def filled_step(plan, shape, device, capacity, vocab=32, lengths=None):
+    """Return (inputs, host rows, slot state). `lengths` is what earlier steps left in the slots."""
+    with torch.device("cpu"):
+        slots = Slots(capacity, vocab, device)
+        buffers = StepBuffers(capacity, 8, device, torch.float32)
+        for slot, length in (lengths or {}).items():
+            slots.state.lengths[slot] = length
+            slots.state.last_tokens[slot] = 7 + slot
+        slots.follow(plan)
+        return *buffers.fill(plan, shape, slots), slots.state
+
+
+def sampling_step(params: list[SamplingParams], vocab, device, prompt=(0,), output=(), choice=0):
+    """One row for each of `params`, about to sample the token after `prompt` and `output`."""
+    rows, position = range(len(params)), len(prompt) + len(output) - 1
+    plan = StepPlan(
+        prefills=tuple(PrefillRow(slot, position, [0], True) for slot in rows),
+        admissions=tuple(Admission(slot, params[slot], choice, prompt, output) for slot in rows),
+        grants=tuple(PageGrant(slot, 0, [0] * 4) for slot in rows),
+    )
+    capacity = Capacity(len(rows), len(rows), 64, 1)
+    inputs, _, state = filled_step(plan, Shape(GraphMode.EAGER, len(rows)), device, capacity, vocab)
+    return inputs, state
+
+
+def relative_error(actual, expected):
+    """The norm of the difference over the norm of `expected`. NaN fails every comparison."""
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def assert_near(actual, expected):
+    """Within a few roundings of the type."""
+    assert relative_error(actual, expected) < (1e-5 if actual.dtype == torch.float32 else 8e-3)
