@@ -67,6 +67,10 @@ class StepPlan:
     grants: tuple[PageGrant, ...] = ()
 
     @property
+    def slots(self) -> list[int]:
+        return [row.slot for row in self.decodes] + [row.slot for row in self.prefills]
+
+    @property
     def num_rows(self) -> int:
         return len(self.decodes) + len(self.prefills)
 

@@ -33,8 +33,8 @@ def start_rank(settings: Settings) -> ReadyRank:
     """Do the checks that cost nothing first, so that most errors come at once."""
     folder = locate_model(settings.model, with_weights=False)
     config = read_config(folder)
-    device = _choose_device(settings)
-    dtype = _choose_dtype(settings, config, device)
+    device = choose_device(settings)
+    dtype = choose_dtype(settings, config, device)
     require_kernels(device)
     budget = memory_budget(device, settings.gpu_memory_utilization)
     memory = plan_memory(config, settings, dtype, budget, on_gpu=device.type == "cuda")
@@ -56,7 +56,7 @@ def start_rank(settings: Settings) -> ReadyRank:
         ) from None
 
 
-def _choose_device(settings: Settings) -> torch.device:
+def choose_device(settings: Settings) -> torch.device:
     if settings.device != "cpu" and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     if settings.device == "cuda":
@@ -64,7 +64,7 @@ def _choose_device(settings: Settings) -> torch.device:
     return torch.device("cpu")
 
 
-def _choose_dtype(settings: Settings, config: ModelConfig, device: torch.device) -> torch.dtype:
+def choose_dtype(settings: Settings, config: ModelConfig, device: torch.device) -> torch.dtype:
     if settings.dtype != "auto":
         dtype: torch.dtype = getattr(torch, settings.dtype)
         return dtype

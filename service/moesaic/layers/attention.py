@@ -46,8 +46,9 @@ class PagedAttention:
         self._eps = config.norm_eps
         self._rotary = rotary_table(config, pages_for(capacity.max_model_len) * PAGE_SIZE, device)
         # Static, because the call at a graph break reads the one and writes the other.
-        scratch = (2, capacity.max_step_tokens, config.num_heads, config.head_dim)
-        self._queries, self._results = torch.zeros(scratch, device=device, dtype=dtype)
+        scratch = (capacity.max_step_tokens, config.num_heads, config.head_dim)
+        self._queries = torch.zeros(scratch, device=device, dtype=dtype)
+        self._results = torch.zeros_like(self._queries)
 
     def prepare(self, inputs: StepInputs, host: HostRows) -> None:
         self.backend.prepare(inputs, host)

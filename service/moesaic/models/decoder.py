@@ -57,7 +57,7 @@ class Decoder(nn.Module):
         ops.embed(out, token_ids, self.embedding, self.config.embedding_scale)
 
     def forward(self, out: Tensor, embeddings: Tensor, ctx: StepContext) -> None:
-        """Write the hidden states, after the final norm, to `out`. `embeddings` is left as it is."""
+        """Write the hidden states, after the final norm, to `out`. `embeddings` is not changed."""
         eps, scale = self.config.norm_eps, self.config.residual_scale
         blocks = list(self.each_block())
         norms_after = [block.attention_norm for block in blocks[1:]] + [self.final_norm]

@@ -59,7 +59,7 @@ class StepBuffers:
         """Rewrite all that a step of this shape reads, bar the embeddings. It never waits."""
         decodes, rows = len(plan.decodes), plan.num_rows
         inputs = self._cut(shape.num_tokens if shape.mode is GraphMode.DECODE else rows, shape)
-        row_slots = np.array([row.slot for row in (*plan.decodes, *plan.prefills)], np.int64)
+        row_slots = np.array(plan.slots, np.int64)
 
         size = self._spans["token_ids"][0].start + inputs.token_ids.nbytes
         staged = self._staging((size,), torch.uint8)

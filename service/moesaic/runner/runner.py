@@ -71,7 +71,7 @@ class Runner:
 
         rows, tokens = plan.num_rows, plan.num_tokens
         logits = self._logits[:rows, : self._real_tokens]
-        wanted = self.slots.logprobs[[row.slot for row in (*plan.decodes, *plan.prefills)]]
+        wanted = self.slots.logprobs[plan.slots]
         result = PendingResult(self._sampled[:rows], logits, self.model.config.logit_scale, wanted)
         return StepOutput(inputs.embeddings[:tokens], self._hidden[:tokens], logits, result)
 

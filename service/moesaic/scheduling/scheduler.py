@@ -124,7 +124,7 @@ class Scheduler:
         return PrefillRow(sequence.slot, start, chunk, samples=sequence.decoding)
 
     def _admit(self, admissions: list[Admission], grants: list[PageGrant]) -> Progress | None:
-        """Give the first waiting sequence a slot, and pages for all its tokens, if there is room."""
+        """Give the first waiting sequence a slot and pages for all its tokens, if they fit."""
         # A preempted sequence is recomputed from its tokens, so the last one must have arrived.
         if not self.waiting or not self._free_slots or self.waiting[0].samples_in_flight:
             return None

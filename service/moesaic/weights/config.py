@@ -74,9 +74,8 @@ class _Raw(_Eos):
     attention_bias: bool = False
     mlp_bias: bool = False
     rope_theta: PositiveFloat = 10_000
-    rope: _Rope = Field(
-        default=_Rope(), validation_alias=AliasChoices("rope_scaling", "rope_parameters")
-    )
+    rope_parameters: _Rope = _Rope()
+    rope_scaling: _Rope | None = None  # the older name, which model cards tell users to add
     num_experts: PositiveInt | None = Field(
         default=None, validation_alias=AliasChoices("num_experts", "num_local_experts")
     )
@@ -155,7 +154,8 @@ def read_config(folder: Path) -> ModelConfig:
         eos_ids |= _validate(_Eos, read_json(path), path.name).eos_ids
 
     head_dim = raw.head_dim or raw.hidden_size // raw.num_attention_heads
-    scaling = _rope_scaling(raw)
+    rope = raw.rope_scaling or raw.rope_parameters
+    scaling = _rope_scaling(rope, raw.max_position_embeddings)
     max_positions = raw.max_position_embeddings
     if isinstance(scaling, YarnScaling):
         # Qwen's instructions add the factor and leave max_position_embeddings as it was.
@@ -173,7 +173,7 @@ def read_config(folder: Path) -> ModelConfig:
         num_kv_heads=raw.num_key_value_heads or raw.num_attention_heads,
         head_dim=head_dim,
         norm_eps=raw.rms_norm_eps,
-        rope_theta=raw.rope.rope_theta or raw.rope_theta,
+        rope_theta=rope.rope_theta or raw.rope_parameters.rope_theta or raw.rope_theta,
         rope_scaling=scaling,
         tied_embeddings=raw.tie_word_embeddings,
         attention_scale=max(head_dim, 1) ** -0.5,
@@ -249,12 +249,11 @@ def _experts(raw: _Raw, size: int, renormalize: bool, layers: set[int]) -> Exper
     return ExpertsConfig(count, top_k, size, renormalize, frozenset(layers))
 
 
-def _rope_scaling(raw: _Raw) -> RopeScaling | None:
-    rope = raw.rope
+def _rope_scaling(rope: _Rope, max_positions: int) -> RopeScaling | None:
     if rope.rope_type == "default":
         return None
     factor = _required(rope.factor, "the rotary scaling's factor")
-    original = rope.original_max_position_embeddings or raw.max_position_embeddings
+    original = rope.original_max_position_embeddings or max_positions
     if rope.rope_type == "linear":
         return LinearScaling(factor)
     if rope.rope_type == "llama3":

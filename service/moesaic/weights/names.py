@@ -79,7 +79,7 @@ def _qwen_experts(moe: MixtureOfExperts, prefix: str) -> Iterator[list[Form]]:
 def _granite_experts(moe: MixtureOfExperts, prefix: str) -> Iterator[list[Form]]:
     gate = moe.router.gate.weight
     yield [{f"{prefix}.router.weight": gate}, {f"{prefix}.router.layer.weight": gate}]
-    published = {
+    published: Form = {
         f"{prefix}.input_linear.weight": moe.gate_up,
         f"{prefix}.output_linear.weight": moe.down,
     }

@@ -1,0 +1,51 @@
+import pytest
+import torch
+
+from moesaic.core.errors import StartupError
+from moesaic.core.settings import Settings
+from moesaic.runner.memory import GIB, plan_memory
+from moesaic.weights.config import read_config
+from tests.support.checkpoints import save_tiny_checkpoint
+from tests.support.engines import tiny_engine
+from tests.support.real_shapes import config_folder
+
+
+def plan(gib, **settings):
+    config = read_config(config_folder("llama-3.1-8b"))
+    settings = Settings(model="llama", **settings)
+    return plan_memory(config, settings, torch.bfloat16, gib * GIB, on_gpu=True)
+
+
+def test_the_cache_takes_what_is_left():
+    memory = plan(72)
+    assert memory.parts["weights"] == 2 * 8_030_261_248  # the published count
+    assert 0 <= 72 * GIB - sum(memory.parts.values()) < 16 * 128 * 1024
+    assert memory.capacity.max_model_len == 131_072
+    assert plan(72, enforce_eager=True).capacity.num_pages > memory.capacity.num_pages
+
+
+def test_the_default_context_shrinks_to_the_cache():
+    capacity = plan(22).capacity
+    assert 0 < capacity.max_model_len == 16 * capacity.num_pages < 131_072
+
+
+@pytest.mark.parametrize(
+    ("gib", "settings", "message"),
+    [
+        (12, {}, r"needs \d+\.\d+ GiB \(weights 14\.96.*12\.00 GiB.*--gpu-memory-utilization"),
+        (22, {"max_model_len": 100_000}, r"KV cache 12\.21.*--max-model-len"),
+        (22, {"kv_cache_tokens": 100_000}, "--kv-cache-tokens"),
+        (72, {"max_model_len": 200_000}, "limit is 131072"),
+        (72, {"max_model_len": 100, "kv_cache_tokens": 64}, "holds only 64"),
+    ],
+)
+def test_a_plan_that_cannot_fit_names_the_setting(gib, settings, message):
+    with pytest.raises(StartupError, match=message):
+        plan(gib, **settings)
+
+
+def test_the_plan_counts_what_is_allocated(tmp_path):
+    rank = tiny_engine(save_tiny_checkpoint("granitemoe", tmp_path)).rank
+    runner, parts = rank.runner, rank.memory.parts
+    assert parts["weights"] == sum(weight.nbytes for weight in runner.model.parameters())
+    assert parts["KV cache"] == sum(part.nbytes for cache in runner.mixer.caches for part in cache)

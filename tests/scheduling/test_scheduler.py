@@ -1,0 +1,132 @@
+"""Seeded simulations. A toy device follows the plans, and samples a hash of the pages it reads."""
+
+import random
+from collections import Counter, defaultdict, deque
+
+import pytest
+
+from moesaic.core.sequence import SequenceRequest
+from moesaic.core.step import PAGE_SIZE, Capacity, StepResult
+from moesaic.scheduling.pages import PagePool, page_key
+from moesaic.scheduling.scheduler import Scheduler
+
+VOCAB = 40
+
+
+def next_token(context):
+    return hash(tuple(context)) % VOCAB
+
+
+def expected_output(request):
+    tokens = list(request.prompt_ids)
+    for _ in range(request.max_tokens):
+        tokens.append(next_token(tokens))
+        if tokens[-1] in request.stop_token_ids:
+            break
+    return tokens[len(request.prompt_ids) :]
+
+
+class ToyDevice:
+    """A wrong, stale or unwritten page changes the token that it samples."""
+
+    def __init__(self):
+        self.cache, self.lengths, self.last = {}, {}, {}
+        self.tables = defaultdict(list)
+
+    def cell(self, slot, position):
+        return self.tables[slot][position // PAGE_SIZE], position % PAGE_SIZE
+
+    def run(self, plan):
+        for slot, first, pages in plan.grants:
+            self.tables[slot][first:] = pages
+        rows = [(slot, self.lengths[slot], [self.last[slot]]) for (slot,) in plan.decodes]
+        rows += [row[:3] for row in plan.prefills]
+        assert len({slot for slot, *_ in rows}) == len(rows)
+        for slot, start, tokens in rows:
+            self.lengths[slot] = start + len(tokens)
+            for position, token in enumerate(tokens, start):
+                self.cache[self.cell(slot, position)] = token
+        for slot, *_ in rows:
+            context = [self.cache[self.cell(slot, at)] for at in range(self.lengths[slot])]
+            self.last[slot] = next_token(context)
+        return StepResult([self.last[slot] for slot, *_ in rows], {})
+
+
+def recount(scheduler):
+    held = Counter(page for sequence in scheduler.running for page in sequence.pages)
+    pool = scheduler.pool
+    assert all(pool.holders(page) == held[page] for page in range(pool.num_pages))
+    assert pool.num_free == pool.num_pages - len(held)
+    assert not any(sequence.pages for sequence in scheduler.waiting)
+
+
+def simulate(seed):
+    rng = random.Random(seed)
+    rows = rng.choice([1, 3, 12])
+    capacity = Capacity(rows, rng.choice([rows, 20, 200]), 128, rng.choice([8, 14, 60]))
+    scheduler, device = Scheduler(capacity, prefix_caching=seed % 4 > 0), ToyDevice()
+    histories = [rng.choices(range(VOCAB), k=100) for _ in range(2)]
+    requests, outputs, finished, aborted = {}, defaultdict(list), {}, set()
+    in_flight, seen = deque(), Counter()
+
+    for _ in range(20_000):
+        if len(requests) == 30 and not scheduler.has_work:
+            break
+        if len(requests) < 30 and rng.random() < 0.3:
+            prompt = rng.choice(histories)[: rng.randint(1, 110)]
+            stops = frozenset({0} if rng.random() < 0.5 else ())
+            count = rng.randint(1, 128 - len(prompt))
+            request = SequenceRequest(str(len(requests)), prompt, count, stop_token_ids=stops)
+            requests[request.id] = request
+            histories.append([*prompt, *expected_output(request)])
+            scheduler.add(request)
+        if requests and rng.random() < 0.02:
+            aborted.add(victim := rng.choice(list(requests)))
+            scheduler.abort(victim)
+        if plan := scheduler.plan():
+            assert 0 < plan.num_rows <= capacity.max_rows
+            assert plan.num_tokens <= capacity.max_step_tokens
+            seen["mixed"] += bool(plan.decodes and plan.prefills)
+            in_flight.append(device.run(plan))
+        if in_flight and (not plan or len(in_flight) > seed % 3):
+            for update in scheduler.commit(in_flight.popleft()):
+                assert update.id not in finished.keys() | aborted
+                outputs[update.id] += update.token_ids
+                assert update.cached_tokens < len(requests[update.id].prompt_ids)
+                seen["hits"] += update.cached_tokens > 0
+                if update.finish_reason:
+                    finished[update.id] = update.finish_reason
+        recount(scheduler)
+
+    assert not scheduler.has_work
+    assert scheduler.pool.num_free == capacity.num_pages
+    assert finished.keys() | aborted == requests.keys()
+    for id_, request in requests.items():
+        expected = expected_output(request)
+        assert outputs[id_] == (expected if id_ in finished else expected[: len(outputs[id_])])
+        reason = "stop" if expected[-1] in request.stop_token_ids else "length"
+        assert finished.get(id_, reason) == reason
+    assert seed % 4 > 0 or not seen["hits"]
+    return seen + Counter(preemptions=scheduler.preemptions, aborts=len(aborted - finished.keys()))
+
+
+@pytest.mark.parametrize("first_seed", range(0, 72, 12))
+def test_every_sequence_gets_its_own_tokens_and_returns_its_pages(first_seed):
+    seen = sum(map(simulate, range(first_seed, first_seed + 12)), Counter())
+    assert seen.keys() == {"mixed", "hits", "preemptions", "aborts"}
+
+
+def test_a_prefix_is_evicted_from_its_end_and_only_when_no_blank_page_is_left():
+    pool, keys = PagePool(3), [b"first", b"second"]
+    pages = [pool.allocate(), pool.allocate()]
+    for page, key in zip(pages, keys, strict=True):
+        pool.publish(page, key)
+    pool.release(pages)
+    for kept in (2, 1, 0):
+        pool.allocate()
+        assert pool.match(keys) == pages[:kept]
+
+
+def test_equal_pages_after_different_prefixes_have_different_keys():
+    page = list(range(PAGE_SIZE))
+    assert page_key(page_key(b"", page), page) != page_key(page_key(b"", page[::-1]), page)

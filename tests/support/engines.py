@@ -1,0 +1,131 @@
+"""Drives an engine in this process, and keeps the logits behind each token."""
+
+import random
+from collections import defaultdict
+from dataclasses import dataclass, field
+from unittest import mock
+
+import torch
+
+from moesaic.core.sequence import SamplingParams, SequenceRequest
+from moesaic.core.settings import Settings
+from moesaic.core.step import (
+    Admission,
+    DecodeRow,
+    GraphMode,
+    PageGrant,
+    PrefillRow,
+    StepPlan,
+    StepShape,
+    pages_for,
+)
+from moesaic.engine.engine import Engine
+from moesaic.parallel.agree import agree
+
+GREEDY = SamplingParams(temperature=0)
+
+
+@dataclass
+class Generation:
+    token_ids: list = field(default_factory=list)
+    logits: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    cached_tokens: int = 0
+    finish_reason: str | None = None
+
+
+def tiny_engine(folder, device="cpu", **settings):
+    defaults = {"dtype": "float32", "kv_cache_tokens": 8192, "gpu_memory_utilization": 0.1}
+    return Engine.load(Settings(model=str(folder), device=device, **defaults | settings))
+
+
+def random_prompts(lengths, vocab_size=512, seed=0):
+    rng = random.Random(seed)
+    return [rng.choices(range(vocab_size), k=length) for length in lengths]
+
+
+def generate(engine, prompts, max_tokens, sampling=GREEDY, **options):
+    """Run the prompts together. `sampling` is one for all, or a list with one for each."""
+    each = sampling if isinstance(sampling, list) else [sampling] * len(prompts)
+    runner, results = engine.rank.runner, defaultdict(Generation)
+    launch, scale = runner.launch, runner.model.config.logit_scale
+
+    def keep_logits(plan, shape):
+        output = launch(plan, shape)
+        owners = {sequence.slot: sequence.request.id for sequence in engine.scheduler.running}
+        for row, logits in zip((*plan.decodes, *plan.prefills), output.logits, strict=True):
+            if getattr(row, "samples", True):
+                results[owners[row.slot]].logits.append(logits.float() * scale)
+        return output
+
+    engine.add(
+        [
+            SequenceRequest(str(index), prompt, max_tokens, each[index], **options)
+            for index, prompt in enumerate(prompts)
+        ]
+    )
+    with mock.patch.object(runner, "launch", keep_logits):
+        while engine.has_work:
+            for update in engine.step():
+                result = results[update.id]
+                result.token_ids += update.token_ids
+                result.logprobs += update.logprobs
+                result.cached_tokens = update.cached_tokens
+                result.finish_reason = update.finish_reason
+    return [results[str(index)] for index in range(len(prompts))]
+
+
+def reference_logits(model, prompt, output):
+    """transformers' logits for each token of `output`, given those before it."""
+    ids = torch.tensor([[*prompt, *output[:-1]]], device=model.device)
+    with torch.no_grad():
+        return model(ids, use_cache=False, logits_to_keep=len(output)).logits[0].float()
+
+
+def prefill_plan(prompts, decodes=0):
+    """Prompts in fresh slots and pages, after decodes of the one-page sequences before them."""
+    prefills, grants, page = [], [], decodes
+    for slot, prompt in enumerate(prompts, decodes):
+        prefills.append(PrefillRow(slot, 0, prompt, True))
+        grants.append(PageGrant(slot, 0, range(page, page := page + pages_for(len(prompt)))))
+    admissions = [Admission(row.slot, GREEDY, 0, row.token_ids, ()) for row in prefills]
+    return StepPlan(*map(tuple, (map(DecodeRow, range(decodes)), prefills, admissions, grants)))
+
+
+def eager_shape(plan):
+    return StepShape(GraphMode.EAGER, plan.num_tokens)
+
+
+def start_sequences(engine, count):
+    """Leave `count` short sequences in the first slots, each on the page of its slot's number."""
+    prompts = random_prompts([1 + slot % 3 for slot in range(count)], engine.info.vocab_size)
+    plan = prefill_plan(prompts)
+    engine.rank.runner.launch(plan, eager_shape(plan))
+
+
+def outputs_of(engine, plan, shape):
+    """Run a step, return copies of its tensors, and undo its advance so that it can run again."""
+    runner = engine.rank.runner
+    state = runner.slots.state
+    lengths, last_tokens = state.lengths.clone(), state.last_tokens.clone()
+    tensors = [tensor.clone() for tensor in runner.launch(plan, shape)[:3]]
+    state.lengths.copy_(lengths)
+    state.last_tokens.copy_(last_tokens)
+    return tensors
+
+
+def edge_steps(engine):
+    """Yield (plan, shape) for a full step of each bucket, and for one with a token more."""
+    capacity, buckets = engine.rank.memory.capacity, engine.buckets
+    for rows in sorted({size + extra for size in buckets.decode for extra in (0, 1)}):
+        if rows <= capacity.max_rows:
+            start_sequences(engine, rows)
+            plan = prefill_plan([], decodes=rows)
+            yield plan, agree(plan, buckets)
+    for tokens in sorted({size + extra for size in buckets.piecewise for extra in (0, 1)}):
+        if tokens <= capacity.max_step_tokens:
+            decodes = tokens % 3  # mixed steps too
+            start_sequences(engine, 2)
+            lengths = [2, tokens - decodes - 2]
+            plan = prefill_plan(random_prompts(lengths, engine.info.vocab_size, tokens), decodes)
+            yield plan, agree(plan, buckets)

@@ -1,0 +1,110 @@
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, models
+
+from moesaic.core.errors import StartupError
+from moesaic.core.sequence import SamplingParams
+from moesaic.models.decoder import Decoder
+from moesaic.weights.checkpoint import Checkpoint
+from moesaic.weights.config import read_config
+from moesaic.weights.loading import load_weights
+from tests.support.checkpoints import FAMILIES, save_tiny_checkpoint, tiny_model
+from tests.support.engines import GREEDY, generate, tiny_engine
+
+
+def load(folder):
+    model = Decoder(read_config(folder)).allocate(torch.device("cpu"), torch.float32)
+    for weight in model.parameters():
+        weight[: model.config.vocab_size] = torch.nan
+    load_weights(model, Checkpoint(folder))
+    return model.state_dict()
+
+
+def rewrite(folder, change):
+    tensors = load_file(path := folder / "model.safetensors")
+    change(tensors)
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, path)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_sharded_and_fused_layouts_fill_every_parameter_alike(tmp_path, family):
+    model = tiny_model(family)
+    model.save_pretrained(tmp_path / "published")
+    model.save_pretrained(tmp_path / "fused", save_original_format=False, max_shard_size="100KB")
+    assert len(list((tmp_path / "fused").glob("*.safetensors"))) > 2
+    names = [set(Checkpoint(tmp_path / layout).names) for layout in ("published", "fused")]
+    assert (names[0] != names[1]) == family.endswith("moe")
+    torch.testing.assert_close(
+        load(tmp_path / "published"), load(tmp_path / "fused"), atol=0, rtol=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "problem"),
+    [
+        ("model.layers.0.mlp.experts.3.up_proj.weight", None, "lacks"),
+        ("lm_head.weight", None, "lacks"),
+        ("model.layers.0.mlp.shared_expert.up_proj.weight", torch.ones(2), "does not use"),
+        ("model.layers.0.mlp.experts.down_proj", torch.ones(6, 64, 48), "does not use"),
+        ("model.norm.weight", torch.ones(1), r"shape \(1,\).*\(64,\)"),
+        ("model.norm.weight", torch.ones(64, dtype=torch.int8), "type I8"),
+    ],
+)
+def test_loading_must_balance(tmp_path, name, value, problem):
+    save_tiny_checkpoint("qwen3_moe", tmp_path)
+    rewrite(tmp_path, lambda all: all.pop(name) if value is None else all.update({name: value}))
+    with pytest.raises(StartupError, match=problem) as error:
+        load(tmp_path)
+    assert name in str(error.value)
+
+
+def test_a_tied_head_may_be_stored_but_not_differ(tmp_path):
+    plain = load(save_tiny_checkpoint("qwen2", tmp_path))
+    extras = {
+        "lm_head.weight": plain["embedding"],
+        "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8),
+    }
+    rewrite(tmp_path, lambda tensors: tensors.update(extras))
+    torch.testing.assert_close(load(tmp_path), plain, atol=0, rtol=0)
+    rewrite(tmp_path, lambda tensors: tensors.update({"lm_head.weight": plain["embedding"] + 1}))
+    with pytest.raises(StartupError, match="tie_word_embeddings"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("kept_bytes", [None, 0, 3000], ids=["absent", "empty", "cut short"])
+def test_a_broken_shard_is_named(tmp_path, kept_bytes):
+    tiny_model("llama").save_pretrained(tmp_path, max_shard_size="200KB")
+    shard = sorted(tmp_path.glob("*.safetensors"))[1]
+    content = shard.read_bytes()
+    shard.unlink()
+    if kept_bytes is not None:
+        shard.write_bytes(content[:kept_bytes])
+    with pytest.raises(StartupError, match=re.escape(shard.name)):
+        load(tmp_path)
+
+
+def test_a_folder_without_safetensors_serves_only_dummy_weights(tmp_path):
+    (save_tiny_checkpoint("llama", tmp_path) / "model.safetensors").unlink()
+    with pytest.raises(StartupError, match=r"no \.safetensors"):
+        tiny_engine(tmp_path)
+    (result,) = generate(tiny_engine(tmp_path, load_format="dummy"), [[1, 2, 3]], 12)
+    assert torch.stack(result.logits).isfinite().all()
+    assert len(set(result.token_ids)) > 3
+
+
+def test_rows_of_the_head_that_no_token_maps_to_are_never_sampled_or_listed(tmp_path):
+    def favour_spare_rows(tensors):
+        tensors["lm_head.weight"][500:] *= 100
+
+    rewrite(save_tiny_checkpoint("llama", tmp_path), favour_spare_rows)
+    assert generate(tiny_engine(tmp_path), [[1, 2]], 1)[0].token_ids[0] >= 500
+    vocabulary = {str(id_): id_ for id_ in range(500)}
+    Tokenizer(models.WordLevel(vocabulary, "0")).save(str(tmp_path / "tokenizer.json"))
+
+    eager = SamplingParams(logprobs=20, logit_bias=((505, 100),), repetition_penalty=1.1)
+    results = generate(tiny_engine(tmp_path), [[1, 2], [505, 2]], 10, [GREEDY, eager])
+    listed = [id_ for logprobs in results[1].logprobs for id_, _ in logprobs.top]
+    assert max(results[0].token_ids + results[1].token_ids + listed) < 500
