@@ -1,0 +1,62 @@
+"""Drives an engine in this process: scheduler, model and sampler, with no router."""
+
+import time
+from collections.abc import Iterator
+from statistics import mean
+
+from moesaic.bench.workload import Workload
+from moesaic.core.sequence import SamplingParams, SequenceRequest, SequenceUpdate
+from moesaic.engine.engine import Engine
+from moesaic.graphs.buckets import Buckets
+from moesaic.layers.feed_forward import ExpertRouter
+from moesaic.parallel.dispatch import RoutedTokens
+
+
+def run_round(engine: Engine, prompts: list[list[int]], output_len: int) -> list[list[float]]:
+    arrivals: list[list[float]] = [[] for _ in prompts]
+    start = time.perf_counter()
+    for updates in _steps(engine, prompts, output_len):
+        now = time.perf_counter() - start
+        for update in updates:
+            arrivals[int(update.id)] += [now] * len(update.token_ids)
+    return arrivals
+
+
+def count_experts_read(engine: Engine, workload: Workload) -> float | None:
+    """Measure how many of a layer's experts a decode step reaches, on average."""
+    counts: list[tuple[int, int]] = []  # (tokens, experts reached)
+
+    def note(_router: object, args: tuple[object, ...], routed: RoutedTokens) -> None:
+        if len(routed.hidden) <= workload.streams and not engine.scheduler.waiting:
+            counts.append((len(routed.hidden), len(routed.expert_ids.unique())))
+
+    model, buckets = engine.rank.runner.model, engine.buckets
+    routers = [module for module in model.modules() if isinstance(module, ExpertRouter)]
+    if not routers or workload.output_len == 1:
+        return None
+    hooks = [router.register_forward_hook(note) for router in routers]
+    try:
+        prompts = workload.prompts(engine.info.vocab_size)
+        for step, _ in enumerate(_steps(engine, prompts, workload.output_len)):
+            # Hooks fire only in eager steps. Those are slow, so a long run takes a sample.
+            eager = workload.output_len < 32 or step % 8 == 0
+            engine.buckets = Buckets() if eager else buckets
+    finally:
+        engine.buckets = buckets
+        for hook in hooks:
+            hook.remove()
+    if not counts:
+        return None
+    fullest = max(counts)[0]
+    return mean(experts for tokens, experts in counts if tokens == fullest)
+
+
+def _steps(
+    engine: Engine, prompts: list[list[int]], output_len: int
+) -> Iterator[list[SequenceUpdate]]:
+    greedy = SamplingParams(temperature=0)
+    requests = [SequenceRequest(str(i), ids, output_len, greedy) for i, ids in enumerate(prompts)]
+    requests[0].check(engine.info.vocab_size, engine.info.max_model_len)  # all are as long
+    engine.add(requests)
+    while engine.has_work:
+        yield engine.step()

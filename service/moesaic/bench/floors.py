@@ -1,0 +1,75 @@
+"""The least time that a step could take on a device, from its bytes and its arithmetic."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from moesaic.bench.workload import Workload
+from moesaic.core.model_config import ModelConfig
+from moesaic.runner.memory import kv_bytes_per_token
+
+
+class Ceilings(NamedTuple):
+    copy_bytes_per_s: float  # read plus written
+    matmul_flops: float
+
+
+def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
+    on_gpu = device.type == "cuda"
+
+    def seconds(operation: Callable[[], object], repeats: int) -> float:
+        times = []
+        for _ in range(3):
+            torch.get_device_module(device).synchronize()
+            start = time.perf_counter()
+            for _ in range(repeats):
+                operation()
+            torch.get_device_module(device).synchronize()
+            times.append((time.perf_counter() - start) / repeats)
+        return min(times)
+
+    # Random values, since a card multiplies zeros faster.
+    source, target = torch.randn((2, 1 << (29 if on_gpu else 25)), device=device, dtype=dtype)
+    side = 8192 if on_gpu else 1024
+    left, right = source[: 2 * side * side].view(2, side, side)
+    return Ceilings(
+        2 * source.nbytes / seconds(lambda: target.copy_(source), 20 if on_gpu else 1),
+        2 * side**3 / seconds(lambda: left @ right.T, 10 if on_gpu else 1),
+    )
+
+
+def evenly_routed_experts(config: ModelConfig, tokens: int) -> float | None:
+    """Model how many of a layer's experts some tokens reach, if all are equally likely."""
+    if (experts := config.experts) is None:
+        return None
+    return experts.count * (1 - (1 - experts.top_k / experts.count) ** tokens)
+
+
+def decode_bytes(
+    config: ModelConfig, workload: Workload, itemsize: int, experts_read: float
+) -> float:
+    """Count what a decode step must read, at the workload's mean context."""
+    weights = _layer_weights(config, experts_read) + config.vocab_size * config.hidden_size
+    context = workload.input_len + workload.output_len / 2
+    return weights * itemsize + workload.streams * context * kv_bytes_per_token(config, itemsize)
+
+
+def prefill_flops(config: ModelConfig, workload: Workload) -> float:
+    tokens, top_k = workload.input_len, config.experts.top_k if config.experts else 0
+    visible_pairs = tokens * (tokens + 1) / 2
+    attention = 2 * visible_pairs * config.num_layers * config.num_heads * config.head_dim
+    head = config.vocab_size * config.hidden_size
+    return 2 * workload.streams * (tokens * _layer_weights(config, top_k) + attention + head)
+
+
+def _layer_weights(config: ModelConfig, experts_used: float) -> float:
+    """Count the matrix elements of all layers, with this many experts in each."""
+    columns: float = config.num_layers * (config.qkv_size + config.num_heads * config.head_dim)
+    dense_layers = config.num_layers
+    if experts := config.experts:
+        dense_layers -= len(experts.layers)
+        per_layer = experts.count + 3 * experts.intermediate_size * experts_used
+        columns += len(experts.layers) * per_layer
+    return config.hidden_size * (columns + dense_layers * 3 * config.intermediate_size)

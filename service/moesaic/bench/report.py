@@ -1,0 +1,125 @@
+"""Runs workloads against an engine or a server, and sets each figure beside its floor."""
+
+import gc
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+from urllib.parse import urlsplit
+
+import torch
+
+from moesaic.bench import engine_driver, floors, server_driver
+from moesaic.bench.floors import Ceilings
+from moesaic.bench.workload import Percentiles, Timing, Workload, measure
+from moesaic.core.model_config import ModelConfig
+from moesaic.core.settings import Settings
+from moesaic.engine.engine import Engine
+from moesaic.engine.startup import choose_device, choose_dtype
+from moesaic.runner.memory import GIB
+from moesaic.weights.config import read_config
+from moesaic.weights.hub import locate_model
+
+Report = dict[str, Any]
+
+
+def bench_engine(
+    settings: Settings, workloads: Sequence[Workload], rounds: int, ceilings: Ceilings | None
+) -> Report:
+    config, device, dtype = _describe(settings)
+    ceilings = ceilings or floors.measure_ceilings(device, dtype)  # while there is room
+    engine = Engine.load(settings)
+    gc.freeze()  # as a serving engine does
+    rows = []
+    for work in workloads:
+        timing = measure(partial(engine_driver.run_round, engine), work, config.vocab_size, rounds)
+        experts = engine_driver.count_experts_read(engine, work)
+        rows.append(_row(config, dtype, work, timing, ceilings, experts))
+    warmup, stats = engine.rank.warmup, engine.stats()
+    return {
+        "model": settings.model,
+        "device": engine.info.device,
+        "dtype": engine.info.dtype,
+        **_ceiling_figures(ceilings),
+        "kernel_warmup_s": warmup.kernel_seconds,
+        "capture_s": warmup.capture_seconds,
+        "capture_gib": warmup.capture_bytes / GIB,
+        "late_compiles": stats.late_compiles,
+        "late_captures": stats.late_captures,
+        "workloads": rows,
+    }
+
+
+def bench_server(
+    settings: Settings,
+    url: str,
+    workloads: Sequence[Workload],
+    rounds: int,
+    ceilings: Ceilings | None,
+) -> Report:
+    config, device, dtype = _describe(settings)
+    run_round = partial(server_driver.run_round, url, settings.model_name)
+    timings = [measure(run_round, work, config.vocab_size, rounds) for work in workloads]
+    # Only a server on this machine has this machine's ceilings.
+    if ceilings is None and urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1"):
+        ceilings = floors.measure_ceilings(device, dtype)
+    rows = [
+        _row(config, dtype, work, timing, ceilings, None)
+        for work, timing in zip(workloads, timings, strict=True)
+    ]
+    return {"model": settings.model, "url": url, **_ceiling_figures(ceilings), "workloads": rows}
+
+
+def as_table(report: Report) -> str:
+    """One line a figure, and one column a workload."""
+    rows = report["workloads"]
+    lines = [f"{key:<28}{_cell(value)}" for key, value in report.items() if key != "workloads"]
+    lines.append("")
+    lines += [f"{key:<28}" + "".join(f"{_cell(row[key]):>12}" for row in rows) for key in rows[0]]
+    return "\n".join(lines)
+
+
+def _describe(settings: Settings) -> tuple[ModelConfig, torch.device, torch.dtype]:
+    config = read_config(locate_model(settings.model, with_weights=False))
+    device = choose_device(settings)
+    return config, device, choose_dtype(settings, config, device)
+
+
+def _row(
+    config: ModelConfig,
+    dtype: torch.dtype,
+    work: Workload,
+    timing: Timing,
+    ceilings: Ceilings | None,
+    experts_read: float | None,
+) -> Report:
+    row: Report = work._asdict()
+    for name, value in asdict(timing).items():
+        if name in ("first_token_ms", "inter_token_ms"):
+            row |= {f"{name}_{p}": getattr(value, p, None) for p in Percentiles._fields}
+        else:
+            row[name] = value
+    even = floors.evenly_routed_experts(config, work.streams)
+    row |= {"experts_read": experts_read, "experts_read_if_even": even}
+    row |= dict.fromkeys(
+        ("prefill_floor_ms", "prefill_floor_ratio", "decode_floor_ms", "decode_floor_ratio")
+    )
+    if ceilings:
+        floor = 1e3 * floors.prefill_flops(config, work) / ceilings.matmul_flops
+        row |= {"prefill_floor_ms": floor, "prefill_floor_ratio": floor / timing.prefill_ms}
+    if ceilings and timing.inter_token_ms and timing.inter_token_ms.p50:
+        size = floors.decode_bytes(config, work, dtype.itemsize, experts_read or even or 0)
+        floor = 1e3 * size / ceilings.copy_bytes_per_s
+        row |= {"decode_floor_ms": floor, "decode_floor_ratio": floor / timing.inter_token_ms.p50}
+    return row
+
+
+def _ceiling_figures(ceilings: Ceilings | None) -> Report:
+    return {
+        "copy_tb_per_s": ceilings and ceilings.copy_bytes_per_s / 1e12,
+        "matmul_tflops": ceilings and ceilings.matmul_flops / 1e12,
+    }
+
+
+def _cell(value: object) -> str:
+    return "-" if value is None else f"{value:,.2f}" if isinstance(value, float) else str(value)

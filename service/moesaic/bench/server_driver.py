@@ -1,0 +1,41 @@
+"""Drives a running server through its streamed completions route."""
+
+import asyncio
+import json
+import time
+
+import aiohttp
+
+from moesaic.core.errors import UnavailableError
+
+
+def run_round(url: str, model: str, prompts: list[list[int]], output_len: int) -> list[list[float]]:
+    route = url.rstrip("/").removesuffix("/v1") + "/v1/completions"
+    options = {"model": model, "max_tokens": output_len, "temperature": 0, "stream": True}
+    options |= {"ignore_eos": True, "return_token_ids": True}
+
+    async def stream(session: aiohttp.ClientSession, ids: list[int], start: float) -> list[float]:
+        arrivals: list[float] = []
+        async with session.post(route, json=options | {"prompt": ids}) as response:
+            if response.status != 200:
+                raise UnavailableError(f"{route} gave {response.status}: {await response.text()}")
+            async for line in response.content:
+                if line.startswith(b"data: {"):
+                    for choice in json.loads(line[6:]).get("choices", ()):
+                        # A message holds several tokens when the client lags.
+                        count = len(choice.get("token_ids") or ())
+                        arrivals += [time.perf_counter() - start] * count
+        if len(arrivals) != output_len:
+            raise UnavailableError(f"A stream ended after {len(arrivals)} of {output_len} tokens.")
+        return arrivals
+
+    async def all_streams() -> list[list[float]]:
+        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(sock_connect=10)
+        async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
+            start = time.perf_counter()
+            return await asyncio.gather(*(stream(session, ids, start) for ids in prompts))
+
+    try:
+        return asyncio.run(all_streams())
+    except aiohttp.ClientError as error:
+        raise UnavailableError(f"No answer from {route}: {error}") from None

@@ -1,0 +1,64 @@
+"""What a benchmark sends, and the figures that it draws from the arrival of tokens."""
+
+import random
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+# Sends all the prompts at once, each for this many greedy tokens. Returns, for each prompt, the
+# seconds from then until each of its tokens arrived.
+RunRound = Callable[[list[list[int]], int], list[list[float]]]
+
+
+class Workload(NamedTuple):
+    streams: int
+    input_len: int
+    output_len: int
+
+    def prompts(self, vocab_size: int) -> list[list[int]]:
+        """Unseeded, so that no prefix cache has met them, not even in an earlier run."""
+        return [random.choices(range(vocab_size), k=self.input_len) for _ in range(self.streams)]
+
+
+class Percentiles(NamedTuple):
+    p50: float
+    p90: float
+    p99: float
+
+    @classmethod
+    def in_ms(cls, seconds: list[float]) -> "Percentiles":
+        return cls(*(1e3 * np.percentile(seconds, (50, 90, 99))).tolist())
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    output_tokens_per_s: float  # prefill included
+    prefill_ms: float  # until every stream has one token, when one is all that it asks for
+    first_token_ms: Percentiles
+    decode_step_ms: float | None  # the time that the other tokens add, over their number
+    inter_token_ms: Percentiles | None
+
+
+def measure(run_round: RunRound, workload: Workload, vocab_size: int, rounds: int) -> Timing:
+    """Take medians over `rounds`, after one round of warm-up."""
+
+    def run(output_len: int) -> tuple[float, list[list[float]]]:
+        results = [run_round(workload.prompts(vocab_size), output_len) for _ in range(1 + rounds)]
+        seconds = statistics.median(max(times[-1] for times in result) for result in results[1:])
+        return seconds, [times for result in results[1:] for times in result]
+
+    whole, streams = run(workload.output_len)
+    decodes = workload.output_len - 1
+    prefill = run(1)[0] if decodes else whole
+    gaps = [later - earlier for times in streams for earlier, later in pairwise(times)]
+    return Timing(
+        output_tokens_per_s=workload.streams * workload.output_len / whole,
+        prefill_ms=1e3 * prefill,
+        first_token_ms=Percentiles.in_ms([times[0] for times in streams]),
+        decode_step_ms=1e3 * (whole - prefill) / decodes if decodes else None,
+        inter_token_ms=Percentiles.in_ms(gaps) if decodes else None,
+    )

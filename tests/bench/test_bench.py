@@ -1,0 +1,80 @@
+import json
+import subprocess
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from moesaic.bench import floors
+from moesaic.bench.workload import Workload, measure
+from moesaic.weights.config import read_config
+from tests.support.checkpoints import save_tiny_checkpoint, tiny_model
+from tests.support.real_shapes import config_folder
+from tests.support.server import MOESAIC, free_port, serve
+
+WORK = ["--work", "3:20:6", "--work", "1:40:1", "--rounds", "1"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return str(save_tiny_checkpoint("qwen3_moe", tmp_path_factory.mktemp("model")))
+
+
+def bench(*args, exit_code=0):
+    done = subprocess.run([*MOESAIC, "bench", *args], capture_output=True, text=True)
+    assert done.returncode == exit_code, done.stderr
+    assert "Traceback" not in done.stderr
+    return done.stderr if exit_code else done.stdout
+
+
+def test_figures_from_a_known_clock():
+    def run_round(prompts, output_len):
+        return [[0.1 * (1 + i) + 0.01 * t for t in range(output_len)] for i in range(len(prompts))]
+
+    timing = measure(run_round, Workload(3, 8, 11), 100, rounds=2)
+    assert timing.output_tokens_per_s == pytest.approx(33 / 0.4)
+    assert (timing.prefill_ms, timing.decode_step_ms) == pytest.approx((300, 10))
+    assert (timing.first_token_ms.p50, timing.inter_token_ms.p99) == pytest.approx((200, 10))
+
+
+def test_the_compute_floor_counts_what_torch_counts_in_transformers(tmp_path):
+    model = tiny_model("qwen3_moe")
+    model.set_attn_implementation("eager")
+    model.set_experts_implementation("eager")
+    with FlopCounterMode(display=False) as counter:
+        model(torch.arange(30)[None], logits_to_keep=1)
+    # transformers also multiplies the pairs that the causal mask then hides.
+    hidden_pairs = 4 * (30 * 29 // 2) * 3 * 4 * 32
+    config = read_config(save_tiny_checkpoint("qwen3_moe", tmp_path))
+    expected = counter.get_total_flops() - hidden_pairs
+    assert floors.prefill_flops(config, Workload(1, 30, 1)) == pytest.approx(expected, rel=1e-3)
+
+
+def test_the_memory_floor_of_llama_is_its_weights_less_the_embedding_plus_the_cache():
+    config = read_config(config_folder("llama-3.1-8b"))
+    expected = 2 * (8_030_261_248 - 128_256 * 4096) + 64 * 1088 * 128 * 1024
+    actual = floors.decode_bytes(config, Workload(64, 1024, 128), 2, 0)
+    assert actual == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_engine_alone(folder):
+    decode, prefill = json.loads(bench(folder, "--device", "cpu", "--json", *WORK))["workloads"]
+    assert 2 <= decode["experts_read"] <= 6
+    ratio = decode["decode_floor_ms"] / decode["inter_token_ms_p50"]
+    assert decode["decode_floor_ratio"] == pytest.approx(ratio)
+    assert (prefill["input_len"], prefill["decode_step_ms"]) == (40, None)
+
+
+def test_a_server(folder):
+    with serve(folder, "--device", "cpu") as server:
+        table = bench(folder, "--url", server.url, "--ceilings", "3", "800", *WORK)
+        # Two rounds of each workload, and of the first one's prefill.
+        assert server.metric("moesaic_output_tokens_total") == 2 * (3 * 6 + 3 + 1)
+    lines = {name: cells for name, *cells in map(str.split, filter(None, table.splitlines()))}
+    assert lines["streams"] == ["3", "1"]
+    assert lines["matmul_tflops"] == ["800.00"]
+
+
+def test_errors_name_their_cause(folder):
+    assert "context of 512" in bench(folder, "--device", "cpu", "--work", "1:510:8", exit_code=1)
+    assert "No answer from" in bench(folder, "--url", f"127.0.0.1:{free_port()}", exit_code=1)
