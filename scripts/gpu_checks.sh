@@ -1,0 +1,29 @@
+#!/usr/bin/env bash
+# Every GPU check, then every benchmark in docs/performance.md. Needs a Hopper card of 80 GB.
+#   scripts/gpu_checks.sh [checks] [benchmarks]
+# MODEL_CONFIGS is a folder with llama-3.1-8b/config.json and qwen3-30b-a3b/config.json.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+export MODEL_CONFIGS=${MODEL_CONFIGS:-../shared/model-configs}
+python=${PYTHON:-python3}
+
+checks() {
+  "$python" -m pytest -q -s -m gpu --timeout 1800 tests/kernels tests/engine tests/gpu
+}
+
+bench() {
+  "$python" -m moesaic bench "$MODEL_CONFIGS/$1" --load-format dummy "${@:2}"
+}
+
+benchmarks() {
+  bench llama-3.1-8b --work 1:1024:128 --work 64:1024:128 --work 1:8192:1
+  bench qwen3-30b-a3b --work 1:1024:128 --work 64:1024:128 --work 1:8192:1 --work 1:128:1
+  bench qwen3-30b-a3b --work 1:128:1 --enforce-eager
+}
+
+for part in ${*:-checks benchmarks}; do
+  case $part in
+  checks | benchmarks) "$part" ;;
+  *) echo "usage: $0 [checks] [benchmarks]" >&2 && exit 2 ;;
+  esac
+done

@@ -1,0 +1,128 @@
+"""Full-size models in bfloat16, with random weights. Run with -s to see the errors."""
+
+import gc
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from moesaic.core.sequence import SamplingParams, SequenceRequest
+from moesaic.core.settings import Settings
+from moesaic.core.step import GraphMode, StepShape
+from moesaic.engine.engine import Engine
+from moesaic.runner.memory import GIB, used_gpu_bytes
+from tests.support.engines import (
+    eager_shape,
+    edge_steps,
+    generate,
+    outputs_of,
+    random_prompts,
+    reference_logits,
+)
+from tests.support.real_shapes import config_folder, in_float32, transformers_twin
+from tests.support.steps import relative_error
+
+pytestmark = pytest.mark.gpu
+
+EVERY_OPTION = SamplingParams(
+    top_k=20, top_p=0.9, min_p=0.01, repetition_penalty=1.1, logit_bias=((5, 1),), logprobs=20
+)
+
+
+@contextmanager
+def loaded(folder, **settings):
+    """pytest holds on to what a fixture yields, so the card is freed through a holder."""
+    holder = SimpleNamespace(folder=folder)
+    holder.engine = Engine.load(Settings(model=str(folder), load_format="dummy", **settings))
+    try:
+        yield holder
+    finally:
+        del holder.engine
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture(scope="module", params=["llama-3.1-8b", "qwen3-30b-a3b"])
+def folder(request):
+    return config_folder(request.param)
+
+
+class TestBesideTransformers:
+    @pytest.fixture(scope="class")
+    def model(self, folder):
+        with loaded(folder, kv_cache_tokens=16384, max_num_batched_tokens=2560) as holder:
+            yield holder
+
+    @pytest.fixture(scope="class")
+    def errors(self, model):
+        """Ours and transformers' own in bfloat16, each against transformers in float32."""
+        engine = model.engine
+        prompts = random_prompts([3000, 300, 5], engine.info.vocab_size)
+        prompts.append([*prompts[1][:200], 1, 2, 3])
+        results = generate(engine, prompts, 24)
+        assert results[-1].cached_tokens == 192
+        twin = transformers_twin(model.folder, engine.rank.runner.model)
+
+        def transformers_logits():
+            pairs = zip(prompts, results, strict=True)
+            return torch.cat([reference_logits(twin, ids, out.token_ids) for ids, out in pairs])
+
+        theirs = transformers_logits()
+        with in_float32(twin):
+            exact = transformers_logits()
+        ours = torch.stack([row for result in results for row in result.logits])
+        return relative_error(ours, exact), relative_error(theirs, exact)
+
+    def test_logits_are_within_bf16_error(self, errors):
+        ours, theirs = errors
+        print(f"\nerror against float32: ours {ours:.4f}, transformers in bfloat16 {theirs:.4f}")
+        assert theirs < 0.1, "the reference is too noisy to judge by"
+        assert ours <= 2 * theirs
+
+    def test_replay_agrees_with_eager_on_both_sides_of_every_edge(self, model, errors):
+        engine, worst, shapes = model.engine, 0, set()
+        for plan, shape in edge_steps(engine):
+            replayed = outputs_of(engine, plan, shape)
+            for pair in zip(replayed, outputs_of(engine, plan, eager_shape(plan)), strict=True):
+                assert relative_error(*pair) <= 2 * errors[1], shape
+                worst = max(worst, relative_error(*pair))
+            # At the same size, both ways launch the same kernels.
+            if shape.mode is GraphMode.PIECEWISE or plan.num_tokens == shape.num_tokens:
+                padded = outputs_of(engine, plan, StepShape(GraphMode.EAGER, shape.num_tokens))
+                assert all(map(torch.equal, replayed, padded)), shape
+            shapes.add(shape)
+        print(f"\nreplay against unpadded eager: at most {worst:.4f}")
+        assert shapes > set(engine.buckets.shapes)
+        assert (engine.stats().late_compiles, engine.stats().late_captures) == (0, 0)
+
+
+def test_a_full_card_serves_a_full_batch_within_its_plan_and_never_synchronises(folder):
+    with loaded(folder, gpu_memory_utilization=0.98) as model:
+        check_full_batch(model.engine)
+
+
+def check_full_batch(engine):
+    launch = engine.rank.runner.launch
+
+    def launch_without_waiting(plan, shape):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return launch(plan, shape)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    lengths = [9000] + [1 + 37 * index % 400 for index in range(300)]
+    prompts = random_prompts(lengths, engine.info.vocab_size)
+    engine.add([SequenceRequest(str(i), ids, 20, EVERY_OPTION) for i, ids in enumerate(prompts)])
+    tokens = most_running = 0
+    with mock.patch.object(engine.rank.runner, "launch", launch_without_waiting):
+        while engine.has_work:
+            tokens += len(engine.step())
+            most_running = max(most_running, engine.stats().running)
+    used, plan = used_gpu_bytes(engine.rank.runner.device), engine.rank.memory
+    print(f"\n{used / GIB:.2f} GiB used. Planned: {plan}")
+    assert (tokens, most_running) == (301 * 20, 256)
+    assert used <= plan.budget
+    assert (engine.stats().late_compiles, engine.stats().late_captures) == (0, 0)
