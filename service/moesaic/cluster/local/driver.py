@@ -5,7 +5,6 @@ The supervisor writes a line to its input for each stage: first "deploy", then "
 
 import http.client
 import os
-import shutil
 import sys
 import threading
 import time
@@ -23,7 +22,7 @@ from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
 from moesaic.cluster import events
 from moesaic.cluster.app import GROUP, build
 from moesaic.cluster.local.ports import LOOPBACK, reachable_host
-from moesaic.cluster.local.processes import adopt_orphans, kill_descendants
+from moesaic.cluster.local.processes import adopt_orphans
 from moesaic.core.errors import StartupError
 from moesaic.core.settings import Settings
 from moesaic.rpc.public_service import SERVICER_FUNCTIONS
@@ -69,9 +68,8 @@ def _obey(folder: Path, *stages: threading.Event) -> None:
             stage.set()
     sys.stdin.read()
     # The input ends only if the supervisor was killed, and so cannot clean up.
-    kill_descendants()
-    shutil.rmtree(folder, ignore_errors=True)
-    os._exit(1)
+    # The janitor takes this process's place, since Ray's threads would end it when Ray dies.
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "moesaic.cluster.local.janitor", folder])
 
 
 def _start_ray(folder: Path) -> None:

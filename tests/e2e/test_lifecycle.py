@@ -1,0 +1,136 @@
+"""Stopping, failing and starting again."""
+
+import json
+import signal
+from contextlib import closing
+
+import grpc
+import pytest
+
+from moesaic.cluster.local.ports import is_free
+from moesaic.rpc.v1 import inference_pb2 as pb
+from tests.support.clients import grpc_client
+from tests.support.served_models import QUICK_FLAGS
+from tests.support.server import launch, serve, wait_until
+
+ENDLESS = 60000
+SHORT = {"prompt": [1, 2, 3], "max_tokens": 4, "temperature": 0, "return_token_ids": True}
+
+
+def open_request(server, max_tokens, *, stream):
+    body = {"prompt": [1], "max_tokens": max_tokens, "stream": stream, "return_token_ids": True}
+    return closing(server.send("POST", "/v1/completions", body))
+
+
+def wait_for_sequences(server, count):
+    wait_until(lambda: server.metric("moesaic_sequences_running") == count)
+
+
+def read_chunks(connection):
+    lines = connection.getresponse().read().decode().splitlines()
+    return [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+
+
+def assert_ends_in_an_error(connection):
+    *chunks, last = read_chunks(connection)
+    assert last["error"]["code"] == "unavailable"
+    assert all(chunk["choices"][0]["finish_reason"] is None for chunk in chunks)
+
+
+def assert_nothing_is_left(server):
+    assert server.processes() == []
+    assert not server.folder.exists()
+    assert is_free(server.port)
+    assert is_free(server.grpc_port)
+    assert "Traceback" not in server.log
+
+
+def test_sigterm_drains_and_an_immediate_restart_works(tiny_checkpoint):
+    with serve(tiny_checkpoint, *QUICK_FLAGS) as first:
+        expected = first.post("/v1/completions", SHORT)["choices"]
+        [rank] = first.processes_named("ray::Rank")
+        rank.suspend()  # so that the short stream is still open at the signal, on any machine
+        with (
+            open_request(first, 50, stream=True) as finishing,
+            open_request(first, ENDLESS, stream=True) as endless,
+        ):
+            wait_until(lambda: first.metric("moesaic_requests_open") == 2)
+            first.signal(signal.SIGTERM)
+            wait_until(lambda: not first.is_healthy())
+            assert first.request("POST", "/v1/completions", SHORT)[0] == 503
+            rank.resume()
+            choices = [chunk["choices"][0] for chunk in read_chunks(finishing)]
+            assert sum(len(choice["token_ids"]) for choice in choices) == 50
+            assert choices[-1]["finish_reason"] == "length"
+            assert_ends_in_an_error(endless)
+        assert first.wait() == 0
+        assert_nothing_is_left(first)
+
+    with serve(tiny_checkpoint, *QUICK_FLAGS, ports=(first.port, first.grpc_port)) as second:
+        assert second.post("/v1/completions", SHORT)["choices"] == expected
+        with open_request(second, ENDLESS, stream=True):
+            wait_for_sequences(second, 1)
+            second.signal(signal.SIGINT)
+            second.wait_for_line("Stopping")
+            second.signal(signal.SIGINT)  # a second Ctrl-C does not wait for the stream
+            assert second.wait() == 0
+        assert_nothing_is_left(second)
+
+
+@pytest.mark.parametrize(
+    ("number", "awaited"), [(signal.SIGINT, "ray::"), (signal.SIGTERM, "ray::Rank")]
+)
+def test_a_signal_during_start_up_leaves_nothing(tiny_checkpoint, number, awaited):
+    with launch(tiny_checkpoint, *QUICK_FLAGS) as server:
+        wait_until(lambda: server.processes_named(awaited))
+        server.signal(number)
+        assert server.wait() == 0
+        assert "ready in" not in server.log
+        assert_nothing_is_left(server)
+
+
+def test_sigkill_leaves_nothing(tiny_checkpoint):
+    with launch(tiny_checkpoint, *QUICK_FLAGS) as server:
+        wait_until(lambda: server.processes_named("ray::Rank"))
+        server.signal(signal.SIGKILL)
+        server.wait()
+        wait_until(lambda: not server.processes())
+        assert_nothing_is_left(server)
+
+
+def test_a_dead_rank_fails_its_requests_and_is_replaced(tiny_checkpoint):
+    with serve(tiny_checkpoint, *QUICK_FLAGS) as server, grpc_client(server) as stub:
+        expected = server.post("/v1/completions", SHORT)["choices"]
+
+        def kill_the_rank():
+            [rank] = server.processes_named("ray::Rank")
+            rank.kill()
+            wait_until(lambda: not server.is_healthy())
+
+        with (
+            open_request(server, ENDLESS, stream=True) as streamed,
+            open_request(server, ENDLESS, stream=False) as whole,
+        ):
+            call = stub.GenerateStream(pb.GenerateRequest(token_ids={"ids": [1]}))
+            wait_for_sequences(server, 3)
+            kill_the_rank()
+            assert_ends_in_an_error(streamed)
+            assert whole.getresponse().status == 503
+            with pytest.raises(grpc.RpcError) as caught:
+                list(call)
+            assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
+        wait_until(server.is_healthy)
+
+        kill_the_rank()  # while idle: no request is needed to notice it
+        wait_until(server.is_healthy)
+        assert server.post("/v1/completions", SHORT)["choices"] == expected
+        assert len(server.processes_named("ray::Rank")) == 1
+        assert len(server.processes_named("ray::ServeReplica:moesaic:Group")) == 1
+        assert server.log.count("Rank 0 has failed") == 2
+
+        # Without Ray nothing could be replaced again, so the server must end and say why.
+        [raylet] = [process for process in server.processes() if process.name() == "raylet"]
+        raylet.kill()
+        assert server.wait() == 1
+        assert "Ray stopped unexpectedly" in server.log
+        assert_nothing_is_left(server)

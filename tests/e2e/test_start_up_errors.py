@@ -1,0 +1,79 @@
+"""Whichever process finds the fault, the user gets one message and exit code 1."""
+
+import json
+import os
+import shutil
+import socket
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from tests.support.served_models import QUICK_FLAGS
+from tests.support.server import free_port, launch
+
+
+@pytest.fixture
+def checkpoint(tiny_checkpoint, tmp_path):
+    return shutil.copytree(tiny_checkpoint, tmp_path / "model")
+
+
+def failed_start(model, *flags, **options):
+    """Return the server's message, and whether it went as far as starting Ray."""
+    with launch(model, *QUICK_FLAGS, *flags, **options) as server:
+        assert server.wait() == 1
+        assert server.processes() == []
+        assert not (server.folder and server.folder.exists())
+        assert "Traceback" not in server.log
+        assert server.log.count("Loading") <= 1, "it tried again"
+        last_line = server.log.splitlines()[-1]
+        assert [line for line in server.log.splitlines() if "error" in line[:5]] == [last_line]
+        return last_line, server.folder is not None
+
+
+def test_an_unknown_architecture(checkpoint):
+    path = checkpoint / "config.json"
+    other = {"architectures": ["MambaForCausalLM"], "model_type": "mamba"}
+    path.write_text(json.dumps(json.loads(path.read_text()) | other))
+    message, started_ray = failed_start(checkpoint)
+    assert "MambaForCausalLM" in message
+    assert not started_ray
+
+
+def test_a_folder_that_does_not_exist(tmp_path):
+    message, started_ray = failed_start(tmp_path / "absent")
+    assert "absent is neither a folder" in message
+    assert not started_ray
+
+
+@pytest.mark.parametrize("flag", ["--port", "--grpc-port"])
+def test_a_busy_port(checkpoint, flag):
+    with socket.create_server(("127.0.0.1", port := free_port())):
+        message, started_ray = failed_start(checkpoint, flag, port)
+    assert message == f"error: Port {port} is in use. Choose another with {flag}."
+    assert not started_ray
+
+
+def test_cuda_without_a_gpu(checkpoint):
+    without_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    message, _ = failed_start(checkpoint, "--device=cuda", env=without_gpu)
+    assert "--device cuda needs an NVIDIA GPU" in message
+
+
+def test_a_missing_tensor(checkpoint):
+    tensors = load_file(checkpoint / "model.safetensors")
+    del tensors["model.layers.1.mlp.up_proj.weight"]
+    save_file(tensors, checkpoint / "model.safetensors")
+    message, _ = failed_start(checkpoint)
+    assert "model.layers.1.mlp.up_proj.weight" in message
+
+
+def test_a_memory_plan_that_cannot_fit(checkpoint):
+    message, _ = failed_start(checkpoint, f"--kv-cache-tokens={10**12}")
+    assert "GiB are available" in message
+    assert "--kv-cache-tokens" in message
+
+
+def test_a_file_that_only_the_router_reads(checkpoint):
+    (checkpoint / "generation_config.json").write_text('{"top_p": 7}')
+    message, _ = failed_start(checkpoint)
+    assert "generation_config.json has an invalid top_p" in message
