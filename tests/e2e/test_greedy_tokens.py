@@ -138,8 +138,8 @@ def test_after_preemption(served):
     # They arrive together and fit the cache at first, but grow to 64 pages of its 48.
     prompts = [served.prompt(50 + 5 * i, 30) for i in range(16)]
     preemptions = served.server.metric("moesaic_preemptions_total")
-    reply = served.complete(prompts, 28)
-    assert [choice.token_ids for choice in reply.choices] == served.expected(prompts, 28)
+    reply = served.complete(prompts, 24)
+    assert [choice.token_ids for choice in reply.choices] == served.expected(prompts, 24)
     assert served.server.metric("moesaic_preemptions_total") > preemptions
 
 

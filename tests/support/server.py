@@ -1,5 +1,6 @@
 """Runs a real `moesaic serve` for a test. Needs no `openai` package."""
 
+import ctypes
 import http.client
 import json
 import os
@@ -18,6 +19,8 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 MOESAIC = (sys.executable, "-m", "moesaic")
+_LIBC = ctypes.CDLL(None)
+_PR_SET_PDEATHSIG = 1
 _unused_ports = random.SystemRandom().sample(range(10000, 20000), 10000)  # below the kernel's own
 
 
@@ -58,6 +61,7 @@ class Server:
             stdout=output,
             stderr=output,
             start_new_session=True,
+            preexec_fn=_stop_with_parent,
             **popen,
         )
 
@@ -158,6 +162,11 @@ class Server:
             for process in self.processes():
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
+
+
+def _stop_with_parent():
+    """A test run that is killed must not leave its servers behind."""
+    _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM.value)
 
 
 def _is_alive(process):

@@ -69,7 +69,7 @@ def _obey(folder: Path, *stages: threading.Event) -> None:
     sys.stdin.read()
     # The input ends only if the supervisor was killed, and so cannot clean up.
     # The janitor takes this process's place, since Ray's threads would end it when Ray dies.
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "moesaic.cluster.local.janitor", folder])
+    os.execl(sys.executable, sys.executable, "-P", "-m", "moesaic.cluster.local.janitor", folder)
 
 
 def _start_ray(folder: Path) -> None:
