@@ -50,3 +50,5 @@ def _use_all_cores() -> None:
         allowed = min(get_num_cpus(), len(os.sched_getaffinity(0)))  # by container and by taskset
         cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
         os.environ["OMP_NUM_THREADS"] = str(max(1, int(cores)))
+    # The router needs those cores too, and threads that spin would fight it for them.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

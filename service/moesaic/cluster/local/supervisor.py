@@ -79,7 +79,9 @@ class _Supervisor:
             self._drain(driver)
 
     def _drain(self, driver: "_Driver") -> None:
-        logger.info("Stopping. Open requests have %d s to finish; Ctrl-C ends them now.", DRAIN_S)
+        logger.info(
+            "Stopping. Open requests have %d s to finish; another Ctrl-C ends them.", DRAIN_S
+        )
         driver.tell("stop")
         deadline = time.monotonic() + STOP_S
         while self._signals == 1 and time.monotonic() < deadline and self._relay(driver):
