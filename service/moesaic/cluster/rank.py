@@ -1,6 +1,7 @@
 """A rank: the actor that holds one device and runs the engine on it."""
 
 import asyncio
+import gc
 import os
 
 import psutil
@@ -41,7 +42,9 @@ def _load_shard(settings: Settings) -> Shard:
     from moesaic.engine.engine import Engine
     from moesaic.engine.loop import EngineLoop
 
-    return EngineLoop(Engine.load(settings))
+    engine = Engine.load(settings)
+    gc.freeze()  # or a full collection would walk all of torch in mid-step
+    return EngineLoop(engine)
 
 
 def _use_all_cores() -> None:

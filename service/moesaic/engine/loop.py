@@ -1,6 +1,5 @@
 """Steps an engine on a thread of its own, and takes work from other threads."""
 
-import gc
 import logging
 import threading
 from collections.abc import Callable, Sequence
@@ -43,7 +42,6 @@ class EngineLoop:
                 logger.exception("The engine failed")
                 on_failure(error)
 
-        gc.freeze()  # or a full collection would walk all of torch in mid-step
         self._thread = threading.Thread(target=run, name="engine", daemon=True)
         self._thread.start()
 

@@ -42,7 +42,7 @@ class _Operation:
 
 class CpuRecorder:
     def capture(self, run: Callable[[GraphBreak], None]) -> Call:
-        with _Tape() as tape, _ValueGuard():
+        with _Tape() as tape, _ValueGuard():  # type: ignore[no-untyped-call]
             run(lambda call: tape.operations.append(_Operation(call)))
         operations = tape.operations
         for number, operation in tape.last_use.items():
