@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 import triton
 
+from moesaic.graphs.cuda import CudaRecorder
 from moesaic.kernels.triton import experts
 from moesaic.kernels.triton.tiles import Tiling, Tilings, choose_tilings
 
@@ -18,6 +19,7 @@ TRIALS = [(1, False, 16), (4, False, 16), (4, True, 16), (16, True, 16), (64, Tr
 TRIALS += [(tokens, True, rows) for tokens in (128, 256) for rows in (16, 32, 64)]
 TRIALS += [(tokens, True, rows) for tokens in (512, 1024) for rows in (64, 128)]
 TRIALS += [(2048, True, 128), (8192, True, 128)]
+LAYERS = 4
 SAFE = {rows: Tiling(rows, 64, 64, 4, 3) for rows in (16, 32, 64, 128)}
 
 
@@ -61,9 +63,8 @@ def microseconds(run: Callable[[Tilings], None], tilings: Tilings) -> float:
         run(tilings)
     except triton.OutOfResources:
         return float("inf")
-    return (
-        1e3 * triton.testing.do_bench_cudagraph(lambda: run(tilings), 2, return_mode="median") / 4
-    )
+    replay = CudaRecorder().capture(lambda _: run(tilings))
+    return 1e3 * triton.testing.do_bench(replay, warmup=2, rep=8, return_mode="median") / LAYERS
 
 
 def main() -> None:
@@ -71,7 +72,8 @@ def main() -> None:
     with multiprocessing.get_context("spawn").Pool(12) as pool:
         pool.map(build, [every[first::12] for first in range(12)])
     for tokens, grouped, rows in TRIALS:
-        run = layers(tokens, 4)
+        torch.cuda.empty_cache()
+        run = layers(tokens, LAYERS)
         times = {each: microseconds(run, each) for each in candidates(grouped, rows)}
         ranked = sorted(times, key=times.__getitem__)
         gate_ups = [each for each in ranked if each.down == SAFE[rows]][:3]

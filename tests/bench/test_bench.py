@@ -76,5 +76,6 @@ def test_a_server(folder):
 
 
 def test_errors_name_their_cause(folder):
-    assert "context of 512" in bench(folder, "--device", "cpu", "--work", "1:510:8", exit_code=1)
+    assert "--max-model-len 518" in bench(folder, "--work", "1:510:8", exit_code=1)
+    assert "--max-num-seqs 3" in bench(folder, "--max-num-seqs", "2", *WORK, exit_code=1)
     assert "No answer from" in bench(folder, "--url", f"127.0.0.1:{free_port()}", exit_code=1)

@@ -3,7 +3,7 @@ import torch
 
 from moesaic.core.errors import StartupError
 from moesaic.core.settings import Settings
-from moesaic.runner.memory import GIB, plan_memory
+from moesaic.runner.memory import GIB, memory_budget, plan_memory
 from moesaic.weights.config import read_config
 from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.engines import tiny_engine
@@ -27,12 +27,14 @@ def test_the_cache_takes_what_is_left():
 def test_the_default_context_shrinks_to_the_cache():
     capacity = plan(22).capacity
     assert 0 < capacity.max_model_len == 16 * capacity.num_pages < 131_072
+    assert capacity.max_model_len > plan(22, max_num_batched_tokens=8192).capacity.max_model_len
+    assert (capacity.max_step_tokens, plan(72).capacity.max_step_tokens) == (2048, 8192)
 
 
 @pytest.mark.parametrize(
     ("gib", "settings", "message"),
     [
-        (12, {}, r"needs \d+\.\d+ GiB \(weights 14\.96.*12\.00 GiB.*--gpu-memory-utilization"),
+        (12, {}, r"needs \d+\.\d+ GiB \(weights 14\.96.*12\.00 GiB.*weights alone"),
         (22, {"max_model_len": 100_000}, r"KV cache 12\.21.*--max-model-len"),
         (22, {"kv_cache_tokens": 100_000}, "--kv-cache-tokens"),
         (72, {"max_model_len": 200_000}, "limit is 131072"),
@@ -49,3 +51,10 @@ def test_the_plan_counts_what_is_allocated(tmp_path):
     runner, parts = rank.runner, rank.memory.parts
     assert parts["weights"] == sum(weight.nbytes for weight in runner.model.parameters())
     assert parts["KV cache"] == sum(part.nbytes for cache in runner.mixer.caches for part in cache)
+
+
+@pytest.mark.parametrize(("limit", "bounded"), [(f"{2 * GIB + 5}\n", True), ("max\n", False)])
+def test_the_cpu_budget_keeps_within_a_container(tmp_path, monkeypatch, limit, bounded):
+    (tmp_path / "memory.max").write_text(limit)
+    monkeypatch.setattr("moesaic.runner.memory._CGROUP", tmp_path)
+    assert (memory_budget(torch.device("cpu"), 0.9) == 5) == bounded

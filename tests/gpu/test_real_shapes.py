@@ -49,32 +49,34 @@ def folder(request):
     return config_folder(request.param)
 
 
+@pytest.fixture(scope="class")
+def model(folder):
+    with loaded(folder, kv_cache_tokens=16384, max_num_batched_tokens=2560) as holder:
+        yield holder
+
+
+@pytest.fixture(scope="class")
+def errors(model):
+    """Ours and transformers' own in bfloat16, each against transformers in float32."""
+    engine = model.engine
+    prompts = random_prompts([3000, 300, 5], engine.info.vocab_size)
+    prompts.append([*prompts[1][:200], 1, 2, 3])
+    results = generate(engine, prompts, 24)
+    assert results[-1].cached_tokens == 192
+    twin = transformers_twin(model.folder, engine.rank.runner.model)
+
+    def transformers_logits():
+        pairs = zip(prompts, results, strict=True)
+        return torch.cat([reference_logits(twin, ids, out.token_ids) for ids, out in pairs])
+
+    theirs = transformers_logits()
+    with in_float32(twin):
+        exact = transformers_logits()
+    ours = torch.stack([row for result in results for row in result.logits])
+    return relative_error(ours, exact), relative_error(theirs, exact)
+
+
 class TestBesideTransformers:
-    @pytest.fixture(scope="class")
-    def model(self, folder):
-        with loaded(folder, kv_cache_tokens=16384, max_num_batched_tokens=2560) as holder:
-            yield holder
-
-    @pytest.fixture(scope="class")
-    def errors(self, model):
-        """Ours and transformers' own in bfloat16, each against transformers in float32."""
-        engine = model.engine
-        prompts = random_prompts([3000, 300, 5], engine.info.vocab_size)
-        prompts.append([*prompts[1][:200], 1, 2, 3])
-        results = generate(engine, prompts, 24)
-        assert results[-1].cached_tokens == 192
-        twin = transformers_twin(model.folder, engine.rank.runner.model)
-
-        def transformers_logits():
-            pairs = zip(prompts, results, strict=True)
-            return torch.cat([reference_logits(twin, ids, out.token_ids) for ids, out in pairs])
-
-        theirs = transformers_logits()
-        with in_float32(twin):
-            exact = transformers_logits()
-        ours = torch.stack([row for result in results for row in result.logits])
-        return relative_error(ours, exact), relative_error(theirs, exact)
-
     def test_logits_are_within_bf16_error(self, errors):
         ours, theirs = errors
         print(f"\nerror against float32: ours {ours:.4f}, transformers in bfloat16 {theirs:.4f}")

@@ -73,6 +73,10 @@ def test_rotary_tables_match_transformers(tmp_path, rope):
     torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
 
 
+def test_a_window_that_no_layer_uses_is_no_obstacle(tmp_path):
+    assert read(tmp_path, use_sliding_window=True, max_window_layers=2) == read(tmp_path)
+
+
 def test_eos_ids_of_both_configs_count(tmp_path):
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [9, 3]}')
     assert read(tmp_path, eos_token_id=2).eos_token_ids == (2, 3, 9)

@@ -9,7 +9,7 @@ from moesaic.core.errors import StartupError
 from moesaic.core.sequence import SamplingParams
 from moesaic.models.decoder import Decoder
 from moesaic.weights.checkpoint import Checkpoint
-from moesaic.weights.config import read_config
+from moesaic.weights.config import count_real_tokens, read_config
 from moesaic.weights.loading import load_weights
 from tests.support.checkpoints import FAMILIES, save_tiny_checkpoint, tiny_model
 from tests.support.engines import GREEDY, generate, tiny_engine
@@ -72,6 +72,8 @@ def test_a_tied_head_may_be_stored_but_not_differ(tmp_path):
     rewrite(tmp_path, lambda tensors: tensors.update({"lm_head.weight": plain["embedding"] + 1}))
     with pytest.raises(StartupError, match="tie_word_embeddings"):
         load(tmp_path)
+    rewrite(tmp_path, lambda tensors: tensors.pop("model.embed_tokens.weight"))
+    assert torch.equal(load(tmp_path)["embedding"], plain["embedding"] + 1)
 
 
 @pytest.mark.parametrize("kept_bytes", [None, 0, 3000], ids=["absent", "empty", "cut short"])
@@ -108,3 +110,6 @@ def test_rows_of_the_head_that_no_token_maps_to_are_never_sampled_or_listed(tmp_
     results = generate(tiny_engine(tmp_path), [[1, 2], [505, 2]], 10, [GREEDY, eager])
     listed = [id_ for logprobs in results[1].logprobs for id_, _ in logprobs.top]
     assert max(results[0].token_ids + results[1].token_ids + listed) < 500
+
+    (tmp_path / "tokenizer_config.json").write_text('{"added_tokens_decoder": {"505": {}}}')
+    assert count_real_tokens(tmp_path, read_config(tmp_path)) == 506

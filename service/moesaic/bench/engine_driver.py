@@ -5,11 +5,27 @@ from collections.abc import Iterator
 from statistics import mean
 
 from moesaic.bench.workload import Workload
+from moesaic.core.errors import StartupError
 from moesaic.core.sequence import SamplingParams, SequenceRequest, SequenceUpdate
+from moesaic.core.step import PAGE_SIZE, pages_for
 from moesaic.engine.engine import Engine
 from moesaic.graphs.buckets import Buckets
 from moesaic.layers.feed_forward import ExpertRouter
 from moesaic.parallel.dispatch import RoutedTokens
+
+
+def require_room(engine: Engine, workload: Workload) -> None:
+    """Raise unless all the streams can run at once, as the decode figures assume."""
+    info, length = engine.info, workload.input_len + workload.output_len
+    pages = workload.streams * (pages_for(length) + 1)  # admission keeps one spare for each
+    for flag, needed, available in (
+        ("--max-model-len", length, info.max_model_len),
+        ("--max-num-seqs", workload.streams, info.max_num_seqs),
+        ("--kv-cache-tokens", pages * PAGE_SIZE, info.cache_tokens),
+    ):
+        if needed > available:
+            name = ":".join(map(str, workload))
+            raise StartupError(f"--work {name} needs {flag} {needed}, and there is {available}.")
 
 
 def run_round(engine: Engine, prompts: list[list[int]], output_len: int) -> list[list[float]]:
@@ -56,7 +72,6 @@ def _steps(
 ) -> Iterator[list[SequenceUpdate]]:
     greedy = SamplingParams(temperature=0)
     requests = [SequenceRequest(str(i), ids, output_len, greedy) for i, ids in enumerate(prompts)]
-    requests[0].check(engine.info.vocab_size, engine.info.max_model_len)  # all are as long
     engine.add(requests)
     while engine.has_work:
         yield engine.step()

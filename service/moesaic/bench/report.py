@@ -1,6 +1,7 @@
 """Runs workloads against an engine or a server, and sets each figure beside its floor."""
 
 import gc
+import logging
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
@@ -20,6 +21,8 @@ from moesaic.runner.memory import GIB
 from moesaic.weights.config import read_config
 from moesaic.weights.hub import locate_model
 
+logger = logging.getLogger(__name__)
+
 Report = dict[str, Any]
 
 
@@ -31,6 +34,8 @@ def bench_engine(
     engine = Engine.load(settings)
     gc.freeze()  # as a serving engine does
     rows = []
+    for work in workloads:
+        engine_driver.require_room(engine, work)
     for work in workloads:
         timing = measure(partial(engine_driver.run_round, engine), work, config.vocab_size, rounds)
         experts = engine_driver.count_experts_read(engine, work)
@@ -62,7 +67,10 @@ def bench_server(
     timings = [measure(run_round, work, config.vocab_size, rounds) for work in workloads]
     # Only a server on this machine has this machine's ceilings.
     if ceilings is None and urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1"):
-        ceilings = floors.measure_ceilings(device, dtype)
+        try:
+            ceilings = floors.measure_ceilings(device, dtype)
+        except (torch.OutOfMemoryError, torch.AcceleratorError):
+            logger.warning("The server leaves no room to measure the floors. Pass --ceilings.")
     rows = [
         _row(config, dtype, work, timing, ceilings, None)
         for work, timing in zip(workloads, timings, strict=True)

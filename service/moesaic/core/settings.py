@@ -33,7 +33,9 @@ class Settings(BaseModel):
         default="auto", description="auto takes a GPU if there is one."
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
-        default="auto", description="auto is the checkpoint's type on a GPU, float32 on the CPU."
+        default="auto",
+        description="auto is float32 on the CPU. On a GPU it is bfloat16, unless the checkpoint "
+        "is in float16.",
     )
     load_format: Literal["auto", "safetensors", "dummy"] = Field(
         default="auto", description="dummy makes random weights, for benchmarks."
@@ -52,7 +54,7 @@ class Settings(BaseModel):
         ge=1,
         le=65536,
         description="The most tokens in a step; longer prompts run in chunks. "
-        "Default: 8192 on a GPU, 512 on the CPU.",
+        "Default: 8192 on a GPU, or 2048 if memory is short; 512 on the CPU.",
     )
     gpu_memory_utilization: float = Field(
         default=0.9, gt=0, le=1, description="The share of the GPU's memory to use."

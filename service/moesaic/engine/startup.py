@@ -39,6 +39,14 @@ def start_rank(settings: Settings) -> ReadyRank:
     budget = memory_budget(device, settings.gpu_memory_utilization)
     memory = plan_memory(config, settings, dtype, budget, on_gpu=device.type == "cuda")
     logger.info("Memory plan: %s", memory)
+    if settings.max_model_len is None and memory.capacity.max_model_len < config.max_positions:
+        logger.warning(
+            "The context is cut from %d tokens to what the cache holds. For more, %s.",
+            config.max_positions,
+            "raise --gpu-memory-utilization or lower --max-num-seqs"
+            if device.type == "cuda" and settings.kv_cache_tokens is None
+            else "raise --kv-cache-tokens",
+        )
     real_tokens = count_real_tokens(folder, config)
     compiles = CompileCounter(device)
     try:

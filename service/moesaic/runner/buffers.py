@@ -1,5 +1,6 @@
 """The one registry of a step's input tensors, for every device and every way of running."""
 
+from functools import lru_cache
 from typing import Any, get_type_hints
 
 import numpy as np
@@ -54,11 +55,12 @@ class StepBuffers:
         for name, (span, _) in self._spans.items():
             blanks[name] = self._packed[span].view(blanks[name].dtype)
         self.whole = StepInputs(**blanks)
+        self._views = lru_cache(512)(self._cut)
 
     def fill(self, plan: StepPlan, shape: StepShape, slots: Slots) -> tuple[StepInputs, HostRows]:
         """Rewrite all that a step of this shape reads, bar the embeddings. It never waits."""
         decodes, rows = len(plan.decodes), plan.num_rows
-        inputs = self._cut(shape.num_tokens if shape.mode is GraphMode.DECODE else rows, shape)
+        inputs = self._views(shape.num_tokens if shape.mode is GraphMode.DECODE else rows, shape)
         row_slots = np.array(plan.slots, np.int64)
 
         size = self._spans["token_ids"][0].start + inputs.token_ids.nbytes

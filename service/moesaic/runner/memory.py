@@ -1,6 +1,10 @@
 """The one memory plan. It is arithmetic on the config, so it is known before anything loads."""
 
+import sys
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 
 import psutil
 import torch
@@ -14,6 +18,8 @@ from moesaic.models.decoder import Decoder
 
 MIB, GIB = 1 << 20, 1 << 30
 _CPU_CACHE_BYTES = 4 * GIB
+_CPU_SERVICE_BYTES = 2 * GIB  # left for Ray, the router and torch itself
+_CGROUP = Path("/sys/fs/cgroup")
 # The CUDA context, kernels' code, and the workspaces of cuBLAS and FlashInfer.
 _CUDA_RUNTIME_BYTES = 1280 * MIB
 # What the driver keeps for one layer of one bucket's graphs.
@@ -46,7 +52,26 @@ def plan_memory(
         raise StartupError(
             f"--max-model-len is {context}, but the model's limit is {config.max_positions}."
         )
-    step_tokens = settings.max_num_batched_tokens or (8192 if on_gpu else 512)
+    plan = partial(_plan, config, settings, dtype, budget, on_gpu, context)
+    if settings.max_num_batched_tokens or not on_gpu:
+        return plan(settings.max_num_batched_tokens or 512)
+    # Large steps prefill faster, but are not worth a shorter context.
+    with suppress(StartupError):
+        roomy = plan(8192)
+        if settings.kv_cache_tokens or roomy.capacity.max_model_len == context:
+            return roomy
+    return plan(2048)
+
+
+def _plan(
+    config: ModelConfig,
+    settings: Settings,
+    dtype: torch.dtype,
+    budget: int,
+    on_gpu: bool,
+    context: int,
+    step_tokens: int,
+) -> MemoryPlan:
     rows = min(settings.max_num_seqs, step_tokens)
 
     def sized_for(context: int, pages: int) -> tuple[Capacity, Buckets]:
@@ -64,13 +89,15 @@ def plan_memory(
         pages = max(pages, pages_for(settings.max_model_len or min(context, 256)))
     parts["KV cache"] = pages * page_bytes
     if parts["KV cache"] > left:
+        length = "--max-model-len" if settings.kv_cache_tokens is None else "--kv-cache-tokens"
+        remedy = f"lower {length}, --max-num-seqs or --max-num-batched-tokens"
+        if parts["weights"] > budget:
+            remedy = "choose a smaller model or a larger device, since the weights alone do not fit"
         raise StartupError(
             f"The model needs {sum(parts.values()) / GIB:.2f} GiB ({_listed(parts)}), but "
             f"{budget / GIB:.2f} GiB are available. "
-            + ("Raise --gpu-memory-utilization, or lower " if on_gpu else "Lower ")
-            + ("--max-model-len" if settings.kv_cache_tokens is None else "--kv-cache-tokens")
-            + ", --max-num-seqs or --max-num-batched-tokens"
-            + ("." if dtype.itemsize == 2 else ", or pass --dtype bfloat16.")
+            + (f"Raise --gpu-memory-utilization, or {remedy}." if on_gpu else f"Please {remedy}.")
+            + ("" if dtype.itemsize == 2 else " --dtype bfloat16 halves the weights and the cache.")
         )
     if settings.max_model_len is not None and context > pages * PAGE_SIZE:
         raise StartupError(
@@ -82,7 +109,7 @@ def plan_memory(
 
 def memory_budget(device: torch.device, utilization: float) -> int:
     if device.type != "cuda":
-        return int(psutil.virtual_memory().available)
+        return min(int(psutil.virtual_memory().available), _container_limit())
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     budget = int(total * utilization)
@@ -94,6 +121,14 @@ def memory_budget(device: torch.device, utilization: float) -> int:
             "other programs on this GPU."
         )
     return budget
+
+
+def _container_limit() -> int:
+    """In a container, psutil reports the host's memory."""
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroup v2, v1
+        with suppress(OSError, ValueError):  # absent, or "max"
+            return int((_CGROUP / name).read_text()) - _CPU_SERVICE_BYTES
+    return sys.maxsize
 
 
 def used_gpu_bytes(device: torch.device) -> int:

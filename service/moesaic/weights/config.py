@@ -1,4 +1,4 @@
-"""The one reader of config.json. It refuses what it does not understand."""
+"""The one reader of config.json. It refuses the options that the model does not implement."""
 
 import json
 import math
@@ -57,15 +57,21 @@ class _Eos(BaseModel):
         return {ids} if isinstance(ids, int) else set(ids)
 
 
+class _AddedTokens(BaseModel):
+    added_tokens_decoder: dict[int, Any] = {}
+
+
 class _Raw(_Eos):
-    """The keys that we read. An absent key has the default that transformers gives it."""
+    """The keys that we read. A default here is the one that transformers has."""
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
     num_hidden_layers: PositiveInt
     num_attention_heads: PositiveInt
-    max_position_embeddings: PositiveInt
+    max_position_embeddings: PositiveInt = Field(
+        validation_alias=AliasChoices("max_position_embeddings", "max_sequence_length")
+    )
     num_key_value_heads: PositiveInt | None = None
     head_dim: PositiveInt | None = None
     dtype: str = Field(default="float32", validation_alias=AliasChoices("dtype", "torch_dtype"))
@@ -84,6 +90,8 @@ class _Raw(_Eos):
     norm_topk_prob: bool = False
     decoder_sparse_step: PositiveInt = 1
     mlp_only_layers: list[int] = []
+    use_sliding_window: bool = False
+    max_window_layers: int = 0  # the layers from here on slide
     attention_multiplier: PositiveFloat = 1
     embedding_multiplier: PositiveFloat = 1
     residual_multiplier: PositiveFloat = 1
@@ -91,7 +99,6 @@ class _Raw(_Eos):
     # Any other value of these would change the answer in a way that we do not implement.
     hidden_act: Literal["silu", "swish"] = "silu"
     partial_rotary_factor: float = Field(default=1, ge=1, le=1)
-    use_sliding_window: Literal[False] = False
     layer_types: list[Literal["full_attention"]] = []
 
 
@@ -149,6 +156,9 @@ def read_config(folder: Path) -> ModelConfig:
     if isinstance(nested := values.get("text_config"), dict):
         values |= nested
     raw = _validate(_Raw, values, "config.json")
+    every_layer = architecture == "Qwen3MoeForCausalLM"  # it ignores max_window_layers
+    if raw.use_sliding_window and (every_layer or raw.max_window_layers < raw.num_hidden_layers):
+        raise StartupError("config.json: use_sliding_window: sliding windows are not supported")
     eos_ids = raw.eos_ids
     if (path := folder / "generation_config.json").exists():
         eos_ids |= _validate(_Eos, read_json(path), path.name).eos_ids
@@ -193,10 +203,12 @@ def count_real_tokens(folder: Path, config: ModelConfig) -> int:
     if not (path := folder / "tokenizer.json").exists():
         return config.vocab_size
     try:
-        ids = Tokenizer.from_str(path.read_text("utf-8-sig")).get_vocab().values()
-        return min(config.vocab_size, int(max(ids)) + 1)
+        ids = [*Tokenizer.from_str(path.read_text("utf-8-sig")).get_vocab().values()]
     except Exception as error:  # tokenizers raises nothing more specific
         raise StartupError(f"{path} is not a valid tokenizer: {error}") from None
+    if (path := folder / "tokenizer_config.json").exists():
+        ids += _validate(_AddedTokens, read_json(path), path.name).added_tokens_decoder
+    return min(config.vocab_size, int(max([*ids, *config.eos_token_ids], default=0)) + 1)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -19,10 +19,10 @@ def parameter_forms(model: Decoder) -> Iterator[list[Form]]:
     The first form of a group uses the names of transformers' own modules.
     """
     vocab_size = model.config.vocab_size
-    yield [{"model.embed_tokens.weight": model.embedding[:vocab_size]}]
+    embedding = {"model.embed_tokens.weight": model.embedding[:vocab_size]}
+    head = {"lm_head.weight": model.head[:vocab_size]}
+    yield from [[embedding, head]] if model.config.tied_embeddings else [[embedding], [head]]
     yield [{"model.norm.weight": model.final_norm}]
-    if not model.config.tied_embeddings:
-        yield [{"lm_head.weight": model.head[:vocab_size]}]
     for index, block in enumerate(model.each_block()):
         layer = f"model.layers.{index}"
         yield [{f"{layer}.input_layernorm.weight": block.attention_norm}]
