@@ -24,6 +24,12 @@ def test_the_next_step_is_launched_before_this_one_is_read(engine):
     assert launched_and_read == [(1, 0), (2, 1), (3, 1), (3, 1)]
 
 
+def test_the_cpu_returns_a_token_in_the_step_that_made_it(engine, monkeypatch):
+    monkeypatch.undo()
+    engine.add([SequenceRequest("a", [1, 2], 2)])
+    assert [len(engine.step()), len(engine.step()), engine.has_work] == [1, 1, False]
+
+
 def test_a_bad_sequence_queues_none_and_a_failure_is_reported(engine):
     loop, events = EngineLoop(engine), SimpleQueue()
     loop.start(events.put, events.put)

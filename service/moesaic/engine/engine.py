@@ -60,8 +60,11 @@ class Engine:
         previous, self._running = self._running, None
         if (plan := self.scheduler.plan()) is not None:
             shape = agree(plan, self.buckets)
-            self._running = self.rank.runner.launch(plan, shape).result
+            result = self.rank.runner.launch(plan, shape).result
             self._steps[shape.mode] += 1
+            if not result.overlaps:
+                return self.scheduler.commit(result.wait())
+            self._running = result
         return self.scheduler.commit(previous.wait()) if previous else []
 
     def stats(self) -> ShardStats:

@@ -29,6 +29,11 @@ class PendingResult:
         self._copies = [result.to("cpu", non_blocking=True, copy=True) for result in results]
         self._done = torch.cuda.current_stream().record_event() if sampled.is_cuda else None
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether the host can work while the step runs. The CPU has finished it already."""
+        return self._done is not None
+
     def wait(self) -> StepResult:
         if self._done is not None:
             self._done.synchronize()
