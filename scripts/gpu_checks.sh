@@ -7,8 +7,19 @@ cd "$(dirname "$0")/.."
 export MODEL_CONFIGS=${MODEL_CONFIGS:-../shared/model-configs}
 python=${PYTHON:-python3}
 
+check() {
+  "$python" -m pytest -q -s -m gpu --timeout 1800 "$@"
+}
+
 checks() {
-  "$python" -m pytest -q -s -m gpu --timeout 1800 tests/kernels tests/engine tests/gpu
+  # These are small and mostly wait for compilers, so they share the card.
+  local jobs=() failed=0
+  for tests in tests/kernels tests/engine/test_{design_rules,generation}.py tests/gpu/test_whole_path.py; do
+    (output=$(check "$tests" 2>&1) && echo "$output" || { echo "$output" && false; }) &
+    jobs+=($!)
+  done
+  for job in "${jobs[@]}"; do wait "$job" || failed=1; done
+  check tests/gpu/test_real_shapes.py && return $failed
 }
 
 bench() {
