@@ -1,7 +1,8 @@
 """Turns prompts into token ids."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,8 +10,9 @@ from tokenizers import AddedToken, Tokenizer
 
 from moesaic.core.errors import InvalidRequestError, StartupError
 from moesaic.router.chat_template import ChatTemplate, read_template_source
+from moesaic.router.lengths import refuse_far_too_long, require_room
 from moesaic.router.model_files import read_json_object
-from moesaic.router.quoting import TokenQuoter
+from moesaic.router.quoting import QUOTE_CHARS, TokenQuoter
 from moesaic.router.request import Chat, Message, Prompt
 from moesaic.router.vocabulary import Vocabulary
 
@@ -34,6 +36,8 @@ class PromptEncoder:
         self._tokenizer = tokenizer
         self._template = template
         self._quoter = None if tokenizer is None else TokenQuoter(tokenizer)
+        tokens = () if tokenizer is None else tokenizer.get_vocab()
+        self._longest_token = max([QUOTE_CHARS, *map(len, tokens)])
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -64,12 +68,17 @@ class PromptEncoder:
     def has_tokenizer(self) -> bool:
         return self._tokenizer is not None
 
-    def encode(self, prompt: Prompt) -> tuple[int, ...]:
-        if isinstance(prompt, str):
-            return self._encode_text(prompt, add_special_tokens=True)
-        if isinstance(prompt, Chat):
-            return self._encode_chat(prompt)
-        return prompt
+    def encode(self, prompt: Prompt, context: int | None = None) -> tuple[int, ...]:
+        """Given a context, refuse a prompt that does not fit it."""
+        if isinstance(prompt, tuple):
+            return prompt
+        text, encode = self._prepare(prompt)
+        if context is None:
+            return tuple(encode(text))
+        refuse_far_too_long(text, context, self._longest_token, encode)
+        ids = encode(text)
+        require_room(len(ids), context)
+        return tuple(ids)
 
     def _encode_text(self, text: str, *, add_special_tokens: bool) -> tuple[int, ...]:
         if self._tokenizer is None:
@@ -80,15 +89,18 @@ class PromptEncoder:
         )
         return tuple(encoding.ids)
 
-    def _encode_chat(self, chat: Chat) -> tuple[int, ...]:
+    def _prepare(self, prompt: str | Chat) -> tuple[str, Callable[[str], Sequence[int]]]:
+        """Return the whole text, and what encodes it."""
+        if isinstance(prompt, str):
+            return prompt, partial(self._encode_text, add_special_tokens=True)
         if self._quoter is None:
             raise InvalidRequestError("messages", "the model has no tokenizer; send token ids")
         if self._template is None:
             raise InvalidRequestError("messages", "the model has no chat template; send a prompt")
-        text = self._template.render([_for_template(m, self._quoter) for m in chat.messages])
+        text = self._template.render([_for_template(m, self._quoter) for m in prompt.messages])
         if self._quoter.has_quotes(text):
-            return tuple(self._quoter.encode(text))
-        return self._encode_text(text, add_special_tokens=False)
+            return text, self._quoter.encode
+        return text, partial(self._encode_text, add_special_tokens=False)
 
 
 def _for_template(message: Message, quoter: TokenQuoter) -> dict[str, str]:

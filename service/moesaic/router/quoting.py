@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 from tokenizers import Tokenizer
 
+QUOTE_CHARS = 28  # the marker and the token's id
+
 
 class TokenQuoter:
     """Swaps them for markers while the template renders, then encodes them as ordinary text."""

@@ -1,6 +1,5 @@
 """Takes a request from any API to a shard."""
 
-import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
@@ -15,15 +14,13 @@ from moesaic.core.shard import ShardInfo
 from moesaic.router.connection import ShardConnection
 from moesaic.router.errors import UnknownModelError
 from moesaic.router.generation import Generation
+from moesaic.router.lanes import Lanes
 from moesaic.router.metrics import Metrics
 from moesaic.router.output import ChoiceOutput
 from moesaic.router.prompts import PromptEncoder
 from moesaic.router.request import Chat, GenerationRequest, Prompt
 from moesaic.router.sampling import read_sampling_defaults
 from moesaic.router.shard_pool import ShardPool
-
-# Up to here, tokenising takes about as long as handing the work to a thread.
-_INLINE_CHARACTERS = 1000
 
 
 class Router:
@@ -32,6 +29,7 @@ class Router:
     def __init__(self, settings: Settings, model_folder: Path) -> None:
         self.model_name = settings.model_name
         self.metrics = Metrics()
+        self.lanes = Lanes()
         self._encoder = PromptEncoder.load(model_folder)
         self.vocabulary = self._encoder.vocabulary
         self._sampling_defaults = read_sampling_defaults(model_folder)
@@ -48,6 +46,7 @@ class Router:
     async def close(self) -> None:
         """Close every connection. Open requests get an error."""
         await self._shards.close()
+        self.lanes.close()
 
     @property
     def shard_keys(self) -> frozenset[str]:
@@ -64,6 +63,11 @@ class Router:
         info = self._shards.accepting()[self._shards.least_loaded()].info
         return replace(info, eos_token_ids=tuple(sorted(self._eos_token_ids(info))))
 
+    @property
+    def context(self) -> int:
+        """The most tokens in a sequence. Raises UnavailableError without a shard."""
+        return self._shards.accepting()[self._shards.least_loaded()].info.max_model_len
+
     def check_model(self, name: str | None) -> None:
         if name and name != self.model_name:
             raise UnknownModelError(name, self.model_name)
@@ -71,13 +75,14 @@ class Router:
     async def render_metrics(self) -> bytes:
         return self.metrics.render(await self._shards.fetch_stats())
 
-    async def tokenize(self, prompts: Sequence[Prompt]) -> list[tuple[int, ...]]:
-        def encode() -> list[tuple[int, ...]]:
-            return [self._encoder.encode(prompt) for prompt in prompts]
-
-        if sum(map(_count_characters, prompts)) <= _INLINE_CHARACTERS:
-            return encode()
-        return await asyncio.to_thread(encode)
+    async def tokenize(
+        self, prompts: Sequence[Prompt], context: int | None = None
+    ) -> list[tuple[int, ...]]:
+        """Given a context, refuse the first prompt that does not fit it."""
+        return await self.lanes.tokenize(
+            sum(map(_count_characters, prompts)),
+            lambda: [self._encoder.encode(prompt, context) for prompt in prompts],
+        )
 
     @asynccontextmanager
     async def generate(self, request: GenerationRequest) -> AsyncIterator[Generation]:
@@ -85,7 +90,7 @@ class Router:
         arrived_at = time.monotonic()
         if request.stop and not self._encoder.has_tokenizer:
             raise InvalidRequestError("stop", "the model has no tokenizer; use stop_token_ids")
-        prompts = await self.tokenize(request.prompts)
+        prompts = await self.tokenize(request.prompts, self.context)
         # Nothing waits from here to the submit, so the shard cannot begin to drain in between.
         connection = self._shards.pick()
         id_ = secrets.token_hex(8)

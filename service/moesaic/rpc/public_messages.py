@@ -6,6 +6,7 @@ from typing import Any
 from moesaic.core.errors import InvalidRequestError
 from moesaic.core.sequence import FinishReason
 from moesaic.router.generation import Generation
+from moesaic.router.lengths import require_few_messages, require_room
 from moesaic.router.output import Delta, ScoredToken
 from moesaic.router.request import Chat, GenerationRequest, Message, Prompt
 from moesaic.router.sampling import SamplingOptions
@@ -19,7 +20,9 @@ _FINISH_REASONS = {
 }
 
 
-def decode_request(request: pb.GenerateRequest) -> GenerationRequest:
+def decode_request(request: pb.GenerateRequest, context: int) -> GenerationRequest:
+    require_room(len(request.token_ids.ids), context)
+    require_few_messages(request.chat.messages, context)
     # ListFields gives only the fields that are set.
     sampling: dict[str, Any] = {field.name: value for field, value in request.sampling.ListFields()}
     sampling["logit_bias"] = dict(request.sampling.logit_bias)

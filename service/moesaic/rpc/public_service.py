@@ -7,6 +7,7 @@ leaves or its deadline passes, and that cancellation aborts the call's sequences
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Protocol
 
 import grpc
@@ -14,7 +15,7 @@ from grpc_health.v1 import health_pb2
 
 from moesaic.core.errors import InvalidRequestError, UnavailableError
 from moesaic.router.errors import RequestTooLargeError, UnknownModelError
-from moesaic.router.request import MAX_REQUEST_BYTES
+from moesaic.router.request import MAX_REQUEST_BYTES, GenerationRequest
 from moesaic.router.router import Router
 from moesaic.rpc import public_messages
 from moesaic.rpc.v1 import inference_pb2 as pb
@@ -53,8 +54,7 @@ class PublicService:
     ) -> pb.GenerateResponse:
         router = self.__router
         with _status_of_errors(grpc_context), router.metrics.track("grpc"):
-            self.__admit(request)
-            async with router.generate(public_messages.decode_request(request)) as generation:
+            async with router.generate(await self.__read(request)) as generation:
                 choices = await generation.whole()
                 return public_messages.encode_response(generation, choices, router.vocabulary)
 
@@ -63,8 +63,7 @@ class PublicService:
     ) -> AsyncIterator[pb.GenerateResponse]:
         router = self.__router
         with _status_of_errors(grpc_context), router.metrics.track("grpc"):
-            self.__admit(request)
-            async with router.generate(public_messages.decode_request(request)) as generation:
+            async with router.generate(await self.__read(request)) as generation:
                 while deltas := await generation.next_deltas():
                     yield public_messages.encode_response(generation, deltas, router.vocabulary)
 
@@ -73,7 +72,9 @@ class PublicService:
     ) -> pb.TokenizeResponse:
         with _status_of_errors(grpc_context):
             self.__admit(request)
-            [token_ids] = await self.__router.tokenize([public_messages.decode_prompt(request)])
+            decode = partial(public_messages.decode_prompt, request)
+            prompt = await self.__router.lanes.read(request.ByteSize(), decode)
+            [token_ids] = await self.__router.tokenize([prompt])
             return pb.TokenizeResponse(token_ids=token_ids)
 
     async def GetModelInfo(
@@ -107,6 +108,11 @@ class PublicService:
         _set_status(grpc_context, grpc.StatusCode.UNIMPLEMENTED, "Use Check.")
         raise NotImplementedError("grpc.health.v1.Health/Watch")
         yield  # makes this a stream
+
+    async def __read(self, request: pb.GenerateRequest) -> GenerationRequest:
+        self.__admit(request)
+        decode = partial(public_messages.decode_request, request, self.__router.context)
+        return await self.__router.lanes.read(request.ByteSize(), decode)
 
     def __admit(
         self, request: pb.GenerateRequest | pb.TokenizeRequest | pb.GetModelInfoRequest

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -25,7 +26,9 @@ _STREAM_HEADERS = (
 
 
 class GenerationEndpoint:
-    def __init__(self, router: Router, read: Callable[[Fields], Call], reply: type[Reply]) -> None:
+    def __init__(
+        self, router: Router, read: Callable[[Fields, int], Call], reply: type[Reply]
+    ) -> None:
         self._router = router
         self._read = read
         self._reply = reply
@@ -49,12 +52,16 @@ class GenerationEndpoint:
             with self._router.metrics.track("http"):
                 if len(body) > MAX_REQUEST_BYTES:
                     raise RequestTooLargeError(MAX_REQUEST_BYTES)
-                fields = Fields.parse(body)
-                self._router.check_model(fields.take("model", str))
-                await self._generate(self._read(fields), exchange)
+                await self._generate(await self._read_body(body), exchange)
         except Exception as error:
             with suppress(OSError):  # the client has left
                 await exchange.send_error(*describe_error(error))
+
+    async def _read_body(self, body: bytes) -> Call:
+        router = self._router
+        fields = await router.lanes.read(len(body), partial(Fields.parse, body))
+        router.check_model(fields.take("model", str))
+        return await router.lanes.read(len(body), partial(self._read, fields, router.context))
 
     async def _generate(self, call: Call, exchange: "_Exchange") -> None:
         router = self._router

@@ -7,8 +7,9 @@ from typing import Any
 
 from moesaic.core.errors import InvalidRequestError
 from moesaic.core.sequence import MAX_TOP_LOGPROBS
+from moesaic.router.lengths import require_few_messages, require_room
 from moesaic.router.openai.fields import Fields, expect
-from moesaic.router.request import Chat, GenerationRequest, Message, Prompt
+from moesaic.router.request import MAX_SEQUENCES, Chat, GenerationRequest, Message, Prompt
 from moesaic.router.sampling import SamplingOptions
 
 _DEFAULT_COMPLETION_TOKENS = 16
@@ -60,8 +61,9 @@ class Call:
     field_names: Mapping[str, str] = field(default_factory=dict)
 
 
-def read_chat(body: Fields) -> Call:
+def read_chat(body: Fields, context: int) -> Call:
     messages = body.require("messages", list)
+    require_few_messages(messages, context)
     chat = Chat(tuple(_read_message(Fields(m, f"messages[{i}]")) for i, m in enumerate(messages)))
     top_logprobs = body.take("top_logprobs", int) or 0
     if not 0 <= top_logprobs <= MAX_TOP_LOGPROBS:
@@ -77,8 +79,8 @@ def read_chat(body: Fields) -> Call:
     return _read_call(body, (chat,), logprobs, max_tokens, None, field_names)
 
 
-def read_completion(body: Fields) -> Call:
-    prompts = _read_prompts(body.take_any("prompt"))
+def read_completion(body: Fields, context: int) -> Call:
+    prompts = _read_prompts(body.take_any("prompt"), context)
     default_max_tokens = None if body.is_null("max_tokens") else _DEFAULT_COMPLETION_TOKENS
     max_tokens = body.take("max_tokens", int)
     return _read_call(body, prompts, body.take("logprobs", int), max_tokens, default_max_tokens, {})
@@ -147,14 +149,22 @@ def _read_stop(value: Any) -> tuple[str, ...]:
     return tuple(stops)
 
 
-def _read_prompts(value: Any) -> tuple[Prompt, ...]:
+def _read_prompts(value: Any, context: int) -> tuple[Prompt, ...]:
     if value is None:
         raise InvalidRequestError("prompt", "is required")
     is_batch = isinstance(value, list) and bool(value) and isinstance(value[0], str | list)
-    return tuple(
-        prompt if isinstance(prompt, str) else _read_token_ids("prompt", prompt)
-        for prompt in (value if is_batch else [value])
-    )
+    prompts = value if is_batch else [value]
+    if len(prompts) > MAX_SEQUENCES:
+        raise InvalidRequestError("prompt", f"may list at most {MAX_SEQUENCES} prompts")
+    return tuple(_read_prompt(prompt, context) for prompt in prompts)
+
+
+def _read_prompt(value: Any, context: int) -> Prompt:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list):
+        require_room(len(value), context)
+    return _read_token_ids("prompt", value)
 
 
 def _read_token_ids(name: str, value: Any) -> tuple[int, ...]:
