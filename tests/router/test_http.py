@@ -44,13 +44,23 @@ def test_a_chat_streams_each_step_as_it_comes(stack, shard):
     chunks = []
     for token in (GO, NO, RTH):
         shard.step({id_: token})
-        chunks.append(next(stream))
+        chunks += [next(stream) for _ in range(1 if chunks else 2)]
     assert list(stream) == []
     assert [
-        (choice.delta.role, choice.delta.content, choice.token_ids, choice.finish_reason)
+        (
+            choice.delta.role,
+            choice.delta.content,
+            choice.to_dict().get("token_ids"),
+            choice.finish_reason,
+        )
         for chunk in chunks
         for choice in chunk.choices
-    ] == [("assistant", "Go", [GO], None), (None, " ", [NO], None), (None, "", [RTH], "stop")]
+    ] == [
+        ("assistant", "", None, None),
+        (None, "Go", [GO], None),
+        (None, " ", [NO], None),
+        (None, "", [RTH], "stop"),
+    ]
     assert chunks[0].prompt_token_ids == chat_ids("user:Hi")
     assert {(chunk.id, chunk.object) for chunk in chunks} == {
         (chunks[0].id, "chat.completion.chunk")
@@ -70,6 +80,17 @@ def test_three_streamed_choices_each_finish_once_and_count_the_prompt_once(stack
         assert own[0].delta.role == "assistant"
     assert {chunk.usage for chunk in chunks} == {None}
     assert (last.choices, counts(last.usage)) == ([], (10, 9, 4))
+
+
+def test_the_stream_helper_of_openai_counts_each_token_once(stack, shard):
+    shard.say(GO, NOW, END)
+    options = stack.chat.keywords | {"n": 3, "logprobs": True, "extra_body": WITH_IDS}
+    with stack.openai.chat.completions.stream(**options) as stream:
+        choices = stream.get_final_completion().choices
+    assert [
+        (choice.message.content, [entry.token for entry in choice.logprobs.content])
+        for choice in choices
+    ] == [("Go now", ["Go", " now", "<end>"])] * 3
 
 
 def test_a_stream_ends_with_done(stack, shard):

@@ -75,7 +75,7 @@ def test_a_failed_shard_ends_open_requests_with_errors_and_is_dropped(stack):
     grpc_whole = stack.grpc.Generate.future(pb.GenerateRequest(text="Hi"))
     http_whole = stack.post_without_reading("/v1/completions", {"prompt": "Hi"})
     eventually(lambda: len(shard.open) == 4)
-    assert next(http_stream).choices[0].finish_reason is None
+    assert [next(http_stream).choices[0].finish_reason for _ in range(2)] == [None, None]
     assert next(grpc_stream).choices[0].finish_reason == pb.FINISH_REASON_UNSPECIFIED
 
     shard.fail(RuntimeError("out of memory"))

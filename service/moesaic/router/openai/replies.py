@@ -44,21 +44,30 @@ class Reply(ABC):
         return to_json(body | {"usage": self._usage()} | self._prompt_fields()).encode()
 
     def events(self, deltas: Sequence[Delta]) -> bytes:
-        """One event for each delta. After the last delta come the usage and [DONE]."""
+        """One write's events. After the last delta come the usage and [DONE]."""
         events = []
         for delta in deltas:
-            choice = self._choice(delta, first=delta.choice_index not in self._started)
-            if not self._started and (prompt := self._prompt_fields()):
-                events.append(f"{self._chunk_opening}{to_json(choice)}],{to_json(prompt)[1:]}\n\n")
-            else:
-                events.append(f"{self._chunk_opening}{to_json(choice)}]}}\n\n")
+            if delta.choice_index in self._started:
+                events.append(self._event(self._choice(delta, first=False), {}))
+                continue
+            prompt = {} if self._started else self._prompt_fields()
             self._started.add(delta.choice_index)
+            first, *rest = self._opening_choices(delta)
+            events += [self._event(first, prompt), *(self._event(choice, {}) for choice in rest)]
         if self._generation.finished:
             if self._call.include_usage:
                 usage = self._head | {"choices": [], "usage": self._usage()}
                 events.append(f"data: {to_json(usage)}\n\n")
             events.append("data: [DONE]\n\n")
         return "".join(events).encode()
+
+    def _event(self, choice: Json, fields: Json) -> str:
+        closing = "," + to_json(fields)[1:] if fields else "}"
+        return f"{self._chunk_opening}{to_json(choice)}]{closing}\n\n"
+
+    def _opening_choices(self, delta: Delta) -> list[Json]:
+        """A choice's first delta, as one or more chunks."""
+        return [self._choice(delta, first=True)]
 
     def _choice(self, delta: Delta, *, first: bool) -> Json:
         choice = self._content(delta, first)
@@ -93,6 +102,12 @@ class ChatReply(Reply):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+
+    def _opening_choices(self, delta: Delta) -> list[Json]:
+        # The openai package's stream helper can count a choice's first chunk twice.
+        role = self._choice(Delta(delta.choice_index, "", [], [], None), first=True)
+        role.pop("token_ids", None)
+        return [role, self._choice(delta, first=False)]
 
     def _prompt_fields(self) -> Json:
         if not self._call.return_token_ids:
