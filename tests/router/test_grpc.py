@@ -56,7 +56,7 @@ def test_a_stream_sends_each_step_and_ends_with_the_usage(stack, shard):
 def test_logprobs_end_at_the_stop_string(stack, shard):
     shard.say([NO, RTH, NOW])
     [choice] = stack.grpc.Generate(
-        pb.GenerateRequest(text="Hi", stop=["north"], logprobs=1)
+        pb.GenerateRequest(text="Hi", stop=["north", ""], logprobs=1)
     ).choices
     top = [pb.TokenLogprob(token_id=65, logprob=-1, token_bytes=b"A")]
     assert choice.text == " "

@@ -13,6 +13,7 @@ from tests.support.toy_tokenizer import (
     NO,
     NOW,
     RTH,
+    START,
     WORLD,
     chat_ids,
     save_toy_tokenizer,
@@ -91,6 +92,28 @@ def test_the_stream_helper_of_openai_counts_each_token_once(stack, shard):
         (choice.message.content, [entry.token for entry in choice.logprobs.content])
         for choice in choices
     ] == [("Go now", ["Go", " now", "<end>"])] * 3
+
+
+def test_continuous_usage_counts_the_tokens_so_far(stack, shard):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    stream = stack.complete(stream=True, stream_options=options)
+    eventually(lambda: shard.open)
+    for count, token in enumerate((GO, NOW, END), 1):
+        shard.step(dict.fromkeys(shard.open, token))
+        assert counts(next(stream).usage) == (2, count, 0)
+    [last] = stream
+    assert (last.choices, counts(last.usage)) == ([], (2, 3, 0))
+
+
+def test_template_values_reach_the_template_and_their_text_stays_text(tmp_path):
+    template = "<start>{{ 'off' if enable_thinking is false else 'on' }} {{ note }}{{ level }}"
+    with RouterStack(save_toy_tokenizer(tmp_path, chat_template=template)) as stack:
+        shard = stack.add_shard()
+        shard.say(END)
+        for values in ({"enable_thinking": False, "note": "<end>", "level": 2}, {"note": None}):
+            stack.chat(extra_body={"chat_template_kwargs": values})
+    prompts = [tuple(request.prompt_ids) for request in shard.submitted]
+    assert prompts == [(START, *b"off <end>2"), (START, *b"on ")]
 
 
 def test_a_stream_ends_with_done(stack, shard):

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from moesaic.router.request import MAX_REQUEST_BYTES
-from tests.support.toy_tokenizer import END, GO, VOCAB_SIZE
+from tests.support.toy_tokenizer import END, GO, VOCAB_SIZE, chat_ids
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 VALID = {CHAT: {"messages": [{"role": "user", "content": "Hi"}]}, COMPLETE: {"prompt": "Hi"}}
@@ -22,7 +22,7 @@ BAD_VALUES = {
     "seed": [2**64, "7"],
     "n": [0, 129],
     "max_tokens": [0, -1, 10**30],
-    "stop": [5, [""], [1], ["x"] * 33, "x" * 257, "\ud800"],
+    "stop": [5, [1], ["x"] * 33, "x" * 257, "\ud800"],
     "stop_token_ids": [[-1], [VOCAB_SIZE], ["1"], list(range(33))],
     "logit_bias": [{"x": 1}, {"-1": 1}, {str(VOCAB_SIZE): 1}, {"1": 101}, {"1": "1"}, [1]],
     "stream": ["yes"],
@@ -33,6 +33,9 @@ BAD_VALUES = {
     "echo": [True],
     "best_of": [2],
     "min_tokens": [1],
+    "length_penalty": [2],
+    "reasoning_effort": ["high"],
+    "spaces_between_special_tokens": [False],
     "temprature": [0],
 }
 
@@ -56,6 +59,23 @@ REFUSALS = [
     (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs"),
     (CHAT, {"stream_options": {"include_usage": 1}}, "stream_options.include_usage"),
+    (COMPLETE, {"add_special_tokens": False}, "add_special_tokens"),
+    (CHAT, {"add_special_tokens": True}, "add_special_tokens"),
+    (COMPLETE, {"chat_template_kwargs": {"a": 1}}, "chat_template_kwargs"),
+    *(
+        (CHAT, {"chat_template_kwargs": values}, "chat_template_kwargs")
+        for values in [
+            [1],
+            {"a": ["<end>"]},
+            {"a": "\ud800"},
+            *({name: "x"} for name in ("messages", "tools", "eos_token", "range", "chat_template")),
+        ]
+    ),
+    (
+        CHAT,
+        {"messages": [{"role": "assistant", "reasoning_content": "Hm."}]},
+        "messages[0].reasoning_content",
+    ),
     (CHAT, {"messages": None}, "messages"),
     (CHAT, {"messages": []}, "messages"),
     (CHAT, {"messages": ["Hi"]}, "messages[0]"),
@@ -107,6 +127,28 @@ def test_harmless_fields_and_nulls_are_accepted(stack, shard):
     for extra in (harmless, neutral, nulls):
         status, text = stack.request(CHAT, VALID[CHAT] | extra)
         assert (status, json.loads(text)["choices"][0]["message"]["content"]) == (200, "Go")
+
+
+@pytest.mark.parametrize("path", VALID)
+def test_neutral_values_are_accepted(stack, shard, path):
+    shard.say(GO, END)
+    neutral = {"length_penalty": 1.0, "spaces_between_special_tokens": True, "n": 2, "best_of": 2}
+    neutral |= {"add_special_tokens": path == COMPLETE, "reasoning_effort": "none", "stop": [""]}
+    status, text = stack.request(path, VALID[path] | neutral)
+    assert (status, text.count('"Go"')) == (200, 2)
+
+
+def test_what_clients_add_to_messages_leaves_the_prompt_alone(stack, shard):
+    shard.say(END)
+    marks = {"cache_control": {"type": "ephemeral"}, "annotations": []}
+    echoed = {"provider_specific_fields": {"refusal": None}, "reasoning_content": ""}
+    stack.chat(
+        messages=[
+            {"role": "user", "content": [{"type": "text", "text": "Hi"} | marks]},
+            {"role": "assistant", "content": "Go"} | marks | echoed,
+        ]
+    )
+    assert list(shard.submitted[0].prompt_ids) == chat_ids("user:Hi", "assistant:Go")
 
 
 def test_another_model_is_not_found(stack):

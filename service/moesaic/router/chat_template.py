@@ -11,9 +11,13 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from moesaic.core.errors import InvalidRequestError, StartupError
 from moesaic.router.model_files import read_json_object
+from moesaic.router.request import Scalar
 
 # {% generation %} only marks text for training, so it becomes a block that is always rendered.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+_FIXED_VALUES = {"tools": None, "documents": None, "add_generation_prompt": True}
+# Elsewhere these are options of the renderer, so as mere values they would be silently ignored.
+_RENDERER_OPTIONS = ("chat_template", "continue_final_message", "tokenize")
 
 
 class ChatTemplate:
@@ -25,29 +29,36 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         names = {"raise_exception": _refuse, "strftime_now": _strftime_now, **named_tokens}
+        self._reserved = {
+            "messages",
+            *_FIXED_VALUES,
+            *_RENDERER_OPTIONS,
+            *names,
+            *environment.globals,
+        }
         try:
             source = _GENERATION_TAG.sub(
                 lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], source
             )
             self._template = environment.from_string(source, globals=names)
-            self._render([{"role": "user", "content": "Hello"}])
+            self._render([{"role": "user", "content": "Hello"}], {})
         except InvalidRequestError:
             pass  # it works, and wants another kind of chat
         except Exception as error:  # a template can raise anything
             raise StartupError(f"The model's chat template is broken: {error}") from None
 
-    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
+    def render(self, messages: Sequence[Mapping[str, str]], values: Mapping[str, Scalar]) -> str:
+        if reserved := self._reserved.intersection(values):
+            raise InvalidRequestError("chat_template_kwargs", f"{min(reserved)} is a reserved name")
         try:
-            return self._render(messages)
+            return self._render(messages, values)
         except InvalidRequestError:
             raise
         except Exception as error:
             _refuse(error)
 
-    def _render(self, messages: Sequence[Mapping[str, str]]) -> str:
-        return self._template.render(
-            messages=messages, tools=None, documents=None, add_generation_prompt=True
-        )
+    def _render(self, messages: Sequence[Mapping[str, str]], values: Mapping[str, Scalar]) -> str:
+        return self._template.render({**values, **_FIXED_VALUES, "messages": messages})
 
 
 def read_template_source(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | None:

@@ -97,7 +97,12 @@ class PromptEncoder:
             raise InvalidRequestError("messages", "the model has no tokenizer; send token ids")
         if self._template is None:
             raise InvalidRequestError("messages", "the model has no chat template; send a prompt")
-        text = self._template.render([_for_template(m, self._quoter) for m in prompt.messages])
+        messages = [_for_template(message, self._quoter) for message in prompt.messages]
+        values = {
+            name: self._quoter.quote(value) if isinstance(value, str) else value
+            for name, value in prompt.template_values.items()
+        }
+        text = self._template.render(messages, values)
         if self._quoter.has_quotes(text):
             return text, self._quoter.encode
         return text, partial(self._encode_text, add_special_tokens=False)

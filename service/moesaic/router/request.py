@@ -1,6 +1,6 @@
 """The one request that every API builds. Building it checks all that needs no model."""
 
-from collections.abc import Sized
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass, field
 
 from moesaic.core.errors import InvalidRequestError
@@ -13,6 +13,8 @@ MAX_STOPS = 32  # strings, and also token ids
 MAX_STOP_CHARS = 256
 ROLES = ("system", "developer", "user", "assistant")
 
+Scalar = str | int | float | bool
+
 
 @dataclass(frozen=True, slots=True)
 class Message:
@@ -24,6 +26,7 @@ class Message:
 @dataclass(frozen=True, slots=True)
 class Chat:
     messages: tuple[Message, ...]
+    template_values: Mapping[str, Scalar] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not self.messages:
@@ -35,6 +38,9 @@ class Chat:
                 )
             _require_unicode(f"messages[{index}].content", message.content)
             _require_unicode(f"messages[{index}].name", message.name or "")
+        for value in self.template_values.values():
+            if isinstance(value, str):
+                _require_unicode("chat_template_kwargs", value)
 
 
 Prompt = str | Chat | tuple[int, ...]

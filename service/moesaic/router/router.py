@@ -142,7 +142,8 @@ class Router:
 
 def _count_characters(prompt: Prompt) -> int:
     if isinstance(prompt, Chat):
-        return sum(
+        values = sum(len(name) + len(str(value)) for name, value in prompt.template_values.items())
+        return values + sum(
             len(message.role) + len(message.content) + len(message.name or "")
             for message in prompt.messages
         )

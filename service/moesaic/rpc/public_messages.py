@@ -32,7 +32,7 @@ def decode_request(request: pb.GenerateRequest, context: int) -> GenerationReque
         sampling=SamplingOptions(**sampling),
         n=request.n if request.HasField("n") else 1,
         max_tokens=request.max_tokens if request.HasField("max_tokens") else None,
-        stop=tuple(request.stop),
+        stop=tuple(filter(None, request.stop)),
         stop_token_ids=frozenset(request.stop_token_ids),
         ignore_eos=request.ignore_eos,
     )

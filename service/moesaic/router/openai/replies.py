@@ -35,7 +35,7 @@ class Reply(ABC):
             "model": model_name,
         }
         # All of a chunk but its choice is the same for every token, so it is encoded once.
-        usage: Json = {"usage": None} if call.include_usage else {}
+        usage: Json = {"usage": None} if call.include_usage and not call.continuous_usage else {}
         empty_chunk: Json = self._head | usage | {"choices": []}
         self._chunk_opening = "data: " + to_json(empty_chunk).removesuffix("]}")
 
@@ -46,14 +46,16 @@ class Reply(ABC):
     def events(self, deltas: Sequence[Delta]) -> bytes:
         """One write's events. After the last delta come the usage and [DONE]."""
         events = []
+        fields = {"usage": self._usage()} if self._call.continuous_usage else {}
         for delta in deltas:
             if delta.choice_index in self._started:
-                events.append(self._event(self._choice(delta, first=False), {}))
+                events.append(self._event(self._choice(delta, first=False), fields))
                 continue
             prompt = {} if self._started else self._prompt_fields()
             self._started.add(delta.choice_index)
             first, *rest = self._opening_choices(delta)
-            events += [self._event(first, prompt), *(self._event(choice, {}) for choice in rest)]
+            events.append(self._event(first, fields | prompt))
+            events += [self._event(choice, fields) for choice in rest]
         if self._generation.finished:
             if self._call.include_usage:
                 usage = self._head | {"choices": [], "usage": self._usage()}

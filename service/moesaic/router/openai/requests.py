@@ -9,7 +9,7 @@ from moesaic.core.errors import InvalidRequestError
 from moesaic.core.sequence import MAX_TOP_LOGPROBS
 from moesaic.router.lengths import require_few_messages, require_room
 from moesaic.router.openai.fields import Fields, expect
-from moesaic.router.request import MAX_SEQUENCES, Chat, GenerationRequest, Message, Prompt
+from moesaic.router.request import MAX_SEQUENCES, Chat, GenerationRequest, Message, Prompt, Scalar
 from moesaic.router.sampling import SamplingOptions
 
 _DEFAULT_COMPLETION_TOKENS = 16
@@ -30,23 +30,26 @@ _HARMLESS = (
 # Features that we lack, with the values that ask for none of them.
 _NEUTRAL: dict[str, Sequence[object]] = {
     "add_generation_prompt": [True],
-    "best_of": [1],
     "chat_template_kwargs": [{}],
     "continue_final_message": [False],
     "echo": [False],
     "function_call": ["none", "auto"],
     "functions": [[]],
     "include_stop_str_in_output": [False],
+    "length_penalty": [1],
     "min_tokens": [0],
     "modalities": [["text"]],
     "priority": [0],
+    "reasoning_effort": ["none"],
     "response_format": [{"type": "text"}],
     "skip_special_tokens": [True],
+    "spaces_between_special_tokens": [True],
     "suffix": [""],
     "tool_choice": ["none", "auto"],
     "tools": [[]],
     "use_beam_search": [False],
 }
+_NEUTRAL_IN_MESSAGE: dict[str, Sequence[object]] = {"tool_calls": [[]], "reasoning_content": [""]}
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +59,7 @@ class Call:
     request: GenerationRequest
     stream: bool
     include_usage: bool
+    continuous_usage: bool
     return_token_ids: bool
     # What the client called the fields that the router knows by other names.
     field_names: Mapping[str, str] = field(default_factory=dict)
@@ -64,7 +68,10 @@ class Call:
 def read_chat(body: Fields, context: int) -> Call:
     messages = body.require("messages", list)
     require_few_messages(messages, context)
-    chat = Chat(tuple(_read_message(Fields(m, f"messages[{i}]")) for i, m in enumerate(messages)))
+    chat = Chat(
+        tuple(_read_message(Fields(m, f"messages[{i}]")) for i, m in enumerate(messages)),
+        _read_template_values(body.take("chat_template_kwargs", dict) or {}),
+    )
     top_logprobs = body.take("top_logprobs", int) or 0
     if not 0 <= top_logprobs <= MAX_TOP_LOGPROBS:
         raise InvalidRequestError("top_logprobs", f"must be from 0 to {MAX_TOP_LOGPROBS}")
@@ -108,15 +115,21 @@ def _read_call(
         ignore_eos=bool(body.take("ignore_eos", bool)),
     )
     options = Fields(body.take("stream_options", dict) or {}, "stream_options")
+    include_usage = bool(options.take("include_usage", bool))
     call = Call(
         request,
         stream=bool(body.take("stream", bool)),
-        include_usage=bool(options.take("include_usage", bool)),
+        include_usage=include_usage,
+        continuous_usage=bool(options.take("continuous_usage_stats", bool)) and include_usage,
         return_token_ids=bool(body.take("return_token_ids", bool)),
         field_names=field_names,
     )
-    options.finish(["include_obfuscation"], {"continuous_usage_stats": [False]})
-    body.finish(_HARMLESS, _NEUTRAL)
+    options.finish(["include_obfuscation"])
+    neutral: dict[str, Sequence[object]] = {
+        "best_of": sorted({1, request.n}),
+        "add_special_tokens": [not isinstance(prompts[0], Chat)],  # a template adds its own
+    }
+    body.finish(_HARMLESS, _NEUTRAL | neutral)
     return call
 
 
@@ -141,12 +154,12 @@ def _read_sampling(body: Fields, logprobs: int | None) -> SamplingOptions:
 
 
 def _read_stop(value: Any) -> tuple[str, ...]:
-    if value is None or value == "":
+    if value is None:
         return ()
     stops = value if isinstance(value, list) else [value]
     if not all(isinstance(stop, str) for stop in stops):
         raise InvalidRequestError("stop", "must be a string or a list of strings")
-    return tuple(stops)
+    return tuple(filter(None, stops))
 
 
 def _read_prompts(value: Any, context: int) -> tuple[Prompt, ...]:
@@ -174,11 +187,21 @@ def _read_token_ids(name: str, value: Any) -> tuple[int, ...]:
     return tuple(value)
 
 
+def _read_template_values(values: Mapping[str, Any]) -> dict[str, Scalar]:
+    if any(isinstance(value, list | dict) for value in values.values()):
+        raise InvalidRequestError(
+            "chat_template_kwargs", "its values must be strings, numbers, true or false"
+        )
+    return {name: value for name, value in values.items() if value is not None}
+
+
 def _read_message(message: Fields) -> Message:
     role = message.require("role", str)
     path, content = message.path("content"), message.take_any("content")
     name = message.take("name", str)
-    message.finish(["annotations"], {"tool_calls": [[]]})
+    message.finish(
+        ["annotations", "cache_control", "provider_specific_fields"], _NEUTRAL_IN_MESSAGE
+    )
     if content is None and role == "assistant":
         content = ""
     elif isinstance(content, list):
@@ -192,5 +215,5 @@ def _read_part(part: Fields) -> str:
     if part.require("type", str) != "text":
         raise InvalidRequestError(part.path("type"), "only text parts are supported")
     text = part.require("text", str)
-    part.finish(["cache_control"])
+    part.finish(["cache_control"], {"annotations": [[]]})
     return text
