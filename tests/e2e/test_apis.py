@@ -51,6 +51,15 @@ def test_both_apis_describe_the_model(client, stub):
     assert (info.model, info.dtype, info.max_model_len) == ("test", "float32", CACHE_TOKENS)
 
 
+@pytest.mark.parametrize("method", ["Generate", "GenerateStream", "Tokenize", "GetModelInfo"])
+def test_a_malformed_message_is_an_invalid_argument(smol, method):
+    with grpc.insecure_channel(smol.grpc_address) as channel:
+        call = channel.unary_stream(f"/moesaic.v1.InferenceService/{method}")
+        with pytest.raises(grpc.RpcError, match="request: is not a valid protobuf") as failure:
+            list(call(b"\xff\xff\xff"))
+    assert failure.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+
+
 def test_the_printed_request_can_be_pasted(smol):
     command = re.search(r"curl .*\\\n.*", smol.log)[0]
     reply = subprocess.run(command, shell=True, capture_output=True, check=True).stdout

@@ -151,3 +151,11 @@ def test_health_knows_its_services(stack):
     assert reply.status == reply.SERVING
     assert status_of(lambda: health.Check(HealthCheckRequest(service="other")))[0] == "NOT_FOUND"
     assert status_of(lambda: next(health.Watch(HealthCheckRequest())))[0] == "UNIMPLEMENTED"
+
+
+def test_a_fault_is_logged_and_not_shown(stack, monkeypatch, caplog):
+    monkeypatch.setattr(stack.router, "check_model", lambda name: 1 / 0)
+    status = status_of(lambda: stack.grpc.Generate(pb.GenerateRequest(text="Hi")))
+    assert status == ("INTERNAL", "Internal error. See the server's log.")
+    [record] = [record for record in caplog.records if record.name.startswith("moesaic.")]
+    assert record.exc_info[0] is ZeroDivisionError

@@ -5,6 +5,7 @@ A deployment inherits from `PublicService`, and Serve is given
 leaves or its deadline passes, and that cancellation aborts the call's sequences.
 """
 
+import logging
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -18,14 +19,16 @@ from moesaic.router.errors import RequestTooLargeError, UnknownModelError
 from moesaic.router.request import MAX_REQUEST_BYTES, GenerationRequest
 from moesaic.router.router import Router
 from moesaic.rpc import public_messages
+from moesaic.rpc.registration import SERVICE, Malformed
 from moesaic.rpc.v1 import inference_pb2 as pb
 
+logger = logging.getLogger(__name__)
+
 SERVICER_FUNCTIONS: list[str] = [
-    "moesaic.rpc.v1.inference_pb2_grpc.add_InferenceServiceServicer_to_server",
+    "moesaic.rpc.registration.add_inference_service",
     "grpc_health.v1.health_pb2_grpc.add_HealthServicer_to_server",
 ]
 
-_SERVICE_NAME = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
 _MAX_DETAILS_CHARS = 500  # a status travels in a header, and clients refuse long ones
 _STATUS_CODES = (  # subclasses first
     (UnknownModelError, grpc.StatusCode.NOT_FOUND),
@@ -95,7 +98,7 @@ class PublicService:
     async def Check(
         self, request: health_pb2.HealthCheckRequest, grpc_context: StatusContext
     ) -> health_pb2.HealthCheckResponse:
-        if request.service not in ("", _SERVICE_NAME):
+        if request.service not in ("", SERVICE.full_name):
             _set_status(grpc_context, grpc.StatusCode.NOT_FOUND, "service: no such service")
             raise LookupError(request.service)
         status = "SERVING" if self.__router.ready else "NOT_SERVING"
@@ -115,8 +118,10 @@ class PublicService:
         return await self.__router.lanes.read(request.ByteSize(), decode)
 
     def __admit(
-        self, request: pb.GenerateRequest | pb.TokenizeRequest | pb.GetModelInfoRequest
+        self, request: pb.GenerateRequest | pb.TokenizeRequest | pb.GetModelInfoRequest | Malformed
     ) -> None:
+        if isinstance(request, Malformed):
+            raise InvalidRequestError("request", "is not a valid protobuf message for this method")
         # Serve's own limit is 2 GiB, and has no setting for each application.
         if request.ByteSize() > MAX_REQUEST_BYTES:
             raise RequestTooLargeError(MAX_REQUEST_BYTES)
@@ -134,6 +139,7 @@ def _status_of_errors(context: StatusContext) -> Iterator[None]:
                 _set_status(context, code, str(error))
                 break
         else:
+            logger.error("A request failed", exc_info=error)
             _set_status(context, grpc.StatusCode.INTERNAL, "Internal error. See the server's log.")
         raise
 
