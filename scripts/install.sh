@@ -18,9 +18,19 @@ install_torch() {
     "${install[@]}" 2>/dev/null || "${install[@]}" --index-url "https://download.pytorch.org/whl/$1"
 }
 
+[[ $1 =~ ^(cpu|cu12|cu13)$ ]] || fail "TARGET must be cpu, cu12 or cu13, not $1."
 "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
     fail "Moesaic needs Python 3.11 or later. Name one, as in: make install PYTHON=python3.12"
+
+# pip would leave another target's packages behind, and the two NCCL wheels share a path.
+for stamp in .venv/{started,installed}-*; do
+    if [[ -e $stamp && $stamp != *-"$1" ]]; then
+        echo "Recreating .venv, which was made for ${stamp##*-}."
+        "$python" -m venv --clear .venv
+    fi
+done
 "${pip[@]}" --version &>/dev/null || "$python" -m venv .venv
+touch ".venv/started-$1" # make's own stamp comes only after a whole install
 
 echo "Installing into .venv for $1. The first time takes a few minutes."
 case $1 in
@@ -36,6 +46,5 @@ cu13)
     extras=dev,cu13
     "${pip[@]}" install -q --no-deps "torch===$torch" # === replaces a build for another target
     ;;
-*) fail "TARGET must be cpu, cu12 or cu13, not $1." ;;
 esac
 "${pip[@]}" install -q --editable ".[$extras]" "torch==$torch"
