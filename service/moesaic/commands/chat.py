@@ -2,11 +2,14 @@
 
 import argparse
 import importlib
+import select
 import sys
 from contextlib import closing, suppress
 from typing import Any
 
 from moesaic.commands.chat_client import ChatClient, RefusedError
+
+_PIPE_WAIT_S = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "message",
         nargs="*",
         metavar="MESSAGE",
-        help="Send this, or else what is piped in, and exit. With neither, start a conversation.",
+        help="Send this, then what is piped in, and exit. With neither, start a conversation.",
     )
     parser.add_argument("--url", default="http://127.0.0.1:8000", help="Default: %(default)s.")
     parser.add_argument("--model", help="Default: the model that the server lists.")
@@ -27,12 +30,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     chat = _Conversation(ChatClient(args.url), args)
     if args.message:
-        chat.say(" ".join(args.message))
+        chat.say("\n\n".join(filter(None, [" ".join(args.message), _input_if_any()])))
     elif not sys.stdin.isatty():
-        chat.say(sys.stdin.read().strip())
+        chat.say(_read_input())
     else:
         _converse(chat)
     return 0
+
+
+def _input_if_any() -> str:
+    if sys.stdin is None or sys.stdin.isatty():
+        return ""
+    # ssh and job runners pass a pipe that nobody writes to or closes.
+    if select.select([sys.stdin], [], [], _PIPE_WAIT_S)[0]:
+        return _read_input()
+    print(
+        f"No input came in {_PIPE_WAIT_S} s, so the message goes alone. "
+        "To wait for input, give the message as --system.",
+        file=sys.stderr,
+    )
+    return ""
+
+
+def _read_input() -> str:
+    return sys.stdin.buffer.read().decode(sys.stdin.encoding, "replace").strip()
 
 
 class _Conversation:
