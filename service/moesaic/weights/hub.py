@@ -1,15 +1,22 @@
 """Turns a model's name into a folder on this machine."""
 
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, HFValidationError
+from huggingface_hub.errors import DryRunError, GatedRepoError, HFValidationError
+from huggingface_hub.utils.tqdm import tqdm
 
 from moesaic.core.errors import StartupError
 
 # Never code and never pickles.
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _WEIGHT_FILES = ["model*.safetensors"]
+
+# A process asks for a model's latest commit once, so all its files are of that commit.
+_commits: dict[str, str] = {}
 
 
 def locate_model(model: str, *, with_weights: bool) -> Path:
@@ -21,7 +28,7 @@ def locate_model(model: str, *, with_weights: bool) -> Path:
         raise StartupError(f"{model} is a file. Name the folder that holds config.json.")
     patterns = _TEXT_FILES + (_WEIGHT_FILES if with_weights else [])
     try:
-        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        folder = _download(model, patterns)
     except HFValidationError:
         raise StartupError(f"{model} is neither a folder nor a valid hub name.") from None
     except GatedRepoError:
@@ -33,3 +40,27 @@ def locate_model(model: str, *, with_weights: bool) -> Path:
         raise StartupError(
             f"{model} is not a folder, and could not be downloaded from the hub: {cause}"
         ) from None
+    _commits[model] = folder.name
+    return folder
+
+
+def _download(model: str, patterns: list[str]) -> Path:
+    """Look first, because a download draws its bars even when it has nothing to fetch."""
+    fetch = partial(
+        snapshot_download,
+        model,
+        revision=_commits.get(model),
+        allow_patterns=patterns,
+        ignore_patterns=["*/*"],
+    )
+    with suppress(DryRunError):  # no hub: the real call then uses the cache, or says why not
+        files = fetch(dry_run=True, tqdm_class=_NoBar)
+        assert isinstance(files, list)
+        if files and all(Path(file.local_path).exists() for file in files):
+            return Path(files[0].local_path).parent
+    return Path(str(fetch()))
+
+
+class _NoBar(tqdm):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]

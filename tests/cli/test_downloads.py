@@ -1,0 +1,30 @@
+import subprocess
+import sys
+
+from tests.cli.fake_hub import fake_hub
+
+LOCATE = """
+from moesaic.weights.hub import locate_model
+for with_weights in (False, True):
+    folder = locate_model("toy/model", with_weights=with_weights)
+    print(*sorted(path.name for path in folder.iterdir()))
+"""
+
+
+def locate(env):
+    command = [sys.executable, "-c", LOCATE]
+    return subprocess.run(command, env=env, capture_output=True, text=True, check=True)
+
+
+def test_only_a_real_download_shows_progress(tmp_path):
+    files = {"config.json": b"{}", "model.safetensors": b"weights", "code.py": b"pass"}
+    with fake_hub(files, tmp_path) as hub:
+        first = locate(hub.env)
+        assert first.stdout == "config.json\nconfig.json model.safetensors\n"
+        assert "Fetching" in first.stderr
+
+        hub.paths.clear()
+        for env in (hub.env, hub.env | {"HF_HUB_OFFLINE": "1"}):
+            again = locate(env)
+            assert (again.stdout, again.stderr) == ("config.json model.safetensors\n" * 2, "")
+        assert sum(path.endswith("/main") for path in hub.paths) == 1
