@@ -8,6 +8,7 @@ import socket
 import pytest
 from safetensors.torch import load_file, save_file
 
+from tests.cli.fake_hub import fake_hub
 from tests.support.served_models import QUICK_FLAGS
 from tests.support.server import free_port, launch
 
@@ -57,6 +58,21 @@ def test_cuda_without_a_gpu(checkpoint):
     without_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     message, _ = failed_start(checkpoint, "--device=cuda", env=without_gpu)
     assert "--device cuda needs an NVIDIA GPU" in message
+
+
+def test_cuda_without_a_gpu_does_not_wait_for_the_download(checkpoint, tmp_path):
+    files = {path.name: path.read_bytes() for path in checkpoint.iterdir()}
+    with fake_hub(files, tmp_path / "hub") as hub:
+        hub.weights_flow.clear()
+        env = hub.env | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        message, _ = failed_start("toy/model", "--device=cuda", env=env)
+    assert "--device cuda needs an NVIDIA GPU" in message
+
+
+def test_a_context_beyond_the_models_limit(checkpoint):
+    message, started_ray = failed_start(checkpoint, "--max-model-len=65537")
+    assert message == "error: --max-model-len is 65537, but the model's limit is 65536."
+    assert not started_ray
 
 
 def test_a_missing_tensor(checkpoint):

@@ -3,10 +3,7 @@
 import argparse
 import json
 import logging
-import os
 import shlex
-import sys
-import threading
 import time
 
 from moesaic.cluster.local.ports import reachable_host
@@ -28,10 +25,6 @@ def run(args: argparse.Namespace) -> int:
         print(_banner(settings, time.monotonic() - started), flush=True)
 
     serve_locally(settings, on_ready=announce)
-    if threading.active_count() > 1:
-        # Python would wait for the threads of an interrupted download, which resumes next time.
-        sys.stderr.flush()
-        os._exit(0)
     return 0
 
 

@@ -38,6 +38,12 @@ def serve_locally(settings: Settings, on_ready: Callable[[Settings], None]) -> N
         _Supervisor(settings, on_ready).run()
 
 
+def _require_context(settings: Settings, limit: int) -> None:
+    """The rank checks this too, but only after the download."""
+    if (context := settings.max_model_len or limit) > limit:
+        raise StartupError(f"--max-model-len is {context}, but the model's limit is {limit}.")
+
+
 class _StoppedError(Exception):
     """A signal came before the server was ready, so there is nothing to drain."""
 
@@ -55,7 +61,7 @@ class _Supervisor:
                 signal.signal(number, self._count_signal)
         logger.info("Fetching the config and tokenizer of %s", self._settings.model)
         model_folder = self._locate(with_weights=False)
-        read_config(model_folder)
+        _require_context(self._settings, read_config(model_folder).max_positions)
         adopt_orphans()
         # Not under TMPDIR: the sockets in here have a limit of about 100 characters on their path.
         with tempfile.TemporaryDirectory(prefix="moesaic-", dir="/tmp") as folder:
@@ -70,13 +76,16 @@ class _Supervisor:
         names = {"model": str(model_folder), "served_model_name": self._settings.model_name}
         driver = _Driver(folder, self._settings.model_copy(update=names))
         if self._settings.load_format != "dummy":
-            self._locate(with_weights=True)
+            self._locate(with_weights=True, meanwhile=lambda: self._watch(driver))
         driver.tell("deploy")
         while not self._signals:
-            if not self._relay(driver):
-                raise MoesaicError(f"Ray stopped unexpectedly.\n{driver.last_output()}")
+            self._watch(driver)
         if self._ready:
             self._drain(driver)
+
+    def _watch(self, driver: "_Driver") -> None:
+        if not self._relay(driver):
+            raise MoesaicError(f"Ray stopped unexpectedly.\n{driver.last_output()}")
 
     def _drain(self, driver: "_Driver") -> None:
         logger.info(
@@ -101,7 +110,7 @@ class _Supervisor:
                 logger.info("%s", text)
         return running
 
-    def _locate(self, *, with_weights: bool) -> Path:
+    def _locate(self, *, with_weights: bool, meanwhile: Callable[[], None] = lambda: None) -> Path:
         """Download on a thread, as the hub's client cannot be interrupted in mid-file."""
         outcome: list[Path | Exception] = []
 
@@ -116,6 +125,7 @@ class _Supervisor:
         while thread.is_alive():
             if self._signals:
                 raise _StoppedError
+            meanwhile()
             thread.join(_POLL_S)
         if isinstance(outcome[0], Exception):
             raise outcome[0]
