@@ -1,12 +1,10 @@
 """`moesaic serve`: one machine, one command."""
 
 import argparse
-import json
 import logging
-import shlex
 import time
+from pathlib import Path
 
-from moesaic.cluster.local.ports import reachable_host
 from moesaic.core.flags import add_settings_flags, settings_from_flags
 from moesaic.core.settings import Settings
 
@@ -19,10 +17,12 @@ def run(args: argparse.Namespace) -> int:
     started = time.monotonic()
     settings = settings_from_flags(args)
     _show_progress()
-    from moesaic.cluster.local.supervisor import serve_locally  # too slow to import for --help
+    # These are too slow to import for --help.
+    from moesaic.cluster.local.supervisor import serve_locally
+    from moesaic.commands.banner import banner
 
-    def announce(settings: Settings) -> None:
-        print(_banner(settings, time.monotonic() - started), flush=True)
+    def announce(settings: Settings, model_folder: Path) -> None:
+        print(banner(settings, model_folder, time.monotonic() - started), flush=True)
 
     serve_locally(settings, on_ready=announce)
     return 0
@@ -34,25 +34,3 @@ def _show_progress() -> None:
     logger = logging.getLogger("moesaic")
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
-
-
-def _banner(settings: Settings, seconds: float) -> str:
-    url = f"http://{reachable_host(settings.host)}:{settings.port}"
-    request = {
-        "model": settings.model_name,
-        "messages": [{"role": "user", "content": "Hello!"}],
-        "max_tokens": 64,
-    }
-    return f"""
-Serving {settings.model_name}, ready in {seconds:.1f} s
-
-  HTTP  http://{settings.host}:{settings.port}
-  gRPC  {settings.host}:{settings.grpc_port}
-
-Try it:
-
-  curl {url}/v1/chat/completions -H 'Content-Type: application/json' \\
-    -d {shlex.quote(json.dumps(request))}
-
-  moesaic chat --url {url}
-"""

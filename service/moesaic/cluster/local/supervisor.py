@@ -28,7 +28,7 @@ _POLL_S = 0.05
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def serve_locally(settings: Settings, on_ready: Callable[[Settings], None]) -> None:
+def serve_locally(settings: Settings, on_ready: Callable[[Settings, Path], None]) -> None:
     """Serve until a signal comes. Raise StartupError if the server cannot start."""
     if sys.platform != "linux":
         raise StartupError("Moesaic serves on Linux only.")
@@ -49,7 +49,7 @@ class _StoppedError(Exception):
 
 
 class _Supervisor:
-    def __init__(self, settings: Settings, on_ready: Callable[[Settings], None]) -> None:
+    def __init__(self, settings: Settings, on_ready: Callable[[Settings, Path], None]) -> None:
         self._settings = settings
         self._on_ready = on_ready
         self._ready = False
@@ -103,7 +103,7 @@ class _Supervisor:
         for event, text in driver.events.read():
             if event is Event.READY:
                 self._ready = True
-                self._on_ready(self._settings)
+                self._on_ready(self._settings, driver.model_folder)
             elif event is Event.FAILED and not self._ready:
                 raise StartupError(text)
             else:
@@ -137,6 +137,7 @@ class _Supervisor:
 
 class _Driver:
     def __init__(self, folder: Path, settings: Settings) -> None:
+        self.model_folder = Path(settings.model)
         self.events = EventReader(folder / "events")
         self._output = folder / "driver.log"
         module = [sys.executable, "-P", "-m", "moesaic.cluster.local.driver"]
