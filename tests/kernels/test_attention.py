@@ -112,14 +112,14 @@ def test_paged_attention_matches_the_reference(
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", [torch.device("cuda")])
-@pytest.mark.parametrize("hopper", [True, False], ids=["fa3-xqa", "fa2-triton"])
+@pytest.mark.parametrize("hopper", [True, False], ids=["fa3", "fa2"])
 def test_flashinfer_matches_the_reference(mixed_step, device, hopper, monkeypatch):
     from moesaic.kernels.flashinfer import FlashInferAttention
 
     monkeypatch.setattr(FlashInferAttention, "is_hopper", staticmethod(lambda _: hopper))
     inputs, host, _ = mixed_step
     config = SimpleNamespace(num_heads=32, num_kv_heads=8, head_dim=128, attention_scale=0.15)
-    backend = FlashInferAttention(config, device, torch.bfloat16, CAPACITY.max_rows)
+    backend = FlashInferAttention(config, device, torch.bfloat16)
     cache = KvCache(*random_cache(8, 128, torch.bfloat16).cuda())
     query = torch.randn(43, 32, 128, dtype=torch.bfloat16, device=device)
     actual, expected = torch.full_like(query, torch.nan), torch.empty_like(query)

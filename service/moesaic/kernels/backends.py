@@ -34,12 +34,12 @@ def require_kernels(device: torch.device) -> None:
 
 
 def choose_attention(
-    config: ModelConfig, device: torch.device, dtype: torch.dtype, max_rows: int
+    config: ModelConfig, device: torch.device, dtype: torch.dtype
 ) -> TokenAttention:
     if device.type == "cuda" and dtype.itemsize == 2 and config.head_dim in _FLASHINFER_HEAD_DIMS:
         from moesaic.kernels.flashinfer import FlashInferAttention
 
-        return FlashInferAttention(config, device, dtype, max_rows)
+        return FlashInferAttention(config, device, dtype)
     return TokenAttention(config, device)
 
 

@@ -1,4 +1,8 @@
-"""FlashInfer's attention: planned for prefill, and XQA for decode."""
+"""FlashInfer's attention for prefill, planned once a step."""
+
+import os
+import shutil
+import sysconfig
 
 import flashinfer
 import numpy as np
@@ -16,21 +20,18 @@ _WORKSPACE_BYTES = 32 << 20
 
 
 class FlashInferAttention(TokenAttention):
-    """XQA and FlashAttention 3 on Hopper. Other cards get Triton decode and FlashAttention 2."""
+    """FlashAttention 3 on Hopper, else 2. Decode is left to the Triton kernel."""
 
-    def __init__(
-        self, config: ModelConfig, device: torch.device, dtype: torch.dtype, max_rows: int
-    ) -> None:
+    def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(config, device)
+        _put_ninja_on_path()
         self._dtype = dtype
-        self._hopper = self.is_hopper(device)
-        self.name = "FlashInfer FA3 and XQA" if self._hopper else "FlashInfer FA2 and Triton"
-        # XQA keeps its semaphores here, and needs them to start at zero.
-        self._xqa_workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
-        self._seq_lens = torch.zeros(max_rows, dtype=torch.int32, device=device)
         # "auto" would switch to another module on a short prompt, and build it while serving.
+        backend = "fa3" if self.is_hopper(device) else "fa2"
+        self.name = f"FlashInfer {backend.upper()} and Triton"
+        workspace = torch.empty(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
         self._prefill = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
-            torch.empty_like(self._xqa_workspace), "NHD", backend="fa3" if self._hopper else "fa2"
+            workspace, "NHD", backend=backend
         )
 
     @staticmethod
@@ -40,7 +41,6 @@ class FlashInferAttention(TokenAttention):
     def prepare(self, inputs: StepInputs, host: HostRows) -> None:
         """The one place where the registry's int64 lengths become FlashInfer's int32."""
         super().prepare(inputs, host)
-        self._seq_lens[: len(inputs.seq_lens)].copy_(inputs.seq_lens)
         if len(host.seq_lens) == 0:
             return
         page_counts = -(-host.seq_lens // PAGE_SIZE)
@@ -61,21 +61,6 @@ class FlashInferAttention(TokenAttention):
             disable_split_kv=True,  # FA2's splits need a workspace that grows with the model
         )
 
-    def decode(self, out: Tensor, query: Tensor, cache: KvCache) -> None:
-        if not self._hopper:
-            return super().decode(out, query, cache)
-        page_table = self._inputs.page_table[: len(query)]
-        flashinfer.decode.xqa_batch_decode_with_kv_cache(
-            query,
-            tuple(cache),
-            self._xqa_workspace,
-            page_table,
-            self._seq_lens[: len(query)],
-            max_seq_len=page_table.shape[1] * PAGE_SIZE,
-            bmm1_scale=self._config.attention_scale,
-            out=out,
-        )
-
     def prefill(self, out: Tensor, query: Tensor, cache: KvCache) -> None:
         self._prefill.run(query, tuple(cache), out=out)
 
@@ -83,6 +68,12 @@ class FlashInferAttention(TokenAttention):
 def count_modules() -> int:
     """Return how many modules FlashInfer has set out to build or load in this process."""
     return len(jit_spec_registry.get_all_specs())
+
+
+def _put_ninja_on_path() -> None:
+    """FlashInfer runs the ninja that pip installed, which only an activated environment finds."""
+    if shutil.which("ninja") is None:
+        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
 
 
 def _pinned_int32(values: NDArray[np.integer]) -> Tensor:

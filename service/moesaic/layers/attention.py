@@ -35,7 +35,7 @@ class PagedAttention:
     def __init__(
         self, config: ModelConfig, capacity: Capacity, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self.backend = choose_attention(config, device, dtype, capacity.max_rows)
+        self.backend = choose_attention(config, device, dtype)
         # GPU kernels read whole pages and mask by multiplying, so a stray NaN would spread.
         # On the CPU, untouched pages take no memory.
         allocate = torch.zeros if device.type == "cuda" else torch.empty
