@@ -67,12 +67,7 @@ class SequenceRequest:
         length = len(self.prompt_ids)
         if length == 0:
             raise InvalidRequestError("prompt", "must have at least one token")
-        if length >= max_model_len:
-            raise InvalidRequestError(
-                "prompt",
-                f"has {length} tokens, which leaves no room for output "
-                f"in the context of {max_model_len}",
-            )
+        require_room(length, max_model_len)
         if self.max_tokens < 1:
             raise InvalidRequestError("max_tokens", f"must be at least 1, got {self.max_tokens}")
         if length + self.max_tokens > max_model_len:
@@ -83,6 +78,14 @@ class SequenceRequest:
             )
         _require_token_ids("prompt", self.prompt_ids, vocab_size)
         _require_token_ids("logit_bias", [id_ for id_, _ in self.sampling.logit_bias], vocab_size)
+
+
+def require_room(tokens: int, context: int) -> None:
+    if tokens >= context:
+        raise InvalidRequestError(
+            "prompt",
+            f"has {tokens} tokens, which leaves no room for output in the context of {context}",
+        )
 
 
 def _require_token_ids(field: str, ids: Sequence[int], vocab_size: int) -> None:

@@ -79,6 +79,14 @@ class Settings(BaseModel):
     def model_name(self) -> str:
         return self.served_model_name or self.model
 
+    def context_within(self, model_limit: int) -> int:
+        """Return the context to aim for, or raise if the model cannot give it."""
+        if self.max_model_len is not None and self.max_model_len > model_limit:
+            raise StartupError(
+                f"--max-model-len is {self.max_model_len}, but the model's limit is {model_limit}."
+            )
+        return self.max_model_len or model_limit
+
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Validate what a user typed, and raise one readable StartupError if it is wrong."""

@@ -7,14 +7,6 @@ from moesaic.core.errors import InvalidRequestError
 _SLICE_CHARS = 2**15
 
 
-def require_room(tokens: int, context: int) -> None:
-    if tokens >= context:
-        raise InvalidRequestError(
-            "prompt",
-            f"has {tokens} tokens, which leaves no room for output in the context of {context}",
-        )
-
-
 def require_few_messages(messages: Sized, context: int) -> None:
     if len(messages) > context:
         raise InvalidRequestError(

@@ -9,8 +9,9 @@ from typing import Any, Self
 from tokenizers import AddedToken, Tokenizer
 
 from moesaic.core.errors import InvalidRequestError, StartupError
+from moesaic.core.sequence import require_room
 from moesaic.router.chat_template import ChatTemplate, read_template_source
-from moesaic.router.lengths import refuse_far_too_long, require_room
+from moesaic.router.lengths import refuse_far_too_long
 from moesaic.router.model_files import read_json_object
 from moesaic.router.quoting import QUOTE_CHARS, TokenQuoter
 from moesaic.router.request import Chat, Message, Prompt

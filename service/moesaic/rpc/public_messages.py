@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from moesaic.core.errors import InvalidRequestError
-from moesaic.core.sequence import FinishReason
+from moesaic.core.sequence import FinishReason, require_room
 from moesaic.router.generation import Generation
-from moesaic.router.lengths import require_few_messages, require_room
+from moesaic.router.lengths import require_few_messages
 from moesaic.router.output import Delta, ScoredToken
 from moesaic.router.request import Chat, GenerationRequest, Message, Prompt
 from moesaic.router.sampling import SamplingOptions

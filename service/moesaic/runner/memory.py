@@ -2,7 +2,7 @@
 
 import sys
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -47,11 +47,7 @@ def plan_memory(
     config: ModelConfig, settings: Settings, dtype: torch.dtype, budget: int, *, on_gpu: bool
 ) -> MemoryPlan:
     """Give the cache what is left of `budget`, or raise and name the setting to change."""
-    context = settings.max_model_len or config.max_positions
-    if context > config.max_positions:
-        raise StartupError(
-            f"--max-model-len is {context}, but the model's limit is {config.max_positions}."
-        )
+    context = settings.context_within(config.max_positions)
     plan = partial(_plan, config, settings, dtype, budget, on_gpu, context)
     if settings.max_num_batched_tokens or not on_gpu:
         return plan(settings.max_num_batched_tokens or 512)
@@ -103,8 +99,7 @@ def _plan(
         raise StartupError(
             f"--max-model-len is {context}, but --kv-cache-tokens holds only {pages * PAGE_SIZE}."
         )
-    capacity, buckets = sized_for(min(context, pages * PAGE_SIZE), 0)
-    return MemoryPlan(replace(capacity, num_pages=pages), buckets, parts, budget)
+    return MemoryPlan(*sized_for(min(context, pages * PAGE_SIZE), pages), parts, budget)
 
 
 def memory_budget(device: torch.device, utilization: float) -> int:

@@ -38,12 +38,6 @@ def serve_locally(settings: Settings, on_ready: Callable[[Settings, Path], None]
         _Supervisor(settings, on_ready).run()
 
 
-def _require_context(settings: Settings, limit: int) -> None:
-    """The rank checks this too, but only after the download."""
-    if (context := settings.max_model_len or limit) > limit:
-        raise StartupError(f"--max-model-len is {context}, but the model's limit is {limit}.")
-
-
 class _StoppedError(Exception):
     """A signal came before the server was ready, so there is nothing to drain."""
 
@@ -61,7 +55,8 @@ class _Supervisor:
                 signal.signal(number, self._count_signal)
         logger.info("Fetching the config and tokenizer of %s", self._settings.model)
         model_folder = self._locate(with_weights=False)
-        _require_context(self._settings, read_config(model_folder).max_positions)
+        # The rank checks this too, but only after the download.
+        self._settings.context_within(read_config(model_folder).max_positions)
         adopt_orphans()
         # Not under TMPDIR: the sockets in here have a limit of about 100 characters on their path.
         with tempfile.TemporaryDirectory(prefix="moesaic-", dir="/tmp") as folder:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from moesaic.core.errors import InvalidRequestError
-from moesaic.core.sequence import MAX_TOP_LOGPROBS
-from moesaic.router.lengths import require_few_messages, require_room
+from moesaic.core.sequence import MAX_TOP_LOGPROBS, require_room
+from moesaic.router.lengths import require_few_messages
 from moesaic.router.openai.fields import Fields, expect
 from moesaic.router.request import MAX_SEQUENCES, Chat, GenerationRequest, Message, Prompt, Scalar
 from moesaic.router.sampling import SamplingOptions
