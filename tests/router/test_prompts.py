@@ -158,7 +158,7 @@ def test_a_chat_that_cannot_be_rendered_is_an_invalid_request(tmp_path, template
     [
         ("tokenizer.json", "{}", "tokenizer in .* is broken"),
         ("tokenizer.json", None, "no tokenizer.json"),
-        ("tokenizer_config.json", "{", "tokenizer_config.json cannot be read"),
+        ("tokenizer_config.json", "{", "tokenizer_config.json is not valid JSON"),
         ("chat_template.jinja", "{% if %}", "chat template is broken"),
         ("chat_template.jinja", "{{ missing.name }}", "chat template is broken"),
         ("chat_template.jinja", "{{ messages.append(1) }}", "broken.*unsafe"),

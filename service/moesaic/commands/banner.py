@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 from moesaic.cluster.local.ports import reachable_host
+from moesaic.core.json_files import read_optional_json
 from moesaic.core.settings import Settings
 from moesaic.router.chat_template import read_template_source
-from moesaic.router.model_files import read_json_object
 
 
 def banner(settings: Settings, model_folder: Path, seconds: float) -> str:
@@ -35,7 +35,7 @@ Try it:
 def _example_prompt(folder: Path) -> dict[str, object]:
     if not (folder / "tokenizer.json").exists():
         return {"prompt": [1, 2, 3], "return_token_ids": True}
-    if read_template_source(folder, read_json_object(folder / "tokenizer_config.json")) is None:
+    if read_template_source(folder, read_optional_json(folder / "tokenizer_config.json")) is None:
         return {"prompt": "Once upon a time"}
     return {"messages": [{"role": "user", "content": "Hello!"}]}
 

@@ -8,6 +8,7 @@ from enum import StrEnum
 from moesaic.core.errors import InvalidRequestError
 
 MAX_TOP_LOGPROBS = 20
+LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for an impossible token, as JSON has no infinity
 
 
 @dataclass(frozen=True, slots=True)

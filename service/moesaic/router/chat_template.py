@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from moesaic.core.errors import InvalidRequestError, StartupError
-from moesaic.router.model_files import read_json_object
+from moesaic.core.json_files import read_optional_json
 from moesaic.router.request import Scalar
 
 # {% generation %} only marks text for training, so it becomes a block that is always rendered.
@@ -66,7 +66,7 @@ def read_template_source(folder: Path, tokenizer_config: Mapping[str, Any]) -> s
     if path.exists():
         return path.read_text(encoding="utf-8")
     source = tokenizer_config.get("chat_template")
-    source = source or read_json_object(folder / "chat_template.json").get("chat_template")
+    source = source or read_optional_json(folder / "chat_template.json").get("chat_template")
     if isinstance(source, list):
         source = {entry["name"]: entry["template"] for entry in source}.get("default")
     return source or None

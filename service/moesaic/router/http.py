@@ -20,18 +20,6 @@ _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 def create_app(router: Router) -> Starlette:
-    """Build the ASGI application. Under Ray Serve, do so in the replica:
-
-    @serve.deployment
-    @serve.ingress()
-    class Ingress(PublicService):
-        def __init__(self, settings: Settings, model_folder: Path) -> None:
-            self.router = Router(settings, model_folder)
-            super().__init__(self.router)
-
-        def __serve_build_asgi_app__(self) -> Starlette:
-            return create_app(self.router)
-    """
     created = int(time.time())
 
     def model_card() -> dict[str, Any]:

@@ -4,11 +4,15 @@ import codecs
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from moesaic.core.sequence import FinishReason, SequenceRequest, SequenceUpdate, TokenLogprobs
+from moesaic.core.sequence import (
+    LOWEST_LOGPROB,
+    FinishReason,
+    SequenceRequest,
+    SequenceUpdate,
+    TokenLogprobs,
+)
 from moesaic.router.stop_strings import StopScanner
 from moesaic.router.vocabulary import Vocabulary
-
-LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for an impossible token, as JSON has no infinity
 
 
 class ScoredToken(NamedTuple):

@@ -9,10 +9,10 @@ from typing import Any, Self
 from tokenizers import AddedToken, Tokenizer
 
 from moesaic.core.errors import InvalidRequestError, StartupError
+from moesaic.core.json_files import read_optional_json
 from moesaic.core.sequence import require_room
 from moesaic.router.chat_template import ChatTemplate, read_template_source
 from moesaic.router.lengths import refuse_far_too_long
-from moesaic.router.model_files import read_json_object
 from moesaic.router.quoting import QUOTE_CHARS, TokenQuoter
 from moesaic.router.request import Chat, Message, Prompt
 from moesaic.router.vocabulary import Vocabulary
@@ -50,8 +50,8 @@ class PromptEncoder:
                 )
             logger.warning("%s has no tokenizer, so prompts must be token ids.", folder)
             return cls()
-        config = read_json_object(folder / "special_tokens_map.json")
-        config |= read_json_object(folder / "tokenizer_config.json")
+        config = read_optional_json(folder / "special_tokens_map.json")
+        config |= read_optional_json(folder / "tokenizer_config.json")
         try:
             named_tokens = _named_tokens(config)
             tokenizer = _read_tokenizer(folder, config)

@@ -60,13 +60,13 @@ class Router:
     @property
     def info(self) -> ShardInfo:
         """A shard's, with all the end-of-sequence ids. Raises UnavailableError without one."""
-        info = self._shards.accepting()[self._shards.least_loaded()].info
+        info = self._shards.info
         return replace(info, eos_token_ids=tuple(sorted(self._eos_token_ids(info))))
 
     @property
     def context(self) -> int:
         """The most tokens in a sequence. Raises UnavailableError without a shard."""
-        return self._shards.accepting()[self._shards.least_loaded()].info.max_model_len
+        return self._shards.info.max_model_len
 
     def check_model(self, name: str | None) -> None:
         if name and name != self.model_name:

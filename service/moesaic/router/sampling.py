@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
 from moesaic.core.errors import InvalidRequestError, StartupError
+from moesaic.core.json_files import read_optional_json
 from moesaic.core.sequence import SamplingParams
-from moesaic.router.model_files import read_json_object
 
 MAX_LOGIT_BIASES = 1024
 
@@ -48,7 +48,7 @@ class SamplingOptions:
 
 def read_sampling_defaults(model_folder: Path) -> SamplingParams:
     path = model_folder / "generation_config.json"
-    config = read_json_object(path)
+    config = read_optional_json(path)
     values = {name: config[name] for name in _MODEL_DEFAULTS if config.get(name) is not None}
     try:
         for name, value in values.items():

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 from moesaic.core.errors import UnavailableError
-from moesaic.core.shard import ShardStats
+from moesaic.core.shard import ShardInfo, ShardStats
 from moesaic.router.connection import ShardConnection
 
 
@@ -28,14 +28,18 @@ class ShardPool:
             self.remove(key)
         return self._active
 
-    def least_loaded(self) -> str:
+    @property
+    def info(self) -> ShardInfo:
+        return self._active[self._least_loaded()].info
+
+    def _least_loaded(self) -> str:
         if not (active := self.accepting()):
             raise UnavailableError("No shard of the model is ready. Try again soon.")
         return min(active, key=lambda key: active[key].load)
 
     def pick(self) -> ShardConnection:
         """The least loaded shard. Equals take turns, or idle routers would all pick the same."""
-        key = self.least_loaded()
+        key = self._least_loaded()
         self._active[key] = self._active.pop(key)
         return self._active[key]
 

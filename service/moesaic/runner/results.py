@@ -5,12 +5,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from moesaic.core.sequence import MAX_TOP_LOGPROBS, TokenLogprobs
+from moesaic.core.sequence import LOWEST_LOGPROB, MAX_TOP_LOGPROBS, TokenLogprobs
 from moesaic.core.step import StepResult
 from moesaic.kernels.reference.sampling import finite
 from moesaic.runner.slots import NO_LOGPROBS
-
-_LOWEST_LOGPROB = -9999.0  # as OpenAI reports an impossible token
 
 
 class PendingResult:
@@ -23,7 +21,7 @@ class PendingResult:
         self._wanted = wanted
         results = [sampled]
         if (wanted != NO_LOGPROBS).any():
-            logprobs = finite(logits.float() * scale).log_softmax(1).clamp_(min=_LOWEST_LOGPROB)
+            logprobs = finite(logits.float() * scale).log_softmax(1).clamp_(min=LOWEST_LOGPROB)
             top = logprobs.topk(min(MAX_TOP_LOGPROBS, logits.shape[1]))
             results += [logprobs.gather(1, sampled[:, None])[:, 0], top.indices, top.values]
         self._copies = [result.to("cpu", non_blocking=True, copy=True) for result in results]

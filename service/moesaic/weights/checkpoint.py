@@ -7,7 +7,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from moesaic.core.errors import StartupError
-from moesaic.weights.config import read_json
+from moesaic.core.json_files import read_json
 
 _FLOAT_TYPES = {"F16", "BF16", "F32", "F64"}
 

@@ -1,6 +1,5 @@
 """The one reader of config.json. It refuses the options that the model does not implement."""
 
-import json
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,6 +17,7 @@ from pydantic import (
 from tokenizers import Tokenizer
 
 from moesaic.core.errors import StartupError
+from moesaic.core.json_files import read_json, read_optional_json
 from moesaic.core.model_config import (
     ExpertsConfig,
     LinearScaling,
@@ -159,9 +159,8 @@ def read_config(folder: Path) -> ModelConfig:
     every_layer = architecture == "Qwen3MoeForCausalLM"  # it ignores max_window_layers
     if raw.use_sliding_window and (every_layer or raw.max_window_layers < raw.num_hidden_layers):
         raise StartupError("config.json: use_sliding_window: sliding windows are not supported")
-    eos_ids = raw.eos_ids
-    if (path := folder / "generation_config.json").exists():
-        eos_ids |= _validate(_Eos, read_json(path), path.name).eos_ids
+    path = folder / "generation_config.json"
+    eos_ids = raw.eos_ids | _validate(_Eos, read_optional_json(path), path.name).eos_ids
 
     head_dim = raw.head_dim or raw.hidden_size // raw.num_attention_heads
     rope = raw.rope_scaling or raw.rope_parameters
@@ -206,21 +205,9 @@ def count_real_tokens(folder: Path, config: ModelConfig) -> int:
         ids = [*Tokenizer.from_str(path.read_text("utf-8-sig")).get_vocab().values()]
     except Exception as error:  # tokenizers raises nothing more specific
         raise StartupError(f"{path} is not a valid tokenizer: {error}") from None
-    if (path := folder / "tokenizer_config.json").exists():
-        ids += _validate(_AddedTokens, read_json(path), path.name).added_tokens_decoder
+    path = folder / "tokenizer_config.json"
+    ids += _validate(_AddedTokens, read_optional_json(path), path.name).added_tokens_decoder
     return min(config.vocab_size, int(max([*ids, *config.eos_token_ids], default=0)) + 1)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        values = json.loads(path.read_bytes())  # from bytes, so that a BOM or UTF-16 is read too
-    except OSError as error:
-        raise StartupError(f"Cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
-        raise StartupError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(values, dict):
-        raise StartupError(f"{path} must hold a JSON object")
-    return values
 
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
