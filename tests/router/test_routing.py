@@ -6,7 +6,7 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from moesaic.core.shard import ShardStats
+from moesaic.core.shard import ExpertLoad, ShardStats
 from moesaic.rpc.v1 import inference_pb2 as pb
 from tests.support.router_stack import eventually
 from tests.support.toy_tokenizer import END, GO, NOW
@@ -113,7 +113,7 @@ def test_metrics_count_requests_and_tokens(stack):
 
 
 def test_metrics_show_every_statistic_of_every_shard(stack):
-    names = [field.name for field in fields(ShardStats)]
+    names = [field.name for field in fields(ShardStats) if field.name != "expert_load"]
     values = {name: 100 + index for index, name in enumerate(names)}
     stack.add_shard("idle")
     stack.add_shard("busy").stats = ShardStats(**values)
@@ -123,3 +123,17 @@ def test_metrics_show_every_statistic_of_every_shard(stack):
     assert stack.metric("moesaic_preemptions_total") == values["preemptions"]
     assert stack.metric("moesaic_steps_total", mode="piecewise") == values["piecewise_steps"]
     assert stack.metric("moesaic_sequences_waiting", shard="idle") == 0
+    assert stack.metric("moesaic_idle_steps_total") == values["idle_steps"]
+    assert stack.metric("moesaic_expert_moves_total") == values["expert_moves"]
+
+
+def test_metrics_show_expert_load_by_shard_rank_and_layer(stack):
+    stack.add_shard("dense")
+    stack.add_shard("a").stats = ShardStats(expert_load=(ExpertLoad(0, 1, 7), ExpertLoad(1, 0, 0)))
+    stack.add_shard("b").stats = ShardStats(expert_load=(ExpertLoad(2, 1, 9),))
+    lines = stack.request("/metrics")[1].splitlines()
+    assert sorted(line for line in lines if line.startswith("moesaic_expert_tokens")) == [
+        'moesaic_expert_tokens_total{layer="0",rank="1",shard="a"} 0.0',
+        'moesaic_expert_tokens_total{layer="1",rank="0",shard="a"} 7.0',
+        'moesaic_expert_tokens_total{layer="1",rank="2",shard="b"} 9.0',
+    ]

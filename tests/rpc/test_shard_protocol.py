@@ -6,7 +6,7 @@ import pytest
 
 from moesaic.core.errors import InvalidRequestError, UnavailableError
 from moesaic.core.sequence import FinishReason, SamplingParams, SequenceRequest, SequenceUpdate
-from moesaic.core.shard import ShardStats
+from moesaic.core.shard import ExpertLoad, ShardStats
 from moesaic.rpc import frames
 from moesaic.rpc.internal import shard_pb2 as pb
 from moesaic.rpc.internal.shard_pb2_grpc import ShardServiceStub
@@ -58,7 +58,8 @@ def rig():
 
 def test_info_and_stats_arrive_unchanged(rig):
     client = rig.connect()
-    rig.shard.stats = ShardStats(waiting=3, late_captures=2**40)
+    load = tuple(ExpertLoad(rank, layer, rank << 40) for rank in range(8) for layer in range(94))
+    rig.shard.stats = ShardStats(waiting=3, late_captures=2**40, idle_steps=5, expert_load=load)
     assert (client.info, rig.run(client.fetch_stats())) == (INFO, rig.shard.stats)
 
 

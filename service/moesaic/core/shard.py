@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from moesaic.core.sequence import SequenceRequest, SequenceUpdate
 
@@ -21,6 +21,14 @@ class ShardInfo:
     device: str  # "cpu", or the card's name
 
 
+class ExpertLoad(NamedTuple):
+    """Tokens that one rank's experts of one layer have computed. A token counts once an expert."""
+
+    rank: int  # in the group
+    layer: int
+    tokens: int
+
+
 @dataclass(frozen=True, slots=True)
 class ShardStats:
     """Gauges, then counters that start at zero at readiness."""
@@ -35,6 +43,9 @@ class ShardStats:
     decode_graph_steps: int = 0
     late_compiles: int = 0
     late_captures: int = 0
+    idle_steps: int = 0  # run with no rows, for the sake of other shards; counted by mode too
+    expert_moves: int = 0  # experts that balancing has copied to this shard's ranks
+    expert_load: tuple[ExpertLoad, ...] = ()  # of this shard's ranks, under expert parallelism
 
 
 class Shard(Protocol):

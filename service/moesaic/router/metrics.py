@@ -27,6 +27,8 @@ _SHARD_COUNTERS = {
     "preemptions": ("moesaic_preemptions", "Sequences put back in the queue for lack of pages."),
     "late_compiles": ("moesaic_late_compiles", "Kernels compiled after readiness."),
     "late_captures": ("moesaic_late_captures", "Graphs captured after readiness."),
+    "idle_steps": ("moesaic_idle_steps", "Steps run with no rows, for the sake of other shards."),
+    "expert_moves": ("moesaic_expert_moves", "Experts that balancing copied to the shard's ranks."),
 }
 _STEP_MODES = ("eager", "piecewise", "decode_graph")
 
@@ -115,3 +117,12 @@ def _shard_families(shards: Mapping[str, ShardStats]) -> Iterator[Metric]:
     for (key, stats), mode in product(shards.items(), _STEP_MODES):
         steps.add_metric([key, mode], getattr(stats, f"{mode}_steps"))
     yield steps
+    expert_tokens = CounterMetricFamily(
+        "moesaic_expert_tokens",
+        "Tokens computed by a rank's experts of a layer, once for each expert.",
+        labels=["shard", "rank", "layer"],
+    )
+    for key, stats in shards.items():
+        for rank, layer, tokens in stats.expert_load:
+            expert_tokens.add_metric([key, str(rank), str(layer)], tokens)
+    yield expert_tokens

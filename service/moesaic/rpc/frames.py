@@ -10,7 +10,7 @@ from moesaic.core.sequence import (
     SequenceUpdate,
     TokenLogprobs,
 )
-from moesaic.core.shard import ShardInfo
+from moesaic.core.shard import ExpertLoad, ShardInfo, ShardStats
 from moesaic.rpc.internal import shard_pb2 as pb
 
 # For both ends. The router limits sizes. gRPC answers pings without the GIL, so a busy peer
@@ -32,6 +32,20 @@ def decode_info(message: pb.Info) -> ShardInfo:
     values = {field.name: getattr(message, field.name) for field in fields(ShardInfo)}
     values["eos_token_ids"] = tuple(message.eos_token_ids)
     return ShardInfo(**values)
+
+
+def encode_stats(stats: ShardStats) -> pb.Stats:
+    values = {field.name: getattr(stats, field.name) for field in fields(ShardStats)}
+    del values["expert_load"]
+    message = pb.Stats(values=values)
+    for rank, layer, tokens in stats.expert_load:
+        message.expert_load.add(rank=rank, layer=layer, tokens=tokens)
+    return message
+
+
+def decode_stats(message: pb.Stats) -> ShardStats:
+    load = tuple(ExpertLoad(entry.rank, entry.layer, entry.tokens) for entry in message.expert_load)
+    return ShardStats(**message.values, expert_load=load)
 
 
 def encode_submit(requests: Sequence[SequenceRequest]) -> pb.RouterFrame:

@@ -83,7 +83,7 @@ class ShardClient:
         [stats] = await asyncio.gather(ask(), return_exceptions=True)
         if isinstance(stats, BaseException):
             raise UnavailableError("The shard did not report its statistics.") from stats
-        return ShardStats(**stats.values)
+        return frames.decode_stats(stats)
 
     def drain(self) -> None:
         self.accepting = False

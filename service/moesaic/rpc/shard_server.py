@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -94,7 +93,7 @@ class ShardServer:
         context.set_details("the shard stopped" if self.failure is None else "the shard failed")
 
     async def GetStats(self, request: pb.GetStatsRequest, context: Any) -> pb.Stats:
-        return pb.Stats(values=asdict(self._shard.stats))
+        return frames.encode_stats(self._shard.stats)
 
     async def _read(self, requests: AsyncIterator[pb.RouterFrame], link: _RouterLink) -> None:
         try:

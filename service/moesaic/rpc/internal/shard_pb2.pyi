@@ -164,7 +164,7 @@ class GetStatsRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Stats(_message.Message):
-    __slots__ = ("values",)
+    __slots__ = ("values", "expert_load")
     class ValuesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -173,5 +173,17 @@ class Stats(_message.Message):
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     VALUES_FIELD_NUMBER: _ClassVar[int]
+    EXPERT_LOAD_FIELD_NUMBER: _ClassVar[int]
     values: _containers.ScalarMap[str, int]
-    def __init__(self, values: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    expert_load: _containers.RepeatedCompositeFieldContainer[ExpertLoad]
+    def __init__(self, values: _Optional[_Mapping[str, int]] = ..., expert_load: _Optional[_Iterable[_Union[ExpertLoad, _Mapping]]] = ...) -> None: ...
+
+class ExpertLoad(_message.Message):
+    __slots__ = ("rank", "layer", "tokens")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    layer: int
+    tokens: int
+    def __init__(self, rank: _Optional[int] = ..., layer: _Optional[int] = ..., tokens: _Optional[int] = ...) -> None: ...
