@@ -68,7 +68,7 @@ def test_a_cancel_that_races_the_finish_releases_once(stack, shard):
         leave()
     settle(stack, shard)
     assert len(shard.aborted) == len(set(shard.aborted))
-    assert stack.call(lambda: stack.router._shards.pick().load) == 0
+    assert stack.call(lambda: stack.router._shards.pick([], 1).connection.load) == 0
 
 
 def test_a_stop_string_frees_its_choice_while_the_others_run(stack, shard):

@@ -8,6 +8,7 @@ import time
 import urllib.error
 import urllib.request
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from inspect import isasyncgenfunction
 from pkgutil import resolve_name
@@ -24,7 +25,7 @@ from moesaic.rpc.public_service import SERVICER_FUNCTIONS, PublicService
 from moesaic.rpc.shard_client import ShardClient
 from moesaic.rpc.shard_server import ShardServer
 from moesaic.rpc.v1.inference_pb2_grpc import InferenceServiceStub
-from tests.support.scripted_shard import ScriptedShard
+from tests.support.scripted_shard import INFO, ScriptedShard
 
 MODEL = "toy/model"
 PATIENCE_S = 30  # only a failing test waits this long
@@ -92,9 +93,9 @@ class _AsServeCallsIt:
 
 
 class RouterStack(LoopThread):
-    def __init__(self, model_folder):
+    def __init__(self, model_folder, **settings):
         super().__init__()
-        self.router = Router(Settings(model=MODEL), model_folder)
+        self.router = Router(Settings(model=MODEL, **settings), model_folder)
         self.servers = {}
         listener = socket.create_server(("127.0.0.1", 0))
         self.port = listener.getsockname()[1]
@@ -122,8 +123,8 @@ class RouterStack(LoopThread):
         await self._grpc_server.start()
         return f"127.0.0.1:{port}"
 
-    def add_shard(self, key="shard-0"):
-        shard = ScriptedShard()
+    def add_shard(self, key="shard-0", **info):
+        shard = ScriptedShard(replace(INFO, **info))
         self.servers[key] = ShardServer(shard)
         address = self.run(self.servers[key].start("127.0.0.1"))
         self.call(self.router.add_shard, key, self.run(ShardClient.connect(address)))

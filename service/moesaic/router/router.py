@@ -33,7 +33,7 @@ class Router:
         self._encoder = PromptEncoder.load(model_folder)
         self.vocabulary = self._encoder.vocabulary
         self._sampling_defaults = read_sampling_defaults(model_folder)
-        self._shards = ShardPool()
+        self._shards = ShardPool(prefix_caching=settings.enable_prefix_caching)
 
     def add_shard(self, key: str, connection: ShardConnection) -> None:
         """The router now owns the connection. It drains any earlier one with this key."""
@@ -92,7 +92,8 @@ class Router:
             raise InvalidRequestError("stop", "the model has no tokenizer; use stop_token_ids")
         prompts = await self.tokenize(request.prompts, self.context)
         # Nothing waits from here to the submit, so the shard cannot begin to drain in between.
-        connection = self._shards.pick()
+        route = self._shards.pick(prompts, request.n)
+        connection = route.connection
         id_ = secrets.token_hex(8)
         sequences = self._make_sequences(id_, request, prompts, connection.info)
         choices = [
@@ -102,6 +103,7 @@ class Router:
         generation = Generation(id_, choices, connection, self.metrics, arrived_at)
         connection.submit(sequences, generation)
         try:
+            route.mark_sent()
             self.metrics.prompt_tokens.inc(sum(map(len, prompts)))
             yield generation
         finally:

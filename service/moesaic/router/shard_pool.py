@@ -2,23 +2,47 @@
 
 import asyncio
 import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from heapq import nlargest
 
 from moesaic.core.errors import UnavailableError
 from moesaic.core.shard import ShardInfo, ShardStats
 from moesaic.router.connection import ShardConnection
+from moesaic.router.prefixes import PrefixRecord, block_keys
+from moesaic.router.shard_choice import Candidate, choose_shard
+
+# Matching a thousand prompts against every shard would stall the event loop.
+_MATCHED_PROMPTS = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    connection: ShardConnection
+    record: PrefixRecord
+    blocks: Sequence[Sequence[int]]  # each prompt's keys
+
+    def mark_sent(self) -> None:
+        """Apart from the pick, because a request that is then refused fills no cache."""
+        for keys in self.blocks:
+            self.record.add(keys)
 
 
 class ShardPool:
-    def __init__(self) -> None:
+    def __init__(self, *, prefix_caching: bool) -> None:
+        self._prefix_caching = prefix_caching
         self._active: dict[str, ShardConnection] = {}  # the least recently picked is first
+        self._records: dict[str, PrefixRecord] = {}
         self._draining: list[ShardConnection] = []
 
     def add(self, key: str, connection: ShardConnection) -> None:
         self.remove(key)
         self._active[key] = connection
+        self._records[key] = PrefixRecord(connection.info.cache_tokens)
 
     def remove(self, key: str) -> None:
         if (connection := self._active.pop(key, None)) is not None:
+            del self._records[key]
             connection.drain()
             self._draining = [*(old for old in self._draining if not old.closed), connection]
 
@@ -30,18 +54,31 @@ class ShardPool:
 
     @property
     def info(self) -> ShardInfo:
-        return self._active[self._least_loaded()].info
+        return min(self._require_shards().values(), key=lambda shard: shard.load).info
 
-    def _least_loaded(self) -> str:
+    def _require_shards(self) -> dict[str, ShardConnection]:
         if not (active := self.accepting()):
             raise UnavailableError("No shard of the model is ready. Try again soon.")
-        return min(active, key=lambda key: active[key].load)
+        return active
 
-    def pick(self) -> ShardConnection:
-        """The least loaded shard. Equals take turns, or idle routers would all pick the same."""
-        key = self._least_loaded()
-        self._active[key] = self._active.pop(key)
-        return self._active[key]
+    def pick(self, prompts: Sequence[tuple[int, ...]], n: int) -> Route:
+        """One shard for all choices. Equals take turns, or idle routers would all pick the same."""
+        active = self._require_shards()
+        by_prefix = self._prefix_caching and len(active) > 1
+        blocks = [block_keys(prompt) for prompt in prompts] if by_prefix else []
+        longest = nlargest(_MATCHED_PROMPTS, blocks, key=len)
+        candidates = [
+            Candidate(
+                key,
+                load=shard.load,
+                room=shard.info.max_num_seqs - shard.load,
+                hit=sum(map(self._records[key].match, longest)),
+            )
+            for key, shard in active.items()
+        ]
+        key = choose_shard(candidates, len(prompts) * n)
+        active[key] = active.pop(key)
+        return Route(active[key], self._records[key], blocks)
 
     async def fetch_stats(self) -> dict[str, ShardStats]:
         """Leaves out shards that do not answer."""
@@ -56,5 +93,5 @@ class ShardPool:
 
     async def close(self) -> None:
         connections = [*self._active.values(), *self._draining]
-        self._active, self._draining = {}, []
+        self._active, self._records, self._draining = {}, {}, []
         await asyncio.gather(*(connection.close() for connection in connections))
