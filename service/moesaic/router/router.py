@@ -1,5 +1,6 @@
 """Takes a request from any API to a shard."""
 
+import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
@@ -73,7 +74,8 @@ class Router:
             raise UnknownModelError(name, self.model_name)
 
     async def render_metrics(self) -> bytes:
-        return self.metrics.render(await self._shards.fetch_stats())
+        # Expert load can be hundreds of series a shard, and streams must not wait for them.
+        return await asyncio.to_thread(self.metrics.render, await self._shards.fetch_stats())
 
     async def tokenize(
         self, prompts: Sequence[Prompt], context: int | None = None
