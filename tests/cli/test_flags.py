@@ -49,5 +49,5 @@ def test_only_limits_the_flags_and_overrides_fill_the_rest():
 
 def test_the_docs_list_every_flag():
     text = (Path(__file__).parents[2] / "docs" / "serving.md").read_text()
-    documented = set(re.findall(r"^\| `--([a-z-]+)", text, re.MULTILINE))
+    documented = set(re.findall(r"^\| `--([a-z0-9-]+)", text, re.MULTILINE))
     assert documented == {name.replace("_", "-") for name in Settings.model_fields} - {"model"}

@@ -109,7 +109,7 @@ def test_rule_3_nan_in_padding_reaches_no_real_row(engine, padded_step):
     model, embed = engine.rank.runner.model, ops.embed
     expected = outputs_of(engine, plan, eager_shape(plan))
 
-    def poison(out, token_ids):
+    def poison(out, token_ids, _shard):
         embed(out, token_ids, model.embedding, 1.0)
         out[plan.num_tokens :] = torch.nan
 
@@ -139,7 +139,7 @@ def test_rule_4_graphs_start_from_embeddings(engine, padded_step):
     model = engine.rank.runner.model
     from_text = outputs_of(engine, plan, shape)
     image = torch.randn(16, model.config.hidden_size)
-    with mock.patch.object(model, "embed", lambda out, _: out.copy_(image[: len(out)])):
+    with mock.patch.object(model, "embed", lambda out, *_: out.copy_(image[: len(out)])):
         replayed, eager = (outputs_of(engine, plan, each) for each in (shape, eager_shape(plan)))
     assert_same_outputs(replayed, eager)
     assert torch.equal(replayed[0].cpu(), image[: plan.num_tokens])

@@ -3,7 +3,8 @@ import torch
 
 from moesaic.core.errors import StartupError
 from moesaic.core.settings import Settings
-from moesaic.runner.memory import GIB, memory_budget, plan_memory
+from moesaic.runner.budget import memory_budget
+from moesaic.runner.memory import GIB, plan_memory
 from moesaic.weights.config import read_config
 from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.engines import tiny_engine
@@ -56,5 +57,5 @@ def test_the_plan_counts_what_is_allocated(tmp_path):
 @pytest.mark.parametrize(("limit", "bounded"), [(f"{2 * GIB + 5}\n", True), ("max\n", False)])
 def test_the_cpu_budget_keeps_within_a_container(tmp_path, monkeypatch, limit, bounded):
     (tmp_path / "memory.max").write_text(limit)
-    monkeypatch.setattr("moesaic.runner.memory._CGROUP", tmp_path)
+    monkeypatch.setattr("moesaic.runner.budget._CGROUP", tmp_path)
     assert (memory_budget(torch.device("cpu"), 0.9) == 5) == bounded

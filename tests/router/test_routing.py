@@ -58,13 +58,14 @@ def test_a_leaving_shard_finishes_its_streams_and_gets_no_more(stack, who):
     if who == "router":
         stack.call(stack.router.remove_shard, "leaving")
     else:
-        stack.spawn(stack.servers["leaving"].stop(600))
+        stopping = stack.spawn(stack.servers["leaving"].stop(600))
     eventually(lambda: stack.call(lambda: stack.router.shard_keys) == {"staying"})
 
     assert [stack.complete().choices[0].text for _ in range(2)] == [" now"] * 2
     leaving.step({leaving.submitted[0].id: [GO, END]})
     assert [(c.choices[0].text, c.choices[0].finish_reason) for c in stream] == [("Go", "stop")]
-    eventually(lambda: leaving.stopped == (who == "shard"))
+    if who == "shard":
+        eventually(stopping.done)
 
 
 def test_a_failed_shard_ends_open_requests_with_errors_and_is_dropped(stack):

@@ -157,14 +157,13 @@ def test_stop_ends_what_outlives_the_grace_with_an_error(rig):
     inbox = rig.open(rig.connect(), "a")
     rig.run(rig.server.stop(0.05))
     assert isinstance(inbox.next(), UnavailableError)
-    assert (rig.shard.aborted, rig.shard.stopped) == (["a"], True)
+    assert rig.shard.aborted == ["a"]
 
 
 def test_stop_does_not_wait_for_idle_routers(rig):
     client = rig.connect()
     rig.run(rig.server.stop(600))
     eventually(lambda: client.closed)
-    assert rig.shard.stopped
     with pytest.raises(UnavailableError):
         rig.run(client.fetch_stats())
 

@@ -24,7 +24,8 @@ def transformers_twin(folder, model):
     config = transformers.AutoConfig.from_pretrained(folder)
     with torch.device("meta"):
         twin = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
-    weights = {name: view for forms in parameter_forms(model) for name, view in forms[0].items()}
+    stored = {name: each for forms in parameter_forms(model) for name, each in forms[0].items()}
+    weights = {name: view for name, (_, [(_, view)]) in stored.items()}
     weights.setdefault("lm_head.weight", weights["model.embed_tokens.weight"])
     twin.load_state_dict(weights, assign=True)
     twin.model.rotary_emb = type(twin.model.rotary_emb)(config).to(model.embedding.device)

@@ -33,7 +33,6 @@ class ScriptedShard:
 
     def __init__(self, info=INFO):
         self.info = info
-        self.stopped = False
         self._thread = ThreadPoolExecutor(1)
         self.reset()
 
@@ -65,10 +64,6 @@ class ScriptedShard:
         self.aborted += ids
         for id_ in ids:
             self.open.pop(id_, None)
-
-    def stop(self):
-        self._thread.shutdown()
-        self.stopped = True
 
     def step(self, tokens_by_id):
         updates = [

@@ -7,7 +7,7 @@ import math
 
 from moesaic.bench.workload import Workload
 from moesaic.core.flags import add_settings_flags, settings_from_flags
-from moesaic.core.settings import Settings
+from moesaic.core.settings import GROUP_SETTINGS, SERVER_SETTINGS, Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="The device's copy and matrix rates, for the floors. Default: measured here.",
     )
     parser.add_argument("--json", action="store_true", help="Print JSON, not a table.")
-    add_settings_flags(parser, Settings.model_fields.keys() - {"host", "port", "grpc_port"})
+    add_settings_flags(parser, Settings.model_fields.keys() - SERVER_SETTINGS - GROUP_SETTINGS)
 
 
 def run(args: argparse.Namespace) -> int:

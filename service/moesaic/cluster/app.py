@@ -20,7 +20,7 @@ _MAX_OPEN_REQUESTS = 65536
 
 def build(args: Mapping[str, Any] | Settings) -> serve.Application:
     """Bind routers to groups. `args` has the keys of the settings model."""
-    settings = _with_device(args if isinstance(args, Settings) else Settings.parse(args))
+    settings = with_device(args if isinstance(args, Settings) else Settings.parse(args))
     shared: dict[str, Any] = {
         "ray_actor_options": {"num_cpus": 0},
         "logging_config": {"enable_access_log": False},
@@ -29,11 +29,11 @@ def build(args: Mapping[str, Any] | Settings) -> serve.Application:
         "graceful_shutdown_timeout_s": STOP_S,
         "max_constructor_retry_count": 3,
     }
-    rank_resources = {"CPU": 1.0, "GPU": 1.0} if settings.device == "cuda" else {"CPU": 1.0}
+    # A group reserves its own ranks. Serve would wait for room without end, and without a word.
     group = serve.deployment(
         Group,
         name=GROUP,
-        placement_group_bundles=[rank_resources],
+        num_replicas=settings.groups,
         health_check_period_s=HEALTH_PERIOD_S,
         **shared,
     )
@@ -46,7 +46,7 @@ def build(args: Mapping[str, Any] | Settings) -> serve.Application:
     return router.bind(settings, group.bind(settings))
 
 
-def _with_device(settings: Settings) -> Settings:
+def with_device(settings: Settings) -> Settings:
     """Settle `auto` here, so that what Ray reserves is what the engine uses."""
     if settings.device == "cpu":
         return settings

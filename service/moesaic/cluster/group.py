@@ -1,21 +1,29 @@
 """A group: one Serve replica that owns its ranks, which live and die together."""
 
+import asyncio
 import logging
-from contextlib import suppress
-from typing import Any
+import secrets
+from collections.abc import Awaitable, Iterable
+from typing import Any, TypeVar
 
 import ray
-from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.exceptions import RayActorError, RayTaskError
+from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from moesaic.cluster import events
 from moesaic.cluster.discovery import shard_metadata
-from moesaic.cluster.rank import Rank
-from moesaic.cluster.timing import DRAIN_S
+from moesaic.cluster.rank import Rank, Site
+from moesaic.cluster.reservation import rank_resources, reserve
+from moesaic.cluster.timing import DRAIN_S, FAULT_SETTLE_S, STEP_TIMEOUT_S
+from moesaic.cluster.watchdog import wait_for_fault
 from moesaic.core.errors import StartupError
+from moesaic.core.seat import Seat
 from moesaic.core.settings import Settings
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class Group:
@@ -23,59 +31,103 @@ class Group:
 
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
         events.forward_logs()
-        self._ranks = _create_ranks(settings)
-        self._failed = False
-        with events.reporting_failure():
-            self._addresses = [await _start(rank) for rank in self._ranks]
+        self._placement: PlacementGroup | None = None
+        self._ranks: list[Any] = []
+        self._watch: asyncio.Task[str] | None = None
+        try:
+            with events.reporting_failure():
+                self._placement = await reserve(settings)
+                self._ranks = _create_ranks(settings, self._placement)
+                self._addresses = await _start(self._ranks, settings)
+        except BaseException:
+            self._release()
+            raise
+        limit_s = settings.step_timeout or STEP_TIMEOUT_S[settings.device]
+        self._watch = asyncio.create_task(self._end_on_fault(limit_s))
 
     async def record_replica_metadata(self) -> dict[str, Any]:
         return shard_metadata(self._addresses)
 
     async def check_health(self) -> None:
-        for index, rank in enumerate(self._ranks):
-            try:
-                await rank.check_health.remote()
-            except RayError:
-                if not self._failed:
-                    logger.error("Rank %d has failed. Its group will be replaced.", index)
-                self._failed = True
-                raise
+        if self._watch is not None and self._watch.done():
+            raise RuntimeError(self._watch.result())
 
     async def __del__(self) -> None:
         """Serve awaits this after it has told the routers that the group is going."""
-        for draining in [rank.drain.remote(DRAIN_S) for rank in self._ranks]:
-            with suppress(RayError):
-                await draining
-        for rank in self._ranks:
-            ray.kill(rank)
+        draining = [rank.drain.remote(DRAIN_S) for rank in self._ranks]
+        await asyncio.gather(*draining, return_exceptions=True)
+        if self._watch is not None:
+            self._watch.cancel()
+        self._release()
+
+    async def _end_on_fault(self, limit_s: float) -> str:
+        """Only ending its process is sure to free a rank that waits in a collective."""
+        fault = await wait_for_fault(self._ranks, limit_s)
+        logger.error("%s\nIts group will be replaced.", fault)
+        self._release()
+        return fault
+
+    def _release(self) -> None:
+        while self._ranks:
+            ray.kill(self._ranks.pop())
+        if self._placement is not None:
+            ray.util.remove_placement_group(self._placement)
+            self._placement = None
 
 
-def _create_ranks(settings: Settings) -> list[Any]:
-    """Put a rank in each bundle of the placement group that Serve reserved for this replica."""
-    placement = ray.util.get_current_placement_group()
-    assert placement is not None
+def _create_ranks(settings: Settings, placement: PlacementGroup) -> list[Any]:
+    needs = rank_resources(settings)
     return [
         ray.remote(Rank)
         .options(
-            num_cpus=bundle["CPU"],
-            num_gpus=bundle.get("GPU", 0),
+            num_cpus=needs["CPU"],
+            num_gpus=needs.get("GPU", 0),
             scheduling_strategy=PlacementGroupSchedulingStrategy(placement, index),
         )
         .remote(settings)
         for index, bundle in enumerate(placement.bundle_specs)
+        for _ in range(round(bundle["CPU"] / needs["CPU"]))
     ]
 
 
-async def _start(rank: Any) -> str:
-    try:
-        address: str = await rank.start.remote()
-    except RayTaskError as error:
-        if isinstance(error.cause, StartupError):
+async def _start(ranks: list[Any], settings: Settings) -> list[str]:
+    """Return the gRPC address of each shard."""
+    sites: list[Site] = await _from_all(rank.site.remote() for rank in ranks)
+    store = (sites[0].host, await ranks[0].open_store.remote()) if len(ranks) > 1 else ("", 0)
+    nodes, secret = tuple(site.node for site in sites), secrets.token_bytes(16)
+    if len(ranks) > 1:
+        count = len(set(nodes))
+        where = "one node" if count == 1 else f"{count} nodes"
+        logger.info("Starting %d ranks as %s, on %s", len(ranks), settings.layout, where)
+    starts = []
+    for index, (rank, site) in enumerate(zip(ranks, sites, strict=True)):
+        # Ray shows a rank only its own GPU, but NVLink needs its neighbours' too.
+        gpus = list(dict.fromkeys(other.gpu for other in sites if other.node == site.node))
+        seat = Seat(index, nodes, site.host, store, secret, gpus.index(site.gpu))
+        starts.append(rank.start.remote(seat, ",".join(gpus)))
+    return [address for address in await _from_all(starts) if address]
+
+
+async def _from_all(calls: Iterable[Awaitable[T]]) -> list[T]:
+    """Once one rank has failed, the others may wait for it for ever, or fail because of it."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    _, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+    if pending:
+        await asyncio.wait(pending, timeout=FAULT_SETTLE_S)
+    errors = {
+        n: error for n, task in enumerate(tasks) if task.done() and (error := task.exception())
+    }
+    for task in pending:
+        task.cancel()
+    for index, error in errors.items():
+        if isinstance(error, RayActorError):
+            raise StartupError(
+                f"The process of rank {index} died while loading the model. "
+                "The usual cause is that the machine ran out of memory."
+            )
+    for error in errors.values():
+        if isinstance(error, RayTaskError) and isinstance(error.cause, StartupError):
             raise error.cause from None
-        raise
-    except RayActorError:
-        raise StartupError(
-            "A rank's process died while loading the model. "
-            "The usual cause is that the machine ran out of memory."
-        ) from None
-    return address
+    if errors:
+        raise next(iter(errors.values()))
+    return [task.result() for task in tasks]

@@ -1,57 +1,90 @@
-"""A rank: the actor that holds one device and runs the engine on it."""
+"""A rank: the actor that holds one device and runs its part of the model on it."""
 
 import asyncio
 import gc
+import logging
 import os
+import socket
+from typing import NamedTuple
 
 import psutil
 import ray
 from ray._private.utils import get_num_cpus
 
 from moesaic.cluster import events
+from moesaic.core.pulse import Pulse, Reading
+from moesaic.core.seat import Seat
 from moesaic.core.settings import Settings
 from moesaic.core.shard import Shard
+from moesaic.parallel.links import listen
 from moesaic.rpc.shard_server import ShardServer
+
+
+class Site(NamedTuple):
+    """Where Ray has put a rank."""
+
+    node: str
+    host: str
+    gpu: str  # as CUDA_VISIBLE_DEVICES names it; empty on the CPU
 
 
 class Rank:
     def __init__(self, settings: Settings) -> None:
         events.forward_logs()
-        _use_all_cores()
         self._settings = settings
+        self._store_socket: socket.socket | None = None
+        self._pulse = Pulse()
         self._server: ShardServer | None = None
 
-    async def start(self) -> str:
-        """Load the model, and return the shard's gRPC address."""
-        self._server = ShardServer(await asyncio.to_thread(_load_shard, self._settings))
+    async def site(self) -> Site:
         host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
-        return await self._server.start(host)
+        gpu = "".join(map(str, ray.get_gpu_ids()))
+        return Site(ray.get_runtime_context().get_node_id(), host, gpu)
 
-    async def check_health(self) -> None:
-        if self._server is not None and self._server.failure is not None:
-            raise RuntimeError(f"The engine failed: {self._server.failure!r}")
+    async def open_store(self) -> int:
+        """Listen for the other ranks, and return the port."""
+        self._store_socket = listen((await self.site()).host)
+        return int(self._store_socket.getsockname()[1])
+
+    async def start(self, seat: Seat, visible_gpus: str) -> str | None:
+        """Load the model. A shard's first rank returns the shard's gRPC address."""
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus
+        _share_all_cores(seat.ranks_on_node)
+        if seat.rank:  # they would all say the same
+            logging.getLogger("moesaic").setLevel(logging.ERROR)
+        if (shard := await asyncio.to_thread(self._load, seat)) is None:
+            return None
+        self._server = ShardServer(shard)
+        return await self._server.start(seat.host)
+
+    async def pulse(self) -> Reading:
+        return self._pulse.read()
 
     async def drain(self, grace_s: float) -> None:
         """Let open sequences run for up to `grace_s`, then abort the rest."""
         if self._server is not None:
             await self._server.stop(grace_s)
 
+    def _load(self, seat: Seat) -> Shard | None:
+        # Imported here, so that torch is loaded in no process but this one.
+        from moesaic.engine.engine import Engine
+        from moesaic.engine.loop import EngineLoop, follow
+        from moesaic.engine.startup import start_rank
 
-def _load_shard(settings: Settings) -> Shard:
-    # Imported here, so that torch is loaded in no process but this one.
-    from moesaic.engine.engine import Engine
-    from moesaic.engine.loop import EngineLoop
+        rank = start_rank(self._settings, seat, self._store_socket)
+        self._pulse = rank.topology.pulse
+        gc.freeze()  # or a full collection would walk all of torch in mid-step
+        if rank.topology.links.leader is not None:
+            follow(rank)
+            return None
+        return EngineLoop(Engine(rank, prefix_caching=self._settings.enable_prefix_caching))
 
-    engine = Engine.load(settings)
-    gc.freeze()  # or a full collection would walk all of torch in mid-step
-    return EngineLoop(engine)
 
-
-def _use_all_cores() -> None:
+def _share_all_cores(ranks: int) -> None:
     """Undo the single thread that Ray gives an actor. Torch reads this when it is imported."""
     if os.environ.get("OMP_NUM_THREADS", "1") == "1":
         allowed = min(get_num_cpus(), len(os.sched_getaffinity(0)))  # by container and by taskset
         cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
-        os.environ["OMP_NUM_THREADS"] = str(max(1, int(cores)))
+        os.environ["OMP_NUM_THREADS"] = str(max(1, int(cores) // ranks))
     # The router needs those cores too, and threads that spin would fight it for them.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

@@ -66,10 +66,5 @@ class ModelConfig:
     logit_scale: float = 1.0
 
     @property
-    def padded_vocab_size(self) -> int:
-        """Rows of the embedding and the head: an odd width would misalign every row of logits."""
-        return -(-self.vocab_size // 64) * 64
-
-    @property
     def qkv_size(self) -> int:
         return (self.num_heads + 2 * self.num_kv_heads) * self.head_dim

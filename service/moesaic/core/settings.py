@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from moesaic.core.errors import StartupError
+from moesaic.core.layout import Layout
 
 _DTYPE_ALIASES = {
     "half": "float16",
@@ -15,6 +16,21 @@ _DTYPE_ALIASES = {
     "float": "float32",
     "fp32": "float32",
 }
+SERVER_SETTINGS = frozenset({"host", "port", "grpc_port"})
+GROUP_SETTINGS = frozenset(
+    {
+        "tensor_parallel_size",
+        "data_parallel_size",
+        "enable_expert_parallel",
+        "groups",
+        "all2all_backend",
+        "enable_eplb",
+        "num_redundant_experts",
+        "eplb_step_interval",
+        "step_timeout",
+        "placement_timeout",
+    }
+)
 
 
 class Settings(BaseModel):
@@ -69,11 +85,67 @@ class Settings(BaseModel):
         default=True, description="Reuse the KV cache of prompts that start alike."
     )
     enforce_eager: bool = Field(default=False, description="Capture no graphs.")
+    tensor_parallel_size: int = Field(
+        default=1, ge=1, le=256, description="Ranks in a shard. They split its attention heads."
+    )
+    data_parallel_size: int = Field(
+        default=1, ge=1, le=256, description="Shards in a group. Each has its own KV cache."
+    )
+    enable_expert_parallel: bool = Field(
+        default=False,
+        description="Give each rank of a group some whole experts, and not a slice of each.",
+    )
+    groups: int = Field(default=1, ge=1, le=1024, description="Independent copies of the model.")
+    all2all_backend: Literal["auto", "flashinfer", "collective"] = Field(
+        default="auto",
+        description="How tokens reach their experts. auto takes FlashInfer where it can start.",
+    )
+    enable_eplb: bool = Field(
+        default=False, description="Move and copy experts, to balance the ranks' load."
+    )
+    num_redundant_experts: int | None = Field(
+        default=None,
+        ge=0,
+        description="Room for copies of a layer's busiest experts, over the group. "
+        "Default: one a rank with --enable-eplb, else 0.",
+    )
+    eplb_step_interval: int = Field(
+        default=1000, ge=1, description="Steps between two rounds of balancing."
+    )
+    step_timeout: float | None = Field(
+        default=None,
+        ge=1,
+        le=1500,
+        description="Seconds after which a step counts as stalled, and its group is replaced. "
+        "Default: 30 on a GPU, 300 on the CPU.",
+    )
+    placement_timeout: float = Field(
+        default=120, ge=1, description="Seconds that a group waits for room in a Ray cluster."
+    )
 
     @field_validator("dtype", mode="before")
     @classmethod
     def _one_spelling(cls, value: Any) -> Any:
         return _DTYPE_ALIASES.get(value, value) if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _experts_are_spread(self) -> Self:
+        for asked, flag in (
+            (self.enable_eplb, "--enable-eplb"),
+            (self.num_redundant_experts, "--num-redundant-experts"),
+            (self.all2all_backend == "flashinfer", "--all2all-backend flashinfer"),
+        ):
+            if asked and not self.layout.spreads_experts:
+                raise StartupError(f"{flag} needs --enable-expert-parallel and at least two ranks.")
+        return self
+
+    @property
+    def layout(self) -> Layout:
+        tp, dp = self.tensor_parallel_size, self.data_parallel_size
+        redundant = self.num_redundant_experts
+        if redundant is None:
+            redundant = tp * dp if self.enable_eplb else 0
+        return Layout(tp, dp, self.enable_expert_parallel, redundant, self.enable_eplb)
 
     @property
     def model_name(self) -> str:

@@ -72,6 +72,3 @@ class Shard(Protocol):
 
     def abort(self, ids: Sequence[str]) -> None:
         """Free sequences before the next step. Unknown and finished ids are ignored."""
-
-    def stop(self) -> None:
-        """End the shard's thread, and wait for it."""

@@ -90,7 +90,11 @@ class StepShape:
     """How a step runs, the same on every rank. It keys the captured graphs."""
 
     mode: GraphMode
-    num_tokens: int  # padding included
+    num_tokens: int  # the bucket, or in an eager step the tokens of the largest shard
+
+    def tokens_run(self, plan: StepPlan) -> int:
+        """Return how many tokens a shard runs, padding included. No kernel takes zero."""
+        return max(plan.num_tokens, 1) if self.mode is GraphMode.EAGER else self.num_tokens
 
 
 @dataclass(frozen=True, slots=True)

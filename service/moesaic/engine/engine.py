@@ -1,4 +1,4 @@
-"""One rank's engine: it plans the next step while the device runs this one."""
+"""A shard's engine, on its first rank: it plans the next step while the device runs this one."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,9 +8,10 @@ import torch
 from moesaic.core.sequence import SequenceRequest, SequenceUpdate
 from moesaic.core.settings import Settings
 from moesaic.core.shard import ShardInfo, ShardStats
-from moesaic.core.step import PAGE_SIZE, GraphMode
-from moesaic.engine.startup import ReadyRank, start_rank
-from moesaic.parallel.agree import agree
+from moesaic.core.step import PAGE_SIZE, GraphMode, StepPlan
+from moesaic.engine.rank import AGREEING, ReadyRank
+from moesaic.engine.startup import start_rank
+from moesaic.parallel.agree import agree, announce
 from moesaic.runner.results import PendingResult
 from moesaic.scheduling.scheduler import Scheduler
 
@@ -36,6 +37,7 @@ class Engine:
         )
         self._running: PendingResult | None = None
         self._steps: Counter[GraphMode] = Counter()
+        self._idle_steps = 0
         self._compiles_when_ready, self._captures_when_ready = rank.compiles.count, runner.captures
 
     @classmethod
@@ -56,19 +58,29 @@ class Engine:
             self.scheduler.abort(sequence_id)
 
     def step(self) -> list[SequenceUpdate]:
-        """Launch the next step, then wait for the one before it and return its tokens."""
+        """Launch the next step, then wait for the one before it and return its tokens.
+
+        Every call is one round of agreement, so the group's other shards must call this too.
+        """
         previous, self._running = self._running, None
-        if (plan := self.scheduler.plan()) is not None:
-            shape = agree(plan, self.buckets)
-            result = self.rank.runner.launch(plan, shape).result
+        topology, plan = self.rank.topology, self.scheduler.plan() or StepPlan()
+        topology.pulse.exchanges = AGREEING
+        if (shape := agree(plan, self.buckets, topology.links.peers)) is None:
+            topology.pulse.exchanges = 0
+        else:
+            announce(plan, shape, topology.links.followers)
+            result = self.rank.launch(plan, shape)
             self._steps[shape.mode] += 1
-            if not result.overlaps:
+            if not plan.num_rows:
+                self._idle_steps += 1
+            elif result.overlaps:
+                self._running = result
+            else:
                 return self.scheduler.commit(result.wait())
-            self._running = result
         return self.scheduler.commit(previous.wait()) if previous else []
 
     def stats(self) -> ShardStats:
-        scheduler, pool = self.scheduler, self.scheduler.pool
+        scheduler, pool, balancer = self.scheduler, self.scheduler.pool, self.rank.balancer
         return ShardStats(
             waiting=len(scheduler.waiting),
             running=len(scheduler.running),
@@ -80,4 +92,7 @@ class Engine:
             decode_graph_steps=self._steps[GraphMode.DECODE],
             late_compiles=self.rank.compiles.count - self._compiles_when_ready,
             late_captures=self.rank.runner.captures - self._captures_when_ready,
+            idle_steps=self._idle_steps,
+            expert_moves=balancer.moves if balancer else 0,
+            expert_load=balancer.load if balancer else (),
         )

@@ -1,69 +1,89 @@
-"""Steps an engine on a thread of its own, and takes work from other threads."""
+"""Steps a rank on a thread of its own, for as long as its process lives."""
 
-import logging
+import os
+import selectors
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from queue import SimpleQueue
-from typing import TYPE_CHECKING
+
+import torch
 
 from moesaic.core.sequence import SequenceRequest, SequenceUpdate
 from moesaic.core.shard import ShardInfo, ShardStats
-
-if TYPE_CHECKING:
-    from moesaic.engine.engine import Engine
-
-logger = logging.getLogger(__name__)
+from moesaic.engine.engine import Engine
+from moesaic.engine.rank import ReadyRank
 
 
 class EngineLoop:
-    """The `Shard` of a real engine. It sleeps while there is no work."""
+    """The `Shard` of a real engine. It sleeps until a command comes or another shard calls."""
 
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: Engine) -> None:
         self.info: ShardInfo = engine.info
         self.stats: ShardStats = engine.stats()
         self._engine = engine
-        self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._thread: threading.Thread | None = None
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._doorbell = os.eventfd(0)
+        self._wakers = selectors.DefaultSelector()
+        self._wakers.register(self._doorbell, selectors.EVENT_READ)
+        for peer in engine.rank.topology.links.peers:
+            self._wakers.register(peer, selectors.EVENT_READ)
 
     def start(
         self,
         on_step: Callable[[list[SequenceUpdate]], None],
         on_failure: Callable[[BaseException], None],
     ) -> None:
-        def run() -> None:
-            try:
-                while self._take_commands():
-                    updates = self._engine.step()
-                    self.stats = self._engine.stats()
-                    if updates:
-                        on_step(updates)
-            except BaseException as error:
-                logger.exception("The engine failed")
-                on_failure(error)
-
-        self._thread = threading.Thread(target=run, name="engine", daemon=True)
-        self._thread.start()
+        _repeat(self._engine.rank, partial(self._turn, on_step), on_failure)
 
     def submit(self, requests: Sequence[SequenceRequest]) -> None:
         for request in requests:
             request.check(self.info.vocab_size, self.info.max_model_len)
-        self._inbox.put(partial(self._engine.add, requests))
+        self._post(partial(self._engine.add, requests))
 
     def abort(self, ids: Sequence[str]) -> None:
-        self._inbox.put(partial(self._engine.abort, ids))
+        self._post(partial(self._engine.abort, ids))
 
-    def stop(self) -> None:
-        self._inbox.put(None)
-        if self._thread is not None:
-            self._thread.join()
+    def _post(self, command: Callable[[], None]) -> None:
+        self._inbox.put(command)
+        os.eventfd_write(self._doorbell, 1)
 
-    def _take_commands(self) -> bool:
-        """Run what is queued, waiting for a command if idle. False means stop."""
-        wait = not self._engine.has_work
-        while wait or not self._inbox.empty():
-            if (command := self._inbox.get()) is None:
-                return False
-            command()
-            wait = False
-        return True
+    def _turn(self, on_step: Callable[[list[SequenceUpdate]], None]) -> None:
+        engine, pulse = self._engine, self._engine.rank.topology.pulse
+        called = False
+        if not engine.has_work:
+            pulse.rest()
+            for waker, _ in self._wakers.select():
+                if waker.fd == self._doorbell:
+                    os.eventfd_read(self._doorbell)
+                else:
+                    called = True
+        pulse.begin()
+        while not self._inbox.empty():
+            self._inbox.get()()
+        updates = engine.step() if called or engine.has_work else []
+        self.stats = engine.stats()
+        if updates:
+            on_step(updates)
+
+
+def follow(rank: ReadyRank) -> None:
+    """Start running the steps that the shard's first rank hands out."""
+    _repeat(rank, rank.follow_step, lambda _: None)
+
+
+def _repeat(
+    rank: ReadyRank, turn: Callable[[], None], on_failure: Callable[[BaseException], None]
+) -> None:
+    def run() -> None:
+        try:
+            if rank.runner.device.type == "cuda":  # each thread starts on the first GPU
+                torch.cuda.set_device(rank.runner.device)
+            while True:
+                turn()
+        except BaseException as error:
+            # Not logged here: one fault fails many ranks, and the group names the first.
+            rank.topology.pulse.fail(error)
+            on_failure(error)
+
+    threading.Thread(target=run, name="engine", daemon=True).start()

@@ -1,18 +1,25 @@
 """From settings to a runner that is ready to serve."""
 
 import logging
-from dataclasses import dataclass
+import socket
 
 import torch
 
 from moesaic.core.errors import StartupError
 from moesaic.core.model_config import ModelConfig
+from moesaic.core.seat import ALONE, Seat
 from moesaic.core.settings import Settings
+from moesaic.engine.rank import ReadyRank
 from moesaic.kernels.backends import CompileCounter, require_kernels
 from moesaic.models.decoder import Decoder
-from moesaic.runner.memory import MemoryPlan, memory_budget, plan_memory
+from moesaic.parallel.choice import choose_dispatcher
+from moesaic.parallel.placement import Placement
+from moesaic.parallel.topology import Topology, join
+from moesaic.runner.balancer import Balancer
+from moesaic.runner.budget import memory_budget
+from moesaic.runner.memory import MemoryPlan, plan_memory
 from moesaic.runner.runner import Runner
-from moesaic.runner.warmup import WarmupReport, warm_up
+from moesaic.runner.warmup import warm_up
 from moesaic.weights.checkpoint import Checkpoint
 from moesaic.weights.config import count_real_tokens, read_config
 from moesaic.weights.hub import locate_model
@@ -21,24 +28,27 @@ from moesaic.weights.loading import load_weights, randomize_weights
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, slots=True)
-class ReadyRank:
-    runner: Runner
-    memory: MemoryPlan
-    warmup: WarmupReport
-    compiles: CompileCounter
+def start_rank(
+    settings: Settings, seat: Seat = ALONE, store_socket: socket.socket | None = None
+) -> ReadyRank:
+    """Do the checks that cost nothing first, so that most errors come at once.
 
-
-def start_rank(settings: Settings) -> ReadyRank:
-    """Do the checks that cost nothing first, so that most errors come at once."""
+    All the ranks of a group call this together. Rank 0 brings the socket at `seat.store`.
+    """
     folder = locate_model(settings.model, with_weights=False)
     config = read_config(folder)
-    device = choose_device(settings)
+    settings.layout.check(config)
+    if len(seat.nodes) != settings.layout.size:
+        raise StartupError(f"{settings.layout} needs a group of ranks. `moesaic serve` starts one.")
+    device = choose_device(settings, seat.device_index)
     dtype = choose_dtype(settings, config, device)
     require_kernels(device)
-    budget = memory_budget(device, settings.gpu_memory_utilization)
+    budget = memory_budget(device, settings.gpu_memory_utilization, seat.ranks_on_node)
+    topology = join(seat, settings.layout.in_step(config), device, store_socket)
+    # Ranks must have the same buckets and limits, so the poorest sets the plan.
+    budget = min(topology.share("budget", budget))
     memory = plan_memory(config, settings, dtype, budget, on_gpu=device.type == "cuda")
-    logger.info("Memory plan: %s", memory)
+    logger.info("Memory plan%s: %s", " of each rank" * (len(seat.nodes) > 1), memory)
     if settings.max_model_len is None and memory.capacity.max_model_len < config.max_positions:
         logger.warning(
             "The context is cut from %d tokens to what the cache holds. For more, %s.",
@@ -48,25 +58,46 @@ def start_rank(settings: Settings) -> ReadyRank:
             else "raise --kv-cache-tokens",
         )
     real_tokens = count_real_tokens(folder, config)
-    compiles = CompileCounter(device)
     try:
         logger.info("Loading %s on %s, in %s", config.architecture, device, str(dtype)[6:])
-        model = Decoder(config).allocate(device, dtype)
+        slices = topology.layout.slices(config, topology.world.rank)
+        model = Decoder(config, slices).allocate(device, dtype)
         if settings.load_format == "dummy":
             randomize_weights(model)
         else:
             load_weights(model, Checkpoint(locate_model(settings.model, with_weights=True)))
-        runner = Runner(model, memory.capacity, real_tokens)
-        return ReadyRank(runner, memory, warm_up(runner, memory.buckets), compiles)
+        return _make_ready(model, settings, topology, memory, real_tokens)
     except torch.OutOfMemoryError:
         raise StartupError(
             f"The GPU ran out of memory under this plan: {memory} Lower --gpu-memory-utilization."
         ) from None
 
 
-def choose_device(settings: Settings) -> torch.device:
+def _make_ready(
+    model: Decoder, settings: Settings, topology: Topology, memory: MemoryPlan, real_tokens: int
+) -> ReadyRank:
+    experts, like, layout = model.config.experts, model.embedding, topology.layout
+    compiles = CompileCounter(like.device)
+    placement = balancer = None
+    if experts and layout.spreads_experts:
+        placement = Placement(experts, layout, topology.world.rank, like.device)
+    tokens, top_k = memory.capacity.max_step_tokens, experts.top_k if experts else 0
+    dispatcher = choose_dispatcher(
+        settings.all2all_backend, topology, placement, tokens, top_k, like
+    )
+    runner = Runner(model, memory.capacity, real_tokens, topology.shard, dispatcher)
+    warmup = warm_up(runner, memory.buckets)
+    if placement is not None:
+        interval = settings.eplb_step_interval if layout.balances else None
+        balancer = Balancer(model, placement, topology, interval)
+    topology.pulse.exchanges = 0
+    return ReadyRank(runner, topology, balancer, memory, warmup, compiles)
+
+
+def choose_device(settings: Settings, index: int = 0) -> torch.device:
     if settings.device != "cpu" and torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
+        torch.cuda.set_device(index)
+        return torch.device("cuda", index)
     if settings.device == "cuda":
         raise StartupError(f"--device is cuda, but torch {torch.__version__} sees no GPU.")
     return torch.device("cpu")

@@ -1,8 +1,10 @@
-"""FlashInfer's attention for prefill, planned once a step."""
+"""The bindings to FlashInfer: attention for prefill, and the all-to-all."""
 
 import os
 import shutil
 import sysconfig
+from datetime import timedelta
+from typing import Any
 
 import flashinfer
 import numpy as np
@@ -10,6 +12,7 @@ import torch
 from flashinfer.jit import jit_spec_registry
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from moesaic.core.model_config import ModelConfig
 from moesaic.core.step import PAGE_SIZE
@@ -63,6 +66,32 @@ class FlashInferAttention(TokenAttention):
 
     def prefill(self, out: Tensor, query: Tensor, cache: KvCache) -> None:
         self._prefill.run(query, tuple(cache), out=out)
+
+
+def build_all_to_all() -> None:
+    """Raise if this rank cannot use the all-to-all. It waits for no other rank."""
+    from flashinfer.comm.mnnvl import MnnvlMemory
+    from flashinfer.moe_ep.backends.split.comm.nvlink_one_sided import kernels
+
+    if not MnnvlMemory.supports_mnnvl():
+        raise RuntimeError("its GPU has no NVLink, or not all its links are up")
+    _put_ninja_on_path()
+    kernels.get_nvlink_one_sided_alltoall_module()
+
+
+def open_all_to_all(
+    ranks: ProcessGroup, slots: int, top_k: int, max_r: int, like: Tensor, timeout: timedelta
+) -> Any:
+    """Map the ranks' workspaces into each other. To FlashInfer, each slot is an expert."""
+    from flashinfer import moe_ep
+
+    return moe_ep.NVLinkOneSidedAlltoAll(
+        moe_ep.BootstrapConfig(
+            ranks.size(), ranks.rank(), device=like.device.index, process_group=ranks
+        ),
+        moe_ep.MoEEpCommParams(slots, top_k, max_r, like.shape[1], dtype=like.dtype),
+        moe_ep.NVLinkOneSidedConfig(timeout_sec=int(timeout.total_seconds())),
+    )
 
 
 def count_modules() -> int:

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec
 
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from moesaic.kernels.reference import attention, dense, experts, sampling, step
+from moesaic.kernels.reference import attention, dense, experts, placement, sampling, step
 
 P = ParamSpec("P")
 
@@ -38,7 +38,12 @@ def _kernel(reference: Callable[P, None], *, in_triton: bool = True) -> Callable
     return launch
 
 
-linear = _kernel(dense.linear, in_triton=False)  # cuBLAS
+def opaque(function: Callable[P, None]) -> Callable[P, None]:
+    """Make a kernel of a function that is the same on every device."""
+    return _kernel(function, in_triton=False)
+
+
+linear = opaque(dense.linear)  # cuBLAS
 rms_norm = _kernel(dense.rms_norm)
 add_rms_norm = _kernel(dense.add_rms_norm)
 silu_gate = _kernel(dense.silu_gate)
@@ -46,6 +51,8 @@ rotate_and_cache = _kernel(attention.rotate_and_cache)
 paged_attention = _kernel(attention.paged_attention)
 route = _kernel(experts.route)
 run_experts = _kernel(experts.run_experts)
+address_experts = _kernel(placement.address_experts)
+claim_slots = _kernel(placement.claim_slots)
 locate_tokens = _kernel(step.locate_tokens)
 embed = _kernel(step.embed)
 advance = _kernel(step.advance)

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from moesaic.core.layout import Slices
 from moesaic.core.model_config import ModelConfig
 from moesaic.core.step import PAGE_SIZE, Capacity, GraphMode, pages_for
 from moesaic.kernels import ops
@@ -16,17 +17,19 @@ from moesaic.layers.rotary import rotary_table
 
 
 class Attention(nn.Module):
-    def __init__(self, config: ModelConfig, layer: int) -> None:
+    def __init__(self, config: ModelConfig, slices: Slices, layer: int) -> None:
         super().__init__()
+        config = slices.narrow(config)
         self.layer = layer
         self.qkv = Linear(config.hidden_size, config.qkv_size, bias=config.qkv_bias)
         self.qk_norm = parameter(2, config.head_dim) if config.qk_norm else None
         width = config.num_heads * config.head_dim
-        self.out = Linear(width, config.hidden_size, bias=config.attention_out_bias)
+        out_bias = config.attention_out_bias and slices.adds_bias
+        self.out = Linear(width, config.hidden_size, bias=out_bias)
 
     def forward(self, x: Tensor, ctx: StepContext) -> Tensor:
-        out: Tensor = self.out(ctx.mixer.run(self.layer, self.qkv(x), self.qk_norm, ctx))
-        return out
+        mixed = ctx.mixer.run(self.layer, self.qkv(x), self.qk_norm, ctx)
+        return ctx.shard.all_reduce(self.out(mixed))
 
 
 class PagedAttention:
@@ -61,7 +64,7 @@ class PagedAttention:
         ]
 
     def run(self, layer: int, projected: Tensor, gains: Tensor | None, ctx: StepContext) -> Tensor:
-        tokens, cache = ctx.shape.num_tokens, self.caches[layer]
+        tokens, cache = len(projected), self.caches[layer]
         queries, results = self._queries[:tokens], self._results[:tokens]
         ops.rotate_and_cache(queries, cache, projected, ctx.inputs, self._rotary, gains, self._eps)
         if ctx.shape.mode is GraphMode.DECODE:

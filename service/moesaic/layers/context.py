@@ -8,6 +8,7 @@ from torch import Tensor
 from moesaic.core.step import StepShape
 from moesaic.graphs.recorder import GraphBreak
 from moesaic.kernels.inputs import HostRows, StepInputs
+from moesaic.parallel.collectives import Collectives
 from moesaic.parallel.dispatch import Dispatcher
 
 
@@ -31,5 +32,6 @@ class StepContext:
     shape: StepShape
     inputs: StepInputs
     mixer: Mixer
+    shard: Collectives
     dispatcher: Dispatcher
     graph_break: GraphBreak

@@ -1,10 +1,16 @@
 """Sends tokens to their experts, and brings the results back."""
 
+from abc import ABC, abstractmethod
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from moesaic.core.step import StepShape
+from moesaic.graphs.recorder import GraphBreak
+from moesaic.parallel.collectives import Collectives
+from moesaic.parallel.placement import Placement
+from moesaic.parallel.topology import Topology
 
 
 class RoutedTokens(NamedTuple):
@@ -13,21 +19,95 @@ class RoutedTokens(NamedTuple):
     weights: Tensor  # [tokens, top_k] float32
 
 
+class ExpertWork(NamedTuple):
+    tokens: RoutedTokens  # their ids name this rank's slots
+    results: Tensor  # [tokens, hidden], for the experts to write
+    spread: int = 1  # one in this many ids is real, if routing is even
+
+
 class Dispatcher(Protocol):
     """Any size that ranks must share comes from the `StepShape`, never from a local count."""
 
-    def dispatch(self, tokens: RoutedTokens, shape: StepShape) -> RoutedTokens:
-        """Return the tokens that this rank's experts are to compute."""
+    def dispatch(
+        self, layer: int, tokens: RoutedTokens, shape: StepShape, graph_break: GraphBreak
+    ) -> ExpertWork:
+        """Take all the shard's tokens, and return those that this rank's experts compute."""
 
-    def combine(self, results: Tensor, shape: StepShape) -> Tensor:
-        """Return, for each token that this rank dispatched, the sum of its experts' results."""
+    def combine(
+        self, results: Tensor, num_tokens: int, shape: StepShape, graph_break: GraphBreak
+    ) -> Tensor:
+        """Return, for each of the shard's tokens, the sum of its experts' results."""
 
 
 class LocalDispatcher:
-    """For a rank that holds all the experts: nothing travels."""
+    """For a lone shard, whose ranks each hold a slice of every expert: no token travels."""
 
-    def dispatch(self, tokens: RoutedTokens, shape: StepShape) -> RoutedTokens:
-        return tokens
+    def __init__(self, shard: Collectives) -> None:
+        self._shard = shard
 
-    def combine(self, results: Tensor, shape: StepShape) -> Tensor:
-        return results
+    def dispatch(
+        self, layer: int, tokens: RoutedTokens, shape: StepShape, graph_break: GraphBreak
+    ) -> ExpertWork:
+        return ExpertWork(tokens, torch.empty_like(tokens.hidden))
+
+    def combine(
+        self, results: Tensor, num_tokens: int, shape: StepShape, graph_break: GraphBreak
+    ) -> Tensor:
+        return self._shard.all_reduce(results)
+
+
+class AllToAllDispatcher(ABC):
+    """All that the transports share.
+
+    Each rank sends its own part of its shard's tokens, at most R. It receives `ranks * R` rows,
+    ordered by source, and a row that holds no token has the ids -1.
+    """
+
+    def __init__(self, topology: Topology, placement: Placement | None) -> None:
+        """Without a placement, every rank holds a slice of every expert."""
+        self._layout, self._world, self._shard = topology.layout, topology.world, topology.shard
+        self._placement = placement
+
+    def dispatch(
+        self, layer: int, tokens: RoutedTokens, shape: StepShape, graph_break: GraphBreak
+    ) -> ExpertWork:
+        own = self._own_part(len(tokens.hidden))
+        sent = RoutedTokens(*(tensor[own] for tensor in tokens))
+        if self._placement is not None:
+            sent = sent._replace(expert_ids=self._placement.address(layer, tokens.expert_ids, own))
+        received, results = self._send(sent, self._tokens_per_rank(shape), graph_break)
+        if self._placement is None:
+            return ExpertWork(received, results)
+        slots = self._placement.claim(received.expert_ids)
+        return ExpertWork(received._replace(expert_ids=slots), results, self._world.size)
+
+    def combine(
+        self, results: Tensor, num_tokens: int, shape: StepShape, graph_break: GraphBreak
+    ) -> Tensor:
+        own, part_size = self._own_part(num_tokens), self._layout.tokens_per_rank(num_tokens)
+        r = self._tokens_per_rank(shape)
+        part = self._bring_back(results, own.stop - own.start, r, graph_break)[:part_size]
+        if self._shard.size == 1:
+            return part
+        whole = part.new_empty((self._shard.size * part_size, part.shape[1]))
+        self._shard.all_gather(whole, part)
+        return whole[:num_tokens]
+
+    def _tokens_per_rank(self, shape: StepShape) -> int:
+        """R. The shape holds the bucket in a capture, and the largest shard in an eager step."""
+        return self._layout.tokens_per_rank(shape.num_tokens)
+
+    def _own_part(self, num_tokens: int) -> slice:
+        size = self._layout.tokens_per_rank(num_tokens)
+        start = min(self._shard.rank * size, num_tokens)
+        return slice(start, min(start + size, num_tokens))
+
+    @abstractmethod
+    def _send(
+        self, tokens: RoutedTokens, r: int, graph_break: GraphBreak
+    ) -> tuple[RoutedTokens, Tensor]:
+        """Return the rows received, and a buffer for their results. Ids name the group's slots."""
+
+    @abstractmethod
+    def _bring_back(self, results: Tensor, sent: int, r: int, graph_break: GraphBreak) -> Tensor:
+        """Return R rows, of which the first `sent` are the sums for the tokens sent."""

@@ -60,7 +60,10 @@ class ShardServer:
         return f"{host}:{port}"
 
     async def stop(self, grace_s: float) -> None:
-        """Let open sequences finish for `grace_s`, end the rest with an error, stop the shard."""
+        """Let open sequences finish for `grace_s`, and end the rest with an error.
+
+        The shard steps on, since the other shards of its group may still need its experts.
+        """
         if self._server is None or self._stopping:
             return
         self._stopping = True
@@ -72,7 +75,6 @@ class ShardServer:
         for link in list(self._links):
             self._drop(link)
         await self._server.stop(_FLUSH_S)
-        await asyncio.to_thread(self._shard.stop)
 
     async def Connect(self, requests: AsyncIterator[pb.RouterFrame], context: Any) -> None:
         if self.failure is None and not self._stopping:

@@ -59,8 +59,8 @@ class StepBuffers:
 
     def fill(self, plan: StepPlan, shape: StepShape, slots: Slots) -> tuple[StepInputs, HostRows]:
         """Rewrite all that a step of this shape reads, bar the embeddings. It never waits."""
-        decodes, rows = len(plan.decodes), plan.num_rows
-        inputs = self._views(shape.num_tokens if shape.mode is GraphMode.DECODE else rows, shape)
+        decodes, rows, tokens = len(plan.decodes), plan.num_rows, shape.tokens_run(plan)
+        inputs = self._views(tokens if shape.mode is GraphMode.DECODE else max(rows, 1), tokens)
         row_slots = np.array(plan.slots, np.int64)
 
         size = self._spans["token_ids"][0].start + inputs.token_ids.nbytes
@@ -95,8 +95,8 @@ class StepBuffers:
         lens = fields["query_lens"][prefill], fields["seq_lens"][prefill]
         return inputs, HostRows(decodes, *lens, pages.numpy()[prefill])
 
-    def _cut(self, rows: int, shape: StepShape) -> StepInputs:
-        cuts: dict[Dim | int, slice] = {Dim.ROWS: slice(rows), Dim.TOKENS: slice(shape.num_tokens)}
+    def _cut(self, rows: int, tokens: int) -> StepInputs:
+        cuts: dict[Dim | int, slice] = {Dim.ROWS: slice(rows), Dim.TOKENS: slice(tokens)}
         return StepInputs._make(
             tensor[tuple(cuts.get(dim, slice(None)) for dim in buffer.shape)]
             for tensor, buffer in zip(self.whole, REGISTRY.values(), strict=True)

@@ -1,31 +1,32 @@
 """The one memory plan. It is arithmetic on the config, so it is known before anything loads."""
 
-import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
-import psutil
 import torch
 
 from moesaic.core.errors import StartupError
+from moesaic.core.layout import Layout
 from moesaic.core.model_config import ModelConfig
 from moesaic.core.settings import Settings
 from moesaic.core.step import PAGE_SIZE, Capacity, pages_for
 from moesaic.graphs.buckets import Buckets
+from moesaic.layers.feed_forward import MAX_EXPERT_ROWS
 from moesaic.models.decoder import Decoder
 
 MIB, GIB = 1 << 20, 1 << 30
 _CPU_CACHE_BYTES = 4 * GIB
-_CPU_SERVICE_BYTES = 2 * GIB  # left for Ray, the router and torch itself
-_CGROUP = Path("/sys/fs/cgroup")
 # The CUDA context, kernels' code, and the workspaces of cuBLAS and FlashInfer.
-_CUDA_RUNTIME_BYTES = 1280 * MIB
+CUDA_RUNTIME_BYTES = 1280 * MIB
 # What the driver keeps for one layer of one bucket's graphs.
 _GRAPH_BYTES_PER_LAYER = 256 << 10
 # The allocator rounds blocks up, and cannot use every gap.
 _ALLOCATOR_SLACK = 1.5
+# Estimates: a communicator's channels, and the buffers for sending to one more rank.
+_NCCL_BYTES, _NCCL_BYTES_PER_PEER = 768 * MIB, 32 * MIB
+# Every rank has room to receive a step of all shards, so many shards take smaller steps.
+_GROUP_STEP_TOKENS = 65536
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,17 +47,18 @@ class MemoryPlan:
 def plan_memory(
     config: ModelConfig, settings: Settings, dtype: torch.dtype, budget: int, *, on_gpu: bool
 ) -> MemoryPlan:
-    """Give the cache what is left of `budget`, or raise and name the setting to change."""
+    """Give the cache what is left of a rank's `budget`, or raise and name the setting to change."""
     context = settings.context_within(config.max_positions)
     plan = partial(_plan, config, settings, dtype, budget, on_gpu, context)
     if settings.max_num_batched_tokens or not on_gpu:
         return plan(settings.max_num_batched_tokens or 512)
     # Large steps prefill faster, but are not worth a shorter context.
+    most = _GROUP_STEP_TOKENS // settings.layout.in_step(config).dp
     with suppress(StartupError):
-        roomy = plan(8192)
+        roomy = plan(min(8192, most))
         if settings.kv_cache_tokens or roomy.capacity.max_model_len == context:
             return roomy
-    return plan(2048)
+    return plan(min(2048, most))
 
 
 def _plan(
@@ -74,8 +76,11 @@ def _plan(
         capacity = Capacity(rows, min(step_tokens, rows * context), context, pages)
         return capacity, Buckets() if settings.enforce_eager else Buckets.covering(capacity)
 
-    parts = _fixed_parts(config, *sized_for(context, 0), dtype.itemsize, on_gpu)
-    page_bytes = PAGE_SIZE * kv_bytes_per_token(config, dtype.itemsize)
+    layout = settings.layout.in_step(config)
+    parts = _fixed_parts(config, layout, *sized_for(context, 0), dtype.itemsize, on_gpu)
+    page_bytes = PAGE_SIZE * kv_bytes_per_token(
+        layout.slices(config).narrow(config), dtype.itemsize
+    )
     left = budget - sum(parts.values())
     if settings.kv_cache_tokens is not None:
         pages = pages_for(settings.kv_cache_tokens)
@@ -88,9 +93,10 @@ def _plan(
         length = "--max-model-len" if settings.kv_cache_tokens is None else "--kv-cache-tokens"
         remedy = f"lower {length}, --max-num-seqs or --max-num-batched-tokens"
         if parts["weights"] > budget:
-            remedy = "choose a smaller model or a larger device, since the weights alone do not fit"
+            remedy = "spread it over more devices, since the weights alone do not fit"
+            remedy += " (`moesaic plan` lists the layouts that do)"
         raise StartupError(
-            f"The model needs {sum(parts.values()) / GIB:.2f} GiB ({_listed(parts)}), but "
+            f"A rank needs {sum(parts.values()) / GIB:.2f} GiB ({_listed(parts)}), but "
             f"{budget / GIB:.2f} GiB are available. "
             + (f"Raise --gpu-memory-utilization, or {remedy}." if on_gpu else f"Please {remedy}.")
             + ("" if dtype.itemsize == 2 else " --dtype bfloat16 halves the weights and the cache.")
@@ -102,63 +108,62 @@ def _plan(
     return MemoryPlan(*sized_for(min(context, pages * PAGE_SIZE), pages), parts, budget)
 
 
-def memory_budget(device: torch.device, utilization: float) -> int:
-    if device.type != "cuda":
-        return min(int(psutil.virtual_memory().available), _container_limit())
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(device)
-    budget = int(total * utilization)
-    # Part of what is not free is this process's own context, which the plan counts.
-    if budget > free + _CUDA_RUNTIME_BYTES // 2:
-        raise StartupError(
-            f"--gpu-memory-utilization {utilization} asks for {budget / GIB:.2f} GiB, but only "
-            f"{free / GIB:.2f} of the GPU's {total / GIB:.2f} GiB are free. Lower it, or end the "
-            "other programs on this GPU."
-        )
-    return budget
-
-
-def _container_limit() -> int:
-    """In a container, psutil reports the host's memory."""
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroup v2, v1
-        with suppress(OSError, ValueError):  # absent, or "max"
-            return int((_CGROUP / name).read_text()) - _CPU_SERVICE_BYTES
-    return sys.maxsize
-
-
-def used_gpu_bytes(device: torch.device) -> int:
-    if device.type != "cuda":
-        return 0
-    free, total = torch.cuda.mem_get_info(device)
-    return total - free
-
-
 def kv_bytes_per_token(config: ModelConfig, itemsize: int) -> int:
     return 2 * config.num_layers * config.num_kv_heads * config.head_dim * itemsize
 
 
+def routed_token_bytes(config: ModelConfig, itemsize: int) -> int:
+    """Return the size of a token on its way to the experts, with their ids and weights."""
+    return config.hidden_size * itemsize + (8 * config.experts.top_k if config.experts else 0)
+
+
 def _fixed_parts(
-    config: ModelConfig, capacity: Capacity, buckets: Buckets, itemsize: int, on_gpu: bool
+    config: ModelConfig,
+    layout: Layout,
+    capacity: Capacity,
+    buckets: Buckets,
+    itemsize: int,
+    on_gpu: bool,
 ) -> dict[str, int]:
-    rows, tokens, vocab = capacity.max_rows, capacity.max_step_tokens, config.padded_vocab_size
-    widest = max(config.qkv_size, 3 * config.intermediate_size)
-    if experts := config.experts:
-        widest = max(widest, experts.top_k * (experts.intermediate_size + config.hidden_size))
+    slices = layout.slices(config)  # no rank holds more than the first
+    own, hidden, experts = slices.narrow(config), config.hidden_size, config.experts
+    rows, tokens, vocab = capacity.max_rows, capacity.max_step_tokens, slices.padded_vocab_size
+    inner = len(slices.expert_inner)
+
+    def received(tokens: int) -> int:
+        return layout.size * layout.tokens_per_rank(tokens) if layout.sends_tokens else tokens
 
     def activations(tokens: int, rows: int, float_copies_of_logits: int) -> int:
-        layers = tokens * (widest + 3 * config.hidden_size) * itemsize
-        return int(_ALLOCATOR_SLACK * (layers + float_copies_of_logits * rows * vocab * 4))
+        widest = tokens * max(own.qkv_size, 3 * len(slices.mlp))
+        if experts:
+            pairs = min(received(tokens), MAX_EXPERT_ROWS) * experts.top_k
+            widest = max(widest, pairs * (inner + hidden))
+        logits = (
+            rows * vocab * (4 * float_copies_of_logits + (2 * itemsize if layout.tp > 1 else 0))
+        )
+        return int(_ALLOCATOR_SLACK * ((widest + 3 * tokens * hidden) * itemsize + logits))
 
     parts = {
-        "weights": sum(weight.numel() for weight in Decoder(config).parameters()) * itemsize,
-        "buffers": tokens * 2 * (config.hidden_size + config.num_heads * config.head_dim) * itemsize
+        "weights": sum(weight.numel() for weight in Decoder(config, slices).parameters())
+        * itemsize,
+        "buffers": tokens * 2 * (hidden + own.num_heads * own.head_dim) * itemsize
         + rows * vocab * (8 + itemsize)  # penalties, biases and logits
-        + capacity.max_model_len * config.head_dim * 4  # the rotary table
+        + capacity.max_model_len * own.head_dim * 4  # the rotary table
         + rows * pages_for(capacity.max_model_len) * 4,
         "activations": activations(tokens, rows, 3),
     }
+    if layout.sends_tokens:
+        # Tokens and results, and the collective dispatcher's packed copy of each. Either
+        # dispatcher must fit, since the choice comes later.
+        parts["all-to-all"] = 4 * received(tokens) * routed_token_bytes(config, itemsize)
+    if layout.balances:  # one layer's experts, on their way in
+        parts["expert moves"] = len(slices.experts) * 3 * inner * hidden * itemsize
     if on_gpu:
-        parts["CUDA runtime"] = _CUDA_RUNTIME_BYTES
+        parts["CUDA runtime"] = CUDA_RUNTIME_BYTES
+        if layout.size > 1:
+            communicators = 2 if layout.tp > 1 and layout.dp > 1 else 1
+            peers = layout.size - 1 if layout.sends_tokens else 0
+            parts["NCCL"] = communicators * _NCCL_BYTES + peers * _NCCL_BYTES_PER_PEER
         if shapes := buckets.shapes:
             pool = activations(shapes[0].num_tokens, buckets.decode[-1], 2)
             parts["graphs"] = pool + len(shapes) * config.num_layers * _GRAPH_BYTES_PER_LAYER

@@ -15,7 +15,8 @@ from moesaic.kernels.inputs import StepInputs
 from moesaic.layers.attention import PagedAttention
 from moesaic.layers.context import StepContext
 from moesaic.models.decoder import Decoder
-from moesaic.parallel.dispatch import Dispatcher, LocalDispatcher
+from moesaic.parallel.collectives import Collectives
+from moesaic.parallel.dispatch import Dispatcher
 from moesaic.runner.buffers import StepBuffers
 from moesaic.runner.results import PendingResult
 from moesaic.runner.slots import Slots
@@ -31,20 +32,27 @@ class StepOutput(NamedTuple):
 
 
 class Runner:
-    def __init__(self, model: Decoder, capacity: Capacity, real_tokens: int) -> None:
-        config, like = model.config, model.embedding
+    def __init__(
+        self,
+        model: Decoder,
+        capacity: Capacity,
+        real_tokens: int,
+        shard: Collectives,
+        dispatcher: Dispatcher,
+    ) -> None:
+        config, like = model.slices.narrow(model.config), model.embedding
         self.model, self.capacity, self.device = model, capacity, like.device
         self.slots = Slots(capacity, real_tokens, like.device)
         self.buffers = StepBuffers(capacity, config.hidden_size, like.device, like.dtype)
         self.mixer = PagedAttention(config, capacity, like.device, like.dtype)
         self.captures = 0
-        self._dispatcher: Dispatcher = LocalDispatcher()
+        self._shard, self._dispatcher = shard, dispatcher
         self._recorder: Recorder = CudaRecorder() if like.is_cuda else CpuRecorder()
         self._replays: dict[StepShape, Call] = {}
         self._real_tokens = real_tokens
         # Outputs are static and shared, or each graph would keep a copy of its own alive.
         self._hidden = like.new_empty((capacity.max_step_tokens, config.hidden_size))
-        self._logits = like.new_empty((capacity.max_rows, config.padded_vocab_size))
+        self._logits = like.new_empty((capacity.max_rows, model.slices.padded_vocab_size))
         self._sampled = like.new_zeros(capacity.max_rows, dtype=torch.int64)
 
     @torch.inference_mode()
@@ -55,7 +63,7 @@ class Runner:
         """
         self.slots.follow(plan)
         inputs, host = self.buffers.fill(plan, shape, self.slots)
-        self.model.embed(inputs.embeddings, inputs.token_ids)
+        self.model.embed(inputs.embeddings, inputs.token_ids, self._shard)
         self.mixer.prepare(inputs, host)
         if capture:
             self._replays[shape] = self._recorder.capture(partial(self._forward, inputs, shape))
@@ -65,7 +73,7 @@ class Runner:
                 self._forward(inputs, shape, call_now)
             else:
                 self._replays[shape]()
-            if shape.mode is not GraphMode.DECODE:
+            if shape.mode is not GraphMode.DECODE and plan.num_rows:
                 # How many rows there are is no part of the shape, so no graph can hold this.
                 self._sample(self._hidden.index_select(0, inputs.query_ends - 1), inputs)
 
@@ -76,15 +84,15 @@ class Runner:
         return StepOutput(inputs.embeddings[:tokens], self._hidden[:tokens], logits, result)
 
     def _forward(self, inputs: StepInputs, shape: StepShape, graph_break: GraphBreak) -> None:
-        ctx = StepContext(shape, inputs, self.mixer, self._dispatcher, graph_break)
-        hidden = self._hidden[: shape.num_tokens]
+        ctx = StepContext(shape, inputs, self.mixer, self._shard, self._dispatcher, graph_break)
+        hidden = self._hidden[: len(inputs.embeddings)]
         self.model(hidden, inputs.embeddings, ctx)
         if shape.mode is GraphMode.DECODE:
             self._sample(hidden, inputs)
 
     def _sample(self, hidden: Tensor, inputs: StepInputs) -> None:
         logits, sampled = self._logits[: len(hidden)], self._sampled[: len(hidden)]
-        self.model.project(logits, hidden)
+        self.model.project(logits, hidden, self._shard)
         scale, state = self.model.config.logit_scale, self.slots.state
         ops.sample(sampled, logits[:, : self._real_tokens], scale, inputs, state)
         self.mixer.commit(inputs)

@@ -20,7 +20,8 @@ from moesaic.core.step import (
     pages_for,
 )
 from moesaic.graphs.buckets import Buckets
-from moesaic.runner.memory import GIB, used_gpu_bytes
+from moesaic.runner.budget import used_gpu_bytes
+from moesaic.runner.memory import GIB
 from moesaic.runner.runner import Runner
 
 logger = logging.getLogger(__name__)
@@ -74,12 +75,12 @@ def _build_kernels(runner: Runner) -> None:
     room = min(capacity.max_step_tokens - most_decodes, capacity.max_model_len)
     plans = [_plan(capacity, 0, size) for size in _halving(capacity.max_step_tokens)]
     plans += [_plan(capacity, size, 0) for size in _halving(capacity.max_rows)]
-    plans.append(_plan(capacity, most_decodes, room))
+    plans += [_plan(capacity, most_decodes, room), StepPlan()]
     for done, plan in enumerate(plans):
         if done % 6 == 0:
             logger.info("Building kernels: %d of %d sizes", done, len(plans))
         try:
-            _run(runner, plan, StepShape(GraphMode.EAGER, plan.num_tokens))
+            _run(runner, plan, StepShape(GraphMode.EAGER, max(plan.num_tokens, 1)))
         except (RuntimeError, OSError) as error:
             if not any(tool in str(error).lower() for tool in ("nvcc", "ninja")):
                 raise

@@ -38,8 +38,9 @@ class Checkpoint:
         if (dtype := header.get_dtype()) not in _FLOAT_TYPES:
             raise StartupError(f"The tensor {name} has the type {dtype}, which is not supported")
 
-    def read(self, name: str) -> Tensor:
-        tensor: Tensor = self._files[name].get_tensor(name)
+    def read(self, name: str, index: tuple[slice, ...]) -> Tensor:
+        """The files are mapped, so only the pages under the slice are fetched."""
+        tensor: Tensor = self._files[name].get_slice(name)[index]
         return tensor
 
 

@@ -10,7 +10,7 @@ import torch
 from moesaic.core.errors import StartupError
 from moesaic.models.decoder import Decoder
 from moesaic.weights.checkpoint import Checkpoint
-from moesaic.weights.names import Form, parameter_forms
+from moesaic.weights.names import Form, Stored, parameter_forms
 
 logger = logging.getLogger(__name__)
 
@@ -27,17 +27,18 @@ def load_weights(model: Decoder, checkpoint: Checkpoint) -> None:
         raise StartupError(f"The checkpoint lacks {_some_of(missing)}")
     unused = {name for name in checkpoint.names - targets if not name.endswith(_IGNORED_SUFFIXES)}
     if "lm_head.weight" in unused:
-        _require_tied_copy(checkpoint)
+        _require_tied_copy(checkpoint, targets["model.embed_tokens.weight"])
         unused.remove("lm_head.weight")
     if unused:
         raise StartupError(f"The checkpoint holds {_some_of(unused)}, which the model does not use")
-    for name, target in targets.items():
-        checkpoint.require(name, tuple(target.shape))
+    for name, stored in targets.items():
+        checkpoint.require(name, stored.shape)
 
     def read(name: str) -> int:
-        return targets[name].copy_(checkpoint.read(name)).nbytes
+        pieces = targets[name].pieces
+        return sum(target.copy_(checkpoint.read(name, index)).nbytes for index, target in pieces)
 
-    total, done = sum(target.nbytes for target in targets.values()), 0
+    total, done = sum(weight.nbytes for weight in _filled(targets)), 0
     with ThreadPoolExecutor(_READERS) as readers:
         for size in readers.map(read, targets):
             if (done + size) * 4 // total > done * 4 // total:
@@ -46,11 +47,14 @@ def load_weights(model: Decoder, checkpoint: Checkpoint) -> None:
 
 
 def randomize_weights(model: Decoder) -> None:
-    """Draw weights that keep tokens distinct through all layers, so that routing spreads."""
+    """Draw weights that keep tokens distinct through all layers, so that routing spreads.
+
+    They are the same model under every layout.
+    """
     generator = torch.Generator(model.embedding.device)
     for forms in parameter_forms(model):
-        for name, target in forms[0].items():
-            mean, std = 0.0, target.shape[-1] ** -0.5
+        for name, (shape, pieces) in forms[0].items():
+            mean, std = 0.0, shape[-1] ** -0.5
             if "norm" in name:
                 mean, std = 1.0, 0.1
             elif "embed_tokens" in name:
@@ -58,16 +62,28 @@ def randomize_weights(model: Decoder) -> None:
             elif any(part in name for part in ("o_proj", "down_proj")):
                 # Or what attention averages over all tokens would drown each token's own signal.
                 std /= (2 * model.config.num_layers) ** 0.5
-            target.normal_(mean, std, generator=generator.manual_seed(zlib.crc32(name.encode())))
+            in_place = len(pieces) == 1 and pieces[0][1].shape == shape
+            whole = pieces[0][1] if in_place else model.embedding.new_empty(shape)
+            whole.normal_(mean, std, generator=generator.manual_seed(zlib.crc32(name.encode())))
+            for index, target in () if in_place else pieces:
+                target.copy_(whole[index])
 
 
-def _require_tied_copy(checkpoint: Checkpoint) -> None:
-    head, embedding = map(checkpoint.read, ("lm_head.weight", "model.embed_tokens.weight"))
-    if not torch.equal(head.to(embedding.dtype), embedding):
-        raise StartupError(
-            "config.json sets tie_word_embeddings, but lm_head.weight differs from the embedding. "
-            "Set it to false to use the stored head."
-        )
+def _filled(form: Form) -> list[torch.Tensor]:
+    return [target for stored in form.values() for _, target in stored.pieces]
+
+
+def _require_tied_copy(checkpoint: Checkpoint, stored: Stored) -> None:
+    names = "lm_head.weight", "model.embed_tokens.weight"
+    for name in names:
+        checkpoint.require(name, stored.shape)
+    for index, _ in stored.pieces:
+        head, embedding = (checkpoint.read(name, index) for name in names)
+        if not torch.equal(head.to(embedding.dtype), embedding):
+            raise StartupError(
+                "config.json sets tie_word_embeddings, but lm_head.weight differs from the "
+                "embedding. Set it to false to use the stored head."
+            )
 
 
 def _some_of(names: Collection[str]) -> str:

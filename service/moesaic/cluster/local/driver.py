@@ -20,7 +20,7 @@ from ray.serve._private.common import DeploymentID
 from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
 
 from moesaic.cluster import events
-from moesaic.cluster.app import GROUP, build
+from moesaic.cluster.app import GROUP, build, with_device
 from moesaic.cluster.local.ports import LOOPBACK, reachable_host
 from moesaic.cluster.local.processes import adopt_orphans
 from moesaic.core.errors import StartupError
@@ -30,8 +30,8 @@ from moesaic.rpc.public_service import SERVICER_FUNCTIONS
 _APP = "moesaic"
 _POLL_S = 0.05
 # Ray starts a worker for each CPU that it is told of. These are for Serve's controller,
-# its two proxies, the router, the group and the rank. It is no limit on the cores they use.
-_WORKERS = 6
+# its two proxies and the router; groups and ranks add theirs. It is no limit on the cores they use.
+_SERVE_WORKERS = 4
 _OBJECT_STORE_BYTES = 80 * 2**20  # the least that Ray accepts; nothing is put there
 
 
@@ -40,8 +40,9 @@ def main(folder: Path, settings: Settings) -> None:
     deploy, stop = threading.Event(), threading.Event()
     threading.Thread(target=_obey, args=(folder, deploy, stop), daemon=True).start()
     with events.reporting_failure():
-        _start_ray(folder)
+        _start_ray(folder, _SERVE_WORKERS + settings.groups * (1 + settings.layout.size))
         ray_processes = psutil.Process().children()
+        _require_gpus(with_device(settings))
         application = build(settings)
         serve.start(
             http_options={"host": LOOPBACK, "port": settings.port},  # see serve_patches
@@ -72,7 +73,7 @@ def _obey(folder: Path, *stages: threading.Event) -> None:
     os.execl(sys.executable, sys.executable, "-P", "-m", "moesaic.cluster.local.janitor", folder)
 
 
-def _start_ray(folder: Path) -> None:
+def _start_ray(folder: Path, workers: int) -> None:
     # Even with include_dashboard=False Ray starts its API server, which asks cloud metadata
     # services where it runs. The two monitors have no work here, and only slow the start.
     with patch.multiple(
@@ -80,7 +81,7 @@ def _start_ray(folder: Path) -> None:
     ):
         ray.init(
             address="local",
-            num_cpus=_WORKERS,
+            num_cpus=workers,
             object_store_memory=_OBJECT_STORE_BYTES,
             include_dashboard=False,
             log_to_driver=False,
@@ -93,6 +94,17 @@ def _start_ray(folder: Path) -> None:
                 # Ray would kill the rank when other programs fill the machine's memory.
                 "memory_monitor_refresh_ms": 0,
             },
+        )
+
+
+def _require_gpus(settings: Settings) -> None:
+    """No node will ever join this Ray, so there is nothing to wait for."""
+    needed, found = settings.groups * settings.layout.size, ray.cluster_resources().get("GPU", 0)
+    if settings.device == "cuda" and found < needed:
+        groups = f"{settings.groups} groups" if settings.groups > 1 else "A group"
+        raise StartupError(
+            f"{groups} of {settings.layout} would need {needed} GPUs, and this machine shows "
+            f"{found:g}. Check CUDA_VISIBLE_DEVICES, or choose a smaller layout or fewer groups."
         )
 
 

@@ -27,6 +27,8 @@ def _isolation() -> dict[str, str]:
         # Whoever reaches Ray's ports can run code, and other users of the machine reach them.
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        # No DNS query leaves. Torch would ask for the name of 127.0.0.1, and wait for the answer.
+        "RES_OPTIONS": "attempts:0",
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
         "no_grpc_proxy": LOOPBACK,

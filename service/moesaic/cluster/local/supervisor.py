@@ -55,8 +55,10 @@ class _Supervisor:
                 signal.signal(number, self._count_signal)
         logger.info("Fetching the config and tokenizer of %s", self._settings.model)
         model_folder = self._locate(with_weights=False)
-        # The rank checks this too, but only after the download.
-        self._settings.context_within(read_config(model_folder).max_positions)
+        # The ranks check these too, but only after the download.
+        config = read_config(model_folder)
+        self._settings.context_within(config.max_positions)
+        self._settings.layout.check(config)
         adopt_orphans()
         # Not under TMPDIR: the sockets in here have a limit of about 100 characters on their path.
         with tempfile.TemporaryDirectory(prefix="moesaic-", dir="/tmp") as folder:

@@ -29,7 +29,9 @@ def locate_tokens(inputs: StepInputs, state: SlotState) -> None:
 
 
 def embed(out: Tensor, token_ids: Tensor, table: Tensor, scale: float) -> None:
-    out.copy_(torch.where(token_ids[:, None] >= 0, table[token_ids].float() * scale, 0))
+    """Any negative id gets zeros."""
+    rows = table[token_ids.clamp(min=0)].float() * scale
+    out.copy_(torch.where(token_ids[:, None] >= 0, rows, 0))
 
 
 def advance(state: SlotState, sampled: Tensor, inputs: StepInputs) -> None:

@@ -143,11 +143,17 @@ def _sum_pairs(out, results, expert_ids, TOP_K: tl.constexpr, N: tl.constexpr, B
 
 
 def run_experts(
-    out: Tensor, x: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor
+    out: Tensor,
+    x: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    spread: int = 1,
 ) -> None:
     (tokens, top_k), (experts, hidden, inner) = expert_ids.shape, down.shape
     pairs = tokens * top_k
-    grouped, gate_up_tiling, down_tiling = choose_tilings(pairs / experts, x)
+    grouped, gate_up_tiling, down_tiling = choose_tilings(pairs / spread / experts, x)
     members = counts = None
     if grouped:
         members, counts = expert_ids.new_empty((experts, tokens)), expert_ids.new_empty(experts)

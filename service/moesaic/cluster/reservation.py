@@ -1,0 +1,89 @@
+"""Reserves a group's places in the cluster: all of them, or none."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+
+import ray
+from ray._private.state import available_resources_per_node
+from ray.util.placement_group import PlacementGroup
+
+from moesaic.core.errors import StartupError
+from moesaic.core.layout import Layout
+from moesaic.core.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_LOOK_AGAIN_S = 10.0  # long enough for the group that this one replaces to have gone
+
+
+def rank_resources(settings: Settings) -> dict[str, float]:
+    return {"CPU": 1.0, "GPU": 1.0} if settings.device == "cuda" else {"CPU": 1.0}
+
+
+def bundle_sizes(layout: Layout, room: Iterable[int]) -> list[int] | None:
+    """Cut the ranks into runs that each stay on a node, or return None if there are too many.
+
+    `room` is the ranks that each node can take. A shard is cut only where no node can take it.
+    """
+    left, sizes = [0, *room], []
+    for _ in range(layout.dp):
+        needed = layout.tp
+        while needed:
+            left.sort()
+            if not (taken := min(needed, left[-1])):
+                return None
+            sizes.append(taken)
+            left[-1] -= taken
+            needed -= taken
+    return sizes
+
+
+async def reserve(settings: Settings) -> PlacementGroup:
+    """Wait for room, since an autoscaler may be adding it, but not without end."""
+    layout, needs = settings.layout, rank_resources(settings)
+    deadline = time.monotonic() + settings.placement_timeout
+
+    def sizes_for(nodes: Iterable[Mapping[str, float]]) -> list[int] | None:
+        room = (int(min(node.get(name, 0) // needs[name] for name in needs)) for node in nodes)
+        return bundle_sizes(layout, room)
+
+    def ask(sizes: list[int]) -> PlacementGroup:
+        bundles = [{name: size * amount for name, amount in needs.items()} for size in sizes]
+        placement: PlacementGroup = ray.util.placement_group(bundles, strategy="PACK")
+        return placement
+
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+    sizes = sizes_for(nodes) or [layout.tp] * layout.dp
+    placement = ask(sizes)
+    while True:
+        with suppress(TimeoutError):
+            patience = min(_LOOK_AGAIN_S, max(deadline - time.monotonic(), 1))
+            await asyncio.wait_for(placement.ready(), patience)
+            return placement
+        possible = sizes_for(available_resources_per_node().values())  # type: ignore[no-untyped-call]
+        if possible and possible != sizes:
+            ray.util.remove_placement_group(placement)
+            placement = ask(sizes := possible)
+        elif time.monotonic() < deadline:
+            logger.warning("Waiting for room. %s", _shortfall(settings))
+        else:
+            ray.util.remove_placement_group(placement)
+            raise StartupError(
+                f"{_shortfall(settings)} No room came in {settings.placement_timeout:g} s "
+                "(--placement-timeout). Add nodes, or choose a smaller layout or fewer groups."
+            )
+
+
+def _shortfall(settings: Settings) -> str:
+    layout, free, total = settings.layout, ray.available_resources(), ray.cluster_resources()
+    missing = [
+        f"{layout.size} {name}s, and {free.get(name, 0):g} of the cluster's "
+        f"{total.get(name, 0):g} are free"
+        for name in rank_resources(settings)
+        if free.get(name, 0) < layout.size
+    ]
+    needs = "; and ".join(missing) or f"{layout.size} places with a CPU beside each device"
+    return f"A group of {layout} needs {needs}."

@@ -1,0 +1,47 @@
+"""Watches a group's ranks from outside, since a stalled rank cannot speak for itself."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from ray.exceptions import ActorDiedError, ActorUnavailableError
+
+from moesaic.cluster.timing import FAULT_SETTLE_S, PULSE_PERIOD_S
+from moesaic.core.pulse import Reading, find_fault
+
+
+async def wait_for_fault(ranks: Sequence[Any], limit_s: float) -> str:
+    """Return a line that names the rank and the step, once one has died, failed or stalled."""
+    readings = {index: Reading(index, 1, 0, 0, None) for index in range(len(ranks))}
+    heard = dict.fromkeys(readings, time.monotonic())
+    dead: set[int] = set()
+
+    async def listen(index: int) -> None:
+        while index not in dead:
+            try:
+                readings[index] = await ranks[index].pulse.remote()
+                heard[index] = time.monotonic()
+            except ActorDiedError:
+                dead.add(index)
+            except ActorUnavailableError:
+                pass  # if it lasts, it counts as silence
+            await asyncio.sleep(PULSE_PERIOD_S)
+
+    def fault() -> str | None:
+        silent_s = {index: time.monotonic() - when for index, when in heard.items()}
+        return find_fault(readings, silent_s, dead, limit_s)
+
+    listeners = [asyncio.create_task(listen(index)) for index in readings]
+    try:
+        while True:
+            await asyncio.sleep(PULSE_PERIOD_S / 2)
+            if not dead and fault():  # what was heard first may be only an effect
+                await asyncio.sleep(FAULT_SETTLE_S)
+            elif not dead:
+                continue
+            if found := fault():
+                return found
+    finally:
+        for listener in listeners:
+            listener.cancel()

@@ -1,0 +1,45 @@
+"""A rank that is ready to serve, and what it does in every step."""
+
+from dataclasses import dataclass
+
+from moesaic.core.step import StepPlan, StepShape
+from moesaic.kernels.backends import CompileCounter
+from moesaic.parallel.agree import await_step
+from moesaic.parallel.topology import Topology
+from moesaic.runner.balancer import Balancer
+from moesaic.runner.memory import MemoryPlan
+from moesaic.runner.results import PendingResult
+from moesaic.runner.runner import Runner
+from moesaic.runner.warmup import WarmupReport
+
+# What `Pulse.exchanges` reads before a step's first collective.
+AGREEING, LAUNCHING = 1, 2
+
+
+@dataclass(frozen=True, slots=True)
+class ReadyRank:
+    runner: Runner
+    topology: Topology
+    balancer: Balancer | None
+    memory: MemoryPlan
+    warmup: WarmupReport
+    compiles: CompileCounter
+
+    def launch(self, plan: StepPlan, shape: StepShape) -> PendingResult:
+        pulse = self.topology.pulse
+        pulse.exchanges = LAUNCHING
+        result = self.runner.launch(plan, shape).result
+        if self.balancer is not None:
+            self.balancer.after_launch()
+        pulse.next_step()
+        return result
+
+    def follow_step(self) -> None:
+        """Sleep until this shard's leader hands out a step, and launch it."""
+        pulse, leader = self.topology.pulse, self.topology.links.leader
+        assert leader is not None
+        pulse.rest()
+        pulse.exchanges = LAUNCHING  # only its leader keeps it from that
+        plan, shape = await_step(leader)
+        pulse.begin()
+        self.launch(plan, shape)

@@ -1,0 +1,96 @@
+"""Chooses a group's dispatcher. All its ranks come to the same one."""
+
+import logging
+
+import torch.distributed as dist
+from torch import Tensor
+
+from moesaic.core.errors import StartupError
+from moesaic.parallel.collective_dispatch import CollectiveDispatcher
+from moesaic.parallel.dispatch import Dispatcher, LocalDispatcher
+from moesaic.parallel.flashinfer_dispatch import FlashInferDispatcher
+from moesaic.parallel.placement import Placement
+from moesaic.parallel.topology import PATIENCE, Topology
+
+logger = logging.getLogger(__name__)
+
+_HANDLES = (
+    "Ranks pass each other handles to GPU memory, so run a node's ranks in one container, "
+    "with SYS_PTRACE if that is not permitted"
+)
+
+
+def choose_dispatcher(
+    backend: str,
+    topology: Topology,
+    placement: Placement | None,
+    max_step_tokens: int,
+    top_k: int,
+    like: Tensor,
+) -> Dispatcher:
+    """`like` has the width, type and device of the hidden states."""
+    if not topology.layout.sends_tokens:
+        return LocalDispatcher(topology.shard)
+    max_r = topology.layout.tokens_per_rank(max_step_tokens)
+    obstacle = _foreseen_obstacle(backend, topology, placement, like)
+    if obstacle is None and placement is not None:
+        started = _start_flashinfer(topology, placement, max_r, top_k, like)
+        if not isinstance(started, str):
+            why = "it was asked for" if backend == "flashinfer" else "NVLink joins all the ranks"
+            logger.info("All-to-all: FlashInfer, since %s", why)
+            return started
+        obstacle = started
+    if backend == "flashinfer":
+        raise StartupError(f"--all2all-backend flashinfer cannot be used, since {obstacle}.")
+    logger.info("All-to-all: %s, since %s", "NCCL" if like.is_cuda else "gloo", obstacle)
+    return CollectiveDispatcher(topology, placement, max_r, top_k, like)
+
+
+def _foreseen_obstacle(
+    backend: str, topology: Topology, placement: Placement | None, like: Tensor
+) -> str | None:
+    nodes = len(set(topology.seat.nodes))
+    if backend == "collective":
+        return "it was asked for"
+    if placement is None:
+        return "every rank needs every token without --enable-expert-parallel"
+    if nodes > 1 and backend == "auto":  # forcing it is for racks whose NVLink spans nodes
+        return f"the group spans {nodes} nodes"
+    if not like.is_cuda:
+        return "the ranks run on the CPU"
+    if like.itemsize != 2:
+        return "FlashInfer's needs bfloat16 or float16"
+    return None
+
+
+def _start_flashinfer(
+    topology: Topology, placement: Placement, max_r: int, top_k: int, like: Tensor
+) -> FlashInferDispatcher | str:
+    """Return the dispatcher, or why some rank could not start it."""
+
+    def first_problem(stage: str, error: Exception | None) -> str | None:
+        said = topology.share(stage, error and f"{type(error).__name__}: {str(error)[-500:]}")
+        problems = (
+            f"FlashInfer failed on rank {n} ({text})" for n, text in enumerate(said) if text
+        )
+        return next(problems, None)
+
+    # What one rank can fail at alone comes first, or the others would wait for it in the second.
+    failure = None
+    try:
+        from moesaic.kernels import flashinfer
+
+        flashinfer.build_all_to_all()
+    except Exception as error:
+        failure = error
+    if problem := first_problem("all-to-all built", failure):
+        return problem
+    bootstrap = dist.new_group(backend="gloo", timeout=PATIENCE)
+    slots = topology.world.size * placement.slots_per_rank
+    try:
+        exchange = flashinfer.open_all_to_all(bootstrap, slots, top_k, max_r, like, PATIENCE)
+    except Exception as error:
+        failure = error
+    if problem := first_problem("all-to-all open", failure):
+        return f"{problem}. {_HANDLES}"
+    return FlashInferDispatcher(topology, placement, exchange)

@@ -1,0 +1,31 @@
+"""The all-to-all over FlashInfer, which writes straight into other GPUs' memory by NVLink."""
+
+from typing import Any
+
+from torch import Tensor
+
+from moesaic.graphs.recorder import GraphBreak
+from moesaic.parallel.dispatch import AllToAllDispatcher, RoutedTokens
+from moesaic.parallel.placement import Placement
+from moesaic.parallel.topology import Topology
+
+
+class FlashInferDispatcher(AllToAllDispatcher):
+    """Sends only real rows at any size, and always fits in a graph."""
+
+    def __init__(self, topology: Topology, placement: Placement, exchange: Any) -> None:
+        super().__init__(topology, placement)
+        self._exchange = exchange
+
+    def _send(
+        self, tokens: RoutedTokens, r: int, graph_break: GraphBreak
+    ) -> tuple[RoutedTokens, Tensor]:
+        got = self._exchange.dispatch(*tokens, runtime_max_tokens_per_rank=r)
+        # Results written here are read by their owners in place.
+        results = self._exchange.get_combine_input_buffer(tokens.hidden.dtype)
+        return RoutedTokens(got.hidden_states, got.topk_ids, got.topk_weights), results
+
+    def _bring_back(self, results: Tensor, sent: int, r: int, graph_break: GraphBreak) -> Tensor:
+        sums = results.new_empty((r, results.shape[1]))
+        self._exchange.combine(results, output=sums[:sent])
+        return sums

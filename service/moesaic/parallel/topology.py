@@ -1,0 +1,111 @@
+"""Joins a rank to the others of its group."""
+
+import json
+import logging
+import os
+import shutil
+import socket
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch.distributed import PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
+
+from moesaic.core.layout import Layout
+from moesaic.core.pulse import Pulse
+from moesaic.core.seat import ALONE, Seat
+from moesaic.parallel.collectives import Collectives
+from moesaic.parallel.links import Links, connect, listen
+
+logger = logging.getLogger(__name__)
+
+_SHARED_MEMORY_BYTES = 1 << 30
+# For ranks that load at different speeds. In a step, the group's watchdog ends a wait far sooner.
+PATIENCE = timedelta(minutes=30)
+
+
+@dataclass(frozen=True, slots=True)
+class Topology:
+    """The ranks that step together, as one of them sees them. The default is a lone rank."""
+
+    seat: Seat = ALONE
+    layout: Layout = field(default_factory=Layout)
+    world: Collectives = field(default_factory=Collectives)
+    shard: Collectives = field(default_factory=Collectives)
+    links: Links = field(default_factory=Links)
+    pulse: Pulse = field(default_factory=Pulse)
+    store: Store | None = None
+
+    def share(self, topic: str, value: Any) -> list[Any]:
+        """At start-up, return what each rank of the group says. A topic is used once."""
+        return _share(self.store, self.seat, topic, value) if self.store else [value]
+
+
+def join(
+    seat: Seat, layout: Layout, device: torch.device, store_socket: socket.socket | None
+) -> Topology:
+    """Wait for the group's other ranks. Rank 0 brings the socket that listens at `seat.store`.
+
+    `layout` is of the ranks that step together, which for a dense model is one shard.
+    """
+    if len(seat.nodes) == 1:
+        return Topology(seat)
+    store = TCPStore(
+        *seat.store,
+        is_master=store_socket is not None,
+        timeout=PATIENCE,
+        wait_for_workers=False,
+        master_listen_fd=store_socket.detach() if store_socket else None,
+    )
+    rank = seat.rank % layout.size
+    first, leader = seat.rank - rank, seat.rank - rank % layout.tp
+    with listen(seat.host) as listener:
+        addresses = _share(store, seat, "address", listener.getsockname()[:2])
+        leaders = range(first, first + layout.size, layout.tp)
+        links = connect(seat, listener, addresses, range(leader, leader + layout.tp), leaders)
+    pulse = Pulse(cohort=first)
+    if layout.size == 1:
+        return Topology(seat, pulse=pulse, store=store)
+
+    _choose_interface(seat.host)
+    if device.type == "cuda" and seat.ranks_on_node > 1:
+        warn_of_small_shared_memory()
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        store=PrefixStore(f"cohort {first}", store),
+        rank=rank,
+        world_size=layout.size,
+        timeout=PATIENCE,
+        device_id=device if device.type == "cuda" else None,
+    )
+    shard = dist.group.WORLD if layout.dp == 1 else None
+    if layout.dp > 1 and layout.tp > 1:
+        shard, _ = dist.new_subgroups(layout.tp, timeout=PATIENCE)
+    world = Collectives(dist.group.WORLD, pulse)
+    return Topology(seat, layout, world, Collectives(shard, pulse), links, pulse, store)
+
+
+def warn_of_small_shared_memory() -> None:
+    """NCCL's own error for this comes late, and does not name the remedy."""
+    free = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
+    if free < _SHARED_MEMORY_BYTES:
+        logger.warning(
+            "/dev/shm has only %d MiB free, and NCCL may need 1 GiB there. Pass Docker "
+            "--shm-size 2g, or mount a memory-backed emptyDir on it in Kubernetes.",
+            free >> 20,
+        )
+
+
+def _share(store: Store, seat: Seat, topic: str, value: Any) -> list[Any]:
+    store.set(f"{topic}/{seat.rank}", json.dumps(value))
+    return [json.loads(store.get(f"{topic}/{rank}")) for rank in range(len(seat.nodes))]
+
+
+def _choose_interface(host: str) -> None:
+    """gloo would listen wherever the host's name resolves to, which is often loopback."""
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(address.address == host for address in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
