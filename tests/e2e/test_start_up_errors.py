@@ -4,11 +4,16 @@ import json
 import os
 import shutil
 import socket
+from unittest import mock
 
 import pytest
 from safetensors.torch import load_file, save_file
 
+from moesaic.cluster.reservation import require_gpus
+from moesaic.core.errors import StartupError
+from moesaic.core.settings import Settings
 from tests.cli.fake_hub import fake_hub
+from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.served_models import QUICK_FLAGS
 from tests.support.server import free_port, launch
 
@@ -93,3 +98,30 @@ def test_a_file_that_only_the_router_reads(checkpoint):
     (checkpoint / "generation_config.json").write_text('{"top_p": 7}')
     message, _ = failed_start(checkpoint)
     assert "generation_config.json has an invalid top_p" in message
+
+
+def test_a_layout_that_the_model_cannot_take(checkpoint):
+    message, started_ray = failed_start(checkpoint, "--tensor-parallel-size=3")
+    assert message.endswith("4 attention heads with 2 KV heads. These sizes can: 1, 2, 4.")
+    assert not started_ray
+
+
+def test_a_fault_that_only_the_last_rank_meets(tmp_path):
+    """The first would wait for it in warm-up."""
+    folder = save_tiny_checkpoint("qwen2", tmp_path)
+    tensors = load_file(folder / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    tensors["lm_head.weight"][-1] += 1
+    save_file(tensors, folder / "model.safetensors")
+    with launch(folder, "--device=cpu", "--tensor-parallel-size=2") as server:
+        assert server.wait() == 1
+        assert server.processes() == []
+        assert server.log.splitlines()[-1].startswith("error: config.json sets tie_word_embed")
+
+
+def test_too_few_gpus():
+    settings = Settings(model="m", device="cuda", tensor_parallel_size=2)
+    with mock.patch("ray.cluster_resources", return_value={"GPU": 2.0}):
+        require_gpus(settings)
+        with pytest.raises(StartupError, match=r"2 groups of tp2 would need 4 GPUs.* shows 2"):
+            require_gpus(settings.model_copy(update={"groups": 2}))

@@ -1,4 +1,5 @@
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
 
 from moesaic.core.errors import StartupError
+from moesaic.core.layout import Layout
 from moesaic.core.sequence import SamplingParams
 from moesaic.models.decoder import Decoder
 from moesaic.weights.checkpoint import Checkpoint
@@ -14,11 +16,16 @@ from moesaic.weights.loading import load_weights
 from tests.support.checkpoints import FAMILIES, save_tiny_checkpoint, tiny_model
 from tests.support.engines import GREEDY, generate, tiny_engine
 
+ONE_RANK = Layout()
 
-def load(folder):
-    model = Decoder(read_config(folder)).allocate(torch.device("cpu"), torch.float32)
-    for weight in model.parameters():
-        weight[: model.config.vocab_size] = torch.nan
+
+def load(folder, layout=ONE_RANK, rank=0):
+    config = read_config(folder)
+    slices = layout.slices(config, rank)
+    model = Decoder(config, slices).allocate(torch.device("cpu"), torch.float32)
+    for name, weight in model.named_parameters():
+        padded = name in ("embedding", "own_head")
+        weight[: config.vocab_size - slices.vocab.start if padded else None] = torch.nan
     load_weights(model, Checkpoint(folder))
     return model.state_dict()
 
@@ -40,6 +47,26 @@ def test_sharded_and_fused_layouts_fill_every_parameter_alike(tmp_path, family):
     torch.testing.assert_close(
         load(tmp_path / "published"), load(tmp_path / "fused"), atol=0, rtol=0
     )
+
+
+@pytest.mark.parametrize("layout", [Layout(2, 2), Layout(2, 2, True, 5)], ids=str)
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
+def test_a_rank_reads_only_its_slices_in_either_form(tmp_path, family, layout):
+    model, read, sizes = tiny_model(family, vocab_size=512), Checkpoint.read, []
+    model.save_pretrained(tmp_path / "published")
+    model.save_pretrained(tmp_path / "fused", save_original_format=False)
+
+    def measured(*arguments):
+        sizes.append((tensor := read(*arguments)).numel())
+        return tensor
+
+    for rank in range(4):
+        sizes.clear()
+        with mock.patch.object(Checkpoint, "read", measured):
+            held = [load(tmp_path / form, layout, rank) for form in ("published", "fused")]
+        torch.testing.assert_close(*held, atol=0, rtol=0)
+        own = sum(weight.numel() for weight in held[0].values())
+        assert sum(sizes) == 2 * own < 1.1 * model.num_parameters()
 
 
 @pytest.mark.parametrize(

@@ -77,6 +77,17 @@ async def reserve(settings: Settings) -> PlacementGroup:
             )
 
 
+def require_gpus(settings: Settings) -> None:
+    """For a Ray that no node will ever join, where there is nothing to wait for."""
+    needed, found = settings.groups * settings.layout.size, ray.cluster_resources().get("GPU", 0)
+    if settings.device == "cuda" and found < needed:
+        groups = f"{settings.groups} groups" if settings.groups > 1 else "A group"
+        raise StartupError(
+            f"{groups} of {settings.layout} would need {needed} GPUs, and this machine shows "
+            f"{found:g}. Check CUDA_VISIBLE_DEVICES, or choose a smaller layout or fewer groups."
+        )
+
+
 def _shortfall(settings: Settings) -> str:
     layout, free, total = settings.layout, ray.available_resources(), ray.cluster_resources()
     missing = [

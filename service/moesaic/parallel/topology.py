@@ -5,6 +5,8 @@ import logging
 import os
 import shutil
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -73,17 +75,18 @@ def join(
     _choose_interface(seat.host)
     if device.type == "cuda" and seat.ranks_on_node > 1:
         warn_of_small_shared_memory()
-    dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo",
-        store=PrefixStore(f"cohort {first}", store),
-        rank=rank,
-        world_size=layout.size,
-        timeout=PATIENCE,
-        device_id=device if device.type == "cuda" else None,
-    )
-    shard = dist.group.WORLD if layout.dp == 1 else None
-    if layout.dp > 1 and layout.tp > 1:
-        shard, _ = dist.new_subgroups(layout.tp, timeout=PATIENCE)
+    with _patient_threads() if device.type == "cpu" else nullcontext():
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            store=PrefixStore(f"cohort {first}", store),
+            rank=rank,
+            world_size=layout.size,
+            timeout=PATIENCE,
+            device_id=device if device.type == "cuda" else None,
+        )
+        shard = dist.group.WORLD if layout.dp == 1 else None
+        if layout.dp > 1 and layout.tp > 1:
+            shard, _ = dist.new_subgroups(layout.tp, timeout=PATIENCE)
     world = Collectives(dist.group.WORLD, pulse)
     return Topology(seat, layout, world, Collectives(shard, pulse), links, pulse, store)
 
@@ -109,3 +112,16 @@ def _choose_interface(host: str) -> None:
     for interface, addresses in psutil.net_if_addrs().items():
         if any(address.address == host for address in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+
+
+@contextmanager
+def _patient_threads() -> Iterator[None]:
+    """Threads started here preempt none. gloo's would spin on a lock of the one it displaced."""
+    before = os.sched_getscheduler(0), os.sched_getparam(0)
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.sched_setscheduler(0, *before)

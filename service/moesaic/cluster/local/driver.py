@@ -23,6 +23,7 @@ from moesaic.cluster import events
 from moesaic.cluster.app import GROUP, build, with_device
 from moesaic.cluster.local.ports import LOOPBACK, reachable_host
 from moesaic.cluster.local.processes import adopt_orphans
+from moesaic.cluster.reservation import require_gpus
 from moesaic.core.errors import StartupError
 from moesaic.core.settings import Settings
 from moesaic.rpc.public_service import SERVICER_FUNCTIONS
@@ -42,7 +43,7 @@ def main(folder: Path, settings: Settings) -> None:
     with events.reporting_failure():
         _start_ray(folder, _SERVE_WORKERS + settings.groups * (1 + settings.layout.size))
         ray_processes = psutil.Process().children()
-        _require_gpus(with_device(settings))
+        require_gpus(with_device(settings))
         application = build(settings)
         serve.start(
             http_options={"host": LOOPBACK, "port": settings.port},  # see serve_patches
@@ -94,17 +95,6 @@ def _start_ray(folder: Path, workers: int) -> None:
                 # Ray would kill the rank when other programs fill the machine's memory.
                 "memory_monitor_refresh_ms": 0,
             },
-        )
-
-
-def _require_gpus(settings: Settings) -> None:
-    """No node will ever join this Ray, so there is nothing to wait for."""
-    needed, found = settings.groups * settings.layout.size, ray.cluster_resources().get("GPU", 0)
-    if settings.device == "cuda" and found < needed:
-        groups = f"{settings.groups} groups" if settings.groups > 1 else "A group"
-        raise StartupError(
-            f"{groups} of {settings.layout} would need {needed} GPUs, and this machine shows "
-            f"{found:g}. Check CUDA_VISIBLE_DEVICES, or choose a smaller layout or fewer groups."
         )
 
 

@@ -1,0 +1,56 @@
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from moesaic.core.seat import Seat
+from moesaic.core.sequence import SamplingParams
+from moesaic.core.step import (
+    Admission,
+    DecodeRow,
+    GraphMode,
+    PageGrant,
+    PrefillRow,
+    StepPlan,
+    StepShape,
+)
+from moesaic.parallel.agree import announce, await_step
+from moesaic.parallel.links import Link, connect, listen
+
+
+@pytest.mark.parametrize("seed", [0, -(2**63), 2**64 - 1])
+def test_a_follower_gets_the_leaders_plan(seed):
+    sampling = SamplingParams(seed=seed, presence_penalty=0.5, logit_bias=((3, -1.0),), logprobs=2)
+    long = tuple(range(300_000))  # more than a socket holds
+    plan = StepPlan(
+        (DecodeRow(4),),
+        (PrefillRow(1, 16, (5, 6), False),),
+        (Admission(1, sampling, 2, long, (9,)),),
+        (PageGrant(1, 0, (7, 8)),),
+    )
+    shape = StepShape(GraphMode.PIECEWISE, 8)
+    left, right = socket.socketpair()
+    with left, right, ThreadPoolExecutor() as pool:
+        received = pool.submit(await_step, Link(right, 0))
+        announce(plan, shape, [Link(left, 1)])
+        assert received.result() == (plan, shape)
+        left.close()
+        with pytest.raises(ConnectionError, match="Rank 0 has closed"):
+            await_step(Link(right, 0))
+
+
+def test_a_stray_connection_is_not_taken_for_a_rank():
+    with listen("127.0.0.1") as listener, ThreadPoolExecutor() as pool:
+        addresses = [listener.getsockname()]
+
+        def join(rank):
+            return connect(Seat(rank, secret=b"ours"), listener, addresses, range(2), range(1))
+
+        leader = pool.submit(join, 0)
+        for hello in (b"", b"GET / HTTP/1.1\r\n", b"else\0\0\0\1"):
+            with socket.create_connection(addresses[0]) as stray:
+                stray.sendall(hello)
+        follower = join(1)
+        [link] = leader.result().followers
+        link.send(b"step")
+        assert follower.leader.receive() == b"step"

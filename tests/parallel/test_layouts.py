@@ -1,0 +1,140 @@
+"""Real rank processes give a single rank's logits, whatever each shard holds. Rule 1."""
+
+import pytest
+import torch
+
+from moesaic.core.step import GraphMode, StepPlan, StepShape
+from tests.support.checkpoints import save_tiny_checkpoint
+from tests.support.engines import prefill_plan, random_prompts, tiny_engine
+from tests.support.rank_jobs import built_so_far, run_plans
+from tests.support.ranks import start_ranks
+
+EAGER, PIECEWISE, DECODE = GraphMode
+# R passes the collective dispatcher's limit for fixed sizes, also when two ranks split a step.
+LIMITS = {"max_num_seqs": 64, "max_num_batched_tokens": 640, "max_model_len": 640}
+SHAPES = {
+    "qwen3_moe": {},  # 6 experts, for 4 ranks; a dense layer between the others
+    "granitemoe": {},  # 515 tokens
+    "llama": {},  # biases
+    "qwen2": {"vocab_size": 100, "intermediate_size": 99},  # tied; some ranks hold no real token
+}
+CASES = [
+    *(("granitemoe", layout) for layout in ("tp2", "dp2", "dp2+ep", "tp2+ep")),
+    *(("qwen3_moe", layout) for layout in ("tp4", "tp2xdp2", "dp4+ep", "tp2xdp2+ep")),
+    ("llama", "tp2"),
+    ("qwen2", "tp4"),  # 2 KV heads
+]
+
+
+def pytest_generate_tests(metafunc):
+    cases = [pytest.param((*case, "cpu", "auto"), id="-".join(case)) for case in CASES]
+    cases += [
+        pytest.param((*case, "cuda", backend), id="-".join((*case, backend)), marks=pytest.mark.gpu)
+        for case in CASES
+        for backend in ("collective", "flashinfer")
+        if backend == "collective" or case[1].endswith("+ep")
+    ]
+    metafunc.parametrize("group", cases, indirect=True, scope="module")
+
+
+class Compared:
+    """Runs each shard's plans on the group, and on a single rank."""
+
+    def __init__(self, ranks, exact, rounded):
+        self.ranks, self.layout, self._exact, self._rounded = ranks, ranks.layout, exact, rounded
+        self.vocab_size = exact.info.vocab_size
+
+    def spread(self, counts):
+        """One count a shard. The last shard gets the last, and a lone shard the largest."""
+        dp = self.layout.dp
+        return [max(counts)] if dp == 1 else [counts[0]] * (dp - 1) + [counts[1]]
+
+    def prompts(self, lengths, seed):
+        return random_prompts(lengths, self.vocab_size, seed)
+
+    def check(self, plans_by_shard, eager):
+        """Return the shape of the last step."""
+        steps = [[(plan, eager) for plan in plans] for plans in plans_by_shard]
+        results = self.ranks.on_leaders(run_plans, steps)
+        assert len({tuple(step.shape for step in result) for result in results}) == 1
+        actual = torch.cat([step.logits for result in results for step in result])
+        exact = self._alone(self._exact, plans_by_shard)
+        if self._rounded is None:
+            torch.testing.assert_close(actual, exact, atol=2e-4, rtol=0)
+        else:
+            # By the median row: in bfloat16 a near tie sends a few rows to other experts.
+            rounded = self._alone(self._rounded, plans_by_shard)
+            ours, single = ((each - exact).std(dim=1) for each in (actual, rounded))
+            assert ours.median() <= 2 * single.median() < exact.std() / 4
+            assert (ours > exact.std() / 4).sum() <= len(ours) // 10
+        return results[0][-1].shape
+
+    def _alone(self, engine, plans_by_shard):
+        steps = [(plan, True) for plans in plans_by_shard for plan in plans]
+        return torch.cat([step.logits for step in run_plans(engine.rank, steps)])
+
+
+@pytest.fixture(scope="module")
+def group(request, tmp_path_factory):
+    family, layout, device, backend = request.param
+    folder = tmp_path_factory.mktemp(family)
+    save_tiny_checkpoint(family, folder, max_position_embeddings=640, **SHAPES[family])
+    dtype = "bfloat16" if device == "cuda" else "float32"
+    alone = LIMITS | {"enforce_eager": True}
+    rounded = tiny_engine(folder, device, dtype=dtype, **alone) if device == "cuda" else None
+    options = LIMITS | {"dtype": dtype, "all2all_backend": backend}
+    with start_ranks(folder, layout, device, **options) as ranks:
+        built = ranks.on_all(built_so_far)
+        yield Compared(ranks, tiny_engine(folder, **alone), rounded)
+        assert ranks.on_all(built_so_far) == built
+
+
+def forced(plan):
+    """Fix each sampled token, so that a near tie cannot give two runs different inputs."""
+    admissions = tuple(
+        each._replace(sampling=type(each.sampling)(temperature=0, logit_bias=((each.slot, 100),)))
+        for each in plan.admissions
+    )
+    return StepPlan(plan.decodes, plan.prefills, admissions, plan.grants)
+
+
+def short_sequences(group, count, seed):
+    return forced(prefill_plan(group.prompts([1 + slot % 3 for slot in range(count)], seed)))
+
+
+def in_rows(tokens):
+    """Several prompts, so that logits come from the part of each rank of a shard."""
+    rows = min(tokens, 12)
+    return [tokens // rows + (row < tokens % rows) for row in range(rows)]
+
+
+UNEVEN = [(5, 17), (0, 9), (64, 1), (7, 0), (3, 11), (16, 17), (1, 1)]
+
+
+@pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
+@pytest.mark.parametrize("counts", [*UNEVEN, (2, 256), (257, 0), (513, 300)], ids=str)
+def test_prefills(group, counts, eager):
+    spread = group.spread(counts)
+    plans = [[prefill_plan(group.prompts(in_rows(n), seed))] for seed, n in enumerate(spread)]
+    shape = group.check(plans, eager)
+    assert shape.mode is (EAGER if eager else PIECEWISE)
+    assert max(counts) <= shape.num_tokens <= (max(counts) if eager else 640)
+
+
+@pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
+@pytest.mark.parametrize("counts", UNEVEN, ids=str)
+def test_decodes(group, counts, eager):
+    plans = [
+        [short_sequences(group, n, seed), *[prefill_plan([], decodes=n)] * 2]
+        for seed, n in enumerate(group.spread(counts))
+    ]
+    assert group.check(plans, eager).mode is (EAGER if eager else DECODE)
+
+
+def test_one_shards_prefill_puts_all_in_its_piecewise_bucket(group):
+    plans = [
+        [short_sequences(group, 3, seed), prefill_plan([], decodes=3)]
+        for seed in range(group.layout.dp)
+    ]
+    plans[-1][-1] = prefill_plan(group.prompts([4, 10], 9), decodes=3)
+    assert group.check(plans, eager=False) == StepShape(PIECEWISE, 24)

@@ -1,0 +1,63 @@
+"""What tests ask of a rank's process. Each takes the rank and one argument."""
+
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+
+from moesaic.core.sequence import SamplingParams, SequenceRequest
+from moesaic.core.step import StepShape
+from moesaic.engine.engine import Engine
+from moesaic.graphs.buckets import Buckets
+from moesaic.parallel.agree import agree, announce
+
+
+class Stepped(NamedTuple):
+    shape: StepShape
+    logits: torch.Tensor
+    bytes_sent: int
+
+
+def run_plans(rank, steps):
+    """`steps` has a plan for each step, and whether to run it eagerly."""
+    runner, topology, results = rank.runner, rank.topology, []
+    launch = runner.launch
+
+    def keep(plan, shape):
+        before = topology.world.bytes_sent
+        output = launch(plan, shape)
+        logits = output.logits.to("cpu", torch.float32, copy=True)
+        results.append(Stepped(shape, logits, topology.world.bytes_sent - before))
+        return output
+
+    with mock.patch.object(runner, "launch", keep):
+        for plan, eager in steps:
+            shape = agree(plan, Buckets() if eager else rank.memory.buckets, topology.links.peers)
+            if shape is not None:
+                announce(plan, shape, topology.links.followers)
+                rank.launch(plan, shape)
+    return results
+
+
+def run_requests(rank, script):
+    """Step as often as `script` is long. Its entries are requests to add, or ids to abort."""
+    engine, tokens = Engine(rank), {}
+    for arrivals in script:
+        engine.add([each for each in arrivals if isinstance(each, SequenceRequest)])
+        engine.abort([each for each in arrivals if isinstance(each, str)])
+        for update in engine.step():
+            tokens.setdefault(update.id, []).extend(update.token_ids)
+    assert not engine.has_work
+    return tokens, engine.stats()
+
+
+def greedy(name, prompt, max_tokens):
+    return SequenceRequest(name, prompt, max_tokens, SamplingParams(temperature=0))
+
+
+def built_so_far(rank, _):
+    return rank.compiles.count, rank.runner.captures
+
+
+def weights(rank, _):
+    return {name: weight.cpu() for name, weight in rank.runner.model.state_dict().items()}
