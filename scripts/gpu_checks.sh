@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Every GPU check, then every benchmark in docs/performance.md. Needs a Hopper card of 80 GB.
-#   scripts/gpu_checks.sh [checks] [benchmarks]
+#   scripts/gpu_checks.sh [checks] [groups] [benchmarks]
+# `groups` gives each of up to four ranks a card if there are enough, and else shares the first.
 # MODEL_CONFIGS is a folder with llama-3.1-8b/config.json and qwen3-30b-a3b/config.json.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -15,11 +16,17 @@ checks() {
   # These are small and mostly wait for compilers, so they share the card.
   local jobs=() failed=0
   for tests in tests/kernels tests/engine/test_{design_rules,generation}.py tests/gpu/test_whole_path.py; do
-    (output=$(check "$tests" 2>&1) && echo "$output" || { echo "$output" && false; }) &
+    (output=$(check "$tests" -k "not group-" 2>&1) && echo "$output" || { echo "$output" && false; }) &
     jobs+=($!)
   done
   for job in "${jobs[@]}"; do wait "$job" || failed=1; done
   check tests/gpu/test_real_shapes.py && return $failed
+}
+
+groups() {
+  local failed=0
+  check tests/parallel || failed=1
+  check tests/gpu/test_whole_path.py -k group- && return $failed
 }
 
 bench() {
@@ -30,11 +37,12 @@ benchmarks() {
   bench llama-3.1-8b --work 1:1024:128 --work 64:1024:128 --work 1:8192:1
   bench qwen3-30b-a3b --work 1:1024:128 --work 64:1024:128 --work 1:8192:1 --work 1:128:1
   bench qwen3-30b-a3b --work 1:128:1 --enforce-eager
+  "$python" scripts/bench_agree.py
 }
 
-for part in ${*:-checks benchmarks}; do
+for part in ${*:-checks groups benchmarks}; do
   case $part in
-  checks | benchmarks) "$part" ;;
-  *) echo "usage: $0 [checks] [benchmarks]" >&2 && exit 2 ;;
+  checks | groups | benchmarks) "$part" ;;
+  *) echo "usage: $0 [checks] [groups] [benchmarks]" >&2 && exit 2 ;;
   esac
 done

@@ -16,6 +16,7 @@ _COMMANDS = {
     "serve": ("moesaic.commands.serve", "Serve a model over HTTP and gRPC."),
     "chat": ("moesaic.commands.chat", "Talk to a running server."),
     "bench": ("moesaic.bench.command", "Measure the engine or a running server."),
+    "plan": ("moesaic.bench.plan_command", "List the layouts of a model that fit some GPUs."),
 }
 
 

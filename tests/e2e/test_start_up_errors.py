@@ -4,16 +4,13 @@ import json
 import os
 import shutil
 import socket
-from unittest import mock
 
 import pytest
 from safetensors.torch import load_file, save_file
 
-from moesaic.cluster.reservation import require_gpus
-from moesaic.core.errors import StartupError
-from moesaic.core.settings import Settings
 from tests.cli.fake_hub import fake_hub
 from tests.support.checkpoints import save_tiny_checkpoint
+from tests.support.ranks import posing_as_cards
 from tests.support.served_models import QUICK_FLAGS
 from tests.support.server import free_port, launch
 
@@ -119,9 +116,10 @@ def test_a_fault_that_only_the_last_rank_meets(tmp_path):
         assert server.log.splitlines()[-1].startswith("error: config.json sets tie_word_embed")
 
 
-def test_too_few_gpus():
-    settings = Settings(model="m", device="cuda", tensor_parallel_size=2)
-    with mock.patch("ray.cluster_resources", return_value={"GPU": 2.0}):
-        require_gpus(settings)
-        with pytest.raises(StartupError, match=r"2 groups of tp2 would need 4 GPUs.* shows 2"):
-            require_gpus(settings.model_copy(update={"groups": 2}))
+def test_a_group_needs_exactly_one_gpu_a_rank(checkpoint):
+    flags = ("--device=cuda", "--tensor-parallel-size=2")
+    message, _ = failed_start(checkpoint, *flags, env=posing_as_cards(["98"]))
+    assert "A group of tp2 would need 2 GPUs, and this machine shows 1" in message
+    # With two, the ranks are placed and started. Only they can tell that the cards are not there.
+    message, _ = failed_start(checkpoint, *flags, env=posing_as_cards(["98", "99"]))
+    assert message.startswith("error: --device is cuda, but torch")

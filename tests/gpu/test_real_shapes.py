@@ -1,6 +1,7 @@
 """Full-size models in bfloat16, with random weights. Run with -s to see the errors."""
 
 import gc
+import json
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
@@ -8,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
+from moesaic import cli
 from moesaic.core.sequence import SamplingParams, SequenceRequest
 from moesaic.core.settings import Settings
 from moesaic.core.step import GraphMode, StepShape
@@ -103,6 +105,16 @@ class TestBesideTransformers:
 def test_a_full_card_serves_a_full_batch_within_its_plan_and_never_synchronises(folder):
     with loaded(folder, gpu_memory_utilization=0.98) as model:
         check_full_batch(model.engine)
+
+
+def test_the_planning_command_agrees_with_a_real_start(folder, capsys):
+    gib = torch.cuda.mem_get_info()[1] / GIB
+    assert cli.run(["plan", str(folder), "--gpus=1", f"--gpu-memory={gib}", "--json"]) == 0
+    [planned] = json.loads(capsys.readouterr().out)["layouts"]
+    with loaded(folder) as model:
+        used, tokens = used_gpu_bytes(torch.device("cuda")) / GIB, model.engine.info.cache_tokens
+    print(f"\nOf {gib:.2f} GiB, {used:.2f} are used, with {tokens} tokens. Planned: {planned}")
+    assert (planned["memory_gib"], planned["cache_tokens"]) == pytest.approx((used, tokens), 0.05)
 
 
 def check_full_batch(engine):

@@ -17,6 +17,7 @@ from moesaic.weights.config import read_config
 from moesaic.weights.hub import locate_model
 from moesaic.weights.loading import randomize_weights
 from tests.support.engines import reference_logits
+from tests.support.ranks import layout_flags, posing_as_cards
 from tests.support.real_shapes import in_float32, transformers_twin
 from tests.support.server import serve
 
@@ -45,10 +46,25 @@ def checkpoint(tmp_path_factory):
     return folder, twin
 
 
-@pytest.fixture(scope="module")
-def server(checkpoint):
-    flags = ("--served-model-name", "granite", "--gpu-memory-utilization", 0.2)
-    with serve(checkpoint[0], *flags, timeout_s=1200) as server:
+GROUPS = {
+    "alone": ("tp1", 1, "auto"),
+    "group-of-2": ("dp2+ep", 2, "flashinfer"),
+    "group-of-4": ("tp2xdp2+ep", 4, "flashinfer"),
+    "group-over-nccl": ("tp2xdp2+ep", 4, "collective"),
+}
+
+
+@pytest.fixture(scope="module", params=GROUPS)
+def server(checkpoint, request):
+    layout, size, backend = GROUPS[request.param]
+    flags = ["--served-model-name=granite", "--gpu-memory-utilization=0.2", *layout_flags(layout)]
+    flags.append(f"--all2all-backend={backend}")
+    env = None
+    if size > torch.cuda.device_count():
+        env = posing_as_cards([os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]] * size)
+        # On a shared card an exchange takes milliseconds, and warm-up makes many for each bucket.
+        flags += ["--max-num-seqs=8", "--max-num-batched-tokens=640", "--step-timeout=120"]
+    with serve(checkpoint[0], *flags, timeout_s=1200, env=env) as server:
         yield server
         assert server.metric("moesaic_late_compiles_total") == 0
         assert server.metric("moesaic_late_captures_total") == 0

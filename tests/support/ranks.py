@@ -44,6 +44,12 @@ def layout_flags(name):
     ]
 
 
+def posing_as_cards(visible):
+    """An environment in which `moesaic serve` has a GPU for each of these ids."""
+    path = os.pathsep.join(filter(None, [str(SHARED_CARD), os.environ.get("PYTHONPATH")]))
+    return os.environ | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ",".join(visible)}
+
+
 class Ranks:
     def __init__(self, settings, pipes):
         self.layout, self._pipes = settings.layout, pipes

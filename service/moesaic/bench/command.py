@@ -3,8 +3,8 @@
 import argparse
 import json
 import logging
-import math
 
+from moesaic.bench.arguments import count, positive, workload
 from moesaic.bench.workload import Workload
 from moesaic.core.flags import add_settings_flags, settings_from_flags
 from moesaic.core.settings import GROUP_SETTINGS, SERVER_SETTINGS, Settings
@@ -13,19 +13,19 @@ from moesaic.core.settings import GROUP_SETTINGS, SERVER_SETTINGS, Settings
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--work",
-        type=_workload,
+        type=workload,
         action="append",
         metavar="STREAMS:IN:OUT",
         help="Streams at once, and each one's tokens in and out. May be repeated. "
         "Default: 1:1024:128 and 64:1024:128.",
     )
     parser.add_argument(
-        "--rounds", type=_count, default=3, metavar="N", help="Timed rounds. Default: 3."
+        "--rounds", type=count, default=3, metavar="N", help="Timed rounds. Default: 3."
     )
     parser.add_argument("--url", help="Measure the server at this address, not an engine.")
     parser.add_argument(
         "--ceilings",
-        type=_rate,
+        type=positive,
         nargs=2,
         metavar=("TB/S", "TFLOP/S"),
         help="The device's copy and matrix rates, for the floors. Default: measured here.",
@@ -49,24 +49,3 @@ def run(args: argparse.Namespace) -> int:
         figures = report.bench_engine(settings, workloads, args.rounds, ceilings)
     print(json.dumps(figures) if args.json else report.as_table(figures))
     return 0
-
-
-def _workload(text: str) -> Workload:
-    if len(parts := text.split(":")) != 3:
-        raise argparse.ArgumentTypeError(f"{text!r} is not like 64:1024:128")
-    return Workload(*map(_count, parts))
-
-
-def _count(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
-
-
-def _rate(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")

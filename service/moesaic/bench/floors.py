@@ -51,9 +51,13 @@ def decode_bytes(
     config: ModelConfig, workload: Workload, itemsize: int, experts_read: float
 ) -> float:
     """Count what a decode step must read, at the workload's mean context."""
-    weights = _layer_weights(config, experts_read) + config.vocab_size * config.hidden_size
+    weights = decode_weights(config, experts_read)
     context = workload.input_len + workload.output_len / 2
     return weights * itemsize + workload.streams * context * kv_bytes_per_token(config, itemsize)
+
+
+def decode_weights(config: ModelConfig, experts_used: float) -> float:
+    return _layer_weights(config, experts_used) + config.vocab_size * config.hidden_size
 
 
 def prefill_flops(config: ModelConfig, workload: Workload) -> float:
