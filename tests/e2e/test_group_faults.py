@@ -43,6 +43,7 @@ def second_rank(server):
 def replace_group(server, harm):
     old = server.processes_named("ray::Rank")
     harm(second_rank(server))
+    wait_until(lambda: not server.is_healthy())
     wait_until(lambda: not set(old) & set(server.processes()))
     wait_until(server.is_healthy)
     assert len(server.processes_named("ray::Rank")) == len(old) == 2
