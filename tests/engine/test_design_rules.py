@@ -75,13 +75,13 @@ def test_rule_2_a_smaller_step_pads_every_buffer_again(engine):
 def test_rule_2_every_mode_reads_the_registry(engine, mode):
     start_sequences(engine, 8)
     plan, shape, runner = prefill_plan([], 8), StepShape(mode, 8), engine.rank.runner
-    plain, prepare = outputs_of(engine, plan, shape), runner.mixer.prepare
+    plain, prepare = outputs_of(engine, plan, shape), runner.attention.prepare
 
     def shift_positions(*args):
         runner.buffers.whole.positions.add_(5)
         prepare(*args)
 
-    with mock.patch.object(runner.mixer, "prepare", shift_positions):
+    with mock.patch.object(runner.attention, "prepare", shift_positions):
         shifted = outputs_of(engine, plan, shape)
     assert (shifted[2] - plain[2]).abs().amax(1).min() > 0.01
 
@@ -89,7 +89,7 @@ def test_rule_2_every_mode_reads_the_registry(engine, mode):
 def test_rule_3_padding_owns_no_memory(engine, padded_step):
     plan, shape = padded_step
     runner = engine.rank.runner
-    pages = [part.flatten(0, 1) for cache in runner.mixer.caches for part in cache]
+    pages = [part.flatten(0, 1) for cache in runner.attention.caches.values() for part in cache]
     for part in pages:
         part.normal_()
     runner.slots.state.lengths[[6, -1]] = 9

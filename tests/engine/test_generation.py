@@ -8,11 +8,11 @@ import torch
 from moesaic.core.sequence import SamplingParams, SequenceRequest
 from moesaic.engine.engine import Engine
 from moesaic.graphs.buckets import Buckets
-from tests.support.checkpoints import FAMILIES, save_tiny_checkpoint, tiny_model
+from tests.support.checkpoints import FAMILIES, HYBRIDS, save_tiny_checkpoint, tiny_model
 from tests.support.engines import GREEDY, generate, random_prompts, reference_logits, tiny_engine
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=FAMILIES + HYBRIDS)
 def family(request):
     return request.param
 
@@ -34,7 +34,7 @@ def engine(rank):
     engine = Engine(rank)
     yield engine
     stats = engine.stats()
-    assert (stats.used_pages, stats.running, stats.waiting) == (0, 0, 0)
+    assert (stats.used_pages, stats.used_states, stats.running, stats.waiting) == (0, 0, 0, 0)
     assert (stats.late_compiles, stats.late_captures) == (0, 0)
 
 
@@ -55,19 +55,21 @@ def test_chunks_beside_decodes_with_preemption(engine, reference, graphs):
     assert bool(stats.decode_graph_steps) == bool(stats.piecewise_steps) == graphs
 
 
-def test_a_next_turn_reuses_the_prompt_and_the_output(engine, reference):
+def test_a_next_turn_reuses_the_prompt_and_the_output(engine, reference, family):
     (prompt,) = random_prompts([40])
     (first,) = generate(engine, [prompt], 30)
     prompts = [[*prompt, *first.token_ids, 5, 6], prompt[:32], [prompt[0] ^ 1, *prompt[1:]]]
     results = generate(engine, prompts, 8)
-    assert [result.cached_tokens for result in results] == [64, 16, 0]
+    assert [result.cached_tokens for result in results] == (
+        [48, 0, 0] if family in HYBRIDS else [64, 16, 0]
+    )
     assert_matches(reference, prompts, results)
 
 
 def test_prompts_that_arrive_together_share_one_prefill(engine, reference):
-    prompts = random_prompts([35]) * 3
+    prompts = random_prompts([51]) * 3
     results = generate(engine, prompts, 4)
-    assert [result.cached_tokens for result in results] == [0, 32, 32]
+    assert [result.cached_tokens for result in results] == [0, 48, 48]
     assert_matches(reference, prompts, results)
 
 

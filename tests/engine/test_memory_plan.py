@@ -51,7 +51,9 @@ def test_the_plan_counts_what_is_allocated(tmp_path):
     rank = tiny_engine(save_tiny_checkpoint("granitemoe", tmp_path)).rank
     runner, parts = rank.runner, rank.memory.parts
     assert parts["weights"] == sum(weight.nbytes for weight in runner.model.parameters())
-    assert parts["KV cache"] == sum(part.nbytes for cache in runner.mixer.caches for part in cache)
+    assert parts["KV cache"] == sum(
+        part.nbytes for cache in runner.attention.caches.values() for part in cache
+    )
 
 
 @pytest.mark.parametrize(("limit", "bounded"), [(f"{2 * GIB + 5}\n", True), ("max\n", False)])

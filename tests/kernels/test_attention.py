@@ -13,7 +13,7 @@ from moesaic.core.step import (
     StepPlan,
     StepShape,
 )
-from moesaic.kernels.inputs import KvCache
+from moesaic.kernels.inputs import KvCache, Rotary
 from moesaic.kernels.reference import attention as reference
 from moesaic.kernels.reference import step as reference_step
 from moesaic.kernels.triton import attention, step
@@ -21,7 +21,7 @@ from tests.support.steps import assert_near, filled_step
 
 PAGES_A_ROW, TOKENS = 20, 48
 CAPACITY = Capacity(6, 64, PAGES_A_ROW * PAGE_SIZE, 5 * PAGES_A_ROW)
-HEADS = [(32, 8, 128), (9, 3, 64), (4, 4, 24)]
+HEADS = [(32, 8, 128), (9, 3, 64), (4, 4, 24), (8, 2, 256)]
 
 
 @pytest.fixture
@@ -69,18 +69,21 @@ def test_a_step_takes_decode_rows_from_the_device_and_advances_them(mixed_step, 
     inputs.penalized[[0, 3]] = 1  # row 3 does not sample
     kernels.advance(state, torch.tensor([21, 22, 23, 24, 25]), inputs)
     assert state.lengths.tolist() == [17, 173, 2, 17, 301, 0]
-    assert state.last_tokens.tolist() == [22, 0, 23, 25, 21, 0]
+    assert state.next_tokens[:, 0].tolist() == [22, 0, 23, 25, 21, 0]
     assert state.occurrences[4, 21] == state.occurrences.sum() == 2
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), HEADS)
 @pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.parametrize("partial", [False, True])
 def test_rotate_and_cache_matches_the_reference(
-    mixed_step, dtype, heads, kv_heads, head_dim, normed
+    mixed_step, dtype, heads, kv_heads, head_dim, normed, partial
 ):
     inputs = mixed_step[0]
-    qkv = torch.randn(TOKENS, (heads + 2 * kv_heads) * head_dim, dtype=dtype)
-    rotary = torch.randn(CAPACITY.max_model_len, head_dim)
+    inputs.positions[1:] = torch.randint(300, (2, TOKENS))
+    qkv = torch.randn(TOKENS, ((1 + partial) * heads + 2 * kv_heads) * head_dim, dtype=dtype)
+    table = torch.randn(CAPACITY.max_model_len, head_dim // 2 if partial else head_dim)
+    rotary = Rotary(table, 2, 1) if partial else Rotary(table)
     gains = torch.randn(2, head_dim, dtype=dtype) if normed else None
     before = random_cache(kv_heads, head_dim, dtype)
     caches = before.clone(), before.clone()
@@ -97,16 +100,17 @@ def test_rotate_and_cache_matches_the_reference(
 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), HEADS)
 @pytest.mark.parametrize("tokens", [slice(0, 2), slice(1, TOKENS)], ids=["split", "whole"])
+@pytest.mark.parametrize("first_key", [0, 1])
 def test_paged_attention_matches_the_reference(
-    mixed_step, dtype, heads, kv_heads, head_dim, tokens
+    mixed_step, dtype, heads, kv_heads, head_dim, tokens, first_key
 ):
     inputs = mixed_step[0]
     cache = KvCache(*random_cache(kv_heads, head_dim, dtype))
     query = torch.randn(TOKENS, heads, head_dim, dtype=dtype)[tokens]
     rows = (inputs.page_table, inputs.token_rows[tokens], inputs.key_counts[tokens])
     actual, expected = torch.full((2, *query.shape), torch.nan, dtype=dtype)
-    attention.paged_attention(actual, query, cache, *rows, 0.15)
-    reference.paged_attention(expected, query, cache, *rows, 0.15)
+    attention.paged_attention(actual, query, cache, *rows, 0.15, first_key)
+    reference.paged_attention(expected, query, cache, *rows, 0.15, first_key)
     assert_near(actual, expected)
 
 

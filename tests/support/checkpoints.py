@@ -2,6 +2,9 @@
 
 import torch
 import transformers
+from safetensors.torch import save_file
+
+from tests.support.plain_head import random_head
 
 _SHARED = {
     "vocab_size": 512,
@@ -39,18 +42,68 @@ _OWN = {
     },
 }
 FAMILIES = tuple(_OWN)
+_HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "mtp_num_hidden_layers": 1,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [3, 3, 2],
+        "mrope_interleaved": True,
+    },
+}
+_OWN_HYBRID = {
+    "qwen3_5": {"tie_word_embeddings": True},
+    "qwen3_5_moe": {
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 40,
+    },
+}
+HYBRIDS = tuple(_OWN_HYBRID)
+_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 2}
 
 
 def tiny_model(family, **overrides):
-    config = transformers.AutoConfig.for_model(family, **_SHARED | _OWN[family] | overrides)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    if family in HYBRIDS:
+        text = _SHARED | _HYBRID | _OWN_HYBRID[family] | overrides
+        outer = {"tie_word_embeddings": text.get("tie_word_embeddings", False)}
+        outer["vision_config"] = _VISION | {"out_hidden_size": text["hidden_size"]}
+        config = transformers.AutoConfig.for_model(family, text_config=text, **outer)
+        kind = transformers.AutoModelForImageTextToText
+    else:
+        config = transformers.AutoConfig.for_model(family, **_SHARED | _OWN[family] | overrides)
+        kind = transformers.AutoModelForCausalLM
+    model = kind.from_config(config, dtype=torch.float32).eval()
     # transformers starts norms at one and biases at zero, which would hide a mix-up of either.
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
-        weight.data.normal_(1.0 if "norm" in name else 0.0, 0.2, generator=generator)
+        mean = float("linear_attn.norm" in name if family in HYBRIDS else "norm" in name)
+        mean -= 3 * name.endswith("A_log")  # or a state would be forgotten within a few tokens
+        weight.data.normal_(mean, 0.2, generator=generator)
     return model
 
 
 def save_tiny_checkpoint(family, folder, **overrides):
-    tiny_model(family, **overrides).save_pretrained(folder)
+    model = tiny_model(family, **overrides)
+    if family in HYBRIDS:
+        return save_hybrid(model, random_head(model), folder)
+    model.save_pretrained(folder)
+    return folder
+
+
+def save_hybrid(model, head, folder):
+    """As published: the model's experts are stacked, and the MTP head's stand one by one."""
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
+    tensors = dict(model.named_parameters()) | {f"mtp.{name}": head[name] for name in head}
+    save_file({name: x.detach() for name, x in tensors.items()}, folder / "model.safetensors")
     return folder

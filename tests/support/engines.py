@@ -10,6 +10,7 @@ import torch
 from moesaic.core.sequence import SamplingParams, SequenceRequest
 from moesaic.core.settings import Settings
 from moesaic.core.step import (
+    REJECTED,
     Admission,
     DecodeRow,
     GraphMode,
@@ -30,6 +31,7 @@ class Generation:
     token_ids: list = field(default_factory=list)
     logits: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
+    step_sizes: list = field(default_factory=list)
     cached_tokens: int = 0
     finish_reason: str | None = None
 
@@ -53,8 +55,10 @@ def generate(engine, prompts, max_tokens, sampling=GREEDY, **options):
     def keep_logits(plan, shape):
         output = launch(plan, shape)
         owners = {sequence.slot: sequence.request.id for sequence in engine.scheduler.running}
-        for row, logits in zip((*plan.decodes, *plan.prefills), output.logits, strict=True):
-            if getattr(row, "samples", True):
+        rows = [row for row in plan.decodes for _ in range(1 + plan.drafts)] + [*plan.prefills]
+        tokens = output.result.wait().token_ids if plan.drafts else [0] * len(rows)
+        for row, logits, token in zip(rows, output.logits, tokens, strict=True):
+            if getattr(row, "samples", True) and token != REJECTED:
                 results[owners[row.slot]].logits.append(logits.float() * scale)
         return output
 
@@ -69,9 +73,12 @@ def generate(engine, prompts, max_tokens, sampling=GREEDY, **options):
             for update in engine.step():
                 result = results[update.id]
                 result.token_ids += update.token_ids
+                result.step_sizes.append(len(update.token_ids))
                 result.logprobs += update.logprobs
                 result.cached_tokens = update.cached_tokens
                 result.finish_reason = update.finish_reason
+    for result in results.values():
+        del result.logits[len(result.token_ids) :]  # of the tokens that were accepted after its end
     return [results[str(index)] for index in range(len(prompts))]
 
 
@@ -88,7 +95,7 @@ def prefill_plan(prompts, decodes=0):
     for slot, prompt in enumerate(prompts, decodes):
         prefills.append(PrefillRow(slot, 0, prompt, True))
         grants.append(PageGrant(slot, 0, range(page, page := page + pages_for(len(prompt)))))
-    admissions = [Admission(row.slot, GREEDY, 0, row.token_ids, ()) for row in prefills]
+    admissions = [Admission(row.slot, GREEDY, 0, row.token_ids, (), row.slot) for row in prefills]
     return StepPlan(*map(tuple, (map(DecodeRow, range(decodes)), prefills, admissions, grants)))
 
 
@@ -107,10 +114,10 @@ def outputs_of(engine, plan, shape):
     """Run a step, return copies of its tensors, and undo its advance so that it can run again."""
     runner = engine.rank.runner
     state = runner.slots.state
-    lengths, last_tokens = state.lengths.clone(), state.last_tokens.clone()
+    lengths, next_tokens = state.lengths.clone(), state.next_tokens.clone()
     tensors = [tensor.clone() for tensor in runner.launch(plan, shape)[:3]]
     state.lengths.copy_(lengths)
-    state.last_tokens.copy_(last_tokens)
+    state.next_tokens.copy_(next_tokens)
     return tensors
 
 

@@ -16,7 +16,7 @@ def filled_step(plan, shape, device, capacity, vocab=32, lengths=None):
         buffers = StepBuffers(capacity, 8, device, torch.float32)
         for slot, length in (lengths or {}).items():
             slots.state.lengths[slot] = length
-            slots.state.last_tokens[slot] = 7 + slot
+            slots.state.next_tokens[slot] = 7 + slot
         slots.follow(plan)
         return *buffers.fill(plan, shape, slots), slots.state
 

@@ -92,7 +92,7 @@ def _estimate(
     shards, cache_tokens = layout.dp * settings.groups, capacity.num_pages * PAGE_SIZE
     own = work._replace(streams=math.ceil(work.streams / shards))
     length = work.input_len + work.output_len
-    runs = own.streams <= min(capacity.max_rows, cache_tokens // length)
+    runs = own.streams <= min(capacity.max_sequences, cache_tokens // length)
     runs &= length <= capacity.max_model_len
     sent = all_to_all_bytes(config, layout, own.streams, itemsize, machines.gpus_per_node)
     seconds = _device_seconds(config, layout, own, itemsize, machines.ceilings)

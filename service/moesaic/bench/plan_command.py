@@ -23,6 +23,9 @@ _SETTINGS = (
     "gpu_memory_utilization",
     "kv_cache_tokens",
     "enforce_eager",
+    "state_slots",
+    "speculative_tokens",
+    "speculative_method",
 )
 _SPREAD_SETTINGS = ("enable_eplb", "num_redundant_experts")
 _MAX_GPUS = 1024
@@ -71,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
     from moesaic.weights.config import read_config
     from moesaic.weights.hub import locate_model
 
-    config = read_config(locate_model(settings.model, with_weights=False))
+    config = settings.model_to_run(read_config(locate_model(settings.model, with_weights=False)))
     settings.context_within(config.max_positions)
     gib, *rates = _CARDS[args.gpu]
     memory_bytes = int((args.gpu_memory or gib) * 2**30)

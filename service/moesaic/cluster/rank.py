@@ -77,7 +77,7 @@ class Rank:
         if rank.topology.links.leader is not None:
             follow(rank)
             return None
-        return EngineLoop(Engine(rank, prefix_caching=self._settings.enable_prefix_caching))
+        return EngineLoop(Engine.on(rank, self._settings))
 
 
 def _share_all_cores(ranks: int) -> None:

@@ -14,6 +14,8 @@ class Slices:
 
     heads: range
     kv_heads: range
+    delta_value_heads: range
+    delta_key_heads: range
     vocab: range  # padded, so it can pass the vocabulary's end
     padded_vocab_size: int  # over the shard's ranks
     mlp: range
@@ -23,7 +25,14 @@ class Slices:
 
     def narrow(self, config: ModelConfig) -> ModelConfig:
         """Return the config with this rank's numbers of heads."""
-        return replace(config, num_heads=len(self.heads), num_kv_heads=len(self.kv_heads))
+        delta_net = config.delta_net and replace(
+            config.delta_net,
+            key_heads=len(self.delta_key_heads),
+            value_heads=len(self.delta_value_heads),
+        )
+        return replace(
+            config, num_heads=len(self.heads), num_kv_heads=len(self.kv_heads), delta_net=delta_net
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,15 +86,15 @@ class Layout:
     def check(self, config: ModelConfig) -> None:
         """Raise StartupError unless the model can be spread this way."""
         heads, kv_heads, experts = config.num_heads, config.num_kv_heads, config.experts
-        fitting = [
-            tp
-            for tp in range(1, heads + 1)
-            if heads % tp == 0 and (kv_heads % tp == 0 or tp % kv_heads == 0)
-        ]
+        fitting = [tp for tp in range(1, heads + 1) if _splits(heads, kv_heads, tp)]
+        split = f"{heads} attention heads with {kv_heads} KV heads"
+        if delta := config.delta_net:
+            fitting = [tp for tp in fitting if _splits(delta.value_heads, delta.key_heads, tp)]
+            split += f", and {delta.value_heads} DeltaNet heads with {delta.key_heads} key heads"
         if self.tp not in fitting:
             raise StartupError(
-                f"--tensor-parallel-size {self.tp} cannot split {heads} attention heads with "
-                f"{kv_heads} KV heads. These sizes can: {', '.join(map(str, fitting))}."
+                f"--tensor-parallel-size {self.tp} cannot split {split}. "
+                f"These sizes can: {', '.join(map(str, fitting))}."
             )
         if self.expert_parallel and experts is None:
             raise StartupError(
@@ -100,12 +109,13 @@ class Layout:
     def slices(self, config: ModelConfig, rank: int = 0) -> Slices:
         index, experts = rank % self.tp, config.experts
         vocab = -(-config.vocab_size // (_VOCAB_ALIGNMENT * self.tp)) * _VOCAB_ALIGNMENT
-        # With fewer KV heads than ranks, neighbours hold the same one.
-        first_kv = index * config.num_kv_heads // self.tp
+        delta = config.delta_net
         inner = experts.intermediate_size if experts else 0
         return Slices(
             heads=_part(config.num_heads, self.tp, index),
-            kv_heads=range(first_kv, first_kv + max(config.num_kv_heads // self.tp, 1)),
+            kv_heads=_shared_part(config.num_kv_heads, self.tp, index),
+            delta_value_heads=_part(delta.value_heads if delta else 0, self.tp, index),
+            delta_key_heads=_shared_part(delta.key_heads, self.tp, index) if delta else range(0),
             vocab=range(index * vocab, (index + 1) * vocab),
             padded_vocab_size=vocab * self.tp,
             mlp=_part(config.intermediate_size, self.tp, index),
@@ -113,6 +123,16 @@ class Layout:
             experts=self.first_experts(experts.count, rank) if experts else (),
             adds_bias=index == 0,
         )
+
+
+def _splits(heads: int, key_heads: int, tp: int) -> bool:
+    return heads % tp == 0 and (key_heads % tp == 0 or tp % key_heads == 0)
+
+
+def _shared_part(key_heads: int, parts: int, index: int) -> range:
+    """With fewer key heads than ranks, neighbours hold the same one."""
+    first = index * key_heads // parts
+    return range(first, first + max(key_heads // parts, 1))
 
 
 def _part(total: int, parts: int, index: int) -> range:

@@ -1,6 +1,6 @@
 """A model's shape, the same however its config.json spells it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +36,37 @@ class ExpertsConfig:
     intermediate_size: int
     renormalize: bool  # whether the chosen experts' weights are scaled to sum to 1
     layers: frozenset[int]  # the other layers are dense
+    shared: bool = False  # a dense MLP runs beside them, behind a gate
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaNetConfig:
+    """Gated DeltaNet. Each key head serves a run of value heads."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+    layers: frozenset[int]  # the other layers use attention
+
+    @property
+    def value_size(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
+    def channels(self) -> int:
+        """Queries, keys and values, which pass through the convolution."""
+        return 2 * self.key_heads * self.key_dim + self.value_size
+
+    @property
+    def projected_size(self) -> int:
+        """The channels, the output's gate, then each value head's rate and its decay."""
+        return self.channels + self.value_size + 2 * self.value_heads
+
+    def ring_size(self, max_drafts: int) -> int:
+        """Inputs kept for the convolution: enough that drafts overwrite none it may need again."""
+        return self.conv_width + max_drafts
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +95,31 @@ class ModelConfig:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    delta_net: DeltaNetConfig | None = None
+    attention_gate: bool = False
+    rotary_share: float = 1.0  # of a head's columns
+    # How many rotary pairs follow an image's height, and its width. The others follow time.
+    spatial_pairs: tuple[int, int] = (0, 0)
+    norm_offset: float = 0.0  # what a checkpoint leaves out of its norms' gains
+    has_draft_head: bool = False
+    runs_draft_head: bool = False  # as layer `num_layers`
 
     @property
     def qkv_size(self) -> int:
-        return (self.num_heads + 2 * self.num_kv_heads) * self.head_dim
+        """Queries, keys, values, then the output's gate."""
+        return ((1 + self.attention_gate) * self.num_heads + 2 * self.num_kv_heads) * self.head_dim
+
+    @property
+    def rotary_dim(self) -> int:
+        return int(self.head_dim * self.rotary_share)
+
+    @property
+    def attention_layers(self) -> list[int]:
+        recurrent = self.delta_net.layers if self.delta_net else ()
+        return [n for n in range(self.num_layers + self.runs_draft_head) if n not in recurrent]
+
+    def with_draft_head(self) -> "ModelConfig":
+        experts = self.experts and replace(
+            self.experts, layers=self.experts.layers | {self.num_layers}
+        )
+        return replace(self, runs_draft_head=True, experts=experts)

@@ -62,6 +62,8 @@ class SequenceRequest:
     sampling: SamplingParams = SamplingParams()
     choice: int = 0
     stop_token_ids: frozenset[int] = frozenset()
+    # Lengths of the prompt at which later prompts are likely to part from it.
+    boundaries: Sequence[int] = ()
 
     def check(self, vocab_size: int, max_model_len: int) -> None:
         """Raise InvalidRequestError unless a model with these limits can run this."""

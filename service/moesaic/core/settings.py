@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from moesaic.core.errors import StartupError
 from moesaic.core.layout import Layout
+from moesaic.core.model_config import ModelConfig
+from moesaic.core.step import MAX_DRAFTS
 
 _DTYPE_ALIASES = {
     "half": "float16",
@@ -63,13 +65,13 @@ class Settings(BaseModel):
         "Default: the model's limit, or what the cache holds if that is less.",
     )
     max_num_seqs: int = Field(
-        default=256, ge=1, le=4096, description="The most sequences that run at once."
+        default=256, ge=1, le=4096, description="The most sequences that a shard runs at once."
     )
     max_num_batched_tokens: int | None = Field(
         default=None,
         ge=1,
         le=65536,
-        description="The most tokens in a step; longer prompts run in chunks. "
+        description="The most tokens in a shard's step; longer prompts run in chunks. "
         "Default: 8192 on a GPU, or 2048 if memory is short; 512 on the CPU.",
     )
     gpu_memory_utilization: float = Field(
@@ -78,13 +80,30 @@ class Settings(BaseModel):
     kv_cache_tokens: int | None = Field(
         default=None,
         ge=16,
-        description="The size of the KV cache. "
+        description="The size of a shard's KV cache. "
         "Default: the memory left on a GPU, at most 4 GiB on the CPU.",
+    )
+    state_slots: int | None = Field(
+        default=None,
+        ge=1,
+        le=65536,
+        description="A hybrid model's recurrent states in a shard: one for each running sequence, "
+        "and the rest for the prefix cache. Default: what half the cache's memory holds.",
     )
     enable_prefix_caching: bool = Field(
         default=True, description="Reuse the KV cache of prompts that start alike."
     )
     enforce_eager: bool = Field(default=False, description="Capture no graphs.")
+    speculative_tokens: int = Field(
+        default=0, ge=0, le=MAX_DRAFTS, description="The most tokens to draft in a step. 0 is off."
+    )
+    speculative_method: Literal["mtp", "ngram"] = Field(
+        default="mtp",
+        description="mtp drafts with the checkpoint's head, and ngram from the request's own text.",
+    )
+    adaptive_speculation: bool = Field(
+        default=True, description="Draft fewer tokens, or none, whenever that measures faster."
+    )
     tensor_parallel_size: int = Field(
         default=1, ge=1, le=256, description="Ranks in a shard. They split its attention heads."
     )
@@ -139,6 +158,14 @@ class Settings(BaseModel):
                 raise StartupError(f"{flag} needs --enable-expert-parallel and at least two ranks.")
         return self
 
+    @model_validator(mode="after")
+    def _method_has_tokens(self) -> Self:
+        if self.speculative_method != "mtp" and not self.speculative_tokens:
+            raise StartupError(
+                f"--speculative-method needs --speculative-tokens, from 1 to {MAX_DRAFTS}."
+            )
+        return self
+
     @property
     def layout(self) -> Layout:
         tp, dp = self.tensor_parallel_size, self.data_parallel_size
@@ -150,6 +177,17 @@ class Settings(BaseModel):
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model
+
+    def model_to_run(self, config: ModelConfig) -> ModelConfig:
+        """Add the draft head if it is asked for, or raise if the model has none."""
+        if not self.speculative_tokens or self.speculative_method != "mtp":
+            return config
+        if not config.has_draft_head:
+            raise StartupError(
+                f"--speculative-tokens needs an MTP head, and this {config.architecture} has none. "
+                "Pass --speculative-method ngram."
+            )
+        return config.with_draft_head()
 
     def context_within(self, model_limit: int) -> int:
         """Return the context to aim for, or raise if the model cannot give it."""

@@ -37,6 +37,9 @@ class ShardStats:
     running: int = 0
     used_pages: int = 0
     total_pages: int = 0
+    used_states: int = 0
+    total_states: int = 0
+    snapshots: int = 0
     preemptions: int = 0
     eager_steps: int = 0
     piecewise_steps: int = 0
@@ -46,6 +49,8 @@ class ShardStats:
     idle_steps: int = 0  # run with no rows, for the sake of other shards; counted by mode too
     expert_moves: int = 0  # experts that balancing has copied to this shard's ranks
     expert_load: tuple[ExpertLoad, ...] = ()  # of this shard's ranks, under expert parallelism
+    drafted: tuple[int, ...] = ()  # tokens, by their position in a draft
+    accepted: tuple[int, ...] = ()
 
 
 class Shard(Protocol):

@@ -8,6 +8,9 @@ from typing import NamedTuple
 from moesaic.core.sequence import SamplingParams, TokenLogprobs
 
 PAGE_SIZE = 16
+MAX_DRAFTS = 4
+# Sequences draft only while their rows fit a decode graph. Past that, arithmetic dominates.
+MAX_VERIFY_ROWS = 256
 
 
 def pages_for(num_tokens: int) -> int:
@@ -18,14 +21,32 @@ def pages_for(num_tokens: int) -> int:
 class Capacity:
     """The sizes that the scheduler keeps to, and that the runner allocates for."""
 
-    max_rows: int
+    max_sequences: int
     max_step_tokens: int
     max_model_len: int
     num_pages: int
+    num_states: int = 0  # recurrent states, for running sequences and snapshots together
+    max_drafts: int = 0
+
+    @property
+    def max_verify_rows(self) -> int:
+        rows = self.max_sequences * (1 + self.max_drafts)
+        return min(rows, MAX_VERIFY_ROWS, self.max_step_tokens) if self.max_drafts else 0
+
+    @property
+    def max_rows(self) -> int:
+        """Each draft has a row of its own."""
+        return self.max_sequences + self.max_verify_rows * self.max_drafts // (1 + self.max_drafts)
+
+    def drafts_that_fit(self, decodes: int) -> int:
+        return min(max(self.max_verify_rows // max(decodes, 1) - 1, 0), self.max_drafts)
 
 
 class DecodeRow(NamedTuple):
-    """Runs the slot's last sampled token. Only the device knows that token and its position."""
+    """Runs the slot's last sampled token. Only the device knows that token and its position.
+
+    In a plan with drafts it verifies, and a row for each draft follows it.
+    """
 
     slot: int
 
@@ -47,6 +68,16 @@ class Admission(NamedTuple):
     choice: int
     prompt_ids: Sequence[int]
     output_ids: Sequence[int]
+    state: int = 0  # its recurrent state
+    snapshot: int | None = None  # the state to copy into that first, after a prefix hit
+
+
+class Snapshot(NamedTuple):
+    """If the step takes the slot's sequence to this length, it saves its state there."""
+
+    slot: int
+    length: int
+    state: int
 
 
 class PageGrant(NamedTuple):
@@ -57,6 +88,15 @@ class PageGrant(NamedTuple):
     pages: Sequence[int]
 
 
+class Demand(NamedTuple):
+    """All that other shards need to know of a plan."""
+
+    tokens: int
+    prefills: bool
+    drafts: int
+    drafting: int  # sequences
+
+
 @dataclass(frozen=True, slots=True)
 class StepPlan:
     """A step's rows: the decodes, then the prefills. A row's type states its phase."""
@@ -65,18 +105,31 @@ class StepPlan:
     prefills: tuple[PrefillRow, ...] = ()
     admissions: tuple[Admission, ...] = ()
     grants: tuple[PageGrant, ...] = ()
+    snapshots: tuple[Snapshot, ...] = ()
+    drafts: int = 0  # for each decode
 
     @property
     def slots(self) -> list[int]:
-        return [row.slot for row in self.decodes] + [row.slot for row in self.prefills]
+        span = range(1 + self.drafts)
+        decodes = [row.slot for row in self.decodes for _ in span]
+        return decodes + [row.slot for row in self.prefills]
+
+    @property
+    def num_decode_rows(self) -> int:
+        return len(self.decodes) * (1 + self.drafts)
 
     @property
     def num_rows(self) -> int:
-        return len(self.decodes) + len(self.prefills)
+        return self.num_decode_rows + len(self.prefills)
 
     @property
     def num_tokens(self) -> int:
-        return len(self.decodes) + sum(len(row.token_ids) for row in self.prefills)
+        return self.num_decode_rows + sum(len(row.token_ids) for row in self.prefills)
+
+    @property
+    def demand(self) -> Demand:
+        drafting = len(self.decodes) if self.drafts else 0
+        return Demand(self.num_tokens, bool(self.prefills), self.drafts, drafting)
 
 
 class GraphMode(StrEnum):
@@ -87,19 +140,28 @@ class GraphMode(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class StepShape:
-    """How a step runs, the same on every rank. It keys the captured graphs."""
+    """How a step runs, the same on every rank. Its mode and size key the captured graphs."""
 
     mode: GraphMode
     num_tokens: int  # the bucket, or in an eager step the tokens of the largest shard
+    drafts: int = 0  # the most that any shard verifies
+    draft_shape: "StepShape | None" = None  # of the passes that make them, a row a sequence
+    next_drafts: int = 0  # the most that a shard's next plan may have
 
     def tokens_run(self, plan: StepPlan) -> int:
         """Return how many tokens a shard runs, padding included. No kernel takes zero."""
         return max(plan.num_tokens, 1) if self.mode is GraphMode.EAGER else self.num_tokens
 
 
+REJECTED = -1
+
+
 @dataclass(frozen=True, slots=True)
 class StepResult:
-    """One token for each row of the plan. A row that does not sample has a meaningless one."""
+    """One token for each row of the plan. A row that does not sample has a meaningless one.
+
+    The row of a wrong draft has REJECTED, and so have those of the drafts after it.
+    """
 
     token_ids: Sequence[int]
     logprobs: Mapping[int, TokenLogprobs]  # by row, for the rows that asked

@@ -1,48 +1,70 @@
 """A shard's engine, on its first rank: it plans the next step while the device runs this one."""
 
+import time
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 from moesaic.core.sequence import SequenceRequest, SequenceUpdate
 from moesaic.core.settings import Settings
 from moesaic.core.shard import ShardInfo, ShardStats
-from moesaic.core.step import PAGE_SIZE, GraphMode, StepPlan
+from moesaic.core.step import PAGE_SIZE, GraphMode, StepPlan, StepShape
 from moesaic.engine.rank import AGREEING, ReadyRank
 from moesaic.engine.startup import start_rank
 from moesaic.parallel.agree import agree, announce
 from moesaic.runner.results import PendingResult
+from moesaic.scheduling.draft_policy import DraftPolicy
 from moesaic.scheduling.scheduler import Scheduler
+
+
+class _Launched(NamedTuple):
+    plan: StepPlan
+    result: PendingResult
+    began: float | None  # None if its time says nothing about its own drafts
 
 
 class Engine:
     """Not thread-safe: `EngineLoop` puts it behind a queue."""
 
-    def __init__(self, rank: ReadyRank, *, prefix_caching: bool = True) -> None:
+    def __init__(
+        self, rank: ReadyRank, *, prefix_caching: bool = True, adaptive_speculation: bool = True
+    ) -> None:
         self.rank = rank
         self.buckets = rank.memory.buckets
         runner, capacity = rank.runner, rank.memory.capacity
         self.scheduler = Scheduler(capacity, prefix_caching=prefix_caching)
+        self.policy = DraftPolicy(capacity, adaptive=adaptive_speculation)
         config, device = runner.model.config, runner.device
         self.info = ShardInfo(
             architecture=config.architecture,
             vocab_size=config.vocab_size,
             max_model_len=capacity.max_model_len,
-            max_num_seqs=capacity.max_rows,
+            max_num_seqs=capacity.max_sequences,
             cache_tokens=capacity.num_pages * PAGE_SIZE,
             eos_token_ids=config.eos_token_ids,
             dtype=str(runner.model.embedding.dtype).removeprefix("torch."),
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         )
-        self._running: PendingResult | None = None
+        self._running: _Launched | None = None
+        self._drafts = 0  # the most that the group allows in the next plan
+        self._last_result_at = 0.0
         self._steps: Counter[GraphMode] = Counter()
         self._idle_steps = 0
         self._compiles_when_ready, self._captures_when_ready = rank.compiles.count, runner.captures
 
     @classmethod
     def load(cls, settings: Settings) -> "Engine":
-        return cls(start_rank(settings), prefix_caching=settings.enable_prefix_caching)
+        return cls.on(start_rank(settings), settings)
+
+    @classmethod
+    def on(cls, rank: ReadyRank, settings: Settings) -> "Engine":
+        return cls(
+            rank,
+            prefix_caching=settings.enable_prefix_caching,
+            adaptive_speculation=settings.adaptive_speculation,
+        )
 
     @property
     def has_work(self) -> bool:
@@ -63,29 +85,49 @@ class Engine:
         Every call is one round of agreement, so the group's other shards must call this too.
         """
         previous, self._running = self._running, None
-        topology, plan = self.rank.topology, self.scheduler.plan() or StepPlan()
+        topology, plan = self.rank.topology, self.scheduler.plan(self._drafts) or StepPlan()
+        vote = self.policy.vote(len(self.scheduler.running), self._steps.total())
         topology.pulse.exchanges = AGREEING
-        if (shape := agree(plan, self.buckets, topology.links.peers)) is None:
+        if (shape := agree(plan, self.buckets, topology.links.peers, vote)) is None:
             topology.pulse.exchanges = 0
         else:
             announce(plan, shape, topology.links.followers)
-            result = self.rank.launch(plan, shape)
+            began = time.perf_counter() if self._only_decodes(plan, shape) else None
+            launched = _Launched(plan, self.rank.launch(plan, shape), began)
             self._steps[shape.mode] += 1
+            self._drafts = shape.next_drafts
             if not plan.num_rows:
                 self._idle_steps += 1
-            elif result.overlaps:
-                self._running = result
+            elif launched.result.overlaps:
+                self._running = launched
             else:
-                return self.scheduler.commit(result.wait())
-        return self.scheduler.commit(previous.wait()) if previous else []
+                return self._commit(launched)
+        return self._commit(previous) if previous else []
+
+    def _only_decodes(self, plan: StepPlan, shape: StepShape) -> bool:
+        """Without graphs, the shape does not tell whether another shard prefills."""
+        plain = shape.mode is GraphMode.DECODE or not (self.buckets.decode or plan.prefills)
+        return plain and shape.drafts == plan.drafts
+
+    def _commit(self, step: _Launched) -> list[SequenceUpdate]:
+        result, now = step.result.wait(), time.perf_counter()
+        # A step that was queued behind another began when that one ended.
+        seconds = step.began and now - max(step.began, self._last_result_at)
+        self._last_result_at = now
+        self.policy.note(step.plan, result.token_ids, seconds)
+        return self.scheduler.commit(result)
 
     def stats(self) -> ShardStats:
         scheduler, pool, balancer = self.scheduler, self.scheduler.pool, self.rank.balancer
+        states = scheduler.snapshots and scheduler.snapshots.pool
         return ShardStats(
             waiting=len(scheduler.waiting),
             running=len(scheduler.running),
             used_pages=pool.num_pages - pool.num_free,
             total_pages=pool.num_pages,
+            used_states=states.num_states - states.num_free if states else 0,
+            total_states=states.num_states if states else 0,
+            snapshots=states.num_snapshots if states else 0,
             preemptions=scheduler.preemptions,
             eager_steps=self._steps[GraphMode.EAGER],
             piecewise_steps=self._steps[GraphMode.PIECEWISE],
@@ -95,4 +137,6 @@ class Engine:
             idle_steps=self._idle_steps,
             expert_moves=balancer.moves if balancer else 0,
             expert_load=balancer.load if balancer else (),
+            drafted=tuple(self.policy.drafted),
+            accepted=tuple(self.policy.accepted),
         )

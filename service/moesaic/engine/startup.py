@@ -36,7 +36,7 @@ def start_rank(
     All the ranks of a group call this together. Rank 0 brings the socket at `seat.store`.
     """
     folder = locate_model(settings.model, with_weights=False)
-    config = read_config(folder)
+    config = settings.model_to_run(read_config(folder))
     settings.layout.check(config)
     if len(seat.nodes) != settings.layout.size:
         raise StartupError(f"{settings.layout} needs a group of ranks. `moesaic serve` starts one.")

@@ -1,9 +1,10 @@
 """The sizes that have graphs."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
-from moesaic.core.step import Capacity, GraphMode, StepShape
+from moesaic.core.step import Capacity, Demand, GraphMode, StepShape
 
 MAX_DECODE_BUCKET = 256
 MAX_PIECEWISE_BUCKET = 2048
@@ -15,12 +16,18 @@ class Buckets:
 
     decode: tuple[int, ...] = ()
     piecewise: tuple[int, ...] = ()
+    draft: tuple[int, ...] = ()
 
     @classmethod
     def covering(cls, capacity: Capacity) -> "Buckets":
+        decode = _sizes(
+            1, min(max(capacity.max_sequences, capacity.max_verify_rows), MAX_DECODE_BUCKET)
+        )
+        drafting = capacity.max_verify_rows // 2
         return cls(
-            decode=_sizes(1, min(capacity.max_rows, MAX_DECODE_BUCKET)),
+            decode=decode,
             piecewise=_sizes(8, min(capacity.max_step_tokens, MAX_PIECEWISE_BUCKET)),
+            draft=_sizes(1, drafting) if drafting else (),
         )
 
     @property
@@ -36,6 +43,15 @@ class Buckets:
         if (index := bisect_left(self.piecewise, num_tokens)) < len(self.piecewise):
             return StepShape(GraphMode.PIECEWISE, self.piecewise[index])
         return StepShape(GraphMode.EAGER, num_tokens)
+
+    def fit(self, demands: Iterable[Demand]) -> StepShape:
+        """Return the one shape that fits every shard's plan."""
+        most = Demand._make(map(max, zip(*demands, strict=True)))
+        shape = self.shape_for(most.tokens, decode_only=not most.prefills)
+        if not most.drafts:
+            return shape
+        draft_shape = Buckets(decode=self.draft).shape_for(most.drafting, decode_only=True)
+        return replace(shape, drafts=most.drafts, draft_shape=draft_shape)
 
 
 def _sizes(smallest: int, largest: int) -> tuple[int, ...]:

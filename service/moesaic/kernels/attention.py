@@ -19,15 +19,17 @@ class TokenAttention:
         """Get ready for a step. It runs outside any graph, before eager runs and replays alike."""
         self._inputs, self._first_prefill = inputs, host.num_decodes
 
-    def decode(self, out: Tensor, query: Tensor, cache: KvCache) -> None:
+    def decode(self, out: Tensor, query: Tensor, cache: KvCache, first_key: int = 0) -> None:
         """Attend for the step's first rows. It reads lengths on the device, so it fits a graph."""
-        self._attend(out, query, cache, 0)
+        self._attend(out, query, cache, 0, first_key)
 
     def prefill(self, out: Tensor, query: Tensor, cache: KvCache) -> None:
-        self._attend(out, query, cache, self._first_prefill)
+        self._attend(out, query, cache, self._first_prefill, 0)
 
-    def _attend(self, out: Tensor, query: Tensor, cache: KvCache, first: int) -> None:
+    def _attend(
+        self, out: Tensor, query: Tensor, cache: KvCache, first: int, first_key: int
+    ) -> None:
         inputs, tokens = self._inputs, slice(first, first + len(query))
         rows, counts = inputs.token_rows[tokens], inputs.key_counts[tokens]
         scale = self._config.attention_scale
-        ops.paged_attention(out, query, cache, inputs.page_table, rows, counts, scale)
+        ops.paged_attention(out, query, cache, inputs.page_table, rows, counts, scale, first_key)

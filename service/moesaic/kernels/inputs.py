@@ -33,7 +33,16 @@ class StepInputs(NamedTuple):
 
     # Written by the host.
     slots: Annotated[Tensor, _row(torch.int64, -1)]
-    decodes: Annotated[Tensor, _row(torch.int64, 0)]  # 1 if the row's phase is decode
+    decodes: Annotated[Tensor, _row(torch.int64, 0)]  # 1 if the row's phase is decode or verify
+    # How many drafts follow, each in a row of its own. In those rows it is -1.
+    drafts: Annotated[Tensor, _row(torch.int64, -1)]
+    draft_index: Annotated[Tensor, _row(torch.int64, 0)]  # n in the row of the nth draft
+    # The positions that the row has pages for. A draft past them is padding.
+    room: Annotated[Tensor, _row(torch.int64, 0)]
+    states: Annotated[Tensor, _row(torch.int64, -1)]
+    # A decode or verify row of this length saves its state there.
+    snapshot_lens: Annotated[Tensor, _row(torch.int64, -1)]
+    snapshot_states: Annotated[Tensor, _row(torch.int64, -1)]
     query_lens: Annotated[Tensor, _row(torch.int64, 0)]
     query_ends: Annotated[Tensor, _row(torch.int64, 0)]  # one past the row's last token
     samples: Annotated[Tensor, _row(torch.int64, 0)]  # 1 if the row's sampled token counts
@@ -55,6 +64,7 @@ class StepInputs(NamedTuple):
     token_ids: Annotated[Tensor, Buffer(torch.int64, (Dim.TOKENS,), -1)]
 
     # Written by the device.
+    accepted: Annotated[Tensor, _row(torch.int64, 0)]  # of the drafts that follow the row
     token_rows: Annotated[Tensor, Buffer(torch.int64, (Dim.TOKENS,), -1)]
     key_counts: Annotated[Tensor, Buffer(torch.int64, (Dim.TOKENS,), 0)]  # keys that a token sees
     cache_slots: Annotated[Tensor, Buffer(torch.int64, (Dim.TOKENS,), -1)]
@@ -67,7 +77,7 @@ class SlotState(NamedTuple):
     """What the device keeps about each running sequence from step to step."""
 
     lengths: Tensor  # [slots] int64, tokens in the KV cache
-    last_tokens: Tensor  # [slots] int64
+    next_tokens: Tensor  # [slots, 1 + max_drafts] int64: the last one sampled, then the drafts
     # [slots, vocab] int32: twice the count in the output, plus 1 if in the prompt.
     occurrences: Tensor  # valid only in the slots of penalized rows
     biases: Tensor  # [slots, vocab] float32, valid only in the slots of biased rows
@@ -80,6 +90,8 @@ class HostRows(NamedTuple):
     query_lens: NDArray[np.int64]
     seq_lens: NDArray[np.int64]
     page_table: NDArray[np.int32]
+    states: NDArray[np.int64]
+    snapshots: dict[int, int]  # the state to save after a token, by its index in the step
 
 
 class KvCache(NamedTuple):
@@ -87,3 +99,10 @@ class KvCache(NamedTuple):
 
     keys: Tensor
     values: Tensor
+
+
+class Rotary(NamedTuple):
+    table: Tensor  # float32 [positions, rotary_dim]: each position's cosines, then its sines
+    # Of pairs 1, 4, 7, … this many take the height for their position; of 2, 5, 8, … the width.
+    height_pairs: int = 0
+    width_pairs: int = 0

@@ -10,7 +10,9 @@ from typing import Any, ParamSpec
 
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from moesaic.kernels.reference import attention, dense, experts, placement, sampling, step
+from moesaic.kernels.reference import attention, dense, drafts, experts, placement, sampling, step
+from moesaic.kernels.reference import delta_decode as decode
+from moesaic.kernels.reference import delta_prefill as prefill
 
 P = ParamSpec("P")
 
@@ -47,6 +49,11 @@ linear = opaque(dense.linear)  # cuBLAS
 rms_norm = _kernel(dense.rms_norm)
 add_rms_norm = _kernel(dense.add_rms_norm)
 silu_gate = _kernel(dense.silu_gate)
+sigmoid_gate = _kernel(dense.sigmoid_gate)
+add_gated = _kernel(dense.add_gated)
+delta_prefill = _kernel(prefill.delta_prefill)
+delta_decode = _kernel(decode.delta_decode)
+delta_commit = _kernel(decode.delta_commit)
 rotate_and_cache = _kernel(attention.rotate_and_cache)
 paged_attention = _kernel(attention.paged_attention)
 route = _kernel(experts.route)
@@ -57,3 +64,8 @@ locate_tokens = _kernel(step.locate_tokens)
 embed = _kernel(step.embed)
 advance = _kernel(step.advance)
 sample = _kernel(sampling.sample)
+pair_with_previous = _kernel(drafts.pair_with_previous)
+carry_hidden = _kernel(drafts.carry_hidden)
+note_draft = _kernel(drafts.note_draft)
+note_tokens = _kernel(drafts.note_tokens)
+draft_from_text = _kernel(drafts.draft_from_text)

@@ -30,6 +30,12 @@ class GatedMlp(nn.Module):
         return ctx.shard.all_reduce(self.down(gated))
 
 
+class SharedExpert(GatedMlp):
+    def __init__(self, hidden: int, slices: Slices) -> None:
+        super().__init__(hidden, slices, bias=False)
+        self.gate = parameter(1, hidden)
+
+
 class ExpertRouter(nn.Module):
     def __init__(self, hidden: int, config: ExpertsConfig) -> None:
         super().__init__()
@@ -51,12 +57,16 @@ class MixtureOfExperts(nn.Module):
         slots, inner = len(slices.experts), len(slices.expert_inner)
         self.gate_up = parameter(slots, 2 * inner, hidden)
         self.down = parameter(slots, hidden, inner)
+        self.shared = SharedExpert(hidden, slices) if config.shared else None
 
     def forward(self, x: Tensor, ctx: StepContext) -> Tensor:
         work = ctx.dispatcher.dispatch(self.layer, self.router(x, ctx), ctx.shape, ctx.graph_break)
         for results, hidden, ids, weights in _in_chunks(work.results, *work.tokens):
             ops.run_experts(results, hidden, ids, weights, self.gate_up, self.down, work.spread)
-        return ctx.dispatcher.combine(work.results, len(x), ctx.shape, ctx.graph_break)
+        out = ctx.dispatcher.combine(work.results, len(x), ctx.shape, ctx.graph_break)
+        if self.shared is not None:
+            ops.add_gated(out, self.shared(x, ctx), x, self.shared.gate)
+        return out
 
 
 def _in_chunks(*tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:

@@ -9,9 +9,9 @@ from moesaic.core.model_config import LinearScaling, Llama3Scaling, ModelConfig,
 
 
 def rotary_table(config: ModelConfig, positions: int, device: torch.device) -> Tensor:
-    """Return float32 [positions, head_dim]: each position's cosines, then its sines."""
+    """Return float32 [positions, rotary_dim]: each position's cosines, then its sines."""
     # In float32 throughout, as the models were trained.
-    exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
+    exponents = torch.arange(0, config.rotary_dim, 2, dtype=torch.float32) / config.rotary_dim
     frequencies = 1 / config.rope_theta**exponents
     amplitude = 1.0
     if (scaling := config.rope_scaling) is not None:
@@ -32,12 +32,12 @@ def _slowed_share(config: ModelConfig, frequencies: Tensor) -> Tensor:
 
             def pair_that_turns(times: float) -> float:
                 period = original_positions / (2 * math.pi * times)
-                return config.head_dim / 2 * math.log(period, config.rope_theta)
+                return config.rotary_dim / 2 * math.log(period, config.rope_theta)
 
             first, last = pair_that_turns(beta_fast), pair_that_turns(beta_slow)
             if truncate:
                 first, last = math.floor(first), math.ceil(last)
-            first, last = max(first, 0), min(last, config.head_dim - 1)
+            first, last = max(first, 0), min(last, config.rotary_dim - 1)
             return ((torch.arange(len(frequencies)) - first) / (last - first or 1e-3)).clamp(0, 1)
         case LinearScaling() | None:
             return torch.ones_like(frequencies)

@@ -1,4 +1,4 @@
-"""The pre-norm decoder. Llama, Qwen2, Qwen3, Qwen3-MoE and GraniteMoE differ only in its config."""
+"""The pre-norm decoder. The families that Moesaic serves differ only in its config."""
 
 from collections.abc import Iterator
 from typing import Self, cast
@@ -9,27 +9,11 @@ from torch import Tensor, nn
 from moesaic.core.layout import Layout, Slices
 from moesaic.core.model_config import ModelConfig
 from moesaic.kernels import ops
-from moesaic.layers.attention import Attention
 from moesaic.layers.context import StepContext
-from moesaic.layers.feed_forward import GatedMlp, MixtureOfExperts
-from moesaic.layers.linear import parameter
+from moesaic.layers.linear import gains, parameter
+from moesaic.models.block import Block, run_blocks
+from moesaic.models.draft_head import DraftHead
 from moesaic.parallel.collectives import Collectives
-
-
-class Block(nn.Module):
-    """One layer's weights. The decoder runs them, since each norm fuses with the sum before it."""
-
-    def __init__(self, config: ModelConfig, slices: Slices, layer: int) -> None:
-        super().__init__()
-        hidden, experts = config.hidden_size, config.experts
-        self.attention_norm = parameter(hidden)
-        self.attention = Attention(config, slices, layer)
-        self.feed_forward_norm = parameter(hidden)
-        self.feed_forward: MixtureOfExperts | GatedMlp = (
-            MixtureOfExperts(hidden, experts, slices, layer)
-            if experts and layer in experts.layers
-            else GatedMlp(hidden, slices, bias=config.mlp_bias)
-        )
 
 
 class Decoder(nn.Module):
@@ -41,8 +25,9 @@ class Decoder(nn.Module):
         table = (len(slices.vocab), config.hidden_size)
         self.embedding = parameter(*table)
         self.blocks = nn.ModuleList(Block(config, slices, n) for n in range(config.num_layers))
-        self.final_norm = parameter(config.hidden_size)
+        self.final_norm = gains(config, config.hidden_size)
         self.own_head = None if config.tied_embeddings else parameter(*table)
+        self.draft_head = DraftHead(config, slices) if config.runs_draft_head else None
 
     @property
     def head(self) -> Tensor:
@@ -51,8 +36,18 @@ class Decoder(nn.Module):
     def each_block(self) -> Iterator[Block]:
         return cast(Iterator[Block], iter(self.blocks))
 
+    def weight_bytes(self, itemsize: int) -> int:
+        """Count what `allocate` will take."""
+        return sum(
+            weight.nbytes if weight.dtype == torch.float32 else weight.numel() * itemsize
+            for weight in self.parameters()
+        )
+
     def allocate(self, device: torch.device, dtype: torch.dtype) -> Self:
-        self.to(dtype).to_empty(device=device)
+        for weight in self.parameters():
+            if weight.dtype != torch.float32:
+                weight.data = weight.to(dtype)
+        self.to_empty(device=device)
         for table in (self.embedding, self.head):
             table[max(self.config.vocab_size - self.slices.vocab.start, 0) :] = 0
         return self
@@ -66,17 +61,7 @@ class Decoder(nn.Module):
 
     def forward(self, out: Tensor, embeddings: Tensor, ctx: StepContext) -> None:
         """Write the hidden states, after the final norm, to `out`. `embeddings` is not changed."""
-        eps, scale = self.config.norm_eps, self.config.residual_scale
-        blocks = list(self.each_block())
-        norms_after = [block.attention_norm for block in blocks[1:]] + [self.final_norm]
-        residual, summed = embeddings, torch.empty_like(embeddings)
-        ops.rms_norm(out, residual, blocks[0].attention_norm, eps)
-        for block, next_norm in zip(blocks, norms_after, strict=True):
-            update = block.attention(out, ctx)
-            ops.add_rms_norm(out, summed, residual, update, scale, block.feed_forward_norm, eps)
-            residual = summed
-            update = block.feed_forward(out, ctx)
-            ops.add_rms_norm(out, summed, residual, update, scale, next_norm, eps)
+        run_blocks(out, embeddings, list(self.each_block()), self.final_norm, self.config, ctx)
 
     def project(self, logits: Tensor, hidden: Tensor, shard: Collectives) -> None:
         """Write [rows, padded_vocab_size] logits. The sampler applies `logit_scale`."""

@@ -2,8 +2,10 @@
 
 import struct
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
+from functools import cache
 from operator import attrgetter
+from typing import Any
 
 import msgpack
 
@@ -11,55 +13,75 @@ from moesaic.core.sequence import SamplingParams
 from moesaic.core.step import (
     Admission,
     DecodeRow,
+    Demand,
     GraphMode,
     PageGrant,
     PrefillRow,
+    Snapshot,
     StepPlan,
     StepShape,
 )
 from moesaic.graphs.buckets import Buckets
 from moesaic.parallel.links import Link
 
-_CLAIM = struct.Struct("!I?")  # a shard's tokens, and whether it prefills
+_CLAIM = struct.Struct("!I?BIB")  # a shard's Demand, and its vote
 _sampling_values = attrgetter(*(field.name for field in fields(SamplingParams)))
+_decode_row = cache(DecodeRow)  # making hundreds anew was most of a follower's time
 
 
-def agree(plan: StepPlan, buckets: Buckets, peers: Sequence[Link] = ()) -> StepShape | None:
+def agree(
+    plan: StepPlan, buckets: Buckets, peers: Sequence[Link] = (), vote: int = 0
+) -> StepShape | None:
     """Return the one shape that fits every shard's plan, or None if all are empty.
 
     Every leader sends one claim to each peer and reads one from each, so a claim also wakes them.
+    Each votes for a number of drafts in the next step, and the lowest wins.
     """
-    own = (plan.num_tokens, bool(plan.prefills))
+    own = (*plan.demand, vote)
     for peer in peers:
         peer.send(_CLAIM.pack(*own))
-    tokens, prefills = zip(own, *(_CLAIM.unpack(peer.receive()) for peer in peers), strict=True)
-    return buckets.shape_for(max(tokens), decode_only=not any(prefills)) if any(tokens) else None
+    claims = [own, *(_CLAIM.unpack(peer.receive()) for peer in peers)]
+    demands = [Demand._make(claim[:-1]) for claim in claims]
+    if not any(demand.tokens for demand in demands):
+        return None
+    return replace(buckets.fit(demands), next_drafts=min(claim[-1] for claim in claims))
 
 
 def announce(plan: StepPlan, shape: StepShape, followers: Sequence[Link]) -> None:
     if not followers:
         return
-    admissions = [
-        # A rank reads these tokens only for penalties, and they can be many.
-        (slot, _sampling_values(params), choice, *(ids if params.has_penalties else ((), ())))
-        for slot, params, choice, *ids in plan.admissions
-    ]
+    admissions = []
+    for each in plan.admissions:
+        if not each.sampling.has_penalties:  # nothing else reads the tokens, and they can be many
+            each = each._replace(prompt_ids=(), output_ids=())
+        admissions.append((each.slot, _sampling_values(each.sampling), *each[2:]))
     decodes = [row.slot for row in plan.decodes]
-    step = (shape.mode, shape.num_tokens, decodes, plan.prefills, admissions, plan.grants)
-    message = msgpack.packb(step, default=list)
+    rows = (decodes, plan.prefills, admissions, plan.grants, plan.snapshots, plan.drafts)
+    message = msgpack.packb((_pack_shape(shape), *rows), default=list)
     for follower in followers:
         follower.send(message)
 
 
 def await_step(leader: Link) -> tuple[StepPlan, StepShape]:
     message = msgpack.unpackb(leader.receive(), use_list=False)
-    mode, num_tokens, decodes, prefills, admissions, grants = message
+    shape, decodes, prefills, admissions, grants, snapshots, drafts = message
     plan = StepPlan(
-        tuple(map(DecodeRow, decodes)),
+        tuple(map(_decode_row, decodes)),
         tuple(map(PrefillRow._make, prefills)),
         tuple(
             Admission(slot, SamplingParams(*params), *rest) for slot, params, *rest in admissions
         ),
         tuple(map(PageGrant._make, grants)),
+        tuple(map(Snapshot._make, snapshots)),
+        drafts,
     )
-    return plan, StepShape(GraphMode(mode), num_tokens)
+    return plan, _unpack_shape(*shape)
+
+
+def _pack_shape(shape: StepShape) -> tuple[Any, ...]:
+    inner = shape.draft_shape and _pack_shape(shape.draft_shape)
+    return shape.mode, shape.num_tokens, shape.drafts, inner, shape.next_drafts
+
+
+def _unpack_shape(mode: str, tokens: int, drafts: int, inner: Any, next_drafts: int) -> StepShape:
+    return StepShape(GraphMode(mode), tokens, drafts, inner and _unpack_shape(*inner), next_drafts)

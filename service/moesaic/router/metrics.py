@@ -22,6 +22,9 @@ _SHARD_GAUGES = {
     "running": ("moesaic_sequences_running", "Sequences that the shard is running."),
     "used_pages": ("moesaic_cache_pages_used", "KV cache pages that sequences hold."),
     "total_pages": ("moesaic_cache_pages", "KV cache pages in all."),
+    "used_states": ("moesaic_state_slots_used", "Recurrent states that sequences hold."),
+    "total_states": ("moesaic_state_slots", "Recurrent states in all."),
+    "snapshots": ("moesaic_state_snapshots", "Recurrent states in the prefix cache."),
 }
 _SHARD_COUNTERS = {
     "preemptions": ("moesaic_preemptions", "Sequences put back in the queue for lack of pages."),
@@ -29,6 +32,10 @@ _SHARD_COUNTERS = {
     "late_captures": ("moesaic_late_captures", "Graphs captured after readiness."),
     "idle_steps": ("moesaic_idle_steps", "Steps run with no rows, for the sake of other shards."),
     "expert_moves": ("moesaic_expert_moves", "Experts that balancing copied to the shard's ranks."),
+}
+_DRAFT_COUNTERS = {
+    "drafted": ("moesaic_draft_tokens", "Tokens drafted, by their position in a draft."),
+    "accepted": ("moesaic_accepted_draft_tokens", "Drafted tokens that were accepted."),
 }
 _STEP_MODES = ("eager", "piecewise", "decode_graph")
 
@@ -117,6 +124,12 @@ def _shard_families(shards: Mapping[str, ShardStats]) -> Iterator[Metric]:
     for (key, stats), mode in product(shards.items(), _STEP_MODES):
         steps.add_metric([key, mode], getattr(stats, f"{mode}_steps"))
     yield steps
+    for field, (name, meaning) in _DRAFT_COUNTERS.items():
+        family = CounterMetricFamily(name, meaning, labels=["shard", "position"])
+        for key, stats in shards.items():
+            for position, count in enumerate(getattr(stats, field), 1):
+                family.add_metric([key, str(position)], count)
+        yield family
     expert_tokens = CounterMetricFamily(
         "moesaic_expert_tokens",
         "Tokens computed by a rank's experts of a layer, once for each expert.",

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import compress, count
 from pathlib import Path
 from typing import Any, Self
 
@@ -107,6 +108,17 @@ class PromptEncoder:
         if self._quoter.has_quotes(text):
             return text, self._quoter.encode
         return text, partial(self._encode_text, add_special_tokens=False)
+
+
+def message_ends(chat_ids: Sequence[int], end_ids: frozenset[int]) -> tuple[int, ...]:
+    """Return where a later chat is likely to part from this one, as lengths.
+
+    Another chat shares the first message. An edit changes the last. And the next turn parts after
+    the last, because templates drop the reasoning that this turn's reply begins with.
+    """
+    # Users' text cannot hold these ids, since it is quoted.
+    ends = list(compress(count(1), map(end_ids.__contains__, chat_ids)))
+    return tuple(sorted({*ends[:1], *ends[-2:]}))
 
 
 def _for_template(message: Message, quoter: TokenQuoter) -> dict[str, str]:

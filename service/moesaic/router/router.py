@@ -18,7 +18,7 @@ from moesaic.router.generation import Generation
 from moesaic.router.lanes import Lanes
 from moesaic.router.metrics import Metrics
 from moesaic.router.output import ChoiceOutput
-from moesaic.router.prompts import PromptEncoder
+from moesaic.router.prompts import PromptEncoder, message_ends
 from moesaic.router.request import Chat, GenerationRequest, Prompt
 from moesaic.router.sampling import read_sampling_defaults
 from moesaic.router.shard_pool import ShardPool
@@ -127,7 +127,9 @@ class Router:
         if not request.ignore_eos:
             stop_token_ids |= self._eos_token_ids(info)
         sequences: list[SequenceRequest] = []
-        for prompt_ids in prompts:
+        for prompt, prompt_ids in zip(request.prompts, prompts, strict=True):
+            chat = isinstance(prompt, Chat)
+            boundaries = message_ends(prompt_ids, self._eos_token_ids(info)) if chat else ()
             max_tokens = request.max_tokens
             if max_tokens is None:
                 room = info.max_model_len - len(prompt_ids)
@@ -137,7 +139,13 @@ class Router:
                 sequence_id = f"{id_}-{len(sequences)}"
                 sequences.append(
                     SequenceRequest(
-                        sequence_id, prompt_ids, max_tokens, sampling, choice, stop_token_ids
+                        sequence_id,
+                        prompt_ids,
+                        max_tokens,
+                        sampling,
+                        choice,
+                        stop_token_ids,
+                        boundaries,
                     )
                 )
             sequences[-1].check(info.vocab_size, info.max_model_len)

@@ -36,8 +36,8 @@ def decode_info(message: pb.Info) -> ShardInfo:
 
 def encode_stats(stats: ShardStats) -> pb.Stats:
     values = {field.name: getattr(stats, field.name) for field in fields(ShardStats)}
-    del values["expert_load"]
-    message = pb.Stats(values=values)
+    del values["expert_load"], values["drafted"], values["accepted"]
+    message = pb.Stats(values=values, drafted=stats.drafted, accepted=stats.accepted)
     for rank, layer, tokens in stats.expert_load:
         message.expert_load.add(rank=rank, layer=layer, tokens=tokens)
     return message
@@ -45,7 +45,8 @@ def encode_stats(stats: ShardStats) -> pb.Stats:
 
 def decode_stats(message: pb.Stats) -> ShardStats:
     load = tuple(ExpertLoad(entry.rank, entry.layer, entry.tokens) for entry in message.expert_load)
-    return ShardStats(**message.values, expert_load=load)
+    drafted, accepted = tuple(message.drafted), tuple(message.accepted)
+    return ShardStats(**message.values, expert_load=load, drafted=drafted, accepted=accepted)
 
 
 def encode_submit(requests: Sequence[SequenceRequest]) -> pb.RouterFrame:
@@ -62,6 +63,7 @@ def encode_submit(requests: Sequence[SequenceRequest]) -> pb.RouterFrame:
             sampling=_encode_sampling(request.sampling),
             choice=request.choice,
             stop_token_ids=request.stop_token_ids,
+            boundaries=request.boundaries,
         )
     return frame
 
@@ -80,6 +82,7 @@ def decode_submit(message: pb.Submit) -> list[SequenceRequest]:
                 sampling=_decode_sampling(sequence.sampling),
                 choice=sequence.choice,
                 stop_token_ids=frozenset(sequence.stop_token_ids),
+                boundaries=tuple(sequence.boundaries),
             )
         )
     return requests

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from moesaic.core.step import Capacity, GraphMode, StepPlan, StepShape, pages_for
+from moesaic.core.step import PAGE_SIZE, Capacity, GraphMode, StepPlan, StepShape, pages_for
 from moesaic.kernels import ops
 from moesaic.kernels.inputs import Buffer, Dim, HostRows, StepInputs
 from moesaic.runner.slots import Slots
@@ -59,7 +59,7 @@ class StepBuffers:
 
     def fill(self, plan: StepPlan, shape: StepShape, slots: Slots) -> tuple[StepInputs, HostRows]:
         """Rewrite all that a step of this shape reads, bar the embeddings. It never waits."""
-        decodes, rows, tokens = len(plan.decodes), plan.num_rows, shape.tokens_run(plan)
+        decodes, rows, tokens = plan.num_decode_rows, plan.num_rows, shape.tokens_run(plan)
         inputs = self._views(tokens if shape.mode is GraphMode.DECODE else max(rows, 1), tokens)
         row_slots = np.array(plan.slots, np.int64)
 
@@ -68,11 +68,15 @@ class StepBuffers:
         staged.numpy()[:] = self._padded[:size]
         fields = self._fields(staged.numpy())
         fields["slots"][:rows] = row_slots
-        sampling = slots.sampling[row_slots]
-        for name in sampling.dtype.names or ():
-            fields[name][:rows] = sampling[name]
+        known, page_counts = slots.rows[row_slots], slots.page_counts[row_slots]
+        for name in known.dtype.names or ():
+            fields[name][:rows] = known[name]
+        fields["room"][:rows] = page_counts * PAGE_SIZE
         for name in ("decodes", "query_lens", "samples"):
             fields[name][:decodes] = 1
+        span = 1 + plan.drafts
+        fields["drafts"][:decodes:span], fields["drafts"][decodes:rows] = plan.drafts, 0
+        fields["draft_index"][:decodes] = np.arange(decodes) % span
         first = decodes
         for index, (_, start, token_ids, samples) in enumerate(plan.prefills, decodes):
             fields["query_lens"][index] = length = len(token_ids)
@@ -81,10 +85,11 @@ class StepBuffers:
             fields["token_ids"][first : first + length] = token_ids
             first += length
         fields["query_ends"][:rows] = fields["query_lens"][:rows].cumsum()
+        snapshots = _place_snapshots(plan, row_slots, fields)
         self._packed[:size].copy_(staged, non_blocking=True)
 
         # The table is as wide as the longest context, so only the part in use is uploaded.
-        width = int(slots.page_counts[row_slots].max(initial=0))
+        width = int(page_counts.max(initial=0))
         pages = self._staging((rows, width), torch.int32)
         pages.numpy()[:] = slots.page_table[row_slots, :width]
         inputs.page_table.fill_(REGISTRY["page_table"].padding)
@@ -93,7 +98,8 @@ class StepBuffers:
         ops.locate_tokens(inputs, slots.state)
         prefill = slice(decodes, rows)
         lens = fields["query_lens"][prefill], fields["seq_lens"][prefill]
-        return inputs, HostRows(decodes, *lens, pages.numpy()[prefill])
+        states = fields["states"][prefill]
+        return inputs, HostRows(decodes, *lens, pages.numpy()[prefill], states, snapshots)
 
     def _cut(self, rows: int, tokens: int) -> StepInputs:
         cuts: dict[Dim | int, slice] = {Dim.ROWS: slice(rows), Dim.TOKENS: slice(tokens)}
@@ -108,3 +114,18 @@ class StepBuffers:
     def _staging(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         # New for each step: torch reuses pinned memory only once its upload has happened.
         return torch.empty(shape, dtype=dtype, pin_memory=self._packed.is_cuda)
+
+
+def _place_snapshots(
+    plan: StepPlan, row_slots: NDArray[np.int64], fields: dict[str, NDArray[Any]]
+) -> dict[int, int]:
+    """Return the prefills' snapshots by token. Only the device can place those of other rows."""
+    by_token = {}
+    for slot, length, state in plan.snapshots:
+        rows = np.flatnonzero(row_slots == slot)
+        if fields["decodes"][rows[0]]:
+            fields["snapshot_lens"][rows], fields["snapshot_states"][rows] = length, state
+        else:
+            still_to_come = fields["seq_lens"][rows[0]] - length
+            by_token[int(fields["query_ends"][rows[0]] - 1 - still_to_come)] = state
+    return by_token

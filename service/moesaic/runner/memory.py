@@ -12,6 +12,7 @@ from moesaic.core.model_config import ModelConfig
 from moesaic.core.settings import Settings
 from moesaic.core.step import PAGE_SIZE, Capacity, pages_for
 from moesaic.graphs.buckets import Buckets
+from moesaic.kernels.delta_inputs import CHUNK
 from moesaic.layers.feed_forward import MAX_EXPERT_ROWS
 from moesaic.models.decoder import Decoder
 
@@ -27,6 +28,7 @@ _ALLOCATOR_SLACK = 1.5
 _NCCL_BYTES, _NCCL_BYTES_PER_PEER = 768 * MIB, 32 * MIB
 # Every rank has room to receive a step of all shards, so many shards take smaller steps.
 _GROUP_STEP_TOKENS = 65536
+_MOST_SPARE_STATES = 256  # beyond one for each sequence
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,9 +40,12 @@ class MemoryPlan:
 
     def __str__(self) -> str:
         cache_tokens = self.capacity.num_pages * PAGE_SIZE
+        states, sequences = self.capacity.num_states, self.capacity.max_sequences
         return (
             f"{_listed(self.parts)}, of {self.budget / GIB:.2f} GiB. The cache holds "
             f"{cache_tokens:,} tokens, and the context is {self.capacity.max_model_len:,}."
+            + f" {states:,} states serve {sequences:,} sequences and the snapshots."
+            * bool(states)
         )
 
 
@@ -70,17 +75,30 @@ def _plan(
     context: int,
     step_tokens: int,
 ) -> MemoryPlan:
-    rows = min(settings.max_num_seqs, step_tokens)
+    layout, drafts = settings.layout.in_step(config), settings.speculative_tokens
+    own = layout.slices(config).narrow(config)
+    sequences, states = min(settings.max_num_seqs, step_tokens), 0
 
     def sized_for(context: int, pages: int) -> tuple[Capacity, Buckets]:
-        capacity = Capacity(rows, min(step_tokens, rows * context), context, pages)
+        tokens = min(step_tokens, sequences * context)
+        capacity = Capacity(sequences, tokens, context, pages, states, drafts)
         return capacity, Buckets() if settings.enforce_eager else Buckets.covering(capacity)
 
-    layout = settings.layout.in_step(config)
-    parts = _fixed_parts(config, layout, *sized_for(context, 0), dtype.itemsize, on_gpu)
-    page_bytes = PAGE_SIZE * kv_bytes_per_token(
-        layout.slices(config).narrow(config), dtype.itemsize
-    )
+    def fixed_parts() -> dict[str, int]:
+        return _fixed_parts(config, layout, *sized_for(context, 0), dtype.itemsize, on_gpu)
+
+    parts = fixed_parts()
+    if size := state_bytes(own, dtype.itemsize, drafts):
+        left = budget - sum(parts.values())
+        affordable = (left if on_gpu else min(left, _CPU_CACHE_BYTES)) // 2 // size
+        sequences, states = _share_states(settings, sequences, affordable)
+        parts = fixed_parts() | {"states": states * size}
+    elif settings.state_slots:
+        raise StartupError(
+            f"--state-slots needs recurrent layers, and {own.architecture} has none."
+        )
+    text_bytes = 4 * (settings.speculative_method == "ngram")
+    page_bytes = PAGE_SIZE * (kv_bytes_per_token(own, dtype.itemsize) + text_bytes)
     left = budget - sum(parts.values())
     if settings.kv_cache_tokens is not None:
         pages = pages_for(settings.kv_cache_tokens)
@@ -91,6 +109,7 @@ def _plan(
     parts["KV cache"] = pages * page_bytes
     if parts["KV cache"] > left:
         length = "--max-model-len" if settings.kv_cache_tokens is None else "--kv-cache-tokens"
+        length += ", --state-slots" * bool(settings.state_slots)
         remedy = f"lower {length}, --max-num-seqs or --max-num-batched-tokens"
         if parts["weights"] > budget:
             remedy = "spread it over more devices, since the weights alone do not fit"
@@ -108,8 +127,26 @@ def _plan(
     return MemoryPlan(*sized_for(min(context, pages * PAGE_SIZE), pages), parts, budget)
 
 
+def _share_states(settings: Settings, sequences: int, affordable: int) -> tuple[int, int]:
+    """Return how many sequences may run, and the number of states."""
+    caching = settings.enable_prefix_caching
+    wanted = sequences + caching * max(_MOST_SPARE_STATES, sequences // 4)
+    states = settings.state_slots or max(min(affordable, wanted), 1)
+    # Under full load, an eighth is still left for snapshots.
+    return min(sequences, states - caching * (states // 8)), states
+
+
 def kv_bytes_per_token(config: ModelConfig, itemsize: int) -> int:
-    return 2 * config.num_layers * config.num_kv_heads * config.head_dim * itemsize
+    return 2 * len(config.attention_layers) * config.num_kv_heads * config.head_dim * itemsize
+
+
+def state_bytes(config: ModelConfig, itemsize: int, max_drafts: int = 0) -> int:
+    """Return the size of one sequence's recurrent state, which is 0 for most models."""
+    if (delta := config.delta_net) is None:
+        return 0
+    ring = delta.ring_size(max_drafts) * delta.channels * itemsize
+    carried = config.runs_draft_head * config.hidden_size * itemsize
+    return len(delta.layers) * (4 * delta.key_dim * delta.value_size + ring) + carried
 
 
 def routed_token_bytes(config: ModelConfig, itemsize: int) -> int:
@@ -128,13 +165,13 @@ def _fixed_parts(
     slices = layout.slices(config)  # no rank holds more than the first
     own, hidden, experts = slices.narrow(config), config.hidden_size, config.experts
     rows, tokens, vocab = capacity.max_rows, capacity.max_step_tokens, slices.padded_vocab_size
-    inner = len(slices.expert_inner)
+    inner, delta = len(slices.expert_inner), own.delta_net
 
     def received(tokens: int) -> int:
         return layout.size * layout.tokens_per_rank(tokens) if layout.sends_tokens else tokens
 
-    def activations(tokens: int, rows: int, float_copies_of_logits: int) -> int:
-        widest = tokens * max(own.qkv_size, 3 * len(slices.mlp))
+    def activations(tokens: int, rows: int, float_copies_of_logits: int, scratch: int = 0) -> int:
+        widest = max(tokens * max(own.qkv_size, 3 * len(slices.mlp)), scratch)
         if experts:
             pairs = min(received(tokens), MAX_EXPERT_ROWS) * experts.top_k
             widest = max(widest, pairs * (inner + hidden))
@@ -144,14 +181,21 @@ def _fixed_parts(
         return int(_ALLOCATOR_SLACK * ((widest + 3 * tokens * hidden) * itemsize + logits))
 
     parts = {
-        "weights": sum(weight.numel() for weight in Decoder(config, slices).parameters())
-        * itemsize,
+        "weights": Decoder(config, slices).weight_bytes(itemsize),
         "buffers": tokens * 2 * (hidden + own.num_heads * own.head_dim) * itemsize
         + rows * vocab * (8 + itemsize)  # penalties, biases and logits
-        + capacity.max_model_len * own.head_dim * 4  # the rotary table
+        + capacity.max_model_len * own.rotary_dim * 4  # the rotary table
         + rows * pages_for(capacity.max_model_len) * 4,
         "activations": activations(tokens, rows, 3),
     }
+    if delta:
+        update = delta.value_heads + delta.key_heads * delta.key_dim + delta.value_size
+        solved = delta.value_heads * (delta.key_dim + delta.value_dim + CHUNK + 2)
+        # Each row, and each snapshot, may end a chunk that is nearly empty.
+        chunked = min(tokens + 2 * rows * CHUNK, tokens * CHUNK)
+        parts["activations"] = activations(tokens, rows, 3, chunked * (delta.channels + solved))
+        parts["buffers"] += tokens * (delta.projected_size + delta.value_size) * itemsize
+        parts["buffers"] += capacity.max_verify_rows * len(delta.layers) * update * 4
     if layout.sends_tokens:
         # Tokens and results, and the collective dispatcher's packed copy of each. Either
         # dispatcher must fit, since the choice comes later.
@@ -166,7 +210,8 @@ def _fixed_parts(
             parts["NCCL"] = communicators * _NCCL_BYTES + peers * _NCCL_BYTES_PER_PEER
         if shapes := buckets.shapes:
             pool = activations(shapes[0].num_tokens, buckets.decode[-1], 2)
-            parts["graphs"] = pool + len(shapes) * config.num_layers * _GRAPH_BYTES_PER_LAYER
+            layers = len(shapes) * config.num_layers + len(buckets.draft)
+            parts["graphs"] = pool + layers * _GRAPH_BYTES_PER_LAYER
     return parts
 
 

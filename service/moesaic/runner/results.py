@@ -23,7 +23,8 @@ class PendingResult:
         if (wanted != NO_LOGPROBS).any():
             logprobs = finite(logits.float() * scale).log_softmax(1).clamp_(min=LOWEST_LOGPROB)
             top = logprobs.topk(min(MAX_TOP_LOGPROBS, logits.shape[1]))
-            results += [logprobs.gather(1, sampled[:, None])[:, 0], top.indices, top.values]
+            tokens = sampled.clamp(min=0)[:, None]  # a rejected row has none
+            results += [logprobs.gather(1, tokens)[:, 0], top.indices, top.values]
         self._copies = [result.to("cpu", non_blocking=True, copy=True) for result in results]
         self._done = torch.cuda.current_stream().record_event() if sampled.is_cuda else None
 

@@ -1,6 +1,6 @@
 """Runs the model: eagerly, into a recorder, or as a replay."""
 
-from functools import partial
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -14,12 +14,16 @@ from moesaic.kernels import ops
 from moesaic.kernels.inputs import StepInputs
 from moesaic.layers.attention import PagedAttention
 from moesaic.layers.context import StepContext
+from moesaic.layers.delta_net import RecurrentStates
 from moesaic.models.decoder import Decoder
 from moesaic.parallel.collectives import Collectives
 from moesaic.parallel.dispatch import Dispatcher
 from moesaic.runner.buffers import StepBuffers
+from moesaic.runner.drafters import Drafter, HeadDrafter, TextDrafter
 from moesaic.runner.results import PendingResult
 from moesaic.runner.slots import Slots
+
+Pass = Callable[[Tensor, StepContext], None]  # takes the buffer for its hidden states
 
 
 class StepOutput(NamedTuple):
@@ -44,38 +48,45 @@ class Runner:
         self.model, self.capacity, self.device = model, capacity, like.device
         self.slots = Slots(capacity, real_tokens, like.device)
         self.buffers = StepBuffers(capacity, config.hidden_size, like.device, like.dtype)
-        self.mixer = PagedAttention(config, capacity, like.device, like.dtype)
+        self.attention = PagedAttention(config, capacity, like.device, like.dtype)
+        delta = config.delta_net
+        self.recurrent = RecurrentStates(delta, config.norm_eps, capacity, like) if delta else None
         self.captures = 0
         self._shard, self._dispatcher = shard, dispatcher
         self._recorder: Recorder = CudaRecorder() if like.is_cuda else CpuRecorder()
-        self._replays: dict[StepShape, Call] = {}
+        self._replays: dict[tuple[Pass, GraphMode, int], Call] = {}
         self._real_tokens = real_tokens
         # Outputs are static and shared, or each graph would keep a copy of its own alive.
         self._hidden = like.new_empty((capacity.max_step_tokens, config.hidden_size))
         self._logits = like.new_empty((capacity.max_rows, model.slices.padded_vocab_size))
         self._sampled = like.new_zeros(capacity.max_rows, dtype=torch.int64)
+        self.drafter: Drafter | None = None
+        if model.draft_head is not None:
+            self.drafter = HeadDrafter(model, capacity, self.slots.state, self._sample)
+        elif capacity.max_drafts:
+            self.drafter = TextDrafter(capacity, self.slots.state)
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan, shape: StepShape, *, capture: bool = False) -> StepOutput:
-        """Queue one step on the device, without waiting for it.
+        """Queue one step on the device, drafts first, without waiting for it.
 
-        With `capture`, the shape's graphs are recorded instead, and the output means nothing.
+        With `capture`, graphs are recorded instead, and the output means nothing. They are the
+        drafter's if the shape has drafts, and otherwise the model's.
         """
-        self.slots.follow(plan)
+        self._follow(plan)
+        if shape.draft_shape is not None:
+            self._draft(plan, shape.draft_shape, shape.drafts, capture)
         inputs, host = self.buffers.fill(plan, shape, self.slots)
         self.model.embed(inputs.embeddings, inputs.token_ids, self._shard)
-        self.mixer.prepare(inputs, host)
-        if capture:
-            self._replays[shape] = self._recorder.capture(partial(self._forward, inputs, shape))
-            self.captures += 1
-        else:
-            if shape.mode is GraphMode.EAGER:
-                self._forward(inputs, shape, call_now)
-            else:
-                self._replays[shape]()
-            if shape.mode is not GraphMode.DECODE and plan.num_rows:
-                # How many rows there are is no part of the shape, so no graph can hold this.
-                self._sample(self._hidden.index_select(0, inputs.query_ends - 1), inputs)
+        self.attention.prepare(inputs, host)
+        if self.recurrent is not None:
+            self.recurrent.prepare(inputs, host)
+        self._run(self._forward, inputs, shape, capture and not shape.drafts)
+        if shape.mode is not GraphMode.DECODE and plan.num_rows and not capture:
+            # How many rows there are is no part of the shape, so no graph can hold this.
+            self._finish(self._hidden.index_select(0, inputs.query_ends - 1), inputs)
+            if self.drafter is not None:
+                self.drafter.save(self._hidden, host)
 
         rows, tokens = plan.num_rows, plan.num_tokens
         logits = self._logits[:rows, : self._real_tokens]
@@ -83,17 +94,56 @@ class Runner:
         result = PendingResult(self._sampled[:rows], logits, self.model.config.logit_scale, wanted)
         return StepOutput(inputs.embeddings[:tokens], self._hidden[:tokens], logits, result)
 
-    def _forward(self, inputs: StepInputs, shape: StepShape, graph_break: GraphBreak) -> None:
-        ctx = StepContext(shape, inputs, self.mixer, self._shard, self._dispatcher, graph_break)
-        hidden = self._hidden[: len(inputs.embeddings)]
-        self.model(hidden, inputs.embeddings, ctx)
-        if shape.mode is GraphMode.DECODE:
-            self._sample(hidden, inputs)
+    def _follow(self, plan: StepPlan) -> None:
+        self.slots.follow(plan)
+        for admission in plan.admissions:
+            if admission.snapshot is not None and admission.snapshot != admission.state:
+                for owner in (self.recurrent, self.drafter):
+                    if owner is not None:
+                        owner.restore(admission.state, admission.snapshot)
 
-    def _sample(self, hidden: Tensor, inputs: StepInputs) -> None:
+    def _draft(self, plan: StepPlan, shape: StepShape, drafts: int, capture: bool) -> None:
+        """A shard that verifies nothing still runs every pass, since others need its experts."""
+        assert self.drafter is not None
+        rows = StepPlan(plan.decodes if plan.drafts else ())
+        inputs, host = self.buffers.fill(rows, shape, self.slots)
+        self.attention.prepare(inputs, host)
+        for _ in range(1 if capture else self.drafter.passes(drafts)):
+            self._run(self.drafter.propose, inputs, shape, capture)
+
+    def _run(self, work: Pass, inputs: StepInputs, shape: StepShape, capture: bool) -> None:
+        def run(graph_break: GraphBreak) -> None:
+            mixers, ranks = (self.attention, self.recurrent), (self._shard, self._dispatcher)
+            ctx = StepContext(shape, inputs, *mixers, *ranks, graph_break)
+            work(self._hidden[: len(inputs.embeddings)], ctx)
+
+        key = (work, shape.mode, shape.num_tokens)
+        if capture:
+            self._replays[key] = self._recorder.capture(run)
+            self.captures += 1
+        elif shape.mode is GraphMode.EAGER:
+            run(call_now)
+        else:
+            self._replays[key]()
+
+    def _forward(self, hidden: Tensor, ctx: StepContext) -> None:
+        self.model(hidden, ctx.inputs.embeddings, ctx)
+        if self.drafter is not None:
+            self.drafter.remember(hidden, ctx)
+        if ctx.shape.mode is GraphMode.DECODE:
+            self._finish(hidden, ctx.inputs)
+
+    def _finish(self, last_hidden: Tensor, inputs: StepInputs) -> None:
+        """Sample, accept and commit."""
+        ops.advance(self.slots.state, self._sample(last_hidden, inputs), inputs)
+        if self.recurrent is not None:
+            self.recurrent.commit(inputs)
+        if self.drafter is not None:
+            self.drafter.commit(self._hidden, inputs)
+
+    def _sample(self, hidden: Tensor, inputs: StepInputs) -> Tensor:
         logits, sampled = self._logits[: len(hidden)], self._sampled[: len(hidden)]
         self.model.project(logits, hidden, self._shard)
         scale, state = self.model.config.logit_scale, self.slots.state
         ops.sample(sampled, logits[:, : self._real_tokens], scale, inputs, state)
-        self.mixer.commit(inputs)
-        ops.advance(state, sampled, inputs)
+        return sampled

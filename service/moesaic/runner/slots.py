@@ -14,8 +14,8 @@ _GREEDY_BELOW = 1e-5
 NO_LOGPROBS = -1
 
 # Named as the buffers that they fill.
-_SAMPLING = np.dtype(
-    [(name, np.int64) for name in ("noise_key", "top_k", "penalized", "biased")]
+_ROW = np.dtype(
+    [(name, np.int64) for name in ("states", "noise_key", "top_k", "penalized", "biased")]
     + [(name, np.float32) for name in ("temperature", "top_p", "min_p")]
     + [(f"{kind}_penalty", np.float32) for kind in ("presence", "frequency", "repetition")]
 )
@@ -25,14 +25,14 @@ class Slots:
     """Follows the scheduler's admissions and grants, so that a plan need only carry changes."""
 
     def __init__(self, capacity: Capacity, real_tokens: int, device: torch.device) -> None:
-        count = capacity.max_rows
-        self.sampling = np.zeros(count, _SAMPLING)
+        count, span = capacity.max_sequences, 1 + capacity.max_drafts
+        self.rows = np.zeros(count, _ROW)
         self.logprobs = np.full(count, NO_LOGPROBS)
         self.page_table = np.zeros((count, pages_for(capacity.max_model_len)), np.int32)
         self.page_counts = np.zeros(count, np.int64)
         self.state = SlotState(
             lengths=torch.zeros(count, dtype=torch.int64, device=device),
-            last_tokens=torch.zeros(count, dtype=torch.int64, device=device),
+            next_tokens=torch.zeros((count, span), dtype=torch.int64, device=device),
             occurrences=torch.empty((count, real_tokens), dtype=torch.int32, device=device),
             biases=torch.empty((count, real_tokens), dtype=torch.float32, device=device),
         )
@@ -48,7 +48,8 @@ class Slots:
         slot, params = admission.slot, admission.sampling
         self.page_table[slot, : self.page_counts[slot]] = 0
         self.logprobs[slot] = NO_LOGPROBS if params.logprobs is None else params.logprobs
-        self.sampling[slot] = (
+        self.rows[slot] = (
+            admission.state,
             _noise_key(params.seed, admission.choice),
             params.top_k,
             params.has_penalties,

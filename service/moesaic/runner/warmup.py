@@ -46,15 +46,18 @@ def warm_up(runner: Runner, buckets: Buckets) -> WarmupReport:
         _build_kernels(runner)
     built, used = time.perf_counter(), used_gpu_bytes(runner.device)
 
-    shapes = buckets.shapes
-    for done, shape in enumerate(shapes):
+    plans, shapes = [], buckets.shapes
+    for shape in shapes:
+        decodes = shape.num_tokens if shape.mode is GraphMode.DECODE else 0
+        plans.append(_plan(runner.capacity, decodes, shape.num_tokens - decodes))
+    for sequences in reversed(buckets.draft):
+        plans.append(_plan(runner.capacity, sequences, 0, drafts=1))
+        shapes.append(buckets.fit([plans[-1].demand]))
+    for done, (plan, shape) in enumerate(zip(plans, shapes, strict=True)):
         if done % 16 == 0:
             logger.info("Capturing graphs: %d of %d", done, len(shapes))
-        size = shape.num_tokens
-        decodes = size if shape.mode is GraphMode.DECODE else 0
-        plan = _plan(runner.capacity, decodes, size - decodes)
         if on_gpu:  # cuBLAS loads a kernel for this very size
-            _run(runner, plan, StepShape(GraphMode.EAGER, size))
+            _run(runner, plan, _eagerly(plan))
         _run(runner, plan, shape, capture=True)
         if on_gpu:  # the first replay uploads the graphs
             _run(runner, plan, shape)
@@ -69,18 +72,20 @@ def warm_up(runner: Runner, buckets: Buckets) -> WarmupReport:
 
 def _build_kernels(runner: Runner) -> None:
     """Run each phase at sizes that halve down to 1. The largest step sets the allocator's peak."""
-    capacity, attention = runner.capacity, runner.mixer.backend.name
+    capacity, attention = runner.capacity, runner.attention.backend.name
     logger.info("Building kernels, with %s attention. The first start takes minutes.", attention)
-    most_decodes = capacity.max_rows - 1
+    most_decodes = capacity.max_sequences - 1
     room = min(capacity.max_step_tokens - most_decodes, capacity.max_model_len)
     plans = [_plan(capacity, 0, size) for size in _halving(capacity.max_step_tokens)]
     plans += [_plan(capacity, size, 0) for size in _halving(capacity.max_rows)]
+    if drafting := capacity.max_verify_rows // 2:
+        plans += [_plan(capacity, size, 0, drafts=1) for size in _halving(drafting)]
     plans += [_plan(capacity, most_decodes, room), StepPlan()]
     for done, plan in enumerate(plans):
         if done % 6 == 0:
             logger.info("Building kernels: %d of %d sizes", done, len(plans))
         try:
-            _run(runner, plan, StepShape(GraphMode.EAGER, max(plan.num_tokens, 1)))
+            _run(runner, plan, _eagerly(plan))
         except (RuntimeError, OSError) as error:
             if not any(tool in str(error).lower() for tool in ("nvcc", "ninja")):
                 raise
@@ -94,20 +99,27 @@ def _halving(largest: int) -> list[int]:
     return [largest] + [1 << power for power in reversed(range((largest - 1).bit_length()))]
 
 
-def _plan(capacity: Capacity, decodes: int, prefill_tokens: int) -> StepPlan:
+def _eagerly(plan: StepPlan) -> StepShape:
+    return Buckets().fit([plan.demand._replace(tokens=max(plan.num_tokens, 1))])
+
+
+def _plan(capacity: Capacity, decodes: int, prefill_tokens: int, drafts: int = 0) -> StepPlan:
+    """Where drafts allow more rows than there are slots, some rows share a slot."""
+    slots = [row % capacity.max_sequences for row in range(decodes)]
     prefills = tuple(
         PrefillRow(slot, 0, [0] * min(capacity.max_model_len, prefill_tokens - first), True)
         for slot, first in enumerate(range(0, prefill_tokens, capacity.max_model_len), decodes)
     )
-    lengths = [1] * decodes + [len(row.token_ids) for row in prefills]
+    lengths = [1] * len(set(slots)) + [len(row.token_ids) for row in prefills]
     return StepPlan(
-        decodes=tuple(map(DecodeRow, range(decodes))),
+        decodes=tuple(map(DecodeRow, slots)),
         prefills=prefills,
         admissions=tuple(
-            Admission(slot, SamplingParams() if slot else _EVERY_OPTION, 0, [0], [])
+            Admission(slot, SamplingParams() if slot else _EVERY_OPTION, 0, [0], [], slot)
             for slot in range(len(lengths))
         ),
         grants=tuple(PageGrant(slot, 0, [0] * pages_for(n)) for slot, n in enumerate(lengths)),
+        drafts=drafts,
     )
 
 

@@ -54,9 +54,14 @@ class PagePool:
         return page
 
     def publish(self, page: int, key: bytes) -> None:
-        if key not in self._page_by_key:
-            self._page_by_key[key] = page
-            self._key_by_page[page] = key
+        if (twin := self._page_by_key.get(key)) is not None:
+            if self._holders[twin]:
+                return
+            # The twin would be evicted first, and cut off every page that follows this one.
+            del self._evictable[twin], self._key_by_page[twin]
+            self._blank.append(twin)
+        self._page_by_key[key] = page
+        self._key_by_page[page] = key
 
     def release(self, pages: Sequence[int]) -> None:
         # Last page first, so that a prefix is evicted from its end.

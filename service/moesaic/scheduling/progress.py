@@ -1,7 +1,7 @@
 """How far one sequence has come."""
 
 from moesaic.core.sequence import FinishReason, SequenceRequest
-from moesaic.core.step import PAGE_SIZE
+from moesaic.core.step import PAGE_SIZE, Snapshot
 from moesaic.scheduling.pages import page_key
 
 
@@ -18,9 +18,14 @@ class Progress:
         # These describe its current stay in a slot.
         self.slot = 0
         self.pages: list[int] = []
-        self.planned = 0  # positions whose KV a launched step writes
+        self.planned = 0  # positions whose KV launched steps write, if they accept every draft
         self.published = 0  # pages
         self.decoding = False
+        self.state = 0
+        self.saved_length = 0  # of its latest snapshot
+        self.saves_ahead: list[int] = []  # the lengths in its prompt to take snapshots at
+        self.saving: Snapshot | None = None  # due in its output, and not yet seen to be taken
+        self.output_key: bytes | None = None  # of the last snapshot in its output
         self._keys: list[bytes] = []
 
     @property
@@ -41,3 +46,7 @@ class Progress:
             parent = self._keys[-1] if self._keys else b""
             self._keys.append(page_key(parent, self.token_ids[start : start + PAGE_SIZE]))
         return self._keys[index]
+
+    def key_at(self, length: int) -> bytes:
+        """Name its first `length` tokens, which end a page."""
+        return self.key(length // PAGE_SIZE - 1)

@@ -10,6 +10,7 @@ from collections import deque
 from moesaic.core.sequence import SequenceRequest, SequenceUpdate
 from moesaic.core.step import (
     PAGE_SIZE,
+    REJECTED,
     Admission,
     Capacity,
     DecodeRow,
@@ -21,6 +22,7 @@ from moesaic.core.step import (
 )
 from moesaic.scheduling.pages import PagePool
 from moesaic.scheduling.progress import Progress
+from moesaic.scheduling.snapshots import Snapshots
 
 
 class Scheduler:
@@ -28,15 +30,17 @@ class Scheduler:
 
     def __init__(self, capacity: Capacity, *, prefix_caching: bool) -> None:
         self.pool = PagePool(capacity.num_pages)
+        states = capacity.num_states
+        self.snapshots = Snapshots(states, enabled=prefix_caching) if states else None
         self.waiting: deque[Progress] = deque()
         self.running: list[Progress] = []  # oldest first
         self.preemptions = 0
         self._capacity = capacity
         self._prefix_caching = prefix_caching
         self._open: dict[str, Progress] = {}
-        self._free_slots = list(reversed(range(capacity.max_rows)))
-        # For each plan not yet committed: whose token each row samples.
-        self._in_flight: deque[list[Progress | None]] = deque()
+        self._free_slots = list(reversed(range(capacity.max_sequences)))
+        # For each plan not yet committed: each sequence that samples, and its rows.
+        self._in_flight: deque[list[tuple[Progress, int, int]]] = deque()
 
     @property
     def has_work(self) -> bool:
@@ -52,64 +56,86 @@ class Scheduler:
         if (sequence := self._open.get(sequence_id)) is not None:
             self._release(sequence)
 
-    def plan(self) -> StepPlan | None:
+    def plan(self, max_drafts: int = 0) -> StepPlan | None:
         """Plan the next step, or return None if nothing can run until a commit."""
         grants: list[PageGrant] = []
-        decoding = self._plan_decodes(grants)
-        samplers: list[Progress | None] = list(decoding)
+        due = [each for each in self.running if each.decoding and each.needs_more_tokens]
+        span = 1 + min(max_drafts, self._capacity.drafts_that_fit(len(due)))
+        decoding = self._plan_decodes(due, span, grants)
+        samplers = [(sequence, index * span, span) for index, sequence in enumerate(decoding)]
         prefills: list[PrefillRow] = []
         admissions: list[Admission] = []
-        budget = self._capacity.max_step_tokens - len(decoding)
+        budget = self._capacity.max_step_tokens - span * len(decoding)
         begun = deque(sequence for sequence in self.running if not sequence.decoding)
         while budget > 0:
             sequence = begun.popleft() if begun else self._admit(admissions, grants)
             if sequence is None:
                 break
             row = self._plan_chunk(sequence, budget)
+            if row.samples:
+                samplers.append((sequence, span * len(decoding) + len(prefills), 1))
             prefills.append(row)
-            samplers.append(sequence if row.samples else None)
             budget -= len(row.token_ids)
-        if not samplers:
+        if not decoding and not prefills:
             return None
         self._in_flight.append(samplers)
         decodes = tuple(DecodeRow(sequence.slot) for sequence in decoding)
-        return StepPlan(decodes, tuple(prefills), tuple(admissions), tuple(grants))
+        snapshots = self.snapshots.end_plan() if self.snapshots else ()
+        drafts = span - 1 if decodes else 0
+        return StepPlan(
+            decodes, tuple(prefills), tuple(admissions), tuple(grants), snapshots, drafts
+        )
 
     def commit(self, result: StepResult) -> list[SequenceUpdate]:
         """Take the result of the oldest plan that is not yet committed."""
-        updates = []
-        for row, sequence in enumerate(self._in_flight.popleft()):
-            if sequence is None or sequence.released:
-                continue
-            token_id = result.token_ids[row]
-            sequence.token_ids.append(token_id)
-            sequence.samples_in_flight -= 1
-            self._publish(sequence)
-            if (reason := sequence.finish_reason) is not None:
-                self._release(sequence)
-            logprobs = (result.logprobs[row],) if row in result.logprobs else ()
-            cached = sequence.cached_tokens or 0
-            updates.append(
-                SequenceUpdate(sequence.request.id, (token_id,), logprobs, reason, cached)
-            )
-        return updates
+        return [
+            self._extend(sequence, result, row, span)
+            for sequence, row, span in self._in_flight.popleft()
+            if not sequence.released
+        ]
 
-    def _plan_decodes(self, grants: list[PageGrant]) -> list[Progress]:
+    def _extend(
+        self, sequence: Progress, result: StepResult, row: int, span: int
+    ) -> SequenceUpdate:
+        token_ids = [each for each in result.token_ids[row : row + span] if each != REJECTED]
+        sequence.samples_in_flight -= 1
+        if sequence.decoding:  # or it has been preempted since
+            sequence.planned -= span - len(token_ids)
+        for count, token_id in enumerate(token_ids, 1):
+            sequence.token_ids.append(token_id)
+            if (reason := sequence.finish_reason) is not None:
+                del token_ids[count:]
+        self._publish(sequence)
+        if self.snapshots:
+            self.snapshots.commit(sequence)
+        if reason is not None:
+            self._release(sequence)
+        rows = range(row, row + len(token_ids)) if row in result.logprobs else ()
+        logprobs = tuple(map(result.logprobs.__getitem__, rows))
+        cached = sequence.cached_tokens or 0
+        return SequenceUpdate(sequence.request.id, tuple(token_ids), logprobs, reason, cached)
+
+    def _plan_decodes(
+        self, due: list[Progress], span: int, grants: list[PageGrant]
+    ) -> list[Progress]:
         decoding = []
-        # Preemption pops from the end, so it only takes sequences that this loop has yet to plan.
-        for sequence in self.running:
-            if not (sequence.decoding and sequence.needs_more_tokens):
-                continue
-            if sequence.planned == len(sequence.pages) * PAGE_SIZE:
+        # Preemption takes the youngest, so only sequences that this loop has yet to plan.
+        for sequence in due:
+            # Drafts past a sequence's end get no page. The device treats them as padding.
+            reach = min(sequence.planned + span, sequence.final_length)
+            if sequence.pages and reach > len(sequence.pages) * PAGE_SIZE:
                 while self.pool.num_free == 0 and sequence.pages:
                     self._preempt_youngest()
-                if not sequence.pages:
-                    break
-                page = self.pool.allocate()
-                grants.append(PageGrant(sequence.slot, len(sequence.pages), (page,)))
-                sequence.pages.append(page)
-            sequence.planned += 1
+                if sequence.pages:
+                    page = self.pool.allocate()
+                    grants.append(PageGrant(sequence.slot, len(sequence.pages), (page,)))
+                    sequence.pages.append(page)
+            if not sequence.pages:
+                break
+            sequence.planned += span
             sequence.samples_in_flight += 1
+            if self.snapshots:
+                self.snapshots.plan_decode(sequence, span)
             decoding.append(sequence)
         return decoding
 
@@ -121,6 +147,8 @@ class Scheduler:
             sequence.decoding = True
             sequence.samples_in_flight += 1
         self._publish(sequence)
+        if self.snapshots:
+            self.snapshots.plan_chunk(sequence)
         return PrefillRow(sequence.slot, start, chunk, samples=sequence.decoding)
 
     def _admit(self, admissions: list[Admission], grants: list[PageGrant]) -> Progress | None:
@@ -133,6 +161,11 @@ class Scheduler:
         # The last token always runs, since its logits are needed.
         reusable = (length - 1) // PAGE_SIZE if self._prefix_caching else 0
         hits = self.pool.match(map(sequence.key, range(reusable)))
+        matched = len(hits)
+        if self.snapshots:
+            if (resumed := self.snapshots.resume_length(sequence, matched)) is None:
+                return None
+            del hits[resumed // PAGE_SIZE :]
         fresh = pages_for(length) - len(hits)
         revived = sum(self.pool.holders(page) == 0 for page in hits)
         # A spare page for each running sequence, or the newcomer would be preempted at once.
@@ -148,12 +181,13 @@ class Scheduler:
             sequence.cached_tokens = sequence.planned
         self.running.append(self.waiting.popleft())
 
-        request = sequence.request
-        output = sequence.token_ids[len(request.prompt_ids) :]
+        request, slot = sequence.request, sequence.slot
+        snapshot = self.snapshots.admit(sequence, matched) if self.snapshots else None
+        text = request.prompt_ids, sequence.token_ids[len(request.prompt_ids) :]
         admissions.append(
-            Admission(sequence.slot, request.sampling, request.choice, request.prompt_ids, output)
+            Admission(slot, request.sampling, request.choice, *text, sequence.state, snapshot)
         )
-        grants.append(PageGrant(sequence.slot, 0, tuple(sequence.pages)))
+        grants.append(PageGrant(slot, 0, tuple(sequence.pages)))
         return sequence
 
     def _publish(self, sequence: Progress) -> None:
@@ -184,6 +218,8 @@ class Scheduler:
     def _vacate(self, sequence: Progress) -> None:
         self.pool.release(sequence.pages)
         self._free_slots.append(sequence.slot)
+        if self.snapshots:
+            self.snapshots.vacate(sequence)
         sequence.pages = []
         sequence.planned = sequence.published = 0
         sequence.decoding = False

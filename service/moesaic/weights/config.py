@@ -19,6 +19,7 @@ from tokenizers import Tokenizer
 from moesaic.core.errors import StartupError
 from moesaic.core.json_files import read_json, read_optional_json
 from moesaic.core.model_config import (
+    DeltaNetConfig,
     ExpertsConfig,
     LinearScaling,
     Llama3Scaling,
@@ -35,7 +36,8 @@ class _Rope(BaseModel):
         default="default", validation_alias=AliasChoices("rope_type", "type")
     )
     rope_theta: PositiveFloat | None = None
-    partial_rotary_factor: float = Field(default=1, ge=1, le=1)
+    partial_rotary_factor: float | None = Field(default=None, gt=0, le=1)
+    mrope_section: tuple[int, int, int] = (11, 11, 10)
     factor: PositiveFloat | None = None
     original_max_position_embeddings: PositiveInt | None = None
     low_freq_factor: PositiveFloat | None = None
@@ -66,7 +68,9 @@ class _Raw(_Eos):
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt
-    intermediate_size: PositiveInt
+    intermediate_size: PositiveInt = Field(
+        validation_alias=AliasChoices("shared_expert_intermediate_size", "intermediate_size")
+    )
     num_hidden_layers: PositiveInt
     num_attention_heads: PositiveInt
     max_position_embeddings: PositiveInt = Field(
@@ -96,10 +100,28 @@ class _Raw(_Eos):
     embedding_multiplier: PositiveFloat = 1
     residual_multiplier: PositiveFloat = 1
     logits_scaling: PositiveFloat = 1
+    partial_rotary_factor: float | None = Field(default=None, gt=0, le=1)
+    full_attention_interval: PositiveInt = 4
+    linear_num_key_heads: PositiveInt = 16
+    linear_num_value_heads: PositiveInt = 32
+    linear_conv_kernel_dim: int = Field(default=4, ge=2, le=16)
+    mtp_num_hidden_layers: int = 0
     # Any other value of these would change the answer in a way that we do not implement.
     hidden_act: Literal["silu", "swish"] = "silu"
-    partial_rotary_factor: float = Field(default=1, ge=1, le=1)
-    layer_types: list[Literal["full_attention"]] = []
+    layer_types: list[Literal["full_attention", "linear_attention"]] = []
+    linear_key_head_dim: Literal[16, 32, 64, 128] = 128
+    linear_value_head_dim: Literal[16, 32, 64, 128] = 128
+    attn_output_gate: Literal[True] = True
+    mtp_use_dedicated_embeddings: Literal[False] = False
+
+    @property
+    def rope(self) -> _Rope:
+        return self.rope_scaling or self.rope_parameters
+
+    @property
+    def rotary_share(self) -> float | None:
+        places = (self.rope, self.rope_parameters, self)
+        return next(filter(None, (place.partial_rotary_factor for place in places)), None)
 
 
 def _llama(raw: _Raw, config: ModelConfig) -> ModelConfig:
@@ -133,12 +155,55 @@ def _granite_moe(raw: _Raw, config: ModelConfig) -> ModelConfig:
     )
 
 
+def _qwen3_5(raw: _Raw, config: ModelConfig) -> ModelConfig:
+    every = range(config.num_layers)
+    recurrent = {n for n in every if (n + 1) % raw.full_attention_interval}
+    if raw.layer_types:
+        if len(raw.layer_types) != config.num_layers:
+            raise StartupError("config.json: layer_types must have num_hidden_layers entries")
+        recurrent = {n for n in every if raw.layer_types[n] == "linear_attention"}
+    if not 0 < len(recurrent) < config.num_layers:
+        raise StartupError("config.json: layer_types must hold both kinds of layer")
+    if raw.linear_num_value_heads % raw.linear_num_key_heads:
+        raise StartupError("config.json: linear_num_key_heads must divide linear_num_value_heads")
+    head_dim = raw.head_dim or 256
+    return replace(
+        config,
+        head_dim=head_dim,
+        attention_scale=head_dim**-0.5,
+        qk_norm=True,
+        attention_gate=True,
+        rotary_share=raw.rotary_share or 0.25,
+        spatial_pairs=raw.rope.mrope_section[1:],
+        norm_offset=1.0,
+        has_draft_head=raw.mtp_num_hidden_layers == 1,
+        delta_net=DeltaNetConfig(
+            key_heads=raw.linear_num_key_heads,
+            value_heads=raw.linear_num_value_heads,
+            key_dim=raw.linear_key_head_dim,
+            value_dim=raw.linear_value_head_dim,
+            conv_width=raw.linear_conv_kernel_dim,
+            layers=frozenset(recurrent),
+        ),
+    )
+
+
+def _qwen3_5_moe(raw: _Raw, config: ModelConfig) -> ModelConfig:
+    size = _required(raw.moe_intermediate_size, "moe_intermediate_size")
+    experts = _experts(raw, size, True, set(range(config.num_layers)))
+    return replace(_qwen3_5(raw, config), experts=replace(experts, shared=True))
+
+
 _FAMILIES: dict[str, Callable[[_Raw, ModelConfig], ModelConfig]] = {
     "LlamaForCausalLM": _llama,
     "Qwen2ForCausalLM": _qwen2,
     "Qwen3ForCausalLM": _qwen3,
     "Qwen3MoeForCausalLM": _qwen3_moe,
     "GraniteMoeForCausalLM": _granite_moe,
+    "Qwen3_5ForConditionalGeneration": _qwen3_5,
+    "Qwen3_5ForCausalLM": _qwen3_5,
+    "Qwen3_5MoeForConditionalGeneration": _qwen3_5_moe,
+    "Qwen3_5MoeForCausalLM": _qwen3_5_moe,
 }
 
 
@@ -154,7 +219,10 @@ def read_config(folder: Path) -> ModelConfig:
     if values.get("quantization_config"):
         raise StartupError("config.json: quantization_config: quantised weights are not supported")
     if isinstance(nested := values.get("text_config"), dict):
-        values |= nested
+        # The head belongs to the outer model, and so does the choice to tie it.
+        values |= nested | {key: values[key] for key in ("tie_word_embeddings",) if key in values}
+    if not architecture.startswith("Qwen3_5Moe"):
+        values.pop("shared_expert_intermediate_size", None)
     raw = _validate(_Raw, values, "config.json")
     every_layer = architecture == "Qwen3MoeForCausalLM"  # it ignores max_window_layers
     if raw.use_sliding_window and (every_layer or raw.max_window_layers < raw.num_hidden_layers):
@@ -163,7 +231,7 @@ def read_config(folder: Path) -> ModelConfig:
     eos_ids = raw.eos_ids | _validate(_Eos, read_optional_json(path), path.name).eos_ids
 
     head_dim = raw.head_dim or raw.hidden_size // raw.num_attention_heads
-    rope = raw.rope_scaling or raw.rope_parameters
+    rope = raw.rope
     scaling = _rope_scaling(rope, raw.max_position_embeddings)
     max_positions = raw.max_position_embeddings
     if isinstance(scaling, YarnScaling):
@@ -194,6 +262,12 @@ def read_config(folder: Path) -> ModelConfig:
         raise StartupError("config.json: num_key_value_heads must divide num_attention_heads")
     if config.head_dim % 2 or not config.head_dim:
         raise StartupError(f"config.json: head_dim must be even and above 0, got {config.head_dim}")
+    if config.rotary_share != (raw.rotary_share or config.rotary_share) or config.rotary_dim % 2:
+        raise StartupError(
+            f"config.json: partial_rotary_factor is {raw.rotary_share}, which is not supported."
+        )
+    if "linear_attention" in raw.layer_types and not config.delta_net:
+        raise StartupError(f"config.json: layer_types: {architecture} has no linear_attention")
     return config
 
 

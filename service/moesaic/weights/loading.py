@@ -10,24 +10,33 @@ import torch
 from moesaic.core.errors import StartupError
 from moesaic.models.decoder import Decoder
 from moesaic.weights.checkpoint import Checkpoint
-from moesaic.weights.names import Form, Stored, parameter_forms
+from moesaic.weights.names import parameter_forms
+from moesaic.weights.stored import Form, Stored
 
 logger = logging.getLogger(__name__)
 
 _IGNORED_SUFFIXES = (".rotary_emb.inv_freq",)  # older checkpoints store it; the config implies it
+_TEXT_ROOT = "model.language_model"  # in a checkpoint that also has a vision tower
 _READERS = 8
 
 
 def load_weights(model: Decoder, checkpoint: Checkpoint) -> None:
     """Fill every parameter once and use every tensor, or raise before reading any."""
     targets: Form = {}
-    for forms in parameter_forms(model):
+    root = _TEXT_ROOT if f"{_TEXT_ROOT}.norm.weight" in checkpoint.names else "model"
+    for forms in parameter_forms(model, root):
         targets |= max(forms, key=lambda form: sum(name in checkpoint.names for name in form))
     if missing := [name for name in targets if name not in checkpoint.names]:
-        raise StartupError(f"The checkpoint lacks {_some_of(missing)}")
+        headless = all(name.startswith("mtp.") for name in missing)
+        remedy = ". Without an MTP head, pass --speculative-method ngram." * headless
+        raise StartupError(f"The checkpoint lacks {_some_of(missing)}{remedy}")
     unused = {name for name in checkpoint.names - targets if not name.endswith(_IGNORED_SUFFIXES)}
+    if model.config.delta_net:
+        optional = ("model.visual.",) if model.draft_head else ("model.visual.", "mtp.")
+        unused = {name for name in unused if not name.startswith(optional)}
     if "lm_head.weight" in unused:
-        _require_tied_copy(checkpoint, targets["model.embed_tokens.weight"])
+        embedding = f"{root}.embed_tokens.weight"
+        _require_tied_copy(checkpoint, embedding, targets[embedding])
         unused.remove("lm_head.weight")
     if unused:
         raise StartupError(f"The checkpoint holds {_some_of(unused)}, which the model does not use")
@@ -35,8 +44,12 @@ def load_weights(model: Decoder, checkpoint: Checkpoint) -> None:
         checkpoint.require(name, stored.shape)
 
     def read(name: str) -> int:
-        pieces = targets[name].pieces
-        return sum(target.copy_(checkpoint.read(name, index)).nbytes for index, target in pieces)
+        _, pieces, offset = targets[name]
+        for index, target in pieces:
+            target.copy_(checkpoint.read(name, index))
+            if offset:
+                target.add_(offset)
+        return sum(target.nbytes for _, target in pieces)
 
     total, done = sum(weight.nbytes for weight in _filled(targets)), 0
     with ThreadPoolExecutor(_READERS) as readers:
@@ -53,17 +66,20 @@ def randomize_weights(model: Decoder) -> None:
     """
     generator = torch.Generator(model.embedding.device)
     for forms in parameter_forms(model):
-        for name, (shape, pieces) in forms[0].items():
+        for name, (shape, pieces, _) in forms[0].items():
             mean, std = 0.0, shape[-1] ** -0.5
             if "norm" in name:
                 mean, std = 1.0, 0.1
             elif "embed_tokens" in name:
                 std = 1 / model.config.embedding_scale
-            elif any(part in name for part in ("o_proj", "down_proj")):
+            elif name.endswith(("A_log", "dt_bias")):  # memories of a few tokens to hundreds
+                mean, std = -1.5, 1.0
+            elif any(part in name for part in ("o_proj", "out_proj", "down_proj")):
                 # Or what attention averages over all tokens would drown each token's own signal.
                 std /= (2 * model.config.num_layers) ** 0.5
+            like = pieces[0][1] if pieces else model.embedding
             in_place = len(pieces) == 1 and pieces[0][1].shape == shape
-            whole = pieces[0][1] if in_place else model.embedding.new_empty(shape)
+            whole = pieces[0][1] if in_place else like.new_empty(shape)
             whole.normal_(mean, std, generator=generator.manual_seed(zlib.crc32(name.encode())))
             for index, target in () if in_place else pieces:
                 target.copy_(whole[index])
@@ -73,8 +89,8 @@ def _filled(form: Form) -> list[torch.Tensor]:
     return [target for stored in form.values() for _, target in stored.pieces]
 
 
-def _require_tied_copy(checkpoint: Checkpoint, stored: Stored) -> None:
-    names = "lm_head.weight", "model.embed_tokens.weight"
+def _require_tied_copy(checkpoint: Checkpoint, embedding_name: str, stored: Stored) -> None:
+    names = "lm_head.weight", embedding_name
     for name in names:
         checkpoint.require(name, stored.shape)
     for index, _ in stored.pieces:

@@ -1,167 +1,148 @@
 """Where each of a rank's parameters stands in a checkpoint."""
 
-from collections.abc import Iterator, Sequence
-from itertools import groupby
-from typing import NamedTuple
+from collections.abc import Iterator
 
 from torch import Tensor
 
 from moesaic.layers.attention import Attention
-from moesaic.layers.feed_forward import GatedMlp, MixtureOfExperts
+from moesaic.layers.delta_net import DeltaNet
+from moesaic.layers.feed_forward import GatedMlp
 from moesaic.layers.linear import Linear
+from moesaic.models.block import Block
 from moesaic.models.decoder import Decoder
-
-Index = tuple[slice, ...]
-_ALL = slice(None)
-
-
-class Stored(NamedTuple):
-    """A checkpoint's tensor. One that only other ranks need has no pieces."""
-
-    shape: tuple[int, ...]
-    pieces: Sequence[tuple[Index, Tensor]] = ()  # what this rank reads, and what that fills
+from moesaic.weights.expert_names import granite_experts, qwen_experts
+from moesaic.weights.stored import Cut, Form, Index, Stored, columns, rows, whole
 
 
-class _Cut(NamedTuple):
-    """A rank's part of one dimension."""
-
-    total: int
-    part: slice
-
-    @classmethod
-    def of(cls, total: int, part: range, unit: int = 1) -> "_Cut":
-        return cls(total * unit, slice(part.start * unit, part.stop * unit))
-
-
-Form = dict[str, Stored]  # one way to store some parameters
-
-
-def parameter_forms(model: Decoder) -> Iterator[list[Form]]:
+def parameter_forms(model: Decoder, root: str = "model") -> Iterator[list[Form]]:
     """Yield groups of parameters, each with the forms it may be stored in.
 
     The first form of a group uses the names of transformers' own modules.
     """
-    embedding = {"model.embed_tokens.weight": _vocabulary(model, model.embedding)}
+    embedding = {f"{root}.embed_tokens.weight": _vocabulary(model, model.embedding)}
     head = {"lm_head.weight": _vocabulary(model, model.head)}
     yield from [[embedding, head]] if model.config.tied_embeddings else [[embedding], [head]]
-    yield [{"model.norm.weight": _whole(model.final_norm)}]
+    yield [_norms(model, root, norm=model.final_norm)]
     for index, block in enumerate(model.each_block()):
-        layer = f"model.layers.{index}"
-        yield [{f"{layer}.input_layernorm.weight": _whole(block.attention_norm)}]
-        yield [{f"{layer}.post_attention_layernorm.weight": _whole(block.feed_forward_norm)}]
-        yield [_attention(model, block.attention, f"{layer}.self_attn")]
-        if isinstance(block.feed_forward, GatedMlp):
-            yield [_mlp(model, block.feed_forward, f"{layer}.mlp")]
-        elif model.config.architecture == "GraniteMoeForCausalLM":
-            yield from _granite_experts(model, block.feed_forward, f"{layer}.block_sparse_moe")
-        else:
-            yield from _qwen_experts(model, block.feed_forward, f"{layer}.mlp")
+        yield from _block(model, block, f"{root}.layers.{index}")
+    if (draft := model.draft_head) is not None:
+        first, second = draft.input_norms
+        yield [_norms(model, "mtp", pre_fc_norm_embedding=first, pre_fc_norm_hidden=second)]
+        yield [_norms(model, "mtp", norm=draft.final_norm)]
+        yield [{"mtp.fc.weight": whole(draft.join.weight)}]
+        yield from _block(model, draft.block, "mtp.layers.0")
 
 
-def _whole(target: Tensor) -> Stored:
-    return Stored(tuple(target.shape), [((_ALL,), target)])
+def _block(model: Decoder, block: Block, layer: str) -> Iterator[list[Form]]:
+    yield [_norms(model, layer, input_layernorm=block.mixer_norm)]
+    yield [_norms(model, layer, post_attention_layernorm=block.feed_forward_norm)]
+    if isinstance(block.mixer, Attention):
+        yield [_attention(model, block.mixer, f"{layer}.self_attn")]
+    else:
+        yield [_delta_net(model, block.mixer, f"{layer}.linear_attn")]
+    if isinstance(block.feed_forward, GatedMlp):
+        yield [_mlp(model, block.feed_forward, f"{layer}.mlp")]
+    elif model.config.architecture == "GraniteMoeForCausalLM":
+        yield from granite_experts(model, block.feed_forward, f"{layer}.block_sparse_moe")
+    else:
+        yield from qwen_experts(model, block.feed_forward, f"{layer}.mlp")
+        if (shared := block.feed_forward.shared) is not None:
+            yield [_mlp(model, shared, f"{layer}.mlp.shared_expert")]
+            yield [{f"{layer}.mlp.shared_expert_gate.weight": whole(shared.gate)}]
 
 
-def _rows(target: Tensor, cut: _Cut) -> Stored:
-    return Stored((cut.total, *target.shape[1:]), [((cut.part,), target)])
-
-
-def _columns(target: Tensor, cut: _Cut) -> Stored:
-    return Stored((len(target), cut.total), [((_ALL, cut.part), target)])
+def _norms(model: Decoder, prefix: str, **gains: Tensor) -> Form:
+    return {
+        f"{prefix}.{name}.weight": whole(gain)._replace(offset=model.config.norm_offset)
+        for name, gain in gains.items()
+    }
 
 
 def _vocabulary(model: Decoder, table: Tensor) -> Stored:
     size, own = model.config.vocab_size, model.slices.vocab
     real = range(own.start, min(own.stop, size))
-    stored = _rows(table[: len(real)], _Cut.of(size, real))
+    stored = rows(table[: len(real)], Cut.of(size, real))
     return stored if real else Stored(stored.shape)
 
 
-def _split_outputs(linear: Linear, prefix: str, cuts: dict[str, _Cut]) -> Form:
+def _split_outputs(linear: Linear, prefix: str, cuts: dict[str, Cut]) -> Form:
     """A layer that stacks a rank's rows of projections which a checkpoint stores apart."""
     sizes = [part.stop - part.start for _, part in cuts.values()]
     return {
-        f"{prefix}.{name}.{kind}": _rows(rows, cuts[name])
+        f"{prefix}.{name}.{kind}": rows(part, cuts[name])
         for kind, parameter in linear.named_parameters()
-        for name, rows in zip(cuts, parameter.split(sizes), strict=True)
+        for name, part in zip(cuts, parameter.split(sizes), strict=True)
     }
 
 
-def _split_inputs(linear: Linear, name: str, cut: _Cut, *, bias: bool) -> Form:
-    form = {f"{name}.weight": _columns(linear.weight, cut)}
+def _split_inputs(linear: Linear, name: str, cut: Cut, *, bias: bool) -> Form:
+    form = {f"{name}.weight": columns(linear.weight, cut)}
     if bias:
         own = linear.bias
-        form[f"{name}.bias"] = Stored((len(linear.weight),)) if own is None else _whole(own)
+        form[f"{name}.bias"] = Stored((len(linear.weight),)) if own is None else whole(own)
     return form
 
 
 def _attention(model: Decoder, attention: Attention, prefix: str) -> Form:
     config, slices = model.config, model.slices
-    query = _Cut.of(config.num_heads, slices.heads, config.head_dim)
-    key = _Cut.of(config.num_kv_heads, slices.kv_heads, config.head_dim)
-    form = _split_outputs(attention.qkv, prefix, {"q_proj": query, "k_proj": key, "v_proj": key})
+    query = Cut.of(config.num_heads, slices.heads, config.head_dim)
+    key = Cut.of(config.num_kv_heads, slices.kv_heads, config.head_dim)
+    cuts = {"q_proj": query, "k_proj": key, "v_proj": key}
+    form = _split_outputs(
+        attention.qkv, prefix, cuts | ({"gate": query} if attention.gated else {})
+    )
+    for kind, _ in attention.qkv.named_parameters() if attention.gated else ():
+        name, gates = f"{prefix}.q_proj.{kind}", form.pop(f"{prefix}.gate.{kind}")
+        form[name] = _interleaved(form[name], gates, config.head_dim)
     form |= _split_inputs(attention.out, f"{prefix}.o_proj", query, bias=config.attention_out_bias)
     if (norms := attention.qk_norm) is not None:
-        form[f"{prefix}.q_norm.weight"], form[f"{prefix}.k_norm.weight"] = map(_whole, norms)
+        form |= _norms(model, prefix, q_norm=norms[0], k_norm=norms[1])
     return form
 
 
+def _interleaved(queries: Stored, gates: Stored, head_dim: int) -> Stored:
+    """In a checkpoint, each head's query rows are followed by its gate's."""
+    pieces: list[tuple[Index, Tensor]] = []
+    for half, [((part,), target)] in enumerate((queries.pieces, gates.pieces)):
+        for index, head in enumerate(target.split(head_dim)):
+            first = 2 * part.start + (2 * index + half) * head_dim
+            pieces.append(((slice(first, first + head_dim),), head))
+    return Stored((2 * queries.shape[0], *queries.shape[1:]), pieces)
+
+
 def _mlp(model: Decoder, mlp: GatedMlp, prefix: str) -> Form:
-    inner = _Cut.of(model.config.intermediate_size, model.slices.mlp)
+    inner = Cut.of(model.config.intermediate_size, model.slices.mlp)
     form = _split_outputs(mlp.gate_up, prefix, {"gate_proj": inner, "up_proj": inner})
     return form | _split_inputs(mlp.down, f"{prefix}.down_proj", inner, bias=model.config.mlp_bias)
 
 
-def _stacked_experts(model: Decoder, moe: MixtureOfExperts, gate_up: str, down: str) -> Form:
-    config, hidden = moe.router.config, model.config.hidden_size
-    width, inner = _Cut.of(config.intermediate_size, model.slices.expert_inner)
-    gates_and_ups: list[tuple[Index, Tensor]] = []
-    downs: list[tuple[Index, Tensor]] = []
-    for slots, experts in _runs(model.slices.experts):
-        downs.append(((experts, _ALL, inner), moe.down[slots]))
-        if inner == slice(0, width):
-            gates_and_ups.append(((experts,), moe.gate_up[slots]))
-        else:
-            gates, ups = moe.gate_up[slots].chunk(2, dim=1)
-            up_rows = slice(width + inner.start, width + inner.stop)
-            gates_and_ups += [((experts, inner), gates), ((experts, up_rows), ups)]
+def _delta_net(model: Decoder, delta: DeltaNet, prefix: str) -> Form:
+    config, own, slices = model.config.delta_net, delta.config, model.slices
+    assert config is not None
+    key = Cut.of(config.key_heads, slices.delta_key_heads, config.key_dim)
+    value = Cut.of(config.value_heads, slices.delta_value_heads, config.value_dim)
+    heads = Cut.of(config.value_heads, slices.delta_value_heads)
+
+    def by_channel(target: Tensor) -> Stored:
+        """The checkpoint has all the queries, then all the keys, then all the values."""
+        key_size = own.key_heads * own.key_dim
+        parts = target.split([key_size, key_size, own.value_size])
+        pieces = [
+            ((slice(n * key.total + cut.part.start, n * key.total + cut.part.stop),), part)
+            for n, (cut, part) in enumerate(zip((key, key, value), parts, strict=True))
+        ]
+        return Stored((config.channels, *target.shape[1:]), pieces)
+
+    sizes = [own.channels, own.value_size, own.value_heads, own.value_heads]
+    channels, gate, rate, pace = delta.projection.split(sizes)
     return {
-        gate_up: Stored((config.count, 2 * width, hidden), gates_and_ups),
-        down: Stored((config.count, hidden, width), downs),
+        f"{prefix}.in_proj_qkv.weight": by_channel(channels),
+        f"{prefix}.in_proj_z.weight": rows(gate, value),
+        f"{prefix}.in_proj_b.weight": rows(rate, heads),
+        f"{prefix}.in_proj_a.weight": rows(pace, heads),
+        f"{prefix}.conv1d.weight": by_channel(delta.conv[:, None]),
+        f"{prefix}.A_log": rows(delta.log_decay_rate, heads),
+        f"{prefix}.dt_bias": rows(delta.decay_bias, heads),
+        f"{prefix}.norm.weight": whole(delta.norm),
+        f"{prefix}.out_proj.weight": columns(delta.out.weight, value),
     }
-
-
-def _runs(experts: Sequence[int]) -> Iterator[tuple[slice, slice]]:
-    """Yield slots that hold consecutive experts, and those experts."""
-    for offset, run in groupby(range(len(experts)), lambda slot: experts[slot] - slot):
-        slots = list(run)
-        yield slice(slots[0], slots[-1] + 1), slice(slots[0] + offset, slots[-1] + 1 + offset)
-
-
-def _fused_experts(model: Decoder, moe: MixtureOfExperts, prefix: str) -> Form:
-    names = f"{prefix}.experts.gate_up_proj", f"{prefix}.experts.down_proj"
-    return _stacked_experts(model, moe, *names)
-
-
-def _qwen_experts(model: Decoder, moe: MixtureOfExperts, prefix: str) -> Iterator[list[Form]]:
-    yield [{f"{prefix}.gate.weight": _whole(moe.router.gate.weight)}]
-    config, hidden = moe.router.config, model.config.hidden_size
-    inner = _Cut.of(config.intermediate_size, model.slices.expert_inner)
-    held = dict(zip(model.slices.experts, zip(moe.gate_up, moe.down, strict=True), strict=True))
-    one_by_one: Form = {}
-    for expert in range(config.count):
-        gate = up = Stored((inner.total, hidden))
-        down = Stored((hidden, inner.total))
-        if expert in held:
-            gate, up = (_rows(half, inner) for half in held[expert][0].chunk(2))
-            down = _columns(held[expert][1], inner)
-        for name, stored in (("gate_proj", gate), ("up_proj", up), ("down_proj", down)):
-            one_by_one[f"{prefix}.experts.{expert}.{name}.weight"] = stored
-    yield [_fused_experts(model, moe, prefix), one_by_one]
-
-
-def _granite_experts(model: Decoder, moe: MixtureOfExperts, prefix: str) -> Iterator[list[Form]]:
-    gate = _whole(moe.router.gate.weight)
-    yield [{f"{prefix}.router.weight": gate}, {f"{prefix}.router.layer.weight": gate}]
-    published = f"{prefix}.input_linear.weight", f"{prefix}.output_linear.weight"
-    yield [_fused_experts(model, moe, prefix), _stacked_experts(model, moe, *published)]

@@ -56,7 +56,7 @@ class _Supervisor:
         logger.info("Fetching the config and tokenizer of %s", self._settings.model)
         model_folder = self._locate(with_weights=False)
         # The ranks check these too, but only after the download.
-        config = read_config(model_folder)
+        config = self._settings.model_to_run(read_config(model_folder))
         self._settings.context_within(config.max_positions)
         self._settings.layout.check(config)
         adopt_orphans()

@@ -33,3 +33,12 @@ def add_rms_norm(
 def silu_gate(out: Tensor, gate_up: Tensor) -> None:
     gate, up = gate_up.float().chunk(2, dim=-1)
     out.copy_(F.silu(gate) * up)
+
+
+def sigmoid_gate(out: Tensor, x: Tensor, gate: Tensor) -> None:
+    out.copy_(x.float() * gate.float().sigmoid())
+
+
+def add_gated(out: Tensor, update: Tensor, x: Tensor, gate_weight: Tensor) -> None:
+    """Add `update` to `out`, scaled for each token by the sigmoid of `x @ gate_weight`."""
+    out.copy_(out.float() + update.float() * (x.float() @ gate_weight.float().T).sigmoid())

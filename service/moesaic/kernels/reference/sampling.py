@@ -16,7 +16,7 @@ def sample(
     """Pick a token from each row of `scale * logits`. Padding rows get 0.
 
     The order is bias, penalties, temperature, top-k, top-p, min-p. A filter keeps or drops equal
-    scores together.
+    scores together. The drafts up to a row count as output.
     """
     sampled.zero_()
     for row, slot in enumerate(inputs.slots.tolist()):
@@ -26,7 +26,9 @@ def sample(
         if inputs.biased[row]:
             scores += state.biases[slot]
         if inputs.penalized[row]:
-            scores = _penalize(scores, state.occurrences[slot], inputs, row)
+            drafts = state.next_tokens[slot, 1 : 1 + int(inputs.draft_index[row])]
+            drafted = drafts.bincount(minlength=len(scores))[: len(scores)]
+            scores = _penalize(scores, state.occurrences[slot] + 2 * drafted, inputs, row)
         if inputs.temperature[row] > 0:
             scores /= inputs.temperature[row]
             kept = scores >= _lowest_kept(scores, inputs, row)

@@ -3,28 +3,29 @@
 import torch
 from torch import Tensor
 
-from moesaic.core.step import PAGE_SIZE
+from moesaic.core.step import PAGE_SIZE, REJECTED
 from moesaic.kernels.inputs import SlotState, StepInputs
 
 
 def locate_tokens(inputs: StepInputs, state: SlotState) -> None:
     """Complete the decode rows from `state`, and place every token in its sequence and page."""
     decoding = inputs.decodes == 1
-    slots = inputs.slots[decoding]
-    inputs.seq_lens[decoding] = state.lengths[slots] + inputs.query_lens[decoding]
-    inputs.token_ids[inputs.query_ends[decoding] - 1] = state.last_tokens[slots]
+    slots, index = inputs.slots[decoding], inputs.draft_index[decoding]
+    inputs.seq_lens[decoding] = state.lengths[slots] + index + 1
+    inputs.token_ids[inputs.query_ends[decoding] - 1] = state.next_tokens[slots, index]
 
     rows = torch.repeat_interleave(inputs.query_lens)
     tokens = torch.arange(len(rows), device=rows.device)
     positions = inputs.seq_lens[rows] - (inputs.query_ends[rows] - tokens)
-    pages = inputs.page_table[rows, positions // PAGE_SIZE].long()
+    real = positions < inputs.room[rows]
+    pages = inputs.page_table[rows, positions * real // PAGE_SIZE].long()
     for buffer, values, padding in (
         (inputs.token_rows, rows, -1),
         (inputs.key_counts, positions + 1, 0),
         (inputs.cache_slots, pages * PAGE_SIZE + positions % PAGE_SIZE, -1),
         (inputs.positions, positions, 0),
     ):
-        buffer[..., : len(rows)] = values
+        buffer[..., : len(rows)] = torch.where(real, values, padding)
         buffer[..., len(rows) :] = padding
 
 
@@ -35,10 +36,23 @@ def embed(out: Tensor, token_ids: Tensor, table: Tensor, scale: float) -> None:
 
 
 def advance(state: SlotState, sampled: Tensor, inputs: StepInputs) -> None:
-    """Record each row's new length and, if it samples, its new token."""
-    real = inputs.slots >= 0
-    state.lengths[inputs.slots[real]] = inputs.seq_lens[real]
-    samples = inputs.samples == 1
-    state.last_tokens[inputs.slots[samples]] = sampled[samples]
-    counted = samples & (inputs.penalized == 1)
-    state.occurrences[inputs.slots[counted], sampled[counted]] += 2
+    """Accept drafts for as long as they equal the samples, and record where each sequence stands.
+
+    The samples that followed a wrong draft become REJECTED.
+    """
+    inputs.accepted.zero_()
+    samples, slots = sampled.tolist(), inputs.slots.tolist()
+    for row, drafts in enumerate(inputs.drafts.tolist()):
+        if drafts < 0:
+            continue
+        slot, accepted = slots[row], 0
+        while accepted < drafts and samples[row + accepted] == inputs.token_ids[row + accepted + 1]:
+            accepted += 1
+        if drafts:
+            inputs.accepted[row] = accepted
+            sampled[row + accepted + 1 : row + drafts + 1] = REJECTED
+        state.lengths[slot] = inputs.seq_lens[row] + accepted
+        if inputs.samples[row]:
+            state.next_tokens[slot, 0] = samples[row + accepted]
+            for token in samples[row : row + accepted + 1] if inputs.penalized[row] else ():
+                state.occurrences[slot, token] += 2

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moesaic.core.step import PAGE_SIZE
-from moesaic.kernels.inputs import KvCache, StepInputs
+from moesaic.kernels.inputs import KvCache, Rotary, StepInputs
 
 # A long context is split over programs until there are about this many: two an SM on Hopper.
 _PROGRAMS = 264
@@ -14,26 +14,29 @@ _MAX_SPLITS = 32
 
 
 @triton.jit
-def _move_heads(target, source, angles, gain, eps, HEADS: tl.constexpr, D: tl.constexpr):
-    """Copy one token's heads: normed if there is a gain, and rotated if there are angles."""
+def _move_heads(
+    target, source, cos, sin, gain, eps, HEADS: tl.constexpr, D: tl.constexpr, PAIRS: tl.constexpr
+):
+    """Copy one token's heads: normed if there is a gain, and with the first PAIRS pairs rotated."""
     HALF: tl.constexpr = D // 2
     heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
     columns = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
     in_half = columns < HALF
     inside = (heads < HEADS) & in_half
-    at = heads * D + columns
-    low = tl.load(source + at, inside, 0.0).to(tl.float32)
-    high = tl.load(source + at + HALF, inside, 0.0).to(tl.float32)
+    lows, highs = columns, columns + HALF
+    if PAIRS < HALF:  # the columns that do not turn are paired too, with an angle of 0
+        lows = tl.where(columns < PAIRS, columns, columns + PAIRS)
+        highs = tl.where(columns < PAIRS, columns + PAIRS, highs)
+    low = tl.load(source + heads * D + lows, inside, 0.0).to(tl.float32)
+    high = tl.load(source + heads * D + highs, inside, 0.0).to(tl.float32)
     if gain is not None:
         inverse = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / D + eps)
-        low *= inverse * tl.load(gain + columns, in_half).to(tl.float32)
-        high *= inverse * tl.load(gain + HALF + columns, in_half).to(tl.float32)
-    if angles is not None:
-        cos = tl.load(angles + columns, in_half)
-        sin = tl.load(angles + HALF + columns, in_half)
+        low *= inverse * tl.load(gain + lows, in_half).to(tl.float32)
+        high *= inverse * tl.load(gain + highs, in_half).to(tl.float32)
+    if cos is not None:
         low, high = low * cos - high * sin, high * cos + low * sin
-    tl.store(target + at, low, inside)
-    tl.store(target + at + HALF, high, inside)
+    tl.store(target + heads * D + lows, low, inside)
+    tl.store(target + heads * D + highs, high, inside)
 
 
 @triton.jit
@@ -48,19 +51,32 @@ def _rotate_and_cache(
     query_gain,
     key_gain,
     eps,
+    axis_stride,
+    WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     D: tl.constexpr,
+    PAIRS: tl.constexpr,
+    HEIGHT_PAIRS: tl.constexpr,
+    WIDTH_PAIRS: tl.constexpr,
 ):
     token = tl.program_id(0).to(tl.int64)
-    source = qkv + token * (HEADS + 2 * KV_HEADS) * D
-    angles = rotary + tl.load(positions + token) * D
+    source = qkv + token * WIDTH
+    pairs = tl.arange(0, triton.next_power_of_2(D // 2))[None, :]
+    if HEIGHT_PAIRS + WIDTH_PAIRS > 0:
+        spatial = pairs < 3 * tl.where(pairs % 3 == 1, HEIGHT_PAIRS, WIDTH_PAIRS)
+        position = tl.load(positions + tl.where(spatial, pairs % 3, 0) * axis_stride + token)
+    else:
+        position = tl.load(positions + token)
+    angles = rotary + position * 2 * PAIRS + pairs
+    cos, sin = tl.load(angles, pairs < PAIRS, 1.0), tl.load(angles + PAIRS, pairs < PAIRS, 0.0)
     at = tl.load(cache_slots + token) * KV_HEADS * D
     if tl.program_id(1) == 0:
-        _move_heads(query + token * HEADS * D, source, angles, query_gain, eps, HEADS, D)
+        _move_heads(query + token * HEADS * D, source, cos, sin, query_gain, eps, HEADS, D, PAIRS)
     elif at >= 0:
-        _move_heads(keys + at, source + HEADS * D, angles, key_gain, eps, KV_HEADS, D)
-        _move_heads(values + at, source + (HEADS + KV_HEADS) * D, None, None, eps, KV_HEADS, D)
+        key, value = source + HEADS * D, source + (HEADS + KV_HEADS) * D
+        _move_heads(keys + at, key, cos, sin, key_gain, eps, KV_HEADS, D, PAIRS)
+        _move_heads(values + at, value, None, None, None, eps, KV_HEADS, D, D // 2)
 
 
 def rotate_and_cache(
@@ -68,16 +84,16 @@ def rotate_and_cache(
     cache: KvCache,
     qkv: Tensor,
     inputs: StepInputs,
-    rotary: Tensor,
+    rotary: Rotary,
     qk_norm: Tensor | None,
     eps: float,
 ) -> None:
     tokens, heads, head_dim = query.shape
     gains = (None, None) if qk_norm is None else qk_norm.unbind()
-    sizes = (heads, cache.keys.shape[2], head_dim)
-    _rotate_and_cache[(tokens, 2)](
-        query, *cache, qkv, inputs.positions, inputs.cache_slots, rotary, *gains, eps, *sizes
-    )
+    places = (inputs.positions, inputs.cache_slots, rotary.table)
+    sizes = (inputs.positions.stride(0), qkv.shape[1], heads, cache.keys.shape[2], head_dim)
+    pairs = (rotary.table.shape[1] // 2, rotary.height_pairs, rotary.width_pairs)
+    _rotate_and_cache[(tokens, 2)](query, *cache, qkv, *places, *gains, eps, *sizes, *pairs)
 
 
 @triton.jit(do_not_specialize_on_alignment=["token_rows", "key_counts"])
@@ -99,6 +115,7 @@ def _attend(
     BLOCK_G: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    FIRST_KEY: tl.constexpr,
 ):
     """One token's heads that share a KV head, over one split of its keys."""
     token, kv_head, split = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
@@ -118,6 +135,8 @@ def _attend(
     for start in range(split * share, end, BLOCK_K):
         positions = start + tl.arange(0, BLOCK_K)
         seen = positions < end
+        if FIRST_KEY > 0:
+            seen &= positions >= FIRST_KEY
         slots = tl.load(pages + positions // PAGE, seen, 0).to(tl.int64) * PAGE + positions % PAGE
         at = (slots[:, None] * KV_HEADS + kv_head) * D + columns
         k = tl.load(keys + at, seen[:, None] & (columns < D), 0.0)
@@ -156,6 +175,7 @@ def paged_attention(
     token_rows: Tensor,
     key_counts: Tensor,
     scale: float,
+    first_key: int = 0,
 ) -> None:
     tokens, heads, head_dim = query.shape
     kv_heads = cache.keys.shape[2]
@@ -168,7 +188,7 @@ def paged_attention(
     block_g, block_d = (max(16, triton.next_power_of_2(size)) for size in (group, head_dim))
     block_k = 64 if block_d * query.element_size() <= 256 else 32
     rows = (page_table, page_table.stride(0), token_rows, key_counts)
-    sizes = (kv_heads, group, head_dim, PAGE_SIZE, block_g, block_d, block_k)
+    sizes = (kv_heads, group, head_dim, PAGE_SIZE, block_g, block_d, block_k, first_key)
     _attend[(tokens, kv_heads, splits)](parts, log_sums, query, *cache, *rows, scale, *sizes)
     if splits > 1:
         _merge[(tokens * heads,)](out, parts, log_sums, splits, head_dim, _MAX_SPLITS)

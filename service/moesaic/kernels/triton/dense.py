@@ -54,3 +54,31 @@ def _silu_gate(out, gate_up, N: tl.constexpr, BLOCK: tl.constexpr):
 def silu_gate(out: Tensor, gate_up: Tensor) -> None:
     tokens, width = out.shape
     _silu_gate[(tokens, triton.cdiv(width, 2048))](out, gate_up, width, 2048)
+
+
+@triton.jit
+def _sigmoid_gate(out, x, gate, N: tl.constexpr, GATE_STRIDE: tl.constexpr, BLOCK: tl.constexpr):
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < N
+    share = tl.sigmoid(tl.load(gate + token * GATE_STRIDE + columns, inside).to(tl.float32))
+    tl.store(out + token * N + columns, tl.load(x + token * N + columns, inside) * share, inside)
+
+
+def sigmoid_gate(out: Tensor, x: Tensor, gate: Tensor) -> None:
+    tokens, width = out.shape
+    _sigmoid_gate[(tokens, triton.cdiv(width, 2048))](out, x, gate, width, gate.stride(0), 2048)
+
+
+@triton.jit
+def _add_gated(out, update, x, gate_weight, N: tl.constexpr):
+    columns = tl.arange(0, triton.next_power_of_2(N))
+    inside = columns < N
+    at = tl.program_id(0).to(tl.int64) * N + columns
+    weight = tl.load(gate_weight + columns, inside, 0.0).to(tl.float32)
+    share = tl.sigmoid(tl.sum(tl.load(x + at, inside, 0.0) * weight))
+    tl.store(out + at, tl.load(out + at, inside) + tl.load(update + at, inside) * share, inside)
+
+
+def add_gated(out: Tensor, update: Tensor, x: Tensor, gate_weight: Tensor) -> None:
+    _add_gated[(len(out),)](out, update, x, gate_weight, out.shape[1])

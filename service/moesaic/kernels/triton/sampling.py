@@ -53,6 +53,7 @@ def _score(
     VOCAB: tl.constexpr,
     STRIDE: tl.constexpr,
     LIMIT: tl.constexpr,
+    SPAN: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     """Score one block of a row, add its noise, and note the block's winner."""
@@ -68,6 +69,10 @@ def _score(
         x += tl.load(state.biases + slot * VOCAB + ids, inside, 0.0)
     if tl.load(inputs.penalized + row) == 1:
         occurrences = tl.load(state.occurrences + slot * VOCAB + ids, inside, 0)
+        for index in tl.static_range(1, SPAN):
+            drafted = index <= tl.load(inputs.draft_index + row)
+            draft = tl.load(state.next_tokens + slot * SPAN + index, drafted, -1)
+            occurrences += tl.where(ids == draft, 2, 0)
         repetition = tl.load(inputs.repetition_penalty + row)
         x = tl.where(occurrences > 0, tl.where(x > 0, x / repetition, x * repetition), x)
         counts = occurrences >> 1
@@ -177,8 +182,8 @@ def sample(
         ),
         logits.new_empty((rows, blocks), dtype=torch.int32),
     )
-    source = (logits, logits.stride(0), scale)
+    source, span = (logits, logits.stride(0), scale), state.next_tokens.shape[1]
     _score[(rows, blocks)](
-        *scratch, *source, inputs, state, vocab, stride, LOGIT_LIMIT, _SCORE_BLOCK
+        *scratch, *source, inputs, state, vocab, stride, LOGIT_LIMIT, span, _SCORE_BLOCK
     )
     _pick[(rows,)](sampled, *scratch, inputs, vocab, stride, blocks, _SCAN_BLOCK, num_warps=16)

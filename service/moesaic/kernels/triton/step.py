@@ -4,13 +4,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moesaic.core.step import PAGE_SIZE
+from moesaic.core.step import MAX_VERIFY_ROWS, PAGE_SIZE, REJECTED
 from moesaic.kernels.inputs import SlotState, StepInputs
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _locate(
-    inputs, state, num_rows, table_stride, axis_stride, PAGE: tl.constexpr, ROWS: tl.constexpr
+    inputs,
+    state,
+    num_rows,
+    table_stride,
+    axis_stride,
+    PAGE: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPAN: tl.constexpr,
 ):
     token = tl.program_id(0)
     rows = tl.arange(0, ROWS)
@@ -22,13 +29,15 @@ def _locate(
     if row >= 0:
         length = tl.load(inputs.seq_lens + row)
         if tl.load(inputs.decodes + row) == 1:
-            slot = tl.load(inputs.slots + row)
-            length = tl.load(state.lengths + slot) + tl.load(inputs.query_lens + row)
+            slot, index = tl.load(inputs.slots + row), tl.load(inputs.draft_index + row)
+            length = tl.load(state.lengths + slot) + index + 1
             tl.store(inputs.seq_lens + row, length)
-            tl.store(inputs.token_ids + token, tl.load(state.last_tokens + slot))
+            tl.store(inputs.token_ids + token, tl.load(state.next_tokens + slot * SPAN + index))
         position = length - (tl.load(inputs.query_ends + row) - token)
-        page = tl.load(inputs.page_table + row * table_stride + position // PAGE)
-        cache_slot = page.to(tl.int64) * PAGE + position % PAGE
+        real = position < tl.load(inputs.room + row)
+        page = tl.load(inputs.page_table + row * table_stride + position // PAGE, real, 0)
+        cache_slot = tl.where(real, page.to(tl.int64) * PAGE + position % PAGE, -1)
+        row, position = tl.where(real, row, -1), tl.where(real, position, 0)
     tl.store(inputs.token_rows + token, row)
     tl.store(inputs.key_counts + token, tl.where(row >= 0, position + 1, 0))
     tl.store(inputs.cache_slots + token, cache_slot)
@@ -37,6 +46,7 @@ def _locate(
 
 
 def locate_tokens(inputs: StepInputs, state: SlotState) -> None:
+    slots, span = state.next_tokens.shape
     _locate[(len(inputs.token_ids),)](
         inputs,
         state,
@@ -44,7 +54,8 @@ def locate_tokens(inputs: StepInputs, state: SlotState) -> None:
         inputs.page_table.stride(0),
         inputs.positions.stride(0),
         PAGE_SIZE,
-        triton.next_power_of_2(len(state.lengths)),
+        triton.next_power_of_2(slots + MAX_VERIFY_ROWS * (span > 1)),
+        span,
         num_warps=1,
     )
 
@@ -64,17 +75,26 @@ def embed(out: Tensor, token_ids: Tensor, table: Tensor, scale: float) -> None:
 
 
 @triton.jit
-def _advance(state, sampled, inputs, VOCAB: tl.constexpr):
+def _advance(state, sampled, inputs, VOCAB: tl.constexpr, SPAN: tl.constexpr, NONE: tl.constexpr):
     row = tl.program_id(0)
-    slot = tl.load(inputs.slots + row)
-    token = tl.load(sampled + row)
-    samples = tl.load(inputs.samples + row) == 1
-    counted = samples & (tl.load(inputs.penalized + row) == 1)
-    tl.store(state.lengths + slot, tl.load(inputs.seq_lens + row), slot >= 0)
-    tl.store(state.last_tokens + slot, token, samples)
-    occurrences = state.occurrences + slot * VOCAB + token
-    tl.store(occurrences, tl.load(occurrences, counted, 0) + 2, counted)
+    drafts, accepted = tl.load(inputs.drafts + row), tl.zeros((), tl.int64)
+    if drafts >= 0:
+        slot, samples = tl.load(inputs.slots + row), tl.load(inputs.samples + row) == 1
+        counted = samples & (tl.load(inputs.penalized + row) == 1)
+        token, kept = tl.load(sampled + row), drafts >= 0
+        for index in tl.static_range(SPAN):
+            if index > 0:
+                drafted = index <= drafts
+                kept &= token == tl.load(inputs.token_ids + row + index, drafted, -1)
+                token = tl.where(kept, tl.load(sampled + row + index, kept, 0), token)
+                tl.store(sampled + row + index, NONE, drafted & (kept == 0))
+                accepted += kept.to(tl.int64)
+            tl.atomic_add(state.occurrences + slot * VOCAB + token, 2, counted & kept, "relaxed")
+        tl.store(state.lengths + slot, tl.load(inputs.seq_lens + row) + accepted)
+        tl.store(state.next_tokens + slot * SPAN, token, samples)
+    tl.store(inputs.accepted + row, accepted)
 
 
 def advance(state: SlotState, sampled: Tensor, inputs: StepInputs) -> None:
-    _advance[(len(sampled),)](state, sampled, inputs, state.occurrences.shape[1], num_warps=1)
+    sizes = (state.occurrences.shape[1], state.next_tokens.shape[1])
+    _advance[(len(sampled),)](state, sampled, inputs, *sizes, REJECTED, num_warps=1)

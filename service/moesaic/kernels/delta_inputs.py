@@ -1,0 +1,82 @@
+"""What the Gated DeltaNet kernels read and keep.
+
+For each token, a value head decays its matrix, moves what it holds for the token's key towards the
+token's value, and answers the query:
+
+    matrix *= decay
+    matrix += outer(key, rate * (value - key @ matrix))
+    out = query @ matrix
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moesaic.kernels.inputs import HostRows
+
+CHUNK = 64
+UNIT_EPS = 1e-6  # under the root, when queries and keys are scaled to length 1
+
+
+class DeltaWeights(NamedTuple):
+    conv: Tensor  # [channels, conv_width]
+    log_decay_rate: Tensor  # [value_heads] float32
+    decay_bias: Tensor  # [value_heads] float32
+    norm: Tensor  # [value_dim] float32
+
+
+class DeltaState(NamedTuple):
+    """Of one layer, or with a first dimension for all. At position 0 its content does not count."""
+
+    matrices: Tensor  # [states, value_heads, key_dim, value_dim] float32
+    recent: Tensor  # [states, ring_size, channels]: the convolution's inputs, by position
+
+
+class DeltaUpdates(NamedTuple):
+    """What each verify row would do to its matrices. Of one layer, or of all. In float32."""
+
+    decays: Tensor  # [rows, value_heads]
+    keys: Tensor  # [rows, key_heads, key_dim]
+    changes: Tensor  # [rows, value_heads, value_dim]
+
+
+class Chunks(NamedTuple):
+    """A step's prefill tokens, in runs of at most CHUNK. All are int64."""
+
+    starts: Tensor  # the chunk's first token, in the step
+    lens: Tensor
+    positions: Tensor  # of that token, in its sequence
+    row_starts: Tensor  # the first token of the chunk's row
+    states: Tensor
+    snapshots: Tensor  # the state to save after the chunk, or -1
+    row_chunks: Tensor  # [rows + 1]: each row's first chunk
+
+
+def cut_into_chunks(host: HostRows, device: torch.device) -> Chunks:
+    """A chunk ends wherever a snapshot is due, so a snapshot costs no step of its own."""
+    chunks: list[tuple[int, ...]] = []
+    row_chunks, start = [0], host.num_decodes
+    rows = zip(host.query_lens.tolist(), host.seq_lens.tolist(), host.states.tolist(), strict=True)
+    for length, seq_len, state in rows:
+        row_start, row_end = start, start + length
+        stops = sorted(token + 1 for token in host.snapshots if row_start <= token < row_end)
+        for stop in (*stops, row_end):
+            while start < stop:
+                end = min(start + CHUNK, stop)
+                position, snapshot = seq_len - (row_end - start), host.snapshots.get(end - 1, -1)
+                chunks.append((start, end - start, position, row_start, state, snapshot))
+                start = end
+        row_chunks.append(len(chunks))
+
+    # One upload. Each column starts aligned, or Triton would build a variant for it.
+    staged = torch.zeros(
+        (len(Chunks._fields), (len(chunks) + 2) // 2 * 2),
+        dtype=torch.int64,
+        device="cpu",
+        pin_memory=device.type == "cuda",
+    )
+    staged.numpy()[:-1, : len(chunks)].T[:] = chunks
+    staged.numpy()[-1, : len(row_chunks)] = row_chunks
+    table = staged.to(device, non_blocking=True)
+    return Chunks._make([*table[:-1, : len(chunks)], table[-1, : len(row_chunks)]])

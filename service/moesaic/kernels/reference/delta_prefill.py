@@ -1,0 +1,70 @@
+"""Gated DeltaNet over a prompt, token by token."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moesaic.kernels.delta_inputs import UNIT_EPS, Chunks, DeltaState, DeltaWeights
+
+
+class Step(NamedTuple):
+    """What one token did."""
+
+    decay: Tensor
+    key: Tensor
+    change: Tensor
+    matrix: Tensor
+
+
+def delta_prefill(
+    out: Tensor,
+    state: DeltaState,
+    projected: Tensor,
+    weights: DeltaWeights,
+    chunks: Chunks,
+    eps: float,
+) -> None:
+    """Run the chunks' tokens, and keep their state. `out` is [tokens, value_heads, value_dim]."""
+    columns = chunks.starts, chunks.lens, chunks.positions, chunks.states, chunks.snapshots
+    for start, length, position, index, snapshot in zip(*map(Tensor.tolist, columns), strict=True):
+        tokens, own = slice(start, start + length), DeltaState(*(part[index] for part in state))
+        for step in run_tokens(out[tokens], own, projected[tokens], position, weights, eps):
+            own.matrices.copy_(step.matrix)
+        if snapshot >= 0:
+            for part in state:
+                part[snapshot] = part[index]
+
+
+def run_tokens(
+    out: Tensor, own: DeltaState, projected: Tensor, first: int, weights: DeltaWeights, eps: float
+) -> Iterator[Step]:
+    """Run one sequence from position `first`. It fills the ring, and leaves the matrices alone."""
+    heads, key_dim, value_dim = own.matrices.shape
+    (ring, channels), width = own.recent.shape, weights.conv.shape[1]
+    raw, gate, rate, pace = projected.float().split([channels, heads * value_dim, heads, heads], 1)
+
+    earlier = range(first - width + 1, first)
+    history = [own.recent[at % ring] if at >= 0 else torch.zeros_like(raw[0]) for at in earlier]
+    windows = torch.cat([torch.stack(history).float(), raw]).unfold(0, width, 1)
+    mixed = F.silu((windows * weights.conv.float()).sum(2))
+    unit = mixed[:, : -heads * value_dim].unflatten(1, (2, -1, key_dim))
+    queries, keys = (unit * (unit.square().sum(3, keepdim=True) + UNIT_EPS).rsqrt()).unbind(1)
+    values = mixed[:, -heads * value_dim :].unflatten(1, (heads, value_dim))
+    decays = (-weights.log_decay_rate.exp() * F.softplus(pace + weights.decay_bias)).exp()
+    rate, group = rate.sigmoid(), heads // keys.shape[1]
+
+    matrix = own.matrices if first else torch.zeros_like(own.matrices)
+    answers = torch.empty_like(values)
+    for token in range(len(projected)):
+        query, key = (x[token].repeat_interleave(group, 0)[:, None] for x in (queries, keys))
+        matrix = matrix * decays[token, :, None, None]
+        change = rate[token, :, None] * (values[token] - (key @ matrix)[:, 0])
+        matrix.addcmul_(key.mT, change[:, None])
+        answers[token] = (query @ matrix)[:, 0] * key_dim**-0.5
+        own.recent[(first + token) % ring] = raw[token]
+        yield Step(decays[token], keys[token], change, matrix)
+    normed = F.rms_norm(answers, (value_dim,), weights.norm, eps)
+    out.copy_(normed * F.silu(gate).view_as(normed))

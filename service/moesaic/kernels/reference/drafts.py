@@ -1,0 +1,73 @@
+"""What drafters need around their own work, and drafting from a sequence's own text."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moesaic.core.step import pages_for
+from moesaic.kernels.inputs import SlotState, StepInputs
+
+LONGEST_MATCH = 4
+
+
+def pair_with_previous(
+    out: Tensor,
+    hidden: Tensor,
+    carried: Tensor,
+    gains: Tensor,
+    inputs: StepInputs,
+    back: int,
+    eps: float,
+) -> None:
+    """Write each token's normed embedding, then the normed hidden state of the token before it.
+
+    That one is `back` rows up in `hidden`, or in `carried` if an earlier step ran it.
+    Padding, and a sequence's first token, get zeros for it.
+    """
+    rows, tokens = inputs.token_rows, torch.arange(len(out), device=out.device)
+    opens = tokens == (inputs.query_ends - inputs.query_lens)[rows]
+    opens &= inputs.draft_index[rows] == 0
+    previous = torch.where(opens[:, None], carried[inputs.states[rows]], hidden[tokens - back])
+    previous = torch.where(inputs.key_counts[:, None] > 1, previous, 0)
+    for half, x, gain in zip(out.chunk(2, 1), (inputs.embeddings, previous), gains, strict=True):
+        half.copy_(F.rms_norm(x.float(), x.shape[1:], gain.float(), eps))
+
+
+def carry_hidden(carried: Tensor, hidden: Tensor, inputs: StepInputs) -> None:
+    """Keep the hidden state of each sequence's last accepted token, and of each snapshot's."""
+    last, leads = inputs.query_ends - 1, inputs.drafts >= 0
+    carried[inputs.states[leads]] = hidden[(last + inputs.accepted)[leads]]
+    saves = inputs.seq_lens == inputs.snapshot_lens
+    carried[inputs.snapshot_states[saves]] = hidden[last[saves]]
+
+
+def note_draft(state: SlotState, sampled: Tensor, inputs: StepInputs) -> None:
+    """Make each row's sample its next draft, and move the row on to that draft."""
+    real = inputs.slots >= 0
+    inputs.draft_index[real] += 1
+    state.next_tokens[inputs.slots[real], inputs.draft_index[real]] = sampled[real]
+
+
+def note_tokens(texts: Tensor, inputs: StepInputs) -> None:
+    """Write token ids to `texts`, [pages, PAGE_SIZE], where their keys go in the KV cache."""
+    real = inputs.cache_slots >= 0
+    texts.view(-1)[inputs.cache_slots[real]] = inputs.token_ids[real].to(texts.dtype)
+
+
+def draft_from_text(state: SlotState, texts: Tensor, inputs: StepInputs) -> None:
+    """Find the longest earlier match of each row's last tokens, and draft what followed it.
+
+    Of equal matches the latest wins. With none, the drafts repeat the last token.
+    """
+    for row, slot in enumerate(inputs.slots.tolist()):
+        if slot < 0:
+            continue
+        length = max(int(inputs.key_counts[row]) - 1, 0)
+        cached = texts[inputs.page_table[row, : pages_for(length)]].view(-1)[:length]
+        text = torch.cat([cached, state.next_tokens[slot, :1]])
+        ends, end = torch.arange(length, device=text.device), length - 1
+        for age in range(min(LONGEST_MATCH, length)):
+            ends = ends[(ends >= age) & (text[ends - age] == text[length - age])]
+            end = int(ends[-1]) if len(ends) else end
+        for index in range(1, state.next_tokens.shape[1]):
+            state.next_tokens[slot, index] = text[end + 1 + (index - 1) % (length - end)]

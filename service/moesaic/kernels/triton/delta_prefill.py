@@ -1,0 +1,278 @@
+"""Gated DeltaNet over prompts, a chunk at a time.
+
+Within a chunk each token's change depends linearly on those before it. Solving that triangular
+system for all chunks at once leaves four matrix products a chunk for the walk along a sequence.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moesaic.kernels.delta_inputs import CHUNK, Chunks, DeltaState, DeltaWeights
+from moesaic.kernels.triton.delta_math import gated_norm, log_decay, sizes_of, unit
+
+_CHUNK = tl.constexpr(CHUNK)
+_LEVELS = tl.constexpr(CHUNK.bit_length() - 1)
+
+
+class _Solved(NamedTuple):
+    """Each is [chunks, value_heads, CHUNK, …]. A chunk's changes are `fresh - recall @ matrix`."""
+
+    fresh: Tensor
+    recall: Tensor
+    scores: Tensor  # how much of each change each of the chunk's queries sees
+    fades: Tensor  # the logarithm of the decay since the chunk began
+
+
+@triton.jit
+def _convolve_head(
+    mixed,
+    projected,
+    recent,
+    conv,
+    chunks,
+    first_channel,
+    D: tl.constexpr,
+    UNIT: tl.constexpr,
+    C: tl.constexpr,
+    N: tl.constexpr,
+    W: tl.constexpr,
+    RING: tl.constexpr,
+):
+    chunk = tl.program_id(1).to(tl.int64)
+    start, length = tl.load(chunks.starts + chunk), tl.load(chunks.lens + chunk)
+    in_step = start - tl.load(chunks.row_starts + chunk)
+    position, snapshot = tl.load(chunks.positions + chunk), tl.load(chunks.snapshots + chunk)
+    own_ring = recent + tl.load(chunks.states + chunk) * RING * C
+    tokens, channels = tl.arange(0, _CHUNK)[:, None], first_channel + tl.arange(0, D)[None, :]
+    total = tl.zeros((_CHUNK, D), tl.float32)
+    for age in tl.static_range(W):
+        back = tokens - age
+        new = (tokens < length) & (back >= -in_step)
+        in_ring = (position + RING * W + back) % RING * C + channels
+        x = tl.load(projected + (start + back) * N + channels, new, 0.0)
+        if in_step < age:
+            x += tl.load(own_ring + in_ring, (back < -in_step) & (back >= -position), 0.0)
+        if snapshot >= 0:
+            tl.store(recent + snapshot * RING * C + in_ring, x, tokens == length - 1)
+        total += x.to(tl.float32) * tl.load(conv + channels * W + W - 1 - age).to(tl.float32)
+    total *= tl.sigmoid(total)
+    if UNIT:
+        total = unit(total)
+    tl.store(mixed + (chunk * _CHUNK + tokens) * C + channels, tl.where(tokens < length, total, 0))
+
+
+@triton.jit
+def _convolve(
+    mixed,
+    projected,
+    recent,
+    conv,
+    chunks,
+    HK: tl.constexpr,
+    HV: tl.constexpr,
+    DK: tl.constexpr,
+    DV: tl.constexpr,
+    C: tl.constexpr,
+    N: tl.constexpr,
+    W: tl.constexpr,
+    RING: tl.constexpr,
+):
+    """Write one head of a chunk's queries, keys or values. Rows past the chunk's end get zeros."""
+    head = tl.program_id(0)
+    if head < 2 * HK:
+        _convolve_head(mixed, projected, recent, conv, chunks, head * DK, DK, True, C, N, W, RING)
+    else:
+        first = 2 * HK * DK + (head - 2 * HK) * DV
+        _convolve_head(mixed, projected, recent, conv, chunks, first, DV, False, C, N, W, RING)
+
+
+@triton.jit
+def _invert(lower, PRECISION: tl.constexpr):
+    """Return the inverse of 1 + `lower`, joining diagonal blocks pairwise: 2 wide, then 4, …"""
+    apart = tl.arange(0, _CHUNK)[:, None] ^ tl.arange(0, _CHUNK)[None, :]
+    inverse = tl.where(apart == 0, 1.0, 0.0) - tl.where(apart == 1, lower, 0.0)
+    for level in tl.static_range(1, _LEVELS):
+        between = tl.where(apart >> level == 1, lower, 0.0)
+        joined = tl.dot(inverse, between, input_precision=PRECISION)
+        inverse -= tl.dot(joined, inverse, input_precision=PRECISION)
+    return inverse
+
+
+@triton.jit
+def _solve(
+    solved,
+    mixed,
+    projected,
+    weights,
+    chunks,
+    PRECISION: tl.constexpr,
+    HK: tl.constexpr,
+    HV: tl.constexpr,
+    DK: tl.constexpr,
+    DV: tl.constexpr,
+    C: tl.constexpr,
+    N: tl.constexpr,
+    W: tl.constexpr,
+    RING: tl.constexpr,
+):
+    head, chunk = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    tokens, keys, values = tl.arange(0, _CHUNK), tl.arange(0, DK), tl.arange(0, DV)
+    real = tokens < tl.load(chunks.lens + chunk)
+    rates = projected + (tl.load(chunks.starts + chunk) + tokens) * N + C + HV * DV + head
+    rate = tl.where(real, tl.sigmoid(tl.load(rates, real, 0.0).to(tl.float32)), 0.0)
+    fade = tl.cumsum(tl.where(real, log_decay(tl.load(rates + HV, real, 0.0), weights, head), 0.0))
+    source, key_head = mixed + (chunk * _CHUNK + tokens[:, None]) * C, head // (HV // HK)
+    query = tl.load(source + key_head * DK + keys[None, :])
+    key = tl.load(source + (HK + key_head) * DK + keys[None, :])
+    rows = (chunk * HV + head) * _CHUNK + tokens
+
+    later = tokens[:, None] - tokens[None, :]
+    decay = tl.where(later >= 0, tl.exp(tl.minimum(fade[:, None] - fade[None, :], 0.0)), 0.0)
+    scores = tl.dot(query, tl.trans(key), input_precision="ieee") * decay
+    tl.store(solved.scores + rows[:, None] * _CHUNK + tokens[None, :], scores)
+    tl.store(solved.fades + rows, fade)
+
+    overlap = tl.dot(key, tl.trans(key), input_precision="ieee") * decay * rate[:, None]
+    mix = _invert(tl.where(later > 0, overlap, 0.0), PRECISION) * rate[None, :]
+    recall = tl.dot((mix * tl.exp(fade)[None, :]).to(key.dtype), key, input_precision="ieee")
+    tl.store(solved.recall + rows[:, None] * DK + keys[None, :], recall)
+    value = tl.load(source + 2 * HK * DK + head * DV + values[None, :])
+    fresh = tl.dot(mix.to(value.dtype), value, input_precision="ieee")
+    tl.store(solved.fresh + rows[:, None] * DV + values[None, :], fresh)
+
+
+@triton.jit
+def _walk(
+    matrices,
+    solved,
+    mixed,
+    chunks,
+    BLOCK: tl.constexpr,
+    HK: tl.constexpr,
+    HV: tl.constexpr,
+    DK: tl.constexpr,
+    DV: tl.constexpr,
+    C: tl.constexpr,
+    N: tl.constexpr,
+    W: tl.constexpr,
+    RING: tl.constexpr,
+):
+    """Carry some columns of a head's matrix through a row's chunks. Answers replace `fresh`."""
+    head, row = tl.program_id(1), tl.program_id(2)
+    tokens, keys = tl.arange(0, _CHUNK), tl.arange(0, DK)
+    values, key_head = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), head // (HV // HK)
+    first, end = tl.load(chunks.row_chunks + row), tl.load(chunks.row_chunks + row + 1)
+    cells = matrices + (head * DK + keys[:, None]) * DV + values[None, :]
+    own = cells + tl.load(chunks.states + first) * HV * DK * DV
+    matrix = tl.where(tl.load(chunks.positions + first) > 0, tl.load(own), 0.0)
+    for index in range((end - first).to(tl.int32)):
+        chunk = first + index
+        rows = (chunk * HV + head) * _CHUNK + tokens
+        source = mixed + (chunk * _CHUNK + tokens[:, None]) * C + keys[None, :]
+        query, key = tl.load(source + key_head * DK), tl.load(source + (HK + key_head) * DK)
+        recall = tl.load(solved.recall + rows[:, None] * DK + keys[None, :])
+        scores = tl.load(solved.scores + rows[:, None] * _CHUNK + tokens[None, :])
+        fresh = solved.fresh + rows[:, None] * DV + values[None, :]
+        fade = tl.load(solved.fades + rows)
+        last = tl.load(solved.fades + (chunk * HV + head + 1) * _CHUNK - 1)
+
+        before = matrix.to(key.dtype)
+        change = tl.load(fresh).to(tl.float32) - tl.dot(recall, before, input_precision="ieee")
+        answer = tl.dot(query, before, input_precision="ieee") * tl.exp(fade)[:, None]
+        answer = tl.dot(scores, change.to(key.dtype), answer, input_precision="ieee")
+        tl.store(fresh, answer)
+        faded = (change * tl.exp(last - fade)[:, None]).to(key.dtype)
+        matrix = tl.dot(tl.trans(key), faded, matrix * tl.exp(last), input_precision="ieee")
+        snapshot = tl.load(chunks.snapshots + chunk)
+        if snapshot >= 0:
+            tl.store(cells + snapshot * HV * DK * DV, matrix)
+    tl.store(own, matrix)
+
+
+@triton.jit
+def _finish(
+    out,
+    answers,
+    projected,
+    gain,
+    chunks,
+    eps,
+    HK: tl.constexpr,
+    HV: tl.constexpr,
+    DK: tl.constexpr,
+    DV: tl.constexpr,
+    C: tl.constexpr,
+    N: tl.constexpr,
+    W: tl.constexpr,
+    RING: tl.constexpr,
+):
+    head, chunk = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    tokens, values = tl.arange(0, _CHUNK)[:, None], tl.arange(0, DV)[None, :]
+    real, at = tokens < tl.load(chunks.lens + chunk), tl.load(chunks.starts + chunk) + tokens
+    answer = tl.load(answers + ((chunk * HV + head) * _CHUNK + tokens) * DV + values)
+    gate = tl.load(projected + at * N + C + head * DV + values, real, 0.0)
+    normed = gated_norm(answer.to(tl.float32) * DK**-0.5, gate, tl.load(gain + values), eps, DV)
+    tl.store(out + (at * HV + head) * DV + values, normed, real)
+
+
+@triton.jit
+def _remember(
+    recent,
+    projected,
+    chunks,
+    C: tl.constexpr,
+    N: tl.constexpr,
+    W: tl.constexpr,
+    RING: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Put a row's last inputs in its ring, now that its first tokens have read the old ones."""
+    chunk = tl.load(chunks.row_chunks + tl.program_id(1) + 1) - 1
+    channels = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    start, last = tl.load(chunks.starts + chunk), tl.load(chunks.lens + chunk) - 1
+    ring = recent + tl.load(chunks.states + chunk) * RING * C + channels
+    for age in tl.static_range(W - 1):
+        if start + last - age >= tl.load(chunks.row_starts + chunk):
+            x = tl.load(projected + (start + last - age) * N + channels, channels < C)
+            position = tl.load(chunks.positions + chunk) + last - age
+            tl.store(ring + position % RING * C, x, channels < C)
+
+
+def delta_prefill(
+    out: Tensor,
+    state: DeltaState,
+    projected: Tensor,
+    weights: DeltaWeights,
+    chunks: Chunks,
+    eps: float,
+) -> None:
+    sizes, count, rows = sizes_of(state, weights), len(chunks.starts), len(chunks.row_chunks) - 1
+    _, heads, key_dim, value_dim = state.matrices.shape
+    mixed = out.new_empty((count, CHUNK, sizes["C"]))
+    solved = _Solved(
+        out.new_empty((count, heads, CHUNK, value_dim)),
+        out.new_empty((count, heads, CHUNK, key_dim)),
+        out.new_empty((count, heads, CHUNK, CHUNK)),
+        out.new_empty((count, heads, CHUNK), dtype=torch.float32),
+    )
+    # Float32 is for exact comparisons. Its tiles are too large to prefetch.
+    precision, stages = ("ieee", 1) if out.dtype == torch.float32 else ("tf32", 2)
+    block = min(value_dim, 32)
+    _convolve[(2 * sizes["HK"] + heads, count)](
+        mixed, projected, state.recent, weights.conv, chunks, **sizes, num_warps=8
+    )
+    _solve[(heads, count)](solved, mixed, projected, weights, chunks, precision, **sizes)
+    _walk[(value_dim // block, heads, rows)](
+        state.matrices, solved, mixed, chunks, block, **sizes, num_stages=stages
+    )
+    _finish[(heads, count)](
+        out, solved.fresh, projected, weights.norm, chunks, eps, **sizes, num_warps=8
+    )
+    ring_sizes = (sizes[name] for name in ("C", "N", "W", "RING"))
+    _remember[(triton.cdiv(sizes["C"], 1024), rows)](
+        state.recent, projected, chunks, *ring_sizes, 1024
+    )

@@ -1,0 +1,95 @@
+"""Gated DeltaNet: a layer's weights, and the mixer that holds every layer's states."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from moesaic.core.model_config import DeltaNetConfig
+from moesaic.core.step import Capacity, GraphMode
+from moesaic.kernels import ops
+from moesaic.kernels.delta_inputs import DeltaState, DeltaUpdates, DeltaWeights, cut_into_chunks
+from moesaic.kernels.inputs import HostRows, StepInputs
+from moesaic.layers.context import StepContext
+from moesaic.layers.linear import Linear, parameter
+
+
+class DeltaNet(nn.Module):
+    def __init__(self, hidden: int, config: DeltaNetConfig, layer: int) -> None:
+        """`config` has this rank's numbers of heads."""
+        super().__init__()
+        self.layer, self.config = layer, config
+        self.projection = parameter(config.projected_size, hidden)
+        self.conv = parameter(config.channels, config.conv_width)
+        self.log_decay_rate = parameter(config.value_heads, float32=True)
+        self.decay_bias = parameter(config.value_heads, float32=True)
+        self.norm = parameter(config.value_dim, float32=True)
+        self.out = Linear(config.value_size, hidden)
+
+    def forward(self, x: Tensor, ctx: StepContext) -> Tensor:
+        assert ctx.recurrent is not None
+        ops.linear(ctx.recurrent.projected[: len(x)], x, self.projection, None)
+        weights = DeltaWeights(self.conv, self.log_decay_rate, self.decay_bias, self.norm)
+        return ctx.shard.all_reduce(self.out(ctx.recurrent.run(self.layer, len(x), weights, ctx)))
+
+
+class RecurrentStates:
+    """One state a sequence. Verify rows leave it alone, and `commit` applies what was accepted."""
+
+    def __init__(
+        self, config: DeltaNetConfig, eps: float, capacity: Capacity, like: Tensor
+    ) -> None:
+        layers, heads = sorted(config.layers), config.value_heads
+        states = (len(layers), capacity.num_states)
+        rows = (len(layers), max(capacity.max_verify_rows, 1))  # a kernel's tensor needs an address
+        floats = partial(like.new_empty, dtype=torch.float32)
+        self.states = DeltaState(
+            floats((*states, heads, config.key_dim, config.value_dim)),
+            like.new_empty((*states, config.ring_size(capacity.max_drafts), config.channels)),
+        )
+        self._updates = DeltaUpdates(
+            floats((*rows, heads)),
+            floats((*rows, config.key_heads, config.key_dim)),
+            floats((*rows, heads, config.value_dim)),
+        )
+        self._of_layer = {
+            layer: (DeltaState(*parts[:2]), DeltaUpdates(*parts[2:]))
+            for layer, *parts in zip(layers, *self.states, *self._updates, strict=True)
+        }
+        self._eps, self._verifies = eps, capacity.max_drafts > 0
+        # Static, because the call at a graph break reads the one and writes the other.
+        self.projected = like.new_zeros((capacity.max_step_tokens, config.projected_size))
+        self._results = like.new_zeros((capacity.max_step_tokens, heads, config.value_dim))
+
+    def restore(self, state: int, snapshot: int) -> None:
+        for part in self.states:
+            part[:, state] = part[:, snapshot]
+
+    def prepare(self, inputs: StepInputs, host: HostRows) -> None:
+        """Plan a step, once for all layers and outside any graph."""
+        self._inputs, self._decoded = inputs, self._results[: host.num_decodes]
+        self._chunks = cut_into_chunks(host, self._results.device) if len(host.seq_lens) else None
+
+    def run(self, layer: int, tokens: int, weights: DeltaWeights, ctx: StepContext) -> Tensor:
+        """Mix the tokens in `projected`."""
+        results = self._results[:tokens]
+        if ctx.shape.mode is GraphMode.DECODE:
+            self._decode(results, layer, weights, ctx.inputs)
+        else:
+            ctx.graph_break(partial(self._mix, layer, weights))
+        return results.flatten(1)
+
+    def commit(self, inputs: StepInputs) -> None:
+        if self._verifies:
+            ops.delta_commit(self.states.matrices, self._updates, inputs)
+
+    def _decode(self, out: Tensor, layer: int, weights: DeltaWeights, inputs: StepInputs) -> None:
+        state, updates = self._of_layer[layer]
+        ops.delta_decode(out, state, updates, self.projected, weights, inputs, self._eps)
+
+    def _mix(self, layer: int, weights: DeltaWeights) -> None:
+        if len(self._decoded):
+            self._decode(self._decoded, layer, weights, self._inputs)
+        if (chunks := self._chunks) is not None:
+            state, _ = self._of_layer[layer]
+            ops.delta_prefill(self._results, state, self.projected, weights, chunks, self._eps)

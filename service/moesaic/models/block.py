@@ -1,0 +1,56 @@
+"""One layer of a pre-norm decoder."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from moesaic.core.layout import Slices
+from moesaic.core.model_config import ModelConfig
+from moesaic.kernels import ops
+from moesaic.layers.attention import Attention
+from moesaic.layers.context import StepContext
+from moesaic.layers.delta_net import DeltaNet
+from moesaic.layers.feed_forward import GatedMlp, MixtureOfExperts
+from moesaic.layers.linear import gains
+
+
+class Block(nn.Module):
+    """One layer's weights. `run_blocks` runs them, since each norm fuses with the sum before it."""
+
+    def __init__(self, config: ModelConfig, slices: Slices, layer: int) -> None:
+        super().__init__()
+        hidden, experts, delta = config.hidden_size, config.experts, slices.narrow(config).delta_net
+        self.mixer_norm = gains(config, hidden)
+        self.mixer: DeltaNet | Attention = (
+            DeltaNet(hidden, delta, layer)
+            if delta and layer in delta.layers
+            else Attention(config, slices, layer)
+        )
+        self.feed_forward_norm = gains(config, hidden)
+        self.feed_forward: MixtureOfExperts | GatedMlp = (
+            MixtureOfExperts(hidden, experts, slices, layer)
+            if experts and layer in experts.layers
+            else GatedMlp(hidden, slices, bias=config.mlp_bias)
+        )
+
+
+def run_blocks(
+    out: Tensor,
+    x: Tensor,
+    blocks: Sequence[Block],
+    final_norm: Tensor,
+    config: ModelConfig,
+    ctx: StepContext,
+) -> None:
+    """Write the hidden states, after the final norm, to `out`. `x` is not changed."""
+    eps, scale = config.norm_eps, config.residual_scale
+    norms_after = [*(block.mixer_norm for block in blocks[1:]), final_norm]
+    residual, summed = x, torch.empty_like(x)
+    ops.rms_norm(out, residual, blocks[0].mixer_norm, eps)
+    for block, next_norm in zip(blocks, norms_after, strict=True):
+        update = block.mixer(out, ctx)
+        ops.add_rms_norm(out, summed, residual, update, scale, block.feed_forward_norm, eps)
+        residual = summed
+        update = block.feed_forward(out, ctx)
+        ops.add_rms_norm(out, summed, residual, update, scale, next_norm, eps)

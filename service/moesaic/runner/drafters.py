@@ -1,0 +1,94 @@
+"""Where drafts come from. They decide only the speed: a wrong one changes no output."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from moesaic.core.step import PAGE_SIZE, Capacity
+from moesaic.kernels import ops
+from moesaic.kernels.inputs import HostRows, SlotState, StepInputs
+from moesaic.layers.context import StepContext
+from moesaic.models.decoder import Decoder
+
+Sample = Callable[[Tensor, StepInputs], Tensor]  # from hidden states to tokens
+
+
+class Drafter(Protocol):
+    def passes(self, drafts: int) -> int:
+        """Return how often `propose` must run."""
+
+    def propose(self, hidden: Tensor, ctx: StepContext) -> None:
+        """Add to `next_tokens`, with a row for each sequence. `hidden` is scratch."""
+
+    def remember(self, hidden: Tensor, ctx: StepContext) -> None:
+        """Take in a step's tokens, in its graph. It runs whether or not the step had drafts."""
+
+    def commit(self, hidden: Tensor, inputs: StepInputs) -> None:
+        """After sampling, keep what the next drafts start from."""
+
+    def save(self, hidden: Tensor, host: HostRows) -> None:
+        """Add to the snapshots that the step's prefills made."""
+
+    def restore(self, state: int, snapshot: int) -> None: ...
+
+
+class HeadDrafter:
+    """The checkpoint's MTP head. It samples with the noise that the model will use."""
+
+    def __init__(
+        self, model: Decoder, capacity: Capacity, state: SlotState, sample: Sample
+    ) -> None:
+        assert model.draft_head is not None
+        self._model, self._head = model, model.draft_head
+        self._state, self._sample = state, sample
+        self._carried = model.embedding.new_zeros((capacity.num_states, model.config.hidden_size))
+
+    def passes(self, drafts: int) -> int:
+        return drafts
+
+    def propose(self, hidden: Tensor, ctx: StepContext) -> None:
+        # A draft is always text, so this graph may start from ids and go on to the next.
+        inputs = ctx.inputs
+        self._model.embed(inputs.embeddings, inputs.token_ids, ctx.shard)
+        self._head(hidden, self._carried, ctx)
+        ops.note_draft(self._state, self._sample(hidden, inputs), inputs)
+        ops.locate_tokens(inputs, self._state)
+
+    def remember(self, hidden: Tensor, ctx: StepContext) -> None:
+        self._head.remember(hidden, self._carried, ctx)
+
+    def commit(self, hidden: Tensor, inputs: StepInputs) -> None:
+        ops.carry_hidden(self._carried, hidden, inputs)
+
+    def save(self, hidden: Tensor, host: HostRows) -> None:
+        for token, snapshot in host.snapshots.items():
+            self._carried[snapshot] = hidden[token]
+
+    def restore(self, state: int, snapshot: int) -> None:
+        self._carried[state] = self._carried[snapshot]
+
+
+class TextDrafter:
+    """N-grams. The host lags a step behind, so the text lives on the device, in the KV's pages."""
+
+    def __init__(self, capacity: Capacity, state: SlotState) -> None:
+        self._state = state
+        self._texts = state.lengths.new_zeros((capacity.num_pages, PAGE_SIZE), dtype=torch.int32)
+
+    def passes(self, drafts: int) -> int:
+        return 1
+
+    def propose(self, hidden: Tensor, ctx: StepContext) -> None:
+        ops.draft_from_text(self._state, self._texts, ctx.inputs)
+
+    def remember(self, hidden: Tensor, ctx: StepContext) -> None:
+        ops.note_tokens(self._texts, ctx.inputs)
+
+    def commit(self, hidden: Tensor, inputs: StepInputs) -> None:
+        """Pages hold all that it needs, here and in a snapshot."""
+
+    def save(self, hidden: Tensor, host: HostRows) -> None: ...
+
+    def restore(self, state: int, snapshot: int) -> None: ...

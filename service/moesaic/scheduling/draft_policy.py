@@ -1,0 +1,67 @@
+"""Chooses how many tokens to draft, from what steps have taken and what they have accepted."""
+
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from statistics import median_low
+
+from moesaic.core.step import REJECTED, Capacity, StepPlan
+
+# In each run of this many steps, every length is tried once, so that no measure goes stale.
+TRIAL_PERIOD = 256
+_TIMES_KEPT = 5
+_MEMORY = 0.99  # what a step leaves of the earlier ones' counts
+_WORTH_IT = 1.03  # a longer draft must gain more than noise could
+
+
+class DraftPolicy:
+    """Each shard has one, and votes. Trials go by the group's steps, so none vetoes another's."""
+
+    def __init__(self, capacity: Capacity, *, adaptive: bool) -> None:
+        self._capacity, self._adaptive = capacity, adaptive
+        most = capacity.max_drafts
+        self.drafted, self.accepted = [0] * most, [0] * most  # by position
+        self._tried, self._passed = [0.0] * most, [0.0] * most  # given that all before it passed
+        self._seconds: defaultdict[tuple[int, int], deque[float]] = defaultdict(
+            lambda: deque(maxlen=_TIMES_KEPT)
+        )
+
+    def vote(self, sequences: int, step: int) -> int:
+        """Return the most drafts that suit a shard with this many sequences."""
+        most = self._capacity.drafts_that_fit(sequences)
+        if not self._adaptive or not sequences or not most:
+            return most
+        if (trial := -(step + 1) % TRIAL_PERIOD) <= self._capacity.max_drafts:
+            return min(trial, most)
+        best, best_speed, tokens, chance = 0, 0.0, 1.0, 1.0
+        for drafts in range(most + 1):
+            if drafts:
+                chance *= (self._passed[drafts - 1] + 0.5) / (self._tried[drafts - 1] + 1)
+                tokens += chance
+            if len(times := self._seconds[_size_class(sequences), drafts]) < 2:
+                return drafts
+            if (speed := tokens / median_low(times)) > best_speed * _WORTH_IT:
+                best, best_speed = drafts, speed
+        return best
+
+    def note(self, plan: StepPlan, token_ids: Sequence[int], seconds: float | None) -> None:
+        """Learn from a step. `seconds` is None if more than this plan's decodes took the time."""
+        if not (sequences := len(plan.decodes)):
+            return
+        if seconds is not None:
+            self._seconds[_size_class(sequences), plan.drafts].append(seconds)
+        tried, span = sequences, 1 + plan.drafts
+        for position in range(self._capacity.max_drafts):
+            self._tried[position] *= _MEMORY
+            self._passed[position] *= _MEMORY
+            if position < plan.drafts:
+                rows = token_ids[1 + position : sequences * span : span]
+                passed = sequences - rows.count(REJECTED)
+                self.drafted[position] += sequences
+                self.accepted[position] += passed
+                self._tried[position] += tried
+                self._passed[position] += (tried := passed)
+
+
+def _size_class(sequences: int) -> int:
+    """Two classes to each doubling: within one, steps take about as long."""
+    return (sequences * sequences).bit_length()
