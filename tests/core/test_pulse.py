@@ -3,8 +3,8 @@ import pytest
 from moesaic.core.pulse import Reading, find_fault
 
 
-def reading(step=7, exchanges=0, busy_s=0, failure=None, cohort=0):
-    return Reading(cohort, step, exchanges, busy_s, failure)
+def reading(step=7, exchanges=0, busy_s=0, failure=None, cohort=0, awaited=0):
+    return Reading(cohort, step, exchanges, busy_s, failure, awaited)
 
 
 WAITING = reading(exchanges=5, busy_s=31)
@@ -26,6 +26,14 @@ WAITING = reading(exchanges=5, busy_s=31)
         ([WAITING, reading(7, 4, 31)], [0, 0], set(), "Rank 1 has stalled at step 7: it took"),
         ([WAITING, reading(6, 9, 31)], [0, 0], set(), "Rank 1 has stalled at step 6"),
         ([WAITING, WAITING], [0, 0], set(), "One of ranks 0, 1 has stalled at step 7"),
+        # A leader waits for its GPU, and its follower for the next plan.
+        (
+            [reading(9, 0, 31, awaited=7), reading(9, 2)],
+            [0, 0],
+            set(),
+            "One of ranks 0, 1 has stalled at step 7",
+        ),
+        ([reading(9, 0, 31, awaited=7), reading(7, 2, 31)], [0, 0], set(), "Rank 1 has stalled"),
         # A dense model's shards count their steps apart.
         ([reading(2), reading(9, 2, 31, cohort=1)], [0, 0], set(), "Rank 1 has stalled at step 9"),
     ],

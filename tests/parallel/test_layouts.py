@@ -16,11 +16,15 @@ SHAPES = {
     "qwen3_moe": {},  # 6 experts, for 4 ranks; a dense layer between the others
     "granitemoe": {},  # 515 tokens
     "llama": {},  # biases
+    "qwen3_5": {},  # 2 key heads in both kinds of layer
+    "qwen3_5_moe": {},
     "qwen2": {"vocab_size": 100, "intermediate_size": 99},  # tied; some ranks hold no real token
 }
 CASES = [
     *(("granitemoe", layout) for layout in ("tp2", "dp2", "dp2+ep", "tp2+ep")),
     *(("qwen3_moe", layout) for layout in ("tp4", "tp2xdp2", "dp4+ep", "tp2xdp2+ep")),
+    *(("qwen3_5_moe", layout) for layout in ("tp2", "dp2+ep")),
+    ("qwen3_5", "tp4"),
     ("llama", "tp2"),
     ("qwen2", "tp4"),  # 2 KV heads
 ]
@@ -67,6 +71,8 @@ class Compared:
             ours, single = ((each - exact).std(dim=1) for each in (actual, rounded))
             assert ours.median() <= 2 * single.median() < exact.std() / 4
             assert (ours > exact.std() / 4).sum() <= len(ours) // 10
+            # A shard of one row must not hide among the others.
+            assert ours.max() < 0.6 * exact.std()
         return results[0][-1].shape
 
     def _alone(self, engine, plans_by_shard):

@@ -22,6 +22,7 @@ class Exchange:
         r, size = runtime_max_tokens_per_rank, self._ranks.size()
         assert len(hidden) <= r <= self._max_r
         assert all(tensor.is_contiguous() for tensor in (hidden, ids, weights))
+        assert all(tensor.data_ptr() % 16 == 0 for tensor in (hidden, ids, weights))
         sent = [None] * size
         dist.all_gather_object(sent, (hidden.clone(), ids, weights.clone()), self._ranks)
         got = [

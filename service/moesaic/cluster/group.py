@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Iterable
 from typing import Any, TypeVar
 
 import ray
-from ray.exceptions import RayActorError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -120,7 +120,7 @@ async def _from_all(calls: Iterable[Awaitable[T]]) -> list[T]:
     for task in pending:
         task.cancel()
     for index, error in errors.items():
-        if isinstance(error, RayActorError):
+        if isinstance(error, RayActorError | OutOfMemoryError):
             raise StartupError(
                 f"The process of rank {index} died while loading the model. "
                 "The usual cause is that the machine ran out of memory."

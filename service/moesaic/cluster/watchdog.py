@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from ray.exceptions import ActorDiedError, ActorUnavailableError
+from ray.exceptions import ActorUnavailableError, RayError
 
 from moesaic.cluster.timing import FAULT_SETTLE_S, PULSE_PERIOD_S
 from moesaic.core.pulse import Reading, find_fault
@@ -22,10 +22,10 @@ async def wait_for_fault(ranks: Sequence[Any], limit_s: float) -> str:
             try:
                 readings[index] = await ranks[index].pulse.remote()
                 heard[index] = time.monotonic()
-            except ActorDiedError:
-                dead.add(index)
             except ActorUnavailableError:
                 pass  # if it lasts, it counts as silence
+            except RayError:  # Ray's memory monitor has an error of its own
+                dead.add(index)
             await asyncio.sleep(PULSE_PERIOD_S)
 
     def fault() -> str | None:

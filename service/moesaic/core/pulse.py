@@ -13,6 +13,7 @@ class Reading(NamedTuple):
     exchanges: int
     busy_s: float
     failure: str | None
+    awaited: int = 0
 
 
 @dataclass(slots=True)
@@ -22,6 +23,7 @@ class Pulse:
     cohort: int = 0
     step: int = 1  # the one that runs, or is awaited
     exchanges: int = 0  # that the rank has entered in this step; all enter them in one order
+    awaited: int = 0  # the step whose results it is waiting for its device to give, if any
     _busy_since: float | None = None
     _failure: str | None = None
 
@@ -40,7 +42,7 @@ class Pulse:
     def read(self) -> Reading:
         since = self._busy_since
         busy_s = 0 if since is None else time.monotonic() - since
-        return Reading(self.cohort, self.step, self.exchanges, busy_s, self._failure)
+        return Reading(self.cohort, self.step, self.exchanges, busy_s, self._failure, self.awaited)
 
 
 def find_fault(
@@ -78,6 +80,8 @@ def find_fault(
         if reading.cohort == slow[0].cohort
     }
     least = min(progress.values())
-    last = [str(rank) for rank in progress if progress[rank] == least]
-    who = f"Rank {last[0]} has" if len(last) == 1 else f"One of ranks {', '.join(last)} has"
-    return f"{who} stalled at step {least[0]}: it took over {limit_s:g} s (--step-timeout)."
+    last, step = [rank for rank in progress if progress[rank] == least], least[0]
+    if awaited := max(readings[rank].awaited for rank in last):
+        last, step = list(progress), awaited  # all have launched it, and any GPU may hold it up
+    who = f"Rank {last[0]} has" if len(last) == 1 else f"One of ranks {', '.join(map(str, last))} has"
+    return f"{who} stalled at step {step}: it took over {limit_s:g} s (--step-timeout)."

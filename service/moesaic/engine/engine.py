@@ -20,6 +20,7 @@ from moesaic.scheduling.scheduler import Scheduler
 
 
 class _Launched(NamedTuple):
+    number: int
     plan: StepPlan
     result: PendingResult
     began: float | None  # None if its time says nothing about its own drafts
@@ -93,7 +94,7 @@ class Engine:
         else:
             announce(plan, shape, topology.links.followers)
             began = time.perf_counter() if self._only_decodes(plan, shape) else None
-            launched = _Launched(plan, self.rank.launch(plan, shape), began)
+            launched = _Launched(topology.pulse.step, plan, self.rank.launch(plan, shape), began)
             self._steps[shape.mode] += 1
             self._drafts = shape.next_drafts
             if not plan.num_rows:
@@ -110,7 +111,10 @@ class Engine:
         return plain and shape.drafts == plan.drafts
 
     def _commit(self, step: _Launched) -> list[SequenceUpdate]:
+        pulse = self.rank.topology.pulse
+        pulse.awaited = step.number
         result, now = step.result.wait(), time.perf_counter()
+        pulse.awaited = 0
         # A step that was queued behind another began when that one ended.
         seconds = step.began and now - max(step.began, self._last_result_at)
         self._last_result_at = now

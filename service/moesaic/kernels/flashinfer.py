@@ -84,13 +84,17 @@ def open_all_to_all(
 ) -> Any:
     """Map the ranks' workspaces into each other. To FlashInfer, each slot is an expert."""
     from flashinfer import moe_ep
+    from flashinfer.comm.comm_backend import TorchDistBackend
 
+    # It "splits" the ranks into one group of all, which would cost a whole NCCL communicator.
+    handles = TorchDistBackend(ranks)
+    handles.Split = lambda color, key: handles
     return moe_ep.NVLinkOneSidedAlltoAll(
         moe_ep.BootstrapConfig(
             ranks.size(), ranks.rank(), device=like.device.index, process_group=ranks
         ),
         moe_ep.MoEEpCommParams(slots, top_k, max_r, like.shape[1], dtype=like.dtype),
-        moe_ep.NVLinkOneSidedConfig(timeout_sec=int(timeout.total_seconds())),
+        moe_ep.NVLinkOneSidedConfig(timeout_sec=int(timeout.total_seconds()), comm_backend=handles),
     )
 
 

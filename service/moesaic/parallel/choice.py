@@ -15,8 +15,8 @@ from moesaic.parallel.topology import PATIENCE, Topology
 logger = logging.getLogger(__name__)
 
 _HANDLES = (
-    "Ranks pass each other handles to GPU memory, so run a node's ranks in one container, "
-    "with SYS_PTRACE if that is not permitted"
+    "If that is about handles to GPU memory: ranks pass them through sockets in the temporary "
+    "folder, so run a node's ranks in one container"
 )
 
 

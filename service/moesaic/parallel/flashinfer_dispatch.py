@@ -20,6 +20,9 @@ class FlashInferDispatcher(AllToAllDispatcher):
     def _send(
         self, tokens: RoutedTokens, r: int, graph_break: GraphBreak
     ) -> tuple[RoutedTokens, Tensor]:
+        # FlashInfer wants addresses in steps of 16 bytes, and a later rank's part starts anywhere.
+        if self._shard.rank and tokens.weights.shape[1] % 4:
+            tokens = tokens._replace(weights=tokens.weights.clone())
         got = self._exchange.dispatch(*tokens, runtime_max_tokens_per_rank=r)
         # Results written here are read by their owners in place.
         results = self._exchange.get_combine_input_buffer(tokens.hidden.dtype)
