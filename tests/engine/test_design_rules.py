@@ -25,11 +25,13 @@ from tests.support.engines import (
 )
 
 
-@pytest.fixture(scope="module")
-def rank(device_type, tmp_path_factory):
+@pytest.fixture(scope="module", params=["qwen3_moe", "qwen3_5_moe"])
+def rank(request, device_type, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
-    save_tiny_checkpoint("qwen3_moe", folder, max_position_embeddings=4096)
-    return tiny_engine(folder, device_type, max_num_seqs=260, max_num_batched_tokens=2100).rank
+    save_tiny_checkpoint(request.param, folder, max_position_embeddings=4096)
+    options = {"max_num_seqs": 260, "max_num_batched_tokens": 2100}
+    options["speculative_tokens"] = 2 if request.param == "qwen3_5_moe" else 0
+    return tiny_engine(folder, device_type, **options).rank
 
 
 @pytest.fixture
@@ -89,11 +91,14 @@ def test_rule_2_every_mode_reads_the_registry(engine, mode):
 def test_rule_3_padding_owns_no_memory(engine, padded_step):
     plan, shape = padded_step
     runner = engine.rank.runner
+    for part in runner.recurrent.states if runner.recurrent else ():
+        part.normal_()
     pages = [part.flatten(0, 1) for cache in runner.attention.caches.values() for part in cache]
     for part in pages:
         part.normal_()
     runner.slots.state.lengths[[6, -1]] = 9
-    before = [part.clone() for part in pages]
+    states = [*runner.recurrent.states] if runner.recurrent else []
+    before, old_states = ([part.clone() for part in each] for each in (pages, states))
     lengths = runner.slots.state.lengths.clone()
     runner.launch(plan, shape)
 
@@ -101,6 +106,9 @@ def test_rule_3_padding_owns_no_memory(engine, padded_step):
     written += range(80, 88) if plan.prefills else []
     for old, new in zip(before, pages, strict=True):
         assert (old != new).flatten(1).any(1).nonzero().flatten().tolist() == written
+    for old, new in zip(old_states, states, strict=True):
+        changed = (old.view(torch.int32) != new.view(torch.int32)).flatten(2).any(dim=(0, 2))
+        assert changed.nonzero().flatten().tolist() == plan.slots
     assert torch.equal(runner.slots.state.lengths[plan.num_rows :], lengths[plan.num_rows :])
 
 

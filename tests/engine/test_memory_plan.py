@@ -11,9 +11,9 @@ from tests.support.engines import tiny_engine
 from tests.support.real_shapes import config_folder
 
 
-def plan(gib, **settings):
-    config = read_config(config_folder("llama-3.1-8b"))
-    settings = Settings(model="llama", **settings)
+def plan(gib, model="llama-3.1-8b", **settings):
+    settings = Settings(model=model, **settings)
+    config = settings.model_to_run(read_config(config_folder(model)))
     return plan_memory(config, settings, torch.bfloat16, gib * GIB, on_gpu=True)
 
 
@@ -38,6 +38,8 @@ def test_the_default_context_shrinks_to_the_cache():
         (12, {}, r"needs \d+\.\d+ GiB \(weights 14\.96.*12\.00 GiB.*weights alone"),
         (22, {"max_model_len": 100_000}, r"KV cache 12\.21.*--max-model-len"),
         (22, {"kv_cache_tokens": 100_000}, "--kv-cache-tokens"),
+        (72, {"state_slots": 8}, "needs recurrent layers"),
+        (72, {"model": "qwen3.5-35b-a3b", "state_slots": 256}, r"states 15\.47.*--state-slots"),
         (72, {"max_model_len": 200_000}, "limit is 131072"),
         (72, {"max_model_len": 100, "kv_cache_tokens": 64}, "holds only 64"),
     ],
@@ -47,9 +49,20 @@ def test_a_plan_that_cannot_fit_names_the_setting(gib, settings, message):
         plan(gib, **settings)
 
 
-def test_the_plan_counts_what_is_allocated(tmp_path):
-    rank = tiny_engine(save_tiny_checkpoint("granitemoe", tmp_path)).rank
+def test_states_that_are_short_limit_the_sequences_and_leave_room_for_snapshots():
+    roomy, tight = (plan(gib, "qwen3.5-35b-a3b", speculative_tokens=3) for gib in (135, 75))
+    assert roomy.capacity.max_sequences == 256 < roomy.capacity.num_states
+    assert 32 <= tight.capacity.max_sequences < tight.capacity.num_states < 64
+    assert 60 < tight.parts["states"] / tight.capacity.num_states / 2**20 < 64  # one a sequence
+
+
+@pytest.mark.parametrize(("family", "drafts"), [("granitemoe", 0), ("qwen3_5_moe", 2)])
+def test_the_plan_counts_what_is_allocated(tmp_path, family, drafts):
+    options = {"speculative_tokens": drafts, "dtype": "bfloat16", "enforce_eager": True}
+    rank = tiny_engine(save_tiny_checkpoint(family, tmp_path), **options).rank
     runner, parts = rank.runner, rank.memory.parts
+    states = [*runner.recurrent.states, runner.drafter._carried] if drafts else []
+    assert parts.get("states", 0) == sum(part.nbytes for part in states)
     assert parts["weights"] == sum(weight.nbytes for weight in runner.model.parameters())
     assert parts["KV cache"] == sum(
         part.nbytes for cache in runner.attention.caches.values() for part in cache

@@ -46,7 +46,7 @@ def loaded(folder, **settings):
         torch.cuda.empty_cache()
 
 
-@pytest.fixture(scope="module", params=["llama-3.1-8b", "qwen3-30b-a3b"])
+@pytest.fixture(scope="module", params=["llama-3.1-8b", "qwen3-30b-a3b", "qwen3.5-0.8b"])
 def folder(request):
     return config_folder(request.param)
 
@@ -64,7 +64,7 @@ def errors(model):
     prompts = random_prompts([3000, 300, 5], engine.info.vocab_size)
     prompts.append([*prompts[1][:200], 1, 2, 3])
     results = generate(engine, prompts, 24)
-    assert results[-1].cached_tokens == 192
+    assert results[-1].cached_tokens == (0 if engine.rank.runner.recurrent else 192)
     twin = transformers_twin(model.folder, engine.rank.runner.model)
 
     def transformers_logits():

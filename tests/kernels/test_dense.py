@@ -25,3 +25,17 @@ def test_silu_gate_matches_the_reference(device, dtype, width):
     dense.silu_gate(actual, gate_up)
     reference.silu_gate(expected, gate_up)
     assert_near(actual, expected)
+
+
+@pytest.mark.parametrize("width", [24, 4096])
+def test_sigmoid_gates_match_their_references(device, dtype, width):
+    x, update, start = torch.randn(3, 5, width, dtype=dtype)
+    gate, weight = torch.randn(5, 3 * width, dtype=dtype), x[:1] / width
+    for name, arguments in (
+        ("sigmoid_gate", (x, gate[:, -width:])),
+        ("add_gated", (update, x, weight)),
+    ):
+        actual, expected = start.clone(), start.clone()
+        getattr(dense, name)(actual, *arguments)
+        getattr(reference, name)(expected, *arguments)
+        assert_near(actual, expected)

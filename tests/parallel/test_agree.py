@@ -11,6 +11,7 @@ from moesaic.core.step import (
     GraphMode,
     PageGrant,
     PrefillRow,
+    Snapshot,
     StepPlan,
     StepShape,
 )
@@ -25,10 +26,12 @@ def test_a_follower_gets_the_leaders_plan(seed):
     plan = StepPlan(
         (DecodeRow(4),),
         (PrefillRow(1, 16, (5, 6), False),),
-        (Admission(1, sampling, 2, long, (9,)),),
+        (Admission(1, sampling, 2, long, (9,), 5, 0),),
         (PageGrant(1, 0, (7, 8)),),
+        (Snapshot(4, 48, 3),),
+        drafts=2,
     )
-    shape = StepShape(GraphMode.PIECEWISE, 8)
+    shape = StepShape(GraphMode.PIECEWISE, 8, 3, StepShape(GraphMode.DECODE, 2), 1)
     left, right = socket.socketpair()
     with left, right, ThreadPoolExecutor() as pool:
         received = pool.submit(await_step, Link(right, 0))

@@ -114,7 +114,7 @@ def test_metrics_count_requests_and_tokens(stack):
 
 
 def test_metrics_show_every_statistic_of_every_shard(stack):
-    names = [field.name for field in fields(ShardStats) if field.name != "expert_load"]
+    names = [field.name for field in fields(ShardStats) if field.default != ()]
     values = {name: 100 + index for index, name in enumerate(names)}
     stack.add_shard("idle")
     stack.add_shard("busy").stats = ShardStats(**values)

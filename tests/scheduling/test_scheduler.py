@@ -1,55 +1,16 @@
-"""Seeded simulations. A toy device follows the plans, and samples a hash of the pages it reads."""
+"""Seeded simulations, against a toy device."""
 
 import random
 from collections import Counter, defaultdict, deque
+from dataclasses import replace
 
 import pytest
 
 from moesaic.core.sequence import SequenceRequest
-from moesaic.core.step import PAGE_SIZE, Capacity, StepResult
+from moesaic.core.step import PAGE_SIZE, Capacity
 from moesaic.scheduling.pages import PagePool, page_key
 from moesaic.scheduling.scheduler import Scheduler
-
-VOCAB = 40
-
-
-def next_token(context):
-    return hash(tuple(context)) % VOCAB
-
-
-def expected_output(request):
-    tokens = list(request.prompt_ids)
-    for _ in range(request.max_tokens):
-        tokens.append(next_token(tokens))
-        if tokens[-1] in request.stop_token_ids:
-            break
-    return tokens[len(request.prompt_ids) :]
-
-
-class ToyDevice:
-    """A wrong, stale or unwritten page changes the token that it samples."""
-
-    def __init__(self):
-        self.cache, self.lengths, self.last = {}, {}, {}
-        self.tables = defaultdict(list)
-
-    def cell(self, slot, position):
-        return self.tables[slot][position // PAGE_SIZE], position % PAGE_SIZE
-
-    def run(self, plan):
-        for slot, first, pages in plan.grants:
-            self.tables[slot][first:] = pages
-        rows = [(slot, self.lengths[slot], [self.last[slot]]) for (slot,) in plan.decodes]
-        rows += [row[:3] for row in plan.prefills]
-        assert len({slot for slot, *_ in rows}) == len(rows)
-        for slot, start, tokens in rows:
-            self.lengths[slot] = start + len(tokens)
-            for position, token in enumerate(tokens, start):
-                self.cache[self.cell(slot, position)] = token
-        for slot, *_ in rows:
-            context = [self.cache[self.cell(slot, at)] for at in range(self.lengths[slot])]
-            self.last[slot] = next_token(context)
-        return StepResult([self.last[slot] for slot, *_ in rows], {})
+from tests.support.toy_device import VOCAB, ToyDevice, expected_output
 
 
 def recount(scheduler):
@@ -58,13 +19,18 @@ def recount(scheduler):
     assert all(pool.holders(page) == held[page] for page in range(pool.num_pages))
     assert pool.num_free == pool.num_pages - len(held)
     assert not any(sequence.pages for sequence in scheduler.waiting)
+    if scheduler.snapshots:
+        states = scheduler.snapshots.pool
+        used = sum(1 + (sequence.saving is not None) for sequence in scheduler.running)
+        assert states.num_free == states.num_states - used
 
 
-def simulate(seed):
+def simulate(seed, hybrid, drafts):
     rng = random.Random(seed)
     rows = rng.choice([1, 3, 12])
-    capacity = Capacity(rows, rng.choice([rows, 20, 200]), 128, rng.choice([8, 14, 60]))
-    scheduler, device = Scheduler(capacity, prefix_caching=seed % 4 > 0), ToyDevice()
+    sizes = (rng.choice([rows, 20, 200]), 128, rng.choice([8, 14, 60]))
+    capacity = Capacity(rows, *sizes, hybrid * (rows + rng.choice([0, 1, 3, 20])), drafts)
+    scheduler, device = Scheduler(capacity, prefix_caching=seed % 4 > 0), ToyDevice(rng, hybrid)
     histories = [rng.choices(range(VOCAB), k=100) for _ in range(2)]
     requests, outputs, finished, aborted = {}, defaultdict(list), {}, set()
     in_flight, seen = deque(), Counter()
@@ -77,13 +43,14 @@ def simulate(seed):
             stops = frozenset({0} if rng.random() < 0.5 else ())
             count = rng.randint(1, 128 - len(prompt))
             request = SequenceRequest(str(len(requests)), prompt, count, stop_token_ids=stops)
+            request = replace(request, boundaries=(rng.randrange(200),))
             requests[request.id] = request
             histories.append([*prompt, *expected_output(request)])
             scheduler.add(request)
         if requests and rng.random() < 0.02:
             aborted.add(victim := rng.choice(list(requests)))
             scheduler.abort(victim)
-        if plan := scheduler.plan():
+        if plan := scheduler.plan(rng.randint(0, drafts)):
             assert 0 < plan.num_rows <= capacity.max_rows
             assert plan.num_tokens <= capacity.max_step_tokens
             seen["mixed"] += bool(plan.decodes and plan.prefills)
@@ -110,9 +77,12 @@ def simulate(seed):
     return seen + Counter(preemptions=scheduler.preemptions, aborts=len(aborted - finished.keys()))
 
 
-@pytest.mark.parametrize("first_seed", range(0, 72, 12))
-def test_every_sequence_gets_its_own_tokens_and_returns_its_pages(first_seed):
-    seen = sum(map(simulate, range(first_seed, first_seed + 12)), Counter())
+@pytest.mark.parametrize("first_seed", range(0, 72, 24))
+@pytest.mark.parametrize("hybrid", [False, True], ids=["attention", "hybrid"])
+@pytest.mark.parametrize("drafts", [0, 4])
+def test_every_sequence_gets_its_own_tokens_and_returns_its_pages(first_seed, hybrid, drafts):
+    seeds = range(first_seed, first_seed + 24)
+    seen = sum((simulate(seed, hybrid, drafts) for seed in seeds), Counter())
     assert seen.keys() == {"mixed", "hits", "preemptions", "aborts"}
 
 

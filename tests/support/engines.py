@@ -113,11 +113,13 @@ def start_sequences(engine, count):
 def outputs_of(engine, plan, shape):
     """Run a step, return copies of its tensors, and undo its advance so that it can run again."""
     runner = engine.rank.runner
-    state = runner.slots.state
-    lengths, next_tokens = state.lengths.clone(), state.next_tokens.clone()
+    state = [runner.slots.state.lengths, runner.slots.state.next_tokens]
+    if runner.recurrent:
+        state += [part[:, : plan.num_rows] for part in runner.recurrent.states]
+    before = [part.clone() for part in state]
     tensors = [tensor.clone() for tensor in runner.launch(plan, shape)[:3]]
-    state.lengths.copy_(lengths)
-    state.next_tokens.copy_(next_tokens)
+    for part, old in zip(state, before, strict=True):
+        part.copy_(old)
     return tensors
 
 
@@ -125,7 +127,7 @@ def edge_steps(engine):
     """Yield (plan, shape) for a full step of each bucket, and for one with a token more."""
     capacity, buckets = engine.rank.memory.capacity, engine.buckets
     for rows in sorted({size + extra for size in buckets.decode for extra in (0, 1)}):
-        if rows <= capacity.max_rows:
+        if rows <= capacity.max_sequences:
             start_sequences(engine, rows)
             plan = prefill_plan([], decodes=rows)
             yield plan, agree(plan, buckets)

@@ -41,7 +41,7 @@ def run_plans(rank, steps):
 
 def run_requests(rank, script):
     """Step as often as `script` is long. Its entries are requests to add, or ids to abort."""
-    engine, tokens = Engine(rank), {}
+    engine, tokens = Engine(rank, adaptive_speculation=False), {}
     for arrivals in script:
         engine.add([each for each in arrivals if isinstance(each, SequenceRequest)])
         engine.abort([each for each in arrivals if isinstance(each, str)])

@@ -11,25 +11,40 @@ import transformers
 from moesaic.weights.names import parameter_forms
 
 
-def config_folder(name):
+def shared_file(name):
     default = Path(__file__).parents[3] / "shared" / "model-configs"
-    folder = Path(os.environ.get("MODEL_CONFIGS", default)) / name
-    if not (folder / "config.json").exists():
-        pytest.skip(f"{folder} has no config.json; MODEL_CONFIGS names the folder above it")
-    return folder
+    path = Path(os.environ.get("MODEL_CONFIGS", default)) / name
+    if not path.exists():
+        pytest.skip(f"{path} is absent; MODEL_CONFIGS names the folder that holds {name}")
+    return path
+
+
+def config_folder(name):
+    return shared_file(f"{name}/config.json").parent
 
 
 def transformers_twin(folder, model):
     """Share the weights, so that a model that fills the card fits beside its reference."""
     config = transformers.AutoConfig.from_pretrained(folder)
+    config = config.get_text_config()
     with torch.device("meta"):
         twin = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
     stored = {name: each for forms in parameter_forms(model) for name, each in forms[0].items()}
-    weights = {name: view for name, (_, [(_, view)]) in stored.items()}
+    weights = {name: _as_stored(each, model.embedding.dtype) for name, each in stored.items()}
+    weights = {name: weight for name, weight in weights.items() if not name.startswith("mtp.")}
     weights.setdefault("lm_head.weight", weights["model.embed_tokens.weight"])
     twin.load_state_dict(weights, assign=True)
     twin.model.rotary_emb = type(twin.model.rotary_emb)(config).to(model.embedding.device)
     return twin.eval()
+
+
+def _as_stored(stored, dtype):
+    [(_, first), *others] = stored.pieces
+    if others:
+        first = first.new_empty(stored.shape)
+        for index, piece in stored.pieces:
+            first[index] = piece
+    return first - stored.offset if stored.offset else first.to(dtype)
 
 
 @contextmanager

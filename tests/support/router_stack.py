@@ -123,8 +123,8 @@ class RouterStack(LoopThread):
         await self._grpc_server.start()
         return f"127.0.0.1:{port}"
 
-    def add_shard(self, key="shard-0", **info):
-        shard = ScriptedShard(replace(INFO, **info))
+    def add_shard(self, key="shard-0", shard=None, **info):
+        shard = shard or ScriptedShard(replace(INFO, **info))
         self.servers[key] = ShardServer(shard)
         address = self.run(self.servers[key].start("127.0.0.1"))
         self.call(self.router.add_shard, key, self.run(ShardClient.connect(address)))

@@ -16,7 +16,7 @@ TEMPLATE = (
 )
 
 
-def toy_tokenizer():
+def toy_tokenizer(specials=("<start>", "<end>")):
     byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     stand_ins = (character for character in alphabet if ord(character) > 255)
@@ -25,13 +25,13 @@ def toy_tokenizer():
     tokenizer = Tokenizer(models.BPE({token: id_ for id_, token in enumerate(tokens)}, []))
     tokenizer.pre_tokenizer = byte_level
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens([AddedToken(t, normalized=False) for t in ("<start>", "<end>")])
+    tokenizer.add_special_tokens([AddedToken(t, normalized=False) for t in specials])
     return tokenizer
 
 
-def save_toy_tokenizer(folder, **config):
-    toy_tokenizer().save(str(folder / "tokenizer.json"))
-    config = {"eos_token": "<end>", "chat_template": TEMPLATE} | config
+def save_toy_tokenizer(folder, specials=("<start>", "<end>"), **config):
+    toy_tokenizer(specials).save(str(folder / "tokenizer.json"))
+    config = {"eos_token": specials[1], "chat_template": TEMPLATE} | config
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return folder
 

@@ -1,13 +1,19 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen3_5
 
 from moesaic.core.errors import StartupError
+from moesaic.kernels import ops
+from moesaic.kernels.inputs import KvCache, Rotary
 from moesaic.layers.rotary import rotary_table
+from moesaic.models.decoder import Decoder
 from moesaic.weights.config import read_config
+from moesaic.weights.names import parameter_forms
 from tests.support.real_shapes import config_folder
 
 BASE = {
@@ -82,6 +88,9 @@ def test_eos_ids_of_both_configs_count(tmp_path):
     assert read(tmp_path, eos_token_id=2).eos_token_ids == (2, 3, 9)
 
 
+HYBRID = {"architectures": ["Qwen3_5ForCausalLM"], "full_attention_interval": 2}
+
+
 @pytest.mark.parametrize(
     ("values", "named"),
     [
@@ -93,6 +102,11 @@ def test_eos_ids_of_both_configs_count(tmp_path):
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"layer_types": ["linear_attention"] * 2}, "has no linear_attention"),
+        (HYBRID | {"layer_types": ["linear_attention"]}, "layer_types must have"),
+        (HYBRID | {"full_attention_interval": 1}, "both kinds"),
+        (HYBRID | {"linear_key_head_dim": 96}, "linear_key_head_dim is 96"),
+        (HYBRID | {"linear_num_key_heads": 5}, "linear_num_key_heads must divide"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"num_hidden_layers": 0}, "num_hidden_layers is 0"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
@@ -115,3 +129,32 @@ def test_a_published_config():
     config = read_config(config_folder("qwen3-30b-a3b"))
     assert (config.head_dim, config.rope_theta, config.qk_norm) == (128, 1e6, True)
     assert (config.experts.count, config.experts.top_k, len(config.experts.layers)) == (128, 8, 48)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-0.8b", "qwen3.5-35b-a3b"])
+def test_a_published_hybrid_has_transformers_parameters(name):
+    folder = config_folder(name)
+    with torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(folder).text_config
+        theirs = transformers.AutoModelForCausalLM.from_config(config)
+    forms = parameter_forms(Decoder(read_config(folder)))
+    ours = {name: stored.shape for first, *_ in forms for name, stored in first.items()}
+    assert ours == {name: weight.shape for name, weight in theirs.named_parameters()}
+
+
+def test_multimodal_rotary_embedding_matches_transformers():
+    folder, tokens = config_folder("qwen3.5-0.8b"), 5
+    config, generator = read_config(folder), torch.Generator().manual_seed(0)
+    positions = torch.randint(900, (3, tokens), generator=generator)
+    qkv = torch.randn(tokens, 3, 256, generator=generator)
+    theirs = qwen3_5.Qwen3_5TextRotaryEmbedding(
+        transformers.AutoConfig.from_pretrained(folder).text_config
+    )
+    heads = qkv[None, None, :, 0]
+    expected, _ = qwen3_5.apply_rotary_pos_emb(heads, heads, *theirs(qkv, positions[:, None]))
+
+    rotary = Rotary(rotary_table(config, 900, torch.device("cpu")), *config.spatial_pairs)
+    inputs = SimpleNamespace(positions=positions, cache_slots=torch.arange(tokens))
+    query, cache = torch.empty(tokens, 1, 256), KvCache(*torch.empty(2, 1, 16, 1, 256))
+    ops.rotate_and_cache(query, cache, qkv.flatten(1), inputs, rotary, None, 0)
+    torch.testing.assert_close(query[:, 0], expected[0, 0], atol=1e-3, rtol=0)

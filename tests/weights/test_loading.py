@@ -3,6 +3,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
 
@@ -13,7 +14,7 @@ from moesaic.models.decoder import Decoder
 from moesaic.weights.checkpoint import Checkpoint
 from moesaic.weights.config import count_real_tokens, read_config
 from moesaic.weights.loading import load_weights
-from tests.support.checkpoints import FAMILIES, save_tiny_checkpoint, tiny_model
+from tests.support.checkpoints import FAMILIES, HYBRIDS, save_tiny_checkpoint, tiny_model
 from tests.support.engines import GREEDY, generate, tiny_engine
 
 ONE_RANK = Layout()
@@ -140,3 +141,28 @@ def test_rows_of_the_head_that_no_token_maps_to_are_never_sampled_or_listed(tmp_
 
     (tmp_path / "tokenizer_config.json").write_text('{"added_tokens_decoder": {"505": {}}}')
     assert count_real_tokens(tmp_path, read_config(tmp_path)) == 506
+
+
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_a_hybrid_loads_alike_as_published_as_saved_and_as_text_alone(tmp_path, family):
+    model = tiny_model(family)
+    model.save_pretrained(tmp_path / "saved")
+    text = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
+    text.save_pretrained(tmp_path / "text")
+    published = load(save_tiny_checkpoint(family, tmp_path / "published"))
+    for form in ("saved", "text"):
+        torch.testing.assert_close(load(tmp_path / form), published, atol=0, rtol=0)
+
+
+def test_a_shared_expert_that_the_config_does_not_know_is_an_error(tmp_path):
+    name = "model.layers.0.mlp.shared_expert.up_proj.weight"
+    rewrite(save_tiny_checkpoint("qwen3_moe", tmp_path), lambda t: t.update({name: torch.ones(1)}))
+    with pytest.raises(StartupError, match=f"{name}, which the model does not use"):
+        load(tmp_path)
+
+
+def test_sixteen_bits_keep_the_digits_of_a_gain_that_is_stored_less_one(tmp_path):
+    folder = save_tiny_checkpoint("qwen3_5", tmp_path)
+    narrow = tiny_engine(folder, dtype="bfloat16", enforce_eager=True).rank.runner.model
+    assert narrow.embedding.dtype == torch.bfloat16
+    assert torch.equal(narrow.final_norm, load(folder)["final_norm"])

@@ -42,12 +42,14 @@ def count_experts_read(engine: Engine, workload: Workload) -> float | None:
     """Measure how many of a layer's experts a decode step reaches, on average."""
     counts: list[tuple[int, int]] = []  # (tokens, experts reached)
 
+    most = workload.streams * (1 + engine.rank.memory.capacity.drafts_that_fit(workload.streams))
+
     def note(_router: object, args: tuple[object, ...], routed: RoutedTokens) -> None:
-        if len(routed.hidden) <= workload.streams and not engine.scheduler.waiting:
+        if len(routed.hidden) <= most and not engine.scheduler.waiting:
             counts.append((len(routed.hidden), len(routed.expert_ids.unique())))
 
     model, buckets = engine.rank.runner.model, engine.buckets
-    routers = [module for module in model.modules() if isinstance(module, ExpertRouter)]
+    routers = [module for module in model.blocks.modules() if isinstance(module, ExpertRouter)]
     if not routers or workload.output_len == 1:
         return None
     hooks = [router.register_forward_hook(note) for router in routers]

@@ -49,7 +49,9 @@ def estimate_layouts(
     estimates, refusal = [], ""
     for settings in _candidates(config, base, machines.gpus):
         try:
-            memory = plan_memory(config, settings, dtype, budget, on_gpu=True)
+            memory = plan_memory(
+                settings.model_to_run(config), settings, dtype, budget, on_gpu=True
+            )
         except StartupError as error:
             refusal = f"With {settings.layout}: {str(error).partition(' Raise ')[0]}"
         else:
@@ -103,7 +105,7 @@ def _estimate(
         layout=str(layout),
         groups=settings.groups,
         weights_gib=memory.parts["weights"] / GIB,
-        cache_gib=memory.parts["KV cache"] / GIB,
+        cache_gib=(memory.parts["KV cache"] + memory.parts.get("states", 0)) / GIB,
         memory_gib=sum(memory.parts.values()) / GIB,
         cache_tokens=cache_tokens * shards,
         context=capacity.max_model_len,

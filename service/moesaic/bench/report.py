@@ -39,7 +39,8 @@ def bench_engine(
     for work in workloads:
         timing = measure(partial(engine_driver.run_round, engine), work, config.vocab_size, rounds)
         experts = engine_driver.count_experts_read(engine, work)
-        rows.append(_row(config, dtype, work, timing, ceilings, experts))
+        drafts = engine.rank.memory.capacity.drafts_that_fit(work.streams)
+        rows.append(_row(config, settings, dtype, work, timing, ceilings, experts, drafts))
     warmup, stats = engine.rank.warmup, engine.stats()
     return {
         "model": settings.model,
@@ -72,7 +73,7 @@ def bench_server(
         except (torch.OutOfMemoryError, torch.AcceleratorError):
             logger.warning("The server leaves no room to measure the floors. Pass --ceilings.")
     rows = [
-        _row(config, dtype, work, timing, ceilings, None)
+        _row(config, settings, dtype, work, timing, ceilings, None, settings.speculative_tokens)
         for work, timing in zip(workloads, timings, strict=True)
     ]
     return {"model": settings.model, "url": url, **_ceiling_figures(ceilings), "workloads": rows}
@@ -95,11 +96,13 @@ def _describe(settings: Settings) -> tuple[ModelConfig, torch.device, torch.dtyp
 
 def _row(
     config: ModelConfig,
+    settings: Settings,
     dtype: torch.dtype,
     work: Workload,
     timing: Timing,
     ceilings: Ceilings | None,
     experts_read: float | None,
+    drafts: int,
 ) -> Report:
     row: Report = work._asdict()
     for name, value in asdict(timing).items():
@@ -107,7 +110,7 @@ def _row(
             row |= {f"{name}_{p}": getattr(value, p, None) for p in Percentiles._fields}
         else:
             row[name] = value
-    even = floors.evenly_routed_experts(config, work.streams)
+    even = floors.evenly_routed_experts(config, work.streams * (1 + drafts))
     row |= {"experts_read": experts_read, "experts_read_if_even": even}
     row |= dict.fromkeys(
         ("prefill_floor_ms", "prefill_floor_ratio", "decode_floor_ms", "decode_floor_ratio")
@@ -115,8 +118,11 @@ def _row(
     if ceilings:
         floor = 1e3 * floors.prefill_flops(config, work) / ceilings.matmul_flops
         row |= {"prefill_floor_ms": floor, "prefill_floor_ratio": floor / timing.prefill_ms}
-    if ceilings and timing.inter_token_ms and timing.inter_token_ms.p50:
+    steady = not (drafts and settings.adaptive_speculation)  # or steps have no one floor
+    if ceilings and steady and timing.inter_token_ms and timing.inter_token_ms.p50:
         size = floors.decode_bytes(config, work, dtype.itemsize, experts_read or even or 0)
+        if drafts and settings.speculative_method == "mtp":
+            size += drafts * floors.draft_bytes(config, work, dtype.itemsize)
         floor = 1e3 * size / ceilings.copy_bytes_per_s
         row |= {"decode_floor_ms": floor, "decode_floor_ratio": floor / timing.inter_token_ms.p50}
     return row

@@ -40,7 +40,8 @@ class Timing:
     prefill_ms: float  # until every stream has one token, when one is all that it asks for
     first_token_ms: Percentiles
     decode_step_ms: float | None  # the time that the other tokens add, over their number
-    inter_token_ms: Percentiles | None
+    inter_token_ms: Percentiles | None  # between the steps that add to a stream
+    tokens_per_step: float | None  # above 1 if drafts are accepted
 
 
 def measure(run_round: RunRound, workload: Workload, vocab_size: int, rounds: int) -> Timing:
@@ -55,10 +56,12 @@ def measure(run_round: RunRound, workload: Workload, vocab_size: int, rounds: in
     decodes = workload.output_len - 1
     prefill = run(1)[0] if decodes else whole
     gaps = [later - earlier for times in streams for earlier, later in pairwise(times)]
+    steps = [gap for gap in gaps if gap] or gaps
     return Timing(
         output_tokens_per_s=workload.streams * workload.output_len / whole,
         prefill_ms=1e3 * prefill,
         first_token_ms=Percentiles.in_ms([times[0] for times in streams]),
         decode_step_ms=1e3 * (whole - prefill) / decodes if decodes else None,
-        inter_token_ms=Percentiles.in_ms(gaps) if decodes else None,
+        inter_token_ms=Percentiles.in_ms(steps) if decodes else None,
+        tokens_per_step=len(gaps) / len(steps) if decodes else None,
     )

@@ -83,5 +83,7 @@ def find_fault(
     last, step = [rank for rank in progress if progress[rank] == least], least[0]
     if awaited := max(readings[rank].awaited for rank in last):
         last, step = list(progress), awaited  # all have launched it, and any GPU may hold it up
-    who = f"Rank {last[0]} has" if len(last) == 1 else f"One of ranks {', '.join(map(str, last))} has"
+    who = (
+        f"Rank {last[0]} has" if len(last) == 1 else f"One of ranks {', '.join(map(str, last))} has"
+    )
     return f"{who} stalled at step {step}: it took over {limit_s:g} s (--step-timeout)."

@@ -29,7 +29,10 @@ def _row(dtype: torch.dtype, padding: float) -> Buffer:
 
 
 class StepInputs(NamedTuple):
-    """Views of the static buffers, cut to one step. All of it is rewritten before each step."""
+    """Views of the static buffers, cut to one step. All of it is rewritten before each step.
+
+    A piecewise graph may read only what is by token, since its number of rows varies.
+    """
 
     # Written by the host.
     slots: Annotated[Tensor, _row(torch.int64, -1)]
@@ -68,6 +71,8 @@ class StepInputs(NamedTuple):
     token_rows: Annotated[Tensor, Buffer(torch.int64, (Dim.TOKENS,), -1)]
     key_counts: Annotated[Tensor, Buffer(torch.int64, (Dim.TOKENS,), 0)]  # keys that a token sees
     cache_slots: Annotated[Tensor, Buffer(torch.int64, (Dim.TOKENS,), -1)]
+    # The sequence's state, at its first token in this step.
+    opens_state: Annotated[Tensor, Buffer(torch.int64, (Dim.TOKENS,), -1)]
     # Time, height and width, which are equal for text.
     positions: Annotated[Tensor, Buffer(torch.int64, (3, Dim.TOKENS), 0)]
     embeddings: Annotated[Tensor, Buffer(None, (Dim.TOKENS, Dim.HIDDEN), 0)]

@@ -68,6 +68,7 @@ class RecurrentStates:
     def prepare(self, inputs: StepInputs, host: HostRows) -> None:
         """Plan a step, once for all layers and outside any graph."""
         self._inputs, self._decoded = inputs, self._results[: host.num_decodes]
+        self._filled = self._results[: len(inputs.token_ids)]
         self._chunks = cut_into_chunks(host, self._results.device) if len(host.seq_lens) else None
 
     def run(self, layer: int, tokens: int, weights: DeltaWeights, ctx: StepContext) -> Tensor:
@@ -92,4 +93,4 @@ class RecurrentStates:
             self._decode(self._decoded, layer, weights, self._inputs)
         if (chunks := self._chunks) is not None:
             state, _ = self._of_layer[layer]
-            ops.delta_prefill(self._results, state, self.projected, weights, chunks, self._eps)
+            ops.delta_prefill(self._filled, state, self.projected, weights, chunks, self._eps)

@@ -1,5 +1,7 @@
 """The one memory plan. It is arithmetic on the config, so it is known before anything loads."""
 
+from bisect import bisect_left
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -28,7 +30,7 @@ _ALLOCATOR_SLACK = 1.5
 _NCCL_BYTES, _NCCL_BYTES_PER_PEER = 768 * MIB, 32 * MIB
 # Every rank has room to receive a step of all shards, so many shards take smaller steps.
 _GROUP_STEP_TOKENS = 65536
-_MOST_SPARE_STATES = 256  # beyond one for each sequence
+_SPARE_STATES = 256  # for snapshots, if there is room
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,11 +59,15 @@ def plan_memory(
     plan = partial(_plan, config, settings, dtype, budget, on_gpu, context)
     if settings.max_num_batched_tokens or not on_gpu:
         return plan(settings.max_num_batched_tokens or 512)
-    # Large steps prefill faster, but are not worth a shorter context.
+    # Large steps prefill faster, but are not worth a shorter context or fewer sequences.
     most = _GROUP_STEP_TOKENS // settings.layout.in_step(config).dp
     with suppress(StartupError):
         roomy = plan(min(8192, most))
-        if settings.kv_cache_tokens or roomy.capacity.max_model_len == context:
+        whole = settings.kv_cache_tokens or roomy.capacity.max_model_len == context
+        full = settings.state_slots or roomy.capacity.max_sequences >= min(
+            settings.max_num_seqs, most
+        )
+        if whole and full:
             return roomy
     return plan(min(2048, most))
 
@@ -79,24 +85,27 @@ def _plan(
     own = layout.slices(config).narrow(config)
     sequences, states = min(settings.max_num_seqs, step_tokens), 0
 
-    def sized_for(context: int, pages: int) -> tuple[Capacity, Buckets]:
+    def sized_for(sequences: int, context: int, pages: int) -> tuple[Capacity, Buckets]:
         tokens = min(step_tokens, sequences * context)
         capacity = Capacity(sequences, tokens, context, pages, states, drafts)
         return capacity, Buckets() if settings.enforce_eager else Buckets.covering(capacity)
 
-    def fixed_parts() -> dict[str, int]:
-        return _fixed_parts(config, layout, *sized_for(context, 0), dtype.itemsize, on_gpu)
+    def fixed_parts(sequences: int) -> dict[str, int]:
+        sizes = sized_for(sequences, context, 0)
+        return _fixed_parts(config, layout, weights, *sizes, dtype.itemsize, on_gpu)
 
-    parts = fixed_parts()
+    def affordable_states(sequences: int) -> int:
+        left = budget - sum(fixed_parts(sequences).values())
+        return (left if on_gpu else min(left, _CPU_CACHE_BYTES)) // 2 // size
+
+    weights = Decoder(config, layout.slices(config)).weight_bytes(dtype.itemsize)
     if size := state_bytes(own, dtype.itemsize, drafts):
-        left = budget - sum(parts.values())
-        affordable = (left if on_gpu else min(left, _CPU_CACHE_BYTES)) // 2 // size
-        sequences, states = _share_states(settings, sequences, affordable)
-        parts = fixed_parts() | {"states": states * size}
+        sequences, states = _share_states(settings, sequences, affordable_states)
     elif settings.state_slots:
         raise StartupError(
             f"--state-slots needs recurrent layers, and {own.architecture} has none."
         )
+    parts = fixed_parts(sequences) | ({"states": states * size} if states else {})
     text_bytes = 4 * (settings.speculative_method == "ngram")
     page_bytes = PAGE_SIZE * (kv_bytes_per_token(own, dtype.itemsize) + text_bytes)
     left = budget - sum(parts.values())
@@ -124,16 +133,26 @@ def _plan(
         raise StartupError(
             f"--max-model-len is {context}, but --kv-cache-tokens holds only {pages * PAGE_SIZE}."
         )
-    return MemoryPlan(*sized_for(min(context, pages * PAGE_SIZE), pages), parts, budget)
+    return MemoryPlan(*sized_for(sequences, min(context, pages * PAGE_SIZE), pages), parts, budget)
 
 
-def _share_states(settings: Settings, sequences: int, affordable: int) -> tuple[int, int]:
+def _share_states(
+    settings: Settings, most: int, affordable: Callable[[int], int]
+) -> tuple[int, int]:
     """Return how many sequences may run, and the number of states."""
     caching = settings.enable_prefix_caching
-    wanted = sequences + caching * max(_MOST_SPARE_STATES, sequences // 4)
-    states = settings.state_slots or max(min(affordable, wanted), 1)
-    # Under full load, an eighth is still left for snapshots.
-    return min(sequences, states - caching * (states // 8)), states
+
+    def states_with(sequences: int) -> int:
+        wanted = sequences + caching * max(_SPARE_STATES, sequences // 4)
+        return settings.state_slots or max(min(affordable(sequences), wanted), 1)
+
+    def too_many(sequences: int) -> bool:
+        """Under full load, an eighth of the states is still left for snapshots."""
+        states = states_with(sequences)
+        return sequences > states - caching * (states // 8)
+
+    sequences = bisect_left(range(1, most + 1), True, key=too_many)
+    return sequences, states_with(sequences)
 
 
 def kv_bytes_per_token(config: ModelConfig, itemsize: int) -> int:
@@ -157,6 +176,7 @@ def routed_token_bytes(config: ModelConfig, itemsize: int) -> int:
 def _fixed_parts(
     config: ModelConfig,
     layout: Layout,
+    weights: int,
     capacity: Capacity,
     buckets: Buckets,
     itemsize: int,
@@ -170,8 +190,9 @@ def _fixed_parts(
     def received(tokens: int) -> int:
         return layout.size * layout.tokens_per_rank(tokens) if layout.sends_tokens else tokens
 
-    def activations(tokens: int, rows: int, float_copies_of_logits: int, scratch: int = 0) -> int:
-        widest = max(tokens * max(own.qkv_size, 3 * len(slices.mlp)), scratch)
+    def activations(tokens: int, rows: int, float_copies_of_logits: int) -> int:
+        chunked = delta.channels + delta.value_heads * (delta.key_dim + CHUNK) if delta else 0
+        widest = tokens * max(own.qkv_size, 3 * len(slices.mlp), chunked)
         if experts:
             pairs = min(received(tokens), MAX_EXPERT_ROWS) * experts.top_k
             widest = max(widest, pairs * (inner + hidden))
@@ -181,7 +202,7 @@ def _fixed_parts(
         return int(_ALLOCATOR_SLACK * ((widest + 3 * tokens * hidden) * itemsize + logits))
 
     parts = {
-        "weights": Decoder(config, slices).weight_bytes(itemsize),
+        "weights": weights,
         "buffers": tokens * 2 * (hidden + own.num_heads * own.head_dim) * itemsize
         + rows * vocab * (8 + itemsize)  # penalties, biases and logits
         + capacity.max_model_len * own.rotary_dim * 4  # the rotary table
@@ -190,10 +211,6 @@ def _fixed_parts(
     }
     if delta:
         update = delta.value_heads + delta.key_heads * delta.key_dim + delta.value_size
-        solved = delta.value_heads * (delta.key_dim + delta.value_dim + CHUNK + 2)
-        # Each row, and each snapshot, may end a chunk that is nearly empty.
-        chunked = min(tokens + 2 * rows * CHUNK, tokens * CHUNK)
-        parts["activations"] = activations(tokens, rows, 3, chunked * (delta.channels + solved))
         parts["buffers"] += tokens * (delta.projected_size + delta.value_size) * itemsize
         parts["buffers"] += capacity.max_verify_rows * len(delta.layers) * update * 4
     if layout.sends_tokens:

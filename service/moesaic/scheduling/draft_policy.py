@@ -3,18 +3,31 @@
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from statistics import median_low
+from typing import NamedTuple
 
 from moesaic.core.step import REJECTED, Capacity, StepPlan
 
-# In each run of this many steps, every length is tried once, so that no measure goes stale.
+# In each run of this many steps, every length has a turn, so that no measure goes stale.
 TRIAL_PERIOD = 256
+_STEPS_TO_LOSE = 0.25  # by a length in a period, on average. A costlier one skips turns.
 _TIMES_KEPT = 5
 _MEMORY = 0.99  # what a step leaves of the earlier ones' counts
 _WORTH_IT = 1.03  # a longer draft must gain more than noise could
 
 
+class _Outlook(NamedTuple):
+    """Of a step with some number of drafts."""
+
+    tokens: float
+    seconds: float
+
+    @property
+    def speed(self) -> float:
+        return self.tokens / self.seconds
+
+
 class DraftPolicy:
-    """Each shard has one, and votes. Trials go by the group's steps, so none vetoes another's."""
+    """Each shard has one, and votes. Trials go by the group's steps, so the shards' coincide."""
 
     def __init__(self, capacity: Capacity, *, adaptive: bool) -> None:
         self._capacity, self._adaptive = capacity, adaptive
@@ -30,18 +43,26 @@ class DraftPolicy:
         most = self._capacity.drafts_that_fit(sequences)
         if not self._adaptive or not sequences or not most:
             return most
-        if (trial := -(step + 1) % TRIAL_PERIOD) <= self._capacity.max_drafts:
-            return min(trial, most)
-        best, best_speed, tokens, chance = 0, 0.0, 1.0, 1.0
+        best, tokens, chance = 0, 1.0, 1.0
+        measured: list[_Outlook] = []
         for drafts in range(most + 1):
             if drafts:
                 chance *= (self._passed[drafts - 1] + 0.5) / (self._tried[drafts - 1] + 1)
                 tokens += chance
             if len(times := self._seconds[_size_class(sequences), drafts]) < 2:
-                return drafts
-            if (speed := tokens / median_low(times)) > best_speed * _WORTH_IT:
-                best, best_speed = drafts, speed
-        return best
+                if best >= drafts - 1:  # a new length is worth a look while each has gained
+                    return drafts
+                break
+            measured.append(_Outlook(tokens, median_low(times)))
+            if measured[-1].speed > measured[best].speed * _WORTH_IT:
+                best = drafts
+        period, trial = divmod(step, TRIAL_PERIOD)
+        if trial >= len(measured):
+            return best
+        ours, other = measured[best], measured[trial]
+        lost_steps = other.seconds / ours.seconds - other.tokens / ours.tokens
+        rarity = 1 << int(max(lost_steps, 0) / _STEPS_TO_LOSE).bit_length()
+        return trial if (period + 1) % rarity == 0 else best
 
     def note(self, plan: StepPlan, token_ids: Sequence[int], seconds: float | None) -> None:
         """Learn from a step. `seconds` is None if more than this plan's decodes took the time."""

@@ -44,6 +44,8 @@ def delta_commit(matrices: Tensor, updates: DeltaUpdates, inputs: StepInputs) ->
         if drafts <= 0:
             continue
         own = matrices[:, int(inputs.states[first])]
+        if inputs.seq_lens[first] == 1:
+            own.zero_()
         for row in range(first, first + 1 + int(inputs.accepted[first])):
             keys = updates.keys[:, row].repeat_interleave(group, 1)
             own.mul_(updates.decays[:, row, :, None, None])

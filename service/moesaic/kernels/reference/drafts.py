@@ -24,10 +24,8 @@ def pair_with_previous(
     That one is `back` rows up in `hidden`, or in `carried` if an earlier step ran it.
     Padding, and a sequence's first token, get zeros for it.
     """
-    rows, tokens = inputs.token_rows, torch.arange(len(out), device=out.device)
-    opens = tokens == (inputs.query_ends - inputs.query_lens)[rows]
-    opens &= inputs.draft_index[rows] == 0
-    previous = torch.where(opens[:, None], carried[inputs.states[rows]], hidden[tokens - back])
+    opened = inputs.opens_state
+    previous = torch.where(opened[:, None] >= 0, carried[opened], hidden.roll(back, 0))
     previous = torch.where(inputs.key_counts[:, None] > 1, previous, 0)
     for half, x, gain in zip(out.chunk(2, 1), (inputs.embeddings, previous), gains, strict=True):
         half.copy_(F.rms_norm(x.float(), x.shape[1:], gain.float(), eps))

@@ -19,10 +19,13 @@ def locate_tokens(inputs: StepInputs, state: SlotState) -> None:
     positions = inputs.seq_lens[rows] - (inputs.query_ends[rows] - tokens)
     real = positions < inputs.room[rows]
     pages = inputs.page_table[rows, positions * real // PAGE_SIZE].long()
+    opens = tokens == (inputs.query_ends - inputs.query_lens)[rows]
+    opens &= inputs.draft_index[rows] == 0
     for buffer, values, padding in (
         (inputs.token_rows, rows, -1),
         (inputs.key_counts, positions + 1, 0),
         (inputs.cache_slots, pages * PAGE_SIZE + positions % PAGE_SIZE, -1),
+        (inputs.opens_state, torch.where(opens, inputs.states[rows], -1), -1),
         (inputs.positions, positions, 0),
     ):
         buffer[..., : len(rows)] = torch.where(real, values, padding)

@@ -36,7 +36,8 @@ def _convolve(
         if age <= back:
             x = tl.load(source - age * N + channels)
         else:
-            x = tl.load(recent + own * RING * C + in_ring, position >= age, 0.0)
+            began = tl.zeros((D,), tl.int64) + position >= age
+            x = tl.load(recent + own * RING * C + in_ring, began, 0.0)
         if age == 0:
             tl.store(recent + own * RING * C + in_ring, x)
         if snapshot >= 0:
@@ -139,7 +140,7 @@ def _commit(
     while drafts > 0:
         own = layer * num_states + tl.load(inputs.states + first)
         cells = matrices + ((own * HV + head) * DK + keys[:, None]) * DV + values[None, :]
-        matrix = tl.load(cells)
+        matrix = tl.where(tl.load(inputs.seq_lens + first) > 1, tl.load(cells), 0.0)
         for back in range(tl.load(inputs.accepted + first).to(tl.int32) + 1):
             row = layer * noted_rows + first + back
             key = tl.load(updates.keys + (row * HK + head // (HV // HK)) * DK + keys)

@@ -19,12 +19,12 @@ _LEVELS = tl.constexpr(CHUNK.bit_length() - 1)
 
 
 class _Solved(NamedTuple):
-    """Each is [chunks, value_heads, CHUNK, …]. A chunk's changes are `fresh - recall @ matrix`."""
+    """Each is [tokens, value_heads, …]. A chunk's changes are `fresh - recall @ matrix`."""
 
     fresh: Tensor
     recall: Tensor
     scores: Tensor  # how much of each change each of the chunk's queries sees
-    fades: Tensor  # the logarithm of the decay since the chunk began
+    fades: Tensor  # [chunks, value_heads, CHUNK]: the log of the decay since the chunk began
 
 
 @triton.jit
@@ -62,7 +62,7 @@ def _convolve_head(
     total *= tl.sigmoid(total)
     if UNIT:
         total = unit(total)
-    tl.store(mixed + (chunk * _CHUNK + tokens) * C + channels, tl.where(tokens < length, total, 0))
+    tl.store(mixed + (start + tokens) * C + channels, total, tokens < length)
 
 
 @triton.jit
@@ -81,7 +81,7 @@ def _convolve(
     W: tl.constexpr,
     RING: tl.constexpr,
 ):
-    """Write one head of a chunk's queries, keys or values. Rows past the chunk's end get zeros."""
+    """Write one head of a chunk's queries, keys or values."""
     head = tl.program_id(0)
     if head < 2 * HK:
         _convolve_head(mixed, projected, recent, conv, chunks, head * DK, DK, True, C, N, W, RING)
@@ -121,28 +121,28 @@ def _solve(
 ):
     head, chunk = tl.program_id(0), tl.program_id(1).to(tl.int64)
     tokens, keys, values = tl.arange(0, _CHUNK), tl.arange(0, DK), tl.arange(0, DV)
-    real = tokens < tl.load(chunks.lens + chunk)
-    rates = projected + (tl.load(chunks.starts + chunk) + tokens) * N + C + HV * DV + head
+    real, at = tokens < tl.load(chunks.lens + chunk), tl.load(chunks.starts + chunk) + tokens
+    rates = projected + at * N + C + HV * DV + head
     rate = tl.where(real, tl.sigmoid(tl.load(rates, real, 0.0).to(tl.float32)), 0.0)
     fade = tl.cumsum(tl.where(real, log_decay(tl.load(rates + HV, real, 0.0), weights, head), 0.0))
-    source, key_head = mixed + (chunk * _CHUNK + tokens[:, None]) * C, head // (HV // HK)
-    query = tl.load(source + key_head * DK + keys[None, :])
-    key = tl.load(source + (HK + key_head) * DK + keys[None, :])
-    rows = (chunk * HV + head) * _CHUNK + tokens
+    source, key_head, inside = mixed + at[:, None] * C, head // (HV // HK), real[:, None]
+    query = tl.load(source + key_head * DK + keys[None, :], inside, 0.0)
+    key = tl.load(source + (HK + key_head) * DK + keys[None, :], inside, 0.0)
+    rows = at * HV + head
 
     later = tokens[:, None] - tokens[None, :]
     decay = tl.where(later >= 0, tl.exp(tl.minimum(fade[:, None] - fade[None, :], 0.0)), 0.0)
     scores = tl.dot(query, tl.trans(key), input_precision="ieee") * decay
-    tl.store(solved.scores + rows[:, None] * _CHUNK + tokens[None, :], scores)
-    tl.store(solved.fades + rows, fade)
+    tl.store(solved.scores + rows[:, None] * _CHUNK + tokens[None, :], scores, inside)
+    tl.store(solved.fades + (chunk * HV + head) * _CHUNK + tokens, fade)
 
     overlap = tl.dot(key, tl.trans(key), input_precision="ieee") * decay * rate[:, None]
     mix = _invert(tl.where(later > 0, overlap, 0.0), PRECISION) * rate[None, :]
     recall = tl.dot((mix * tl.exp(fade)[None, :]).to(key.dtype), key, input_precision="ieee")
-    tl.store(solved.recall + rows[:, None] * DK + keys[None, :], recall)
-    value = tl.load(source + 2 * HK * DK + head * DV + values[None, :])
+    tl.store(solved.recall + rows[:, None] * DK + keys[None, :], recall, inside)
+    value = tl.load(source + 2 * HK * DK + head * DV + values[None, :], inside, 0.0)
     fresh = tl.dot(mix.to(value.dtype), value, input_precision="ieee")
-    tl.store(solved.fresh + rows[:, None] * DV + values[None, :], fresh)
+    tl.store(solved.fresh + rows[:, None] * DV + values[None, :], fresh, inside)
 
 
 @triton.jit
@@ -171,20 +171,21 @@ def _walk(
     matrix = tl.where(tl.load(chunks.positions + first) > 0, tl.load(own), 0.0)
     for index in range((end - first).to(tl.int32)):
         chunk = first + index
-        rows = (chunk * HV + head) * _CHUNK + tokens
-        source = mixed + (chunk * _CHUNK + tokens[:, None]) * C + keys[None, :]
-        query, key = tl.load(source + key_head * DK), tl.load(source + (HK + key_head) * DK)
-        recall = tl.load(solved.recall + rows[:, None] * DK + keys[None, :])
-        scores = tl.load(solved.scores + rows[:, None] * _CHUNK + tokens[None, :])
-        fresh = solved.fresh + rows[:, None] * DV + values[None, :]
-        fade = tl.load(solved.fades + rows)
-        last = tl.load(solved.fades + (chunk * HV + head + 1) * _CHUNK - 1)
+        at = tl.load(chunks.starts + chunk) + tokens[:, None]
+        inside, rows = tokens[:, None] < tl.load(chunks.lens + chunk), at * HV + head
+        source = mixed + at * C + key_head * DK + keys[None, :]
+        query, key = tl.load(source, inside, 0.0), tl.load(source + HK * DK, inside, 0.0)
+        recall = tl.load(solved.recall + rows * DK + keys[None, :], inside, 0.0)
+        scores = tl.load(solved.scores + rows * _CHUNK + tokens[None, :], inside, 0.0)
+        fresh = solved.fresh + rows * DV + values[None, :]
+        fades = solved.fades + (chunk * HV + head) * _CHUNK
+        fade, last = tl.load(fades + tokens), tl.load(fades + _CHUNK - 1)
 
         before = matrix.to(key.dtype)
-        change = tl.load(fresh).to(tl.float32) - tl.dot(recall, before, input_precision="ieee")
+        change = tl.load(fresh, inside, 0.0) - tl.dot(recall, before, input_precision="ieee")
         answer = tl.dot(query, before, input_precision="ieee") * tl.exp(fade)[:, None]
         answer = tl.dot(scores, change.to(key.dtype), answer, input_precision="ieee")
-        tl.store(fresh, answer)
+        tl.store(fresh, answer, inside)
         faded = (change * tl.exp(last - fade)[:, None]).to(key.dtype)
         matrix = tl.dot(tl.trans(key), faded, matrix * tl.exp(last), input_precision="ieee")
         snapshot = tl.load(chunks.snapshots + chunk)
@@ -196,7 +197,6 @@ def _walk(
 @triton.jit
 def _finish(
     out,
-    answers,
     projected,
     gain,
     chunks,
@@ -213,7 +213,7 @@ def _finish(
     head, chunk = tl.program_id(0), tl.program_id(1).to(tl.int64)
     tokens, values = tl.arange(0, _CHUNK)[:, None], tl.arange(0, DV)[None, :]
     real, at = tokens < tl.load(chunks.lens + chunk), tl.load(chunks.starts + chunk) + tokens
-    answer = tl.load(answers + ((chunk * HV + head) * _CHUNK + tokens) * DV + values)
+    answer = tl.load(out + (at * HV + head) * DV + values, real, 0.0)
     gate = tl.load(projected + at * N + C + head * DV + values, real, 0.0)
     normed = gated_norm(answer.to(tl.float32) * DK**-0.5, gate, tl.load(gain + values), eps, DV)
     tl.store(out + (at * HV + head) * DV + values, normed, real)
@@ -252,11 +252,11 @@ def delta_prefill(
 ) -> None:
     sizes, count, rows = sizes_of(state, weights), len(chunks.starts), len(chunks.row_chunks) - 1
     _, heads, key_dim, value_dim = state.matrices.shape
-    mixed = out.new_empty((count, CHUNK, sizes["C"]))
+    mixed = out.new_empty((len(out), sizes["C"]))
     solved = _Solved(
-        out.new_empty((count, heads, CHUNK, value_dim)),
-        out.new_empty((count, heads, CHUNK, key_dim)),
-        out.new_empty((count, heads, CHUNK, CHUNK)),
+        out,
+        out.new_empty((len(out), heads, key_dim)),
+        out.new_empty((len(out), heads, CHUNK)),
         out.new_empty((count, heads, CHUNK), dtype=torch.float32),
     )
     # Float32 is for exact comparisons. Its tiles are too large to prefetch.
@@ -269,9 +269,7 @@ def delta_prefill(
     _walk[(value_dim // block, heads, rows)](
         state.matrices, solved, mixed, chunks, block, **sizes, num_stages=stages
     )
-    _finish[(heads, count)](
-        out, solved.fresh, projected, weights.norm, chunks, eps, **sizes, num_warps=8
-    )
+    _finish[(heads, count)](out, projected, weights.norm, chunks, eps, **sizes, num_warps=8)
     ring_sizes = (sizes[name] for name in ("C", "N", "W", "RING"))
     _remember[(triton.cdiv(sizes["C"], 1024), rows)](
         state.recent, projected, chunks, *ring_sizes, 1024

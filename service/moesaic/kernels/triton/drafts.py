@@ -20,10 +20,8 @@ def _pair(out, hidden, carried, gains, inputs, eps, BACK: tl.constexpr, N: tl.co
     if half == 0:
         x = tl.load(inputs.embeddings + token * N + columns, inside, 0.0).to(tl.float32)
     elif tl.load(inputs.key_counts + token) > 1:
-        row = tl.load(inputs.token_rows + token)
-        first = tl.load(inputs.query_ends + row) - tl.load(inputs.query_lens + row)
-        if (token == first) & (tl.load(inputs.draft_index + row) == 0):
-            own = tl.load(inputs.states + row)
+        own = tl.load(inputs.opens_state + token)
+        if own >= 0:
             x = tl.load(carried + own * N + columns, inside, 0.0).to(tl.float32)
         else:
             x = tl.load(hidden + (token - BACK) * N + columns, inside, 0.0).to(tl.float32)

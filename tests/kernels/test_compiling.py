@@ -1,0 +1,35 @@
+"""Rule 3 without a card: the real compiler, on real head sizes."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.checkpoints import save_tiny_checkpoint
+
+SHARED_MEMORY_BYTES = 227 << 10  # that one block may have on an H100
+REAL_HEADS = {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "settings", "own_kernel"),
+    [
+        ("qwen3_5_moe", {"speculative_tokens": 3}, "_pair"),
+        ("qwen3_5", {"speculative_tokens": 2, "speculative_method": "ngram"}, "_match"),
+        ("qwen3_5", {"enforce_eager": True}, "_walk"),
+        ("qwen3_moe", {}, "_attend"),
+    ],
+)
+def test_warm_up_compiles_every_variant_that_serving_needs(tmp_path, family, settings, own_kernel):
+    save_tiny_checkpoint(family, tmp_path, **REAL_HEADS if "3_5" in family else {})
+    settings = settings | {"max_num_seqs": 6, "max_num_batched_tokens": 96}
+    settings |= {"adaptive_speculation": False}
+    command = [sys.executable, "-m", "tests.support.without_a_card", tmp_path, json.dumps(settings)]
+    output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
+    variants = json.loads(output.splitlines()[-1])
+    assert variants["late"] == []
+    assert own_kernel in dict(variants["early"])
+    assert max(shared for _, shared in variants["early"]) <= SHARED_MEMORY_BYTES

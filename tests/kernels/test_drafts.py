@@ -1,0 +1,134 @@
+import random
+
+import pytest
+import torch
+
+from moesaic.core.sequence import SamplingParams
+from moesaic.core.step import (
+    REJECTED,
+    Admission,
+    Capacity,
+    DecodeRow,
+    GraphMode,
+    PageGrant,
+    PrefillRow,
+    Snapshot,
+    StepPlan,
+    StepShape,
+)
+from moesaic.kernels.reference import drafts as reference
+from moesaic.kernels.reference import sampling as reference_sampling
+from moesaic.kernels.reference import step as reference_step
+from moesaic.kernels.triton import drafts, sampling, step
+from tests.support.steps import assert_near, filled_step
+
+PAGES = 160
+CAPACITY = Capacity(6, 32, PAGES * 16, 6 * PAGES, 8, 3)
+PENALIZED = SamplingParams(temperature=0, frequency_penalty=1)
+
+
+def both(triton_kernels, references):
+    return pytest.mark.parametrize("kernels", [triton_kernels, references], ids=["triton", "torch"])
+
+
+def make_step(device, lengths, drafts=0, prefills=(), snapshots=(), pages=PAGES):
+    slots = [*lengths, *(row.slot for row in prefills)]
+    plan = StepPlan(
+        tuple(map(DecodeRow, lengths)),
+        prefills,
+        tuple(Admission(slot, PENALIZED, 0, [], [], 7 - slot) for slot in slots),
+        tuple(PageGrant(slot, 0, range(slot, 6 * pages, 6)) for slot in slots),
+        snapshots,
+        drafts,
+    )
+    shape = StepShape(GraphMode.PIECEWISE if prefills else GraphMode.DECODE, plan.num_tokens + 2)
+    inputs, _, state = filled_step(plan, shape, device, CAPACITY, lengths=lengths)
+    return inputs, state
+
+
+@both(step, reference_step)
+def test_drafts_are_accepted_up_to_the_first_wrong_one(device, kernels):
+    inputs, state = make_step(device, {0: 3, 1: 14, 2: 5, 3: 30}, drafts=3, pages=2)
+    state.next_tokens[:4] = torch.tensor([1, 2, 2, 4])
+    inputs.opens_state.fill_(12345)
+    kernels.locate_tokens(inputs, state)
+    assert (
+        inputs.opens_state.tolist() == [-1 if n % 4 else 7 - n // 4 for n in range(16)] + [-1] * 2
+    )
+    assert inputs.token_ids.tolist() == [1, 2, 2, 4] * 4 + [-1] * 2
+    assert inputs.key_counts[4:].tolist() == [15, 16, 17, 18, 6, 7, 8, 9, 31, 32] + [0] * 4
+    assert inputs.cache_slots[12:].tolist() == [9 * 16 + 14, 9 * 16 + 15] + [-1] * 4  # no page
+    assert inputs.token_rows[12:].tolist() == [12, 13] + [-1] * 4
+
+    sampled = torch.tensor([9, 2, 4, 9, 2, 9, 4, 9, 2, 2, 9, 9, 2, 2, 4, 8, 0, 0])
+    kernels.advance(state, sampled, inputs)
+    kept = [[9], [2, 9], [2, 2, 9], [2, 2, 4, 8]]
+    assert sampled[:16].view(4, 4).tolist() == [[*ids, *[REJECTED] * 3][:4] for ids in kept]
+    assert inputs.accepted[:16:4].tolist() == [0, 1, 2, 3]
+    assert state.lengths[:4].tolist() == [4, 16, 8, 34]
+    assert state.next_tokens[:4, 0].tolist() == [9, 9, 9, 8]
+    assert state.occurrences[:4].tolist() == [[2 * ids.count(n) for n in range(32)] for ids in kept]
+
+
+@both(sampling, reference_sampling)
+def test_penalties_count_the_drafts_up_to_each_row(device, kernels):
+    inputs, state = make_step(device, {2: 3}, drafts=3)
+    state.next_tokens[2] = torch.tensor([0, 0, 1, 0])
+    logits, sampled = torch.full((6, 32), -9.0), torch.zeros(6, dtype=torch.int64)
+    logits[:, :3] = torch.tensor([1.6, 1.2, 0.3])
+    kernels.sample(sampled, logits, 1.0, inputs, state)
+    assert sampled[:4].tolist() == [0, 1, 0, 2]
+
+
+@both(drafts, reference)
+def test_each_token_is_paired_with_the_hidden_state_before_it(device, dtype, kernels):
+    prefills = (PrefillRow(1, 0, [5, 6], True), PrefillRow(2, 40, [5, 6], False))
+    inputs, _ = make_step(device, {0: 46}, 2, prefills, (Snapshot(0, 48, 0),))
+    inputs.embeddings.normal_()
+    hidden, carried, gains = (torch.randn(n, 8, dtype=dtype) for n in (9, 8, 2))
+    out, blank = torch.full((9, 16), torch.nan, dtype=dtype), torch.zeros(8, dtype=dtype)
+    kernels.pair_with_previous(out, hidden, carried, gains, inputs, 1, 1e-6)
+    previous = [carried[7], *hidden[:2], blank, hidden[3], carried[5], hidden[5], blank, blank]
+    for half, x in enumerate((inputs.embeddings, torch.stack(previous).float())):
+        assert_near(out.chunk(2, 1)[half], torch.rms_norm(x, (8,), gains[half].float(), 1e-6))
+
+    expected, inputs.accepted[0] = carried.clone(), 2
+    expected[[7, 6, 5, 0]] = hidden[[2, 4, 6, 1]]
+    kernels.carry_hidden(carried, hidden, inputs)
+    assert torch.equal(carried, expected)
+
+
+@both(drafts, reference)
+def test_a_draft_moves_its_row_on(device, kernels):
+    inputs, state = make_step(device, {4: 9, 1: 2})
+    for sampled in ([20, 21, 0, 0], [22, 23, 0, 0]):
+        kernels.note_draft(state, torch.tensor(sampled), inputs)
+    assert state.next_tokens[[4, 1, 5]].tolist() == [[11, 20, 22, 11], [8, 21, 23, 8], [0] * 4]
+    assert inputs.draft_index.tolist() == [2, 2, 0, 0]
+
+
+def guess(text):
+    for size in (4, 3, 2, 1):
+        for start in reversed(range(len(text) - size)):
+            if text[start : start + size] == text[-size:]:
+                return (text[start + size :] * 3)[:3]
+    return text[-1:] * 3
+
+
+@both(drafts, reference)
+@pytest.mark.parametrize("seed", range(4))
+def test_text_drafts_follow_the_longest_and_latest_match(device, kernels, seed):
+    rng, cache = random.Random(seed), torch.zeros((CAPACITY.num_pages, 16), dtype=torch.int32)
+    texts = [rng.choices(range(rng.choice([2, 5, 9])), k=n) for n in (2, 3, 6, 17, 40, 2500)]
+    inputs, state = make_step(device, {slot: len(text) - 1 for slot, text in enumerate(texts)})
+    for slot, text in enumerate(texts):
+        at = torch.arange(len(text) - 1)
+        cache[inputs.page_table[slot, at // 16], at % 16] = torch.tensor(text[:-1]).int()
+        state.next_tokens[slot] = inputs.token_ids[slot] = text[-1]
+    kernels.draft_from_text(state, cache, inputs)
+    assert state.next_tokens[:, 1:].tolist() == [guess(text) for text in texts]
+
+    expected = cache.clone()
+    expected.view(-1)[inputs.cache_slots[:6]] = torch.tensor([text[-1] for text in texts]).int()
+    kernels.note_tokens(cache, inputs)
+    assert torch.equal(cache, expected)

@@ -1,0 +1,90 @@
+"""Where a hybrid model's prefix cache hits, and what it gives up first."""
+
+import random
+
+import pytest
+
+from moesaic.core.sequence import SequenceRequest
+from moesaic.core.step import Capacity
+from moesaic.scheduling.scheduler import Scheduler
+from moesaic.scheduling.states import StatePool
+from tests.support.toy_device import VOCAB, ToyDevice, expected_output
+
+
+class Shard:
+    def __init__(self, states=64, drafts=0, seed=0):
+        self.rng, self.drafts = random.Random(seed), drafts
+        self.scheduler = Scheduler(
+            Capacity(8, 512, 8192, 2048, states, drafts), prefix_caching=True
+        )
+        self.device = ToyDevice(self.rng, hybrid=True)
+
+    def text(self, length):
+        return self.rng.choices(range(VOCAB), k=length)
+
+    def ask(self, *prompts, tokens=1, boundaries=()):
+        """Return each prompt's cached tokens. Planning runs a step ahead."""
+        for index, prompt in enumerate(prompts):
+            self.scheduler.add(SequenceRequest(str(index), prompt, tokens, boundaries=boundaries))
+        cached, running = {}, None
+        while self.scheduler.has_work:
+            plan = self.scheduler.plan(self.drafts)
+            previous, running = running, plan and self.device.run(plan)
+            for update in self.scheduler.commit(previous) if previous else ():
+                cached[update.id] = update.cached_tokens
+        return [cached[str(index)] for index in range(len(prompts))]
+
+
+@pytest.mark.parametrize("drafts", [0, 4])
+def test_a_continued_text_recomputes_at_most_64_tokens(drafts):
+    shard = Shard(states=8, drafts=drafts)
+    for _ in range(40):
+        prompt = shard.text(shard.rng.randint(1, 100))
+        shard.ask(prompt)
+        for _ in range(4):
+            tokens = shard.rng.randint(1, 110)
+            [cached] = shard.ask(
+                asked := prompt + shard.text(shard.rng.randint(1, 60)), tokens=tokens
+            )
+            assert 0 <= len(prompt) - cached <= 64
+            prompt = asked + expected_output(SequenceRequest("", asked, tokens))
+
+
+def test_pages_without_a_snapshot_are_recomputed_and_then_get_one():
+    shard = Shard()
+    document = shard.text(100)
+    hits = [shard.ask(document + shard.text(70), boundaries=(64,)) for _ in range(3)]
+    assert hits == [[0], [64], [64]]  # 96 is too near to be worth a state
+    document = shard.text(1000)
+    assert [shard.ask(document + shard.text(70)) for _ in range(3)] == [[0], [0], [992]]
+
+
+def test_a_long_prompt_has_a_snapshot_every_2048_tokens():
+    shard = Shard()
+    shard.ask(document := shard.text(5000))
+    assert shard.ask(document[:4500], document[:2048], document[:2049]) == [4096, 0, 2048]
+
+
+def test_requests_that_arrive_together_wait_one_step_for_a_shared_snapshot():
+    shard = Shard()
+    system = shard.text(200)
+    prompts = [system + shard.text(50) for _ in range(3)]
+    assert shard.ask(*prompts, boundaries=(200,)) == [0, 192, 192]
+
+
+def test_long_outputs_do_not_drive_out_a_system_prompt():
+    shard = Shard(states=12)
+    system = shard.text(100)
+    shard.ask(system)
+    for _ in range(3):
+        shard.ask(*(shard.text(10) for _ in range(4)), tokens=300)
+    assert shard.ask(system + shard.text(9)) == [96]
+
+
+def test_an_outgrown_snapshot_goes_first_and_then_the_least_recently_used():
+    pool = StatePool(4)
+    for key, of_output in ((b"a", False), (b"b", False), (b"old", True), (b"new", True)):
+        pool.publish(pool.allocate(), key, of_output=of_output)
+    pool.outgrow(b"old")
+    assert pool.use(b"a") == 0
+    assert [pool.allocate() for _ in range(4)] == [2, 1, 3, 0]

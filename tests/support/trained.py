@@ -1,0 +1,48 @@
+"""A tiny Qwen3.5 and its MTP head, trained for a few seconds. Random ones would agree on nothing.
+
+In its language most tokens fix the next one. After the others anything may come, so there
+the two disagree.
+"""
+
+import random
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+
+from tests.support.checkpoints import tiny_model
+from tests.support.plain_head import random_head, run_head
+
+VOCAB = 48
+
+
+def sentence(rng, length):
+    ids = rng.choices(range(VOCAB), k=3)
+    while len(ids) < length:
+        ids.append((13 * ids[-1] + 7) % VOCAB if ids[-1] % 5 else rng.randrange(VOCAB))
+    return ids[:length]
+
+
+def sentences(lengths, seed=0):
+    rng = random.Random(seed)
+    return [sentence(rng, length) for length in lengths]
+
+
+@cache
+def trained(family):
+    """Return the model, and the head's tensors."""
+    model = tiny_model(family, vocab_size=VOCAB)
+    head = {name: tensor.requires_grad_() for name, tensor in random_head(model).items()}
+    optimizer = torch.optim.Adam([*model.parameters(), *head.values()], lr=1e-2)
+    for step in range(60):
+        ids = torch.tensor(sentences([24] * 8, seed=step + 1000))
+        hidden = model.model.language_model(ids, use_cache=False).last_hidden_state
+        loss = 0
+        for ahead in (1, 2, 3):  # the model, then the head on its own results, as it drafts
+            loss += F.cross_entropy(model.lm_head(hidden[:, :-1]).mT, ids[:, ahead:])
+            if ahead < 3:
+                hidden = run_head(model, head, hidden[:, :-1], ids[:, ahead:])
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    return model, head

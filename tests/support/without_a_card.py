@@ -1,0 +1,91 @@
+"""Compiles for an H100 each Triton variant that an engine would launch, and runs the references.
+
+    python -m tests.support.without_a_card CONFIG_FOLDER [SETTINGS_AS_JSON]
+
+It prints the variants built in warm-up and after it. The interpreter accepts code that the compiler
+refuses, and knows no variants.
+"""
+
+import json
+import pkgutil
+import sys
+from functools import wraps
+from importlib import import_module
+from inspect import isfunction
+from types import SimpleNamespace
+from unittest import mock
+
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+from triton.runtime.jit import JITFunction
+
+from moesaic.kernels import reference
+
+compiled = {}
+
+
+def compile_in_place_of_launching():
+    card = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    )
+    driver.set_active(card)
+    run = JITFunction.run
+
+    def compile_only(self, *args, warmup, **options):
+        kernel = run(self, *args, warmup=True, **options)
+        compiled[kernel.hash] = kernel
+
+    JITFunction.run = compile_only
+
+
+def call_both(on_cpu, on_gpu):
+    @wraps(on_cpu)
+    def both(*args, **options):
+        on_gpu(*args, **options)
+        on_cpu(*args, **options)
+
+    return both
+
+
+def shadow_the_references():
+    """Before `ops` is imported, since that binds them."""
+    for found in pkgutil.iter_modules(reference.__path__):
+        plain, fast = (
+            import_module(f"moesaic.kernels.{kind}.{found.name}")
+            for kind in ("reference", "triton")
+        )
+        for name, function in list(vars(plain).items()):
+            own = getattr(function, "__module__", "") == plain.__name__
+            if own and isfunction(getattr(fast, name, None)):
+                setattr(plain, name, call_both(function, getattr(fast, name)))
+
+
+def main(folder, settings="{}"):
+    compile_in_place_of_launching()
+    shadow_the_references()
+    from moesaic.core.sequence import SamplingParams
+    from moesaic.runner import warmup
+    from tests.support.engines import GREEDY, generate, random_prompts, tiny_engine
+
+    def warm_up_as_on_a_gpu(runner, buckets):
+        with mock.patch.object(runner, "device", SimpleNamespace(type="cuda")):
+            return warmup.warm_up(runner, buckets)
+
+    with (
+        mock.patch("moesaic.engine.startup.warm_up", warm_up_as_on_a_gpu),
+        mock.patch.object(warmup, "used_gpu_bytes", return_value=0),
+    ):
+        engine = tiny_engine(folder, load_format="dummy", dtype="bfloat16", **json.loads(settings))
+    early = len(compiled)
+    prompts = random_prompts([1, 2, 150, 17, 64, 33, 3], engine.info.vocab_size)
+    penalized = SamplingParams(top_p=0.9, presence_penalty=1, logprobs=2)
+    generate(engine, prompts, 20, [GREEDY, penalized] * 4)
+    generate(engine, [prompts[2]], 5)
+    variants = [(each.name, each.metadata.shared) for each in compiled.values()]
+    print(json.dumps({"early": variants[:early], "late": variants[early:]}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
