@@ -29,20 +29,21 @@ def _convolve(
 
     Programs that share a key head write the same values, and none writes what another reads.
     """
-    channels = first_channel + tl.arange(0, D)
-    mixed = tl.zeros((D,), tl.float32)
-    for age in tl.static_range(W):
-        in_ring = (position + RING * W - age) % RING * C + channels
-        if age <= back:
-            x = tl.load(source - age * N + channels)
-        else:
-            began = tl.zeros((D,), tl.int64) + position >= age
-            x = tl.load(recent + own * RING * C + in_ring, began, 0.0)
-        if age == 0:
-            tl.store(recent + own * RING * C + in_ring, x)
-        if snapshot >= 0:
-            tl.store(recent + snapshot * RING * C + in_ring, x)
-        mixed += x.to(tl.float32) * tl.load(conv + channels * W + W - 1 - age).to(tl.float32)
+    # As one tile. Tap by tap, the compiler repeats the loads in every thread that needs a result.
+    ages = tl.arange(0, triton.next_power_of_2(W))[:, None]
+    channels = first_channel + tl.arange(0, D)[None, :]
+    in_ring = ((position + RING * W).to(tl.int32) - ages) % RING * C + channels
+    own_ring, taps = recent + own * RING * C + in_ring, ages < W
+    x = tl.load(
+        tl.where(ages <= back, source - ages * N + channels, own_ring),
+        taps & (ages <= position),
+        0.0,
+    )
+    tl.store(own_ring, x, ages == 0)
+    if snapshot >= 0:
+        tl.store(recent + snapshot * RING * C + in_ring, x, taps)
+    weights = tl.load(conv + channels * W + W - 1 - ages, taps, 0.0)
+    mixed = tl.sum(x.to(tl.float32) * weights.to(tl.float32), 0)
     return mixed * tl.sigmoid(mixed)
 
 
@@ -71,8 +72,8 @@ def _recur(
         return
     own, start = tl.load(inputs.states + first), tl.load(inputs.seq_lens + first) - 1
     key_head, keys, values = head // (HV // HK), tl.arange(0, DK), tl.arange(0, DV)
-    cells = state.matrices + (head * DK + keys[:, None]) * DV + values[None, :]
-    matrix = tl.where(start > 0, tl.load(cells + own * HV * DK * DV), 0.0)
+    cells = keys[:, None] * DV + values[None, :]
+    matrix = tl.where(start > 0, tl.load(state.matrices + (own * HV + head) * DK * DV + cells), 0.0)
     for back in range(drafts + 1):
         row, at = first + back, start + back
         source = projected + row * N
@@ -98,9 +99,9 @@ def _recur(
             tl.store(updates.keys + (row * HK + key_head) * DK + keys, key)
             tl.store(updates.changes + (row * HV + head) * DV + values, change)
         if due:
-            tl.store(cells + saved * HV * DK * DV, matrix)
+            tl.store(state.matrices + (saved * HV + head) * DK * DV + cells, matrix)
     if drafts == 0:
-        tl.store(cells + own * HV * DK * DV, matrix)
+        tl.store(state.matrices + (own * HV + head) * DK * DV + cells, matrix)
 
 
 def delta_decode(
