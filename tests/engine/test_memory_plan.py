@@ -56,6 +56,11 @@ def test_states_that_are_short_limit_the_sequences_and_leave_room_for_snapshots(
     assert 60 < tight.parts["states"] / tight.capacity.num_states / 2**20 < 64  # one a sequence
 
 
+def test_states_leave_room_for_a_context_that_was_asked_for():
+    capacity = plan(71, "qwen3.5-35b-a3b", max_model_len=200_000, max_num_seqs=2).capacity
+    assert (capacity.max_model_len, capacity.max_sequences) == (200_000, 2)
+
+
 @pytest.mark.parametrize(("family", "drafts"), [("granitemoe", 0), ("qwen3_5_moe", 2)])
 def test_the_plan_counts_what_is_allocated(tmp_path, family, drafts):
     options = {"speculative_tokens": drafts, "dtype": "bfloat16", "enforce_eager": True}

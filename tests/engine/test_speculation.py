@@ -13,6 +13,7 @@ from moesaic.core.errors import StartupError
 from moesaic.core.sequence import SamplingParams
 from moesaic.engine.engine import Engine
 from moesaic.graphs.buckets import Buckets
+from moesaic.runner import warmup
 from tests.support.checkpoints import HYBRIDS, save_hybrid, tiny_model
 from tests.support.engines import (
     GREEDY,
@@ -243,3 +244,14 @@ def test_a_checkpoint_without_a_head_is_told_of_ngrams(family, tmp_path):
     [prompt] = random_prompts([20])
     [result] = generate(tiny_engine(tmp_path, **options), [prompt], 20)
     assert result.token_ids == reference_logits(model, prompt, result.token_ids).argmax(1).tolist()
+
+
+@pytest.mark.parametrize("limit", [{"max_num_batched_tokens": 16}, {"max_model_len": 2}], ids=str)
+def test_a_gpus_warm_up_keeps_within_a_small_step(tmp_path, limit):
+    options = {"speculative_tokens": 3, "max_num_seqs": 12, "enforce_eager": True}
+    runner = tiny_engine(save_hybrid(*trained("qwen3_5"), tmp_path), **options, **limit).rank.runner
+    with mock.patch.object(runner, "launch", wraps=runner.launch) as launch:
+        warmup._build_kernels(runner)
+    plans = [call.args[0] for call in launch.call_args_list]
+    assert max(plan.num_tokens for plan in plans) == runner.capacity.max_step_tokens
+    assert any(plan.drafts for plan in plans)

@@ -14,7 +14,8 @@ from moesaic.core.sequence import SamplingParams, SequenceRequest
 from moesaic.core.settings import Settings
 from moesaic.core.step import GraphMode, StepShape
 from moesaic.engine.engine import Engine
-from moesaic.runner.memory import GIB, used_gpu_bytes
+from moesaic.runner.budget import used_gpu_bytes
+from moesaic.runner.memory import GIB
 from tests.support.engines import (
     eager_shape,
     edge_steps,

@@ -20,13 +20,14 @@ def speed(sequences, drafts, chance):
     return sum(chance**n for n in range(1 + drafts)) / seconds(sequences, drafts)
 
 
-def run(shards, steps, first_step=0):
+def run(shards, steps, first_step=0, slowness=1):
     """`shards` has (policy, sequences, chance). Return the first's speed, and the lengths used."""
     rng, used = random.Random(0), Counter()
     for step in range(first_step, first_step + steps):
         drafts = min(policy.vote(sequences, step) for policy, sequences, _ in shards)
         used[drafts] += 1
         taken = max(seconds(sequences, drafts) for _, sequences, _ in shards)
+        taken *= slowness
         taken *= rng.uniform(0.98, 1.02) * (20 if rng.random() < 0.01 else 1)  # noise, and stalls
         for policy, sequences, chance in shards:
             tokens = []
@@ -58,8 +59,20 @@ def test_it_stops_and_starts_again_as_the_text_changes():
         assert used.most_common(1)[0][0] in favourites
 
 
+def test_times_from_longer_contexts_do_not_keep_it_drafting():
+    policy = adaptive()
+    run([(policy, 4, 0.9)], 2048, slowness=3)
+    assert run([(policy, 4, 0)], 2048, 2048)[0] > 0.96
+
+
+def test_drafts_leave_half_of_a_small_step_to_prompts():
+    capacity = Capacity(256, 256, 2048, 1, max_drafts=3)
+    assert [capacity.drafts_that_fit(n) for n in (32, 33, 64, 65)] == [3, 2, 1, 0]
+    assert capacity.max_rows == 256
+
+
 def test_a_loaded_shard_stops_its_peers_and_an_idle_one_does_not():
-    assert run([(adaptive(), 2, 0.9), (adaptive(), 200, 0.9)], 600)[1].keys() == {0}
+    assert run([(adaptive(), 2, 0.9), (adaptive(), 100, 0.5)], 600)[1][0] > 590
     assert run([(adaptive(), 2, 0.9), (adaptive(), 0, 0)], 600)[1].most_common(1)[0][0] >= 3
 
 

@@ -1,13 +1,14 @@
 """Where a hybrid model's prefix cache hits, and what it gives up first."""
 
 import random
+from itertools import islice
 
 import pytest
 
 from moesaic.core.sequence import SequenceRequest
 from moesaic.core.step import Capacity
 from moesaic.scheduling.scheduler import Scheduler
-from moesaic.scheduling.states import StatePool
+from moesaic.scheduling.states import StatePool, Use
 from tests.support.toy_device import VOCAB, ToyDevice, expected_output
 
 
@@ -75,16 +76,52 @@ def test_requests_that_arrive_together_wait_one_step_for_a_shared_snapshot():
 def test_long_outputs_do_not_drive_out_a_system_prompt():
     shard = Shard(states=12)
     system = shard.text(100)
-    shard.ask(system)
+    for _ in range(2):
+        shard.ask(system + shard.text(60), boundaries=(100, 160))
     for _ in range(3):
         shard.ask(*(shard.text(10) for _ in range(4)), tokens=300)
     assert shard.ask(system + shard.text(9)) == [96]
 
 
-def test_an_outgrown_snapshot_goes_first_and_then_the_least_recently_used():
-    pool = StatePool(4)
-    for key, of_output in ((b"a", False), (b"b", False), (b"old", True), (b"new", True)):
-        pool.publish(pool.allocate(), key, of_output=of_output)
-    pool.outgrow(b"old")
-    assert pool.use(b"a") == 0
-    assert [pool.allocate() for _ in range(4)] == [2, 1, 3, 0]
+def chats_at_once(shard, users, turns):
+    """Yield what each request shares and finds cached. A reply comes back without its reasoning."""
+    system, scheduler, chats = shard.text(400), shard.scheduler, {}
+    shard.ask(system + shard.text(60), boundaries=(400, 460))
+
+    def send(name, shared, turn):
+        history = shared + shard.text(30) if turn else shared
+        prompt = history + shard.text(60)
+        chats[name], ends = (prompt, len(shared), turn), (400, len(history), len(prompt))
+        tokens = shard.rng.randint(50, 120)
+        scheduler.add(SequenceRequest(name, [*prompt, 1, 2, 3], tokens, boundaries=ends))
+
+    for user in range(users):
+        send(str(user), system, 0)
+    while True:
+        for update in scheduler.commit(shard.device.run(scheduler.plan())):
+            if update.finish_reason:
+                prompt, shared, turn = chats[update.id]
+                yield shared, update.cached_tokens
+                send(update.id, *((prompt, turn + 1) if turn + 1 < turns else (system, 0)))
+
+
+@pytest.mark.parametrize(("states", "users", "turns"), [(9, 8, 1), (9, 20, 1), (18, 4, 4)])
+def test_a_busy_shard_keeps_the_system_prompt_and_its_chats_turns(states, users, turns):
+    for shared, cached in islice(chats_at_once(Shard(states), users, turns), 80):
+        assert shared - 64 <= cached <= shared
+
+
+def test_an_output_finds_room_in_a_pool_that_prompts_have_filled():
+    shard = Shard(states=16)
+    for _ in range(40):
+        shard.ask(shard.text(60))
+    shard.ask(prompt := shard.text(60), tokens=200)
+    assert shard.ask(prompt + expected_output(SequenceRequest("", prompt, 200))) == [240]
+
+
+def test_even_a_shared_snapshot_goes_once_it_has_long_been_unused():
+    pool = StatePool(1)
+    pool.publish(pool.allocate(), b"system prompt", Use.SHARED)
+    assert not pool.has_room_for(Use.TURN)
+    pool.requests += 10
+    assert pool.has_room_for(Use.TURN)

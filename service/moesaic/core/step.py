@@ -30,13 +30,15 @@ class Capacity:
 
     @property
     def max_verify_rows(self) -> int:
+        """At most half a step, so that drafts cannot starve prompts."""
         rows = self.max_sequences * (1 + self.max_drafts)
-        return min(rows, MAX_VERIFY_ROWS, self.max_step_tokens) if self.max_drafts else 0
+        return min(rows, MAX_VERIFY_ROWS, self.max_step_tokens // 2) if self.max_drafts else 0
 
     @property
     def max_rows(self) -> int:
         """Each draft has a row of its own."""
-        return self.max_sequences + self.max_verify_rows * self.max_drafts // (1 + self.max_drafts)
+        drafts = self.max_verify_rows * self.max_drafts // (1 + self.max_drafts)
+        return min(self.max_sequences + drafts, self.max_step_tokens)
 
     def drafts_that_fit(self, decodes: int) -> int:
         return min(max(self.max_verify_rows // max(decodes, 1) - 1, 0), self.max_drafts)

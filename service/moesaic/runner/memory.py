@@ -84,6 +84,8 @@ def _plan(
     layout, drafts = settings.layout.in_step(config), settings.speculative_tokens
     own = layout.slices(config).narrow(config)
     sequences, states = min(settings.max_num_seqs, step_tokens), 0
+    text_bytes = 4 * (settings.speculative_method == "ngram")
+    page_bytes = PAGE_SIZE * (kv_bytes_per_token(own, dtype.itemsize) + text_bytes)
 
     def sized_for(sequences: int, context: int, pages: int) -> tuple[Capacity, Buckets]:
         tokens = min(step_tokens, sequences * context)
@@ -96,7 +98,8 @@ def _plan(
 
     def affordable_states(sequences: int) -> int:
         left = budget - sum(fixed_parts(sequences).values())
-        return (left if on_gpu else min(left, _CPU_CACHE_BYTES)) // 2 // size
+        asked = pages_for(settings.kv_cache_tokens or settings.max_model_len or 0) * page_bytes
+        return min((left if on_gpu else min(left, _CPU_CACHE_BYTES)) // 2, left - asked) // size
 
     weights = Decoder(config, layout.slices(config)).weight_bytes(dtype.itemsize)
     if size := state_bytes(own, dtype.itemsize, drafts):
@@ -106,8 +109,6 @@ def _plan(
             f"--state-slots needs recurrent layers, and {own.architecture} has none."
         )
     parts = fixed_parts(sequences) | ({"states": states * size} if states else {})
-    text_bytes = 4 * (settings.speculative_method == "ngram")
-    page_bytes = PAGE_SIZE * (kv_bytes_per_token(own, dtype.itemsize) + text_bytes)
     left = budget - sum(parts.values())
     if settings.kv_cache_tokens is not None:
         pages = pages_for(settings.kv_cache_tokens)

@@ -11,6 +11,7 @@ from moesaic.core.step import REJECTED, Capacity, StepPlan
 TRIAL_PERIOD = 256
 _STEPS_TO_LOSE = 0.25  # by a length in a period, on average. A costlier one skips turns.
 _TIMES_KEPT = 5
+_SPED_UP = 0.8
 _MEMORY = 0.99  # what a step leaves of the earlier ones' counts
 _WORTH_IT = 1.03  # a longer draft must gain more than noise could
 
@@ -37,6 +38,7 @@ class DraftPolicy:
         self._seconds: defaultdict[tuple[int, int], deque[float]] = defaultdict(
             lambda: deque(maxlen=_TIMES_KEPT)
         )
+        self._slowest: dict[tuple[int, int], float] = {}  # that each of those has been
 
     def vote(self, sequences: int, step: int) -> int:
         """Return the most drafts that suit a shard with this many sequences."""
@@ -69,7 +71,7 @@ class DraftPolicy:
         if not (sequences := len(plan.decodes)):
             return
         if seconds is not None:
-            self._seconds[_size_class(sequences), plan.drafts].append(seconds)
+            self._note_time(_size_class(sequences), plan.drafts, seconds)
         tried, span = sequences, 1 + plan.drafts
         for position in range(self._capacity.max_drafts):
             self._tried[position] *= _MEMORY
@@ -81,6 +83,18 @@ class DraftPolicy:
                 self.accepted[position] += passed
                 self._tried[position] += tried
                 self._passed[position] += (tried := passed)
+
+    def _note_time(self, size: int, drafts: int, seconds: float) -> None:
+        """When steps speed up, as with shorter contexts, the other lengths only look costly."""
+        (times := self._seconds[size, drafts]).append(seconds)
+        if len(times) < _TIMES_KEPT:
+            return
+        usual = median_low(times)
+        self._slowest[size, drafts] = slowest = max(usual, self._slowest.get((size, drafts), 0))
+        if usual < _SPED_UP * slowest:
+            for each in range(self._capacity.max_drafts + 1):
+                self._seconds.pop((size, each), None)
+                self._slowest.pop((size, each), None)
 
 
 def _size_class(sequences: int) -> int:

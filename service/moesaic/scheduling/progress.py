@@ -3,6 +3,7 @@
 from moesaic.core.sequence import FinishReason, SequenceRequest
 from moesaic.core.step import PAGE_SIZE, Snapshot
 from moesaic.scheduling.pages import page_key
+from moesaic.scheduling.states import Use
 
 
 class Progress:
@@ -23,7 +24,7 @@ class Progress:
         self.decoding = False
         self.state = 0
         self.saved_length = 0  # of its latest snapshot
-        self.saves_ahead: list[int] = []  # the lengths in its prompt to take snapshots at
+        self.saves_ahead: list[tuple[int, Use]] = []  # the snapshots due in its prompt, by length
         self.saving: Snapshot | None = None  # due in its output, and not yet seen to be taken
         self.output_key: bytes | None = None  # of the last snapshot in its output
         self._keys: list[bytes] = []

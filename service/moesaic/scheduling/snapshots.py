@@ -6,12 +6,18 @@ was taken at the end of one of them.
 
 from moesaic.core.step import PAGE_SIZE, Snapshot
 from moesaic.scheduling.progress import Progress
-from moesaic.scheduling.states import StatePool
+from moesaic.scheduling.states import StatePool, Use
 
 PROMPT_INTERVAL = 2048
 # The most between snapshots in an output. In a prompt, one that near the last is not taken.
 # With the part of a page after it, a later request recomputes under 64 tokens.
 OUTPUT_INTERVAL = 48
+# The text that a snapshot was kept for has now gone past it. Any further hit is another text's.
+_AFTER_A_HIT = dict.fromkeys((Use.OUTGROWN, Use.OUTPUT, Use.TURN), Use.SPARE) | {
+    Use.SPARE: Use.FORK,
+    Use.FORK: Use.SHARED,
+    Use.SHARED: Use.SHARED,
+}
 
 
 class Snapshots:
@@ -19,12 +25,13 @@ class Snapshots:
         self.pool = StatePool(num_states)
         self._enabled = enabled
         self._planned: list[Snapshot] = []
-        self._unborn: dict[bytes, int] = {}  # the prompts' snapshots in the plan being made
+        self._saving: list[Progress] = []  # those with a snapshot due in their output
+        self._unborn: dict[bytes, tuple[int, Use]] = {}  # the prompts', in the plan being made
 
     def resume_length(self, sequence: Progress, matched_pages: int) -> int | None:
         """Return how many tokens need not run, or None if the sequence should wait for a step."""
-        if not self.pool.num_free:
-            return None
+        if self._unborn and not self._saving and not self.pool.has_room_for(Use.TURN):
+            return None  # after this plan, it can have the state of a snapshot that matters less
         for pages in range(matched_pages, 0, -1):
             if (key := sequence.key(pages - 1)) in self.pool:
                 return pages * PAGE_SIZE
@@ -34,24 +41,26 @@ class Snapshots:
 
     def admit(self, sequence: Progress, matched_pages: int) -> int | None:
         """Give it a state, and return the snapshot to start that from. They may be the same."""
-        start, last = sequence.planned, len(sequence.token_ids) - 1
-        snapshot = self.pool.use(sequence.key_at(start)) if start else None
+        start, snapshot = sequence.planned, None
+        self.pool.requests += 1
+        uses = _places(sequence, matched_pages * PAGE_SIZE) if self._enabled else {}
+        still_needed = uses.pop(start, Use.SPARE)
+        if start:
+            snapshot, use = self.pool[key := sequence.key_at(start)]
+            self.pool.renew(key, max(_AFTER_A_HIT[use], still_needed))
+        if self._saving and not self.pool.has_room_for(Use.TURN):
+            self._give_up_saving(self._saving[-1])
         sequence.state, sequence.saved_length = self.pool.allocate(), start
-        wanted = {matched_pages * PAGE_SIZE, last, *sequence.request.boundaries}
-        wanted.update(range(PROMPT_INTERVAL, last, PROMPT_INTERVAL))
-        sequence.saves_ahead, previous = [], start
-        for length in sorted(each - each % PAGE_SIZE for each in wanted) if self._enabled else ():
-            if previous + OUTPUT_INTERVAL <= length <= last:
-                sequence.saves_ahead.append(previous := length)
+        sequence.saves_ahead = list(uses.items())
         return snapshot
 
     def plan_chunk(self, sequence: Progress) -> None:
-        while sequence.saves_ahead and sequence.saves_ahead[0] <= sequence.planned:
-            key = sequence.key_at(length := sequence.saves_ahead.pop(0))
-            if key not in self.pool and key not in self._unborn:
-                if not self.pool.num_free:
+        while sequence.saves_ahead and sequence.saves_ahead[0][0] <= sequence.planned:
+            length, use = sequence.saves_ahead.pop(0)
+            if (key := sequence.key_at(length)) not in self.pool and key not in self._unborn:
+                if not self.pool.has_room_for(use):
                     continue
-                self._unborn[key] = state = self.pool.allocate()
+                self._unborn[key] = (state := self.pool.allocate(), use)
                 self._planned.append(Snapshot(sequence.slot, length, state))
             sequence.saved_length = length
 
@@ -60,15 +69,16 @@ class Snapshots:
         if self._enabled and sequence.saving is None:
             length = sequence.planned - sequence.planned % PAGE_SIZE
             due = sequence.saved_length + OUTPUT_INTERVAL <= length < sequence.final_length
-            if due and length > sequence.planned - rows and self.pool.num_free:
+            if due and length > sequence.planned - rows and self.pool.has_room_for(Use.OUTPUT):
                 sequence.saving = Snapshot(sequence.slot, length, self.pool.allocate())
+                self._saving.append(sequence)
         if sequence.saving is not None:
             self._planned.append(sequence.saving)
 
     def end_plan(self) -> tuple[Snapshot, ...]:
         planned, self._planned = tuple(self._planned), []
-        for key, state in self._unborn.items():
-            self.pool.publish(state, key, of_output=False)
+        for key, (state, use) in self._unborn.items():
+            self.pool.publish(state, key, use)
         self._unborn.clear()
         return planned
 
@@ -76,14 +86,38 @@ class Snapshots:
         """Publish an output's snapshot once all its tokens are known to be accepted."""
         if (saving := sequence.saving) is None or saving.length >= len(sequence.token_ids):
             return
-        if sequence.output_key is not None:
-            self.pool.outgrow(sequence.output_key)
+        if (old := sequence.output_key) and old in self.pool and self.pool[old][1] is Use.OUTPUT:
+            self.pool.renew(old, Use.OUTGROWN)
+        self._saving.remove(sequence)
         sequence.saving, sequence.saved_length = None, saving.length
         sequence.output_key = sequence.key_at(saving.length)
-        self.pool.publish(saving.state, sequence.output_key, of_output=True)
+        self.pool.publish(saving.state, sequence.output_key, Use.OUTPUT)
 
     def vacate(self, sequence: Progress) -> None:
         self.pool.release(sequence.state)
-        if sequence.saving is not None:
-            self.pool.release(sequence.saving.state)
+        self._give_up_saving(sequence)
+
+    def _give_up_saving(self, sequence: Progress) -> None:
+        if (saving := sequence.saving) is not None:
+            self.pool.release(saving.state)
+            self._planned = [each for each in self._planned if each is not saving]
+            self._saving.remove(sequence)
             sequence.saving = None
+
+
+def _places(sequence: Progress, matched: int) -> dict[int, Use]:
+    """Return the lengths to have a snapshot at, in order, from the one that it starts at."""
+    start, last, ends = sequence.planned, len(sequence.token_ids) - 1, sequence.request.boundaries
+    wanted = [(length, Use.SPARE) for length in range(PROMPT_INTERVAL, last, PROMPT_INTERVAL)]
+    wanted += [(end, Use.SPARE) for end in (*ends, last)]
+    wanted.append((ends[-1] if ends else last, Use.TURN))
+    if len(ends) > 1:
+        wanted.append((ends[0], Use.FORK))
+    if matched >= start + OUTPUT_INTERVAL:
+        wanted.append((matched, Use.FORK))
+    uses, previous = {start: Use.SPARE}, start
+    for length, use in sorted((length - length % PAGE_SIZE, use) for length, use in wanted):
+        if start <= length <= last:
+            previous = length if length >= previous + OUTPUT_INTERVAL else previous
+            uses[previous] = max(use, uses.get(previous, use))
+    return uses

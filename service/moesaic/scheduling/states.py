@@ -1,53 +1,86 @@
 """A hybrid model's recurrent states: one for each running sequence, and the rest as snapshots."""
 
 from collections import OrderedDict
+from enum import IntEnum
+
+
+class Use(IntEnum):
+    """What a snapshot is kept for, from the least likely to be hit."""
+
+    OUTGROWN = 0  # in an output that has a later one
+    SPARE = 1  # in a prompt that has a later one
+    OUTPUT = 2
+    TURN = 3  # where the next turn of its text will resume
+    FORK = 4  # where other texts may part from it
+    SHARED = 5  # where they have
+
+
+# A snapshot's due date is this many requests away, for each state in the pool.
+_LIFETIMES = {
+    Use.OUTGROWN: -99,
+    Use.SPARE: 0,
+    Use.OUTPUT: 1.5,
+    Use.TURN: 2,
+    Use.FORK: 2,
+    Use.SHARED: 8,
+}
 
 
 class StatePool:
-    """A snapshot is named by the key of the page that it ends, and stays until it is needed."""
+    """A snapshot is named by the key of the page that it ends, and stays until it is needed.
+
+    Then the one that is due first goes. A busy shard has few states to spare and makes many
+    snapshots, so the order of use alone would lose even a system prompt's.
+    """
 
     def __init__(self, num_states: int) -> None:
         self.num_states = num_states
+        self.requests = 0  # its clock
         self._blank = list(reversed(range(num_states)))
-        # Each has the least recently used first.
-        self._of_prompts: OrderedDict[bytes, int] = OrderedDict()
-        self._of_outputs: OrderedDict[bytes, int] = OrderedDict()
-        self._outgrown: OrderedDict[bytes, int] = OrderedDict()
-        self._shelves = (self._of_prompts, self._of_outputs, self._outgrown)
+        self._kept: dict[bytes, tuple[int, Use]] = {}
+        self._due_dates: dict[Use, OrderedDict[bytes, float]] = {use: OrderedDict() for use in Use}
 
     @property
     def num_snapshots(self) -> int:
-        return sum(map(len, self._shelves))
+        return len(self._kept)
 
     @property
     def num_free(self) -> int:
-        return len(self._blank) + self.num_snapshots
+        return len(self._blank) + len(self._kept)
 
     def __contains__(self, key: bytes) -> bool:
-        return any(key in shelf for shelf in self._shelves)
+        return key in self._kept
 
-    def use(self, key: bytes) -> int:
-        """Return a snapshot's state. A prompt has now asked for it, so it counts as a prompt's."""
-        self._of_prompts[key] = state = next(s.pop(key) for s in self._shelves if key in s)
-        return state
+    def __getitem__(self, key: bytes) -> tuple[int, Use]:
+        return self._kept[key]
+
+    def has_room_for(self, use: Use) -> bool:
+        """Whether a new snapshot would outlast the one that it replaces."""
+        return bool(self._blank or (self._kept and self._first_due()[0] <= self._due_date(use)))
 
     def allocate(self) -> int:
-        if self._blank:
-            return self._blank.pop()
-        # Outputs make far more snapshots, and must not drive out those of system prompts.
-        shelf = self._outgrown or max(self._of_outputs, self._of_prompts, key=len)
-        return shelf.popitem(last=False)[1]
+        return self._blank.pop() if self._blank else self._take(self._first_due()[1])
 
     def release(self, state: int) -> None:
         self._blank.append(state)
 
-    def publish(self, state: int, key: bytes, *, of_output: bool) -> None:
-        if key in self:
+    def publish(self, state: int, key: bytes, use: Use) -> None:
+        if key in self._kept:
             self.release(state)
         else:
-            (self._of_outputs if of_output else self._of_prompts)[key] = state
+            self._kept[key], self._due_dates[use][key] = (state, use), self._due_date(use)
 
-    def outgrow(self, key: bytes) -> None:
-        """Mark an output's snapshot as the first to go, since a later one follows it."""
-        if key in self._of_outputs:
-            self._outgrown[key] = self._of_outputs.pop(key)
+    def renew(self, key: bytes, use: Use) -> None:
+        self.publish(self._take(key), key, use)
+
+    def _take(self, key: bytes) -> int:
+        state, use = self._kept.pop(key)
+        del self._due_dates[use][key]
+        return state
+
+    def _due_date(self, use: Use) -> float:
+        return self.requests + _LIFETIMES[use] * self.num_states
+
+    def _first_due(self) -> tuple[float, bytes]:
+        oldest = (next(iter(dates.items())) for dates in self._due_dates.values() if dates)
+        return min((date, key) for key, date in oldest)

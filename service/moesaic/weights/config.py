@@ -111,6 +111,7 @@ class _Raw(_Eos):
     layer_types: list[Literal["full_attention", "linear_attention"]] = []
     linear_key_head_dim: Literal[16, 32, 64, 128] = 128
     linear_value_head_dim: Literal[16, 32, 64, 128] = 128
+    output_gate_type: Literal["silu", "swish"] = "silu"
     attn_output_gate: Literal[True] = True
     mtp_use_dedicated_embeddings: Literal[False] = False
 
