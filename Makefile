@@ -15,7 +15,7 @@ run: install
 	exec $(BIN)/moesaic serve $(MODEL) $(ARGS)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 test-slow: install
 	$(BIN)/pytest -m slow $(ARGS)

@@ -9,6 +9,14 @@ def pytest_configure(config):
         os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Under xdist, one worker runs all that start servers, and the other runs the rest."""
+    for item in items if config.pluginmanager.hasplugin("xdist") else ():
+        serves = item.path.parent.name in ("bench", "cli", "e2e")
+        item.add_marker(pytest.mark.xdist_group("servers" if serves else "others"))
+
+
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device_type(request):
     return request.param

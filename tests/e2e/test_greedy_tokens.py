@@ -10,8 +10,10 @@ from tests.support.served import Served
 from tests.support.served_models import GRANITE, SMOL, STEP_TOKENS, TIGHT_FLAGS
 from tests.support.server import serve
 
+SLOW = [pytest.param(model, marks=pytest.mark.slow) for model in (GRANITE, "qwen2", "qwen3")]
 
-@pytest.fixture(scope="module", params=[SMOL, GRANITE, "qwen2", "qwen3", "qwen3_moe"])
+
+@pytest.fixture(scope="module", params=[SMOL, "qwen3_moe", *SLOW])
 def served(request, tmp_path_factory):
     model = request.param
     if model not in (SMOL, GRANITE):
