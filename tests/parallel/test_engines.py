@@ -12,10 +12,9 @@ from torch.distributed.distributed_c10d import _set_pg_timeout
 from moesaic.core.sequence import SamplingParams, SequenceRequest
 from moesaic.engine.engine import Engine
 from moesaic.engine.loop import EngineLoop
-from moesaic.runner.results import PendingResult
 from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.engines import random_prompts, tiny_engine
-from tests.support.rank_jobs import built_so_far, greedy, run_requests, weights
+from tests.support.rank_jobs import built_so_far, greedy, plan_ahead, run_requests, weights
 from tests.support.ranks import start_ranks
 
 LIMITS = {"max_num_seqs": 8, "max_num_batched_tokens": 32}
@@ -24,10 +23,6 @@ LIMITS = {"max_num_seqs": 8, "max_num_batched_tokens": 32}
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return save_tiny_checkpoint("granitemoe", tmp_path_factory.mktemp("model"))
-
-
-def plan_ahead(_index):
-    PendingResult.overlaps = True
 
 
 def tokens_alone(folder, script, **settings):

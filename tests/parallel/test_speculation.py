@@ -6,20 +6,15 @@ from unittest import mock
 import pytest
 
 from moesaic.core.sequence import SamplingParams, SequenceRequest
-from moesaic.runner.results import PendingResult
 from moesaic.scheduling.draft_policy import DraftPolicy
 from tests.support.checkpoints import save_hybrid
 from tests.support.engines import tiny_engine
-from tests.support.rank_jobs import built_so_far, greedy, run_requests
+from tests.support.rank_jobs import built_so_far, greedy, plan_ahead, run_requests
 from tests.support.ranks import start_ranks
 from tests.support.trained import sentences, trained
 
 OPTIONS = {"max_num_seqs": 6, "max_num_batched_tokens": 32, "kv_cache_tokens": 192}
 STEPS = 220
-
-
-def plan_ahead(_index):
-    PendingResult.overlaps = True
 
 
 def run_and_watch(rank, script):

@@ -21,7 +21,7 @@ def recount(scheduler):
     assert not any(sequence.pages for sequence in scheduler.waiting)
     if scheduler.snapshots:
         states = scheduler.snapshots.pool
-        used = sum(1 + (sequence.saving is not None) for sequence in scheduler.running)
+        used = sum(1 + (sequence in scheduler.snapshots.saving) for sequence in scheduler.running)
         assert states.num_free == states.num_states - used
 
 

@@ -10,12 +10,18 @@ from moesaic.core.step import StepShape
 from moesaic.engine.engine import Engine
 from moesaic.graphs.buckets import Buckets
 from moesaic.parallel.agree import agree, announce
+from moesaic.runner.results import PendingResult
 
 
 class Stepped(NamedTuple):
     shape: StepShape
     logits: torch.Tensor
     bytes_sent: int
+
+
+def plan_ahead(_index):
+    """A `set_up`: read each step's tokens only after the next is launched, as on a GPU."""
+    PendingResult.overlaps = True
 
 
 def run_plans(rank, steps):

@@ -46,12 +46,10 @@ def estimate_layouts(
 ) -> list[Estimate]:
     """Return the layouts that use every GPU and fit, the quickest first."""
     budget = int(machines.memory_bytes * base.gpu_memory_utilization)
-    estimates, refusal = [], ""
+    estimates, refusal, to_run = [], "", base.model_to_run(config)
     for settings in _candidates(config, base, machines.gpus):
         try:
-            memory = plan_memory(
-                settings.model_to_run(config), settings, dtype, budget, on_gpu=True
-            )
+            memory = plan_memory(to_run, settings, dtype, budget, on_gpu=True)
         except StartupError as error:
             refusal = f"With {settings.layout}: {str(error).partition(' Raise ')[0]}"
         else:

@@ -75,7 +75,6 @@ def run(args: argparse.Namespace) -> int:
     from moesaic.weights.hub import locate_model
 
     config = read_config(locate_model(settings.model, with_weights=False))
-    settings.model_to_run(config)
     settings.context_within(config.max_positions)
     gib, *rates = _CARDS[args.gpu]
     memory_bytes = int((args.gpu_memory or gib) * 2**30)

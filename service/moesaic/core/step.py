@@ -35,6 +35,11 @@ class Capacity:
         return min(rows, MAX_VERIFY_ROWS, self.max_step_tokens // 2) if self.max_drafts else 0
 
     @property
+    def max_drafting(self) -> int:
+        """The most sequences that draft in a step: each takes at least two rows."""
+        return self.max_verify_rows // 2
+
+    @property
     def max_rows(self) -> int:
         """Each draft has a row of its own."""
         drafts = self.max_verify_rows * self.max_drafts // (1 + self.max_drafts)

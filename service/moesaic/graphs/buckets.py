@@ -23,11 +23,10 @@ class Buckets:
         decode = _sizes(
             1, min(max(capacity.max_sequences, capacity.max_verify_rows), MAX_DECODE_BUCKET)
         )
-        drafting = capacity.max_verify_rows // 2
         return cls(
             decode=decode,
             piecewise=_sizes(8, min(capacity.max_step_tokens, MAX_PIECEWISE_BUCKET)),
-            draft=_sizes(1, drafting) if drafting else (),
+            draft=_sizes(1, capacity.max_drafting) if capacity.max_drafting else (),
         )
 
     @property

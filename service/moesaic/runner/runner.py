@@ -108,7 +108,7 @@ class Runner:
         rows = StepPlan(plan.decodes if plan.drafts else ())
         inputs, host = self.buffers.fill(rows, shape, self.slots)
         self.attention.prepare(inputs, host)
-        for _ in range(1 if capture else self.drafter.passes(drafts)):
+        for _ in range(self.drafter.passes(drafts)):
             self._run(self.drafter.propose, inputs, shape, capture)
 
     def _run(self, work: Pass, inputs: StepInputs, shape: StepShape, capture: bool) -> None:

@@ -78,8 +78,8 @@ def _build_kernels(runner: Runner) -> None:
     room = min(capacity.max_step_tokens - most_decodes, capacity.max_model_len)
     plans = [_plan(capacity, 0, size) for size in _halving(capacity.max_step_tokens)]
     plans += [_plan(capacity, size, 0) for size in _halving(capacity.max_rows)]
-    if drafting := capacity.max_verify_rows // 2:
-        plans += [_plan(capacity, size, 0, drafts=1) for size in _halving(drafting)]
+    if capacity.max_drafting:
+        plans += [_plan(capacity, size, 0, drafts=1) for size in _halving(capacity.max_drafting)]
     plans += [_plan(capacity, most_decodes, room), StepPlan()]
     for done, plan in enumerate(plans):
         if done % 6 == 0:

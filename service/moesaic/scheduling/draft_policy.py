@@ -68,7 +68,8 @@ class DraftPolicy:
 
     def note(self, plan: StepPlan, token_ids: Sequence[int], seconds: float | None) -> None:
         """Learn from a step. `seconds` is None if more than this plan's decodes took the time."""
-        if not (sequences := len(plan.decodes)):
+        sequences = len(plan.decodes)
+        if not sequences or not self._capacity.max_drafts:
             return
         if seconds is not None:
             self._note_time(_size_class(sequences), plan.drafts, seconds)

@@ -1,7 +1,7 @@
 """How far one sequence has come."""
 
 from moesaic.core.sequence import FinishReason, SequenceRequest
-from moesaic.core.step import PAGE_SIZE, Snapshot
+from moesaic.core.step import PAGE_SIZE
 from moesaic.scheduling.pages import page_key
 from moesaic.scheduling.states import Use
 
@@ -25,7 +25,6 @@ class Progress:
         self.state = 0
         self.saved_length = 0  # of its latest snapshot
         self.saves_ahead: list[tuple[int, Use]] = []  # the snapshots due in its prompt, by length
-        self.saving: Snapshot | None = None  # due in its output, and not yet seen to be taken
         self.output_key: bytes | None = None  # of the last snapshot in its output
         self._keys: list[bytes] = []
 

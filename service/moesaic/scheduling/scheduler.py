@@ -104,7 +104,8 @@ class Scheduler:
         for count, token_id in enumerate(token_ids, 1):
             sequence.token_ids.append(token_id)
             if (reason := sequence.finish_reason) is not None:
-                del token_ids[count:]
+                token_ids = token_ids[:count]
+                break
         self._publish(sequence)
         if self.snapshots:
             self.snapshots.commit(sequence)

@@ -23,14 +23,14 @@ _AFTER_A_HIT = dict.fromkeys((Use.OUTGROWN, Use.OUTPUT, Use.TURN), Use.SPARE) | 
 class Snapshots:
     def __init__(self, num_states: int, *, enabled: bool) -> None:
         self.pool = StatePool(num_states)
+        self.saving: dict[Progress, Snapshot] = {}  # due in an output, and not yet seen taken
         self._enabled = enabled
         self._planned: list[Snapshot] = []
-        self._saving: list[Progress] = []  # those with a snapshot due in their output
         self._unborn: dict[bytes, tuple[int, Use]] = {}  # the prompts', in the plan being made
 
     def resume_length(self, sequence: Progress, matched_pages: int) -> int | None:
         """Return how many tokens need not run, or None if the sequence should wait for a step."""
-        if self._unborn and not self._saving and not self.pool.has_room_for(Use.TURN):
+        if self._unborn and not self.saving and not self.pool.has_room_for(Use.TURN):
             return None  # after this plan, it can have the state of a snapshot that matters less
         for pages in range(matched_pages, 0, -1):
             if (key := sequence.key(pages - 1)) in self.pool:
@@ -48,8 +48,8 @@ class Snapshots:
         if start:
             snapshot, use = self.pool[key := sequence.key_at(start)]
             self.pool.renew(key, max(_AFTER_A_HIT[use], still_needed))
-        if self._saving and not self.pool.has_room_for(Use.TURN):
-            self._give_up_saving(self._saving[-1])
+        if self.saving and not self.pool.has_room_for(Use.TURN):
+            self._give_up_saving(next(reversed(self.saving)))
         sequence.state, sequence.saved_length = self.pool.allocate(), start
         sequence.saves_ahead = list(uses.items())
         return snapshot
@@ -66,14 +66,13 @@ class Snapshots:
 
     def plan_decode(self, sequence: Progress, rows: int) -> None:
         """The host cannot tell which step will pass the length, so it asks each until one has."""
-        if self._enabled and sequence.saving is None:
+        if self._enabled and sequence not in self.saving:
             length = sequence.planned - sequence.planned % PAGE_SIZE
             due = sequence.saved_length + OUTPUT_INTERVAL <= length < sequence.final_length
             if due and length > sequence.planned - rows and self.pool.has_room_for(Use.OUTPUT):
-                sequence.saving = Snapshot(sequence.slot, length, self.pool.allocate())
-                self._saving.append(sequence)
-        if sequence.saving is not None:
-            self._planned.append(sequence.saving)
+                self.saving[sequence] = Snapshot(sequence.slot, length, self.pool.allocate())
+        if sequence in self.saving:
+            self._planned.append(self.saving[sequence])
 
     def end_plan(self) -> tuple[Snapshot, ...]:
         planned, self._planned = tuple(self._planned), []
@@ -84,12 +83,13 @@ class Snapshots:
 
     def commit(self, sequence: Progress) -> None:
         """Publish an output's snapshot once all its tokens are known to be accepted."""
-        if (saving := sequence.saving) is None or saving.length >= len(sequence.token_ids):
+        saving = self.saving.get(sequence)
+        if saving is None or saving.length >= len(sequence.token_ids):
             return
         if (old := sequence.output_key) and old in self.pool and self.pool[old][1] is Use.OUTPUT:
             self.pool.renew(old, Use.OUTGROWN)
-        self._saving.remove(sequence)
-        sequence.saving, sequence.saved_length = None, saving.length
+        del self.saving[sequence]
+        sequence.saved_length = saving.length
         sequence.output_key = sequence.key_at(saving.length)
         self.pool.publish(saving.state, sequence.output_key, Use.OUTPUT)
 
@@ -98,11 +98,9 @@ class Snapshots:
         self._give_up_saving(sequence)
 
     def _give_up_saving(self, sequence: Progress) -> None:
-        if (saving := sequence.saving) is not None:
+        if (saving := self.saving.pop(sequence, None)) is not None:
             self.pool.release(saving.state)
             self._planned = [each for each in self._planned if each is not saving]
-            self._saving.remove(sequence)
-            sequence.saving = None
 
 
 def _places(sequence: Progress, matched: int) -> dict[int, Use]:

@@ -1,5 +1,6 @@
 """Gated DeltaNet over a prompt, token by token."""
 
+from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -31,8 +32,9 @@ def delta_prefill(
     columns = chunks.starts, chunks.lens, chunks.positions, chunks.states, chunks.snapshots
     for start, length, position, index, snapshot in zip(*map(Tensor.tolist, columns), strict=True):
         tokens, own = slice(start, start + length), DeltaState(*(part[index] for part in state))
-        for step in run_tokens(out[tokens], own, projected[tokens], position, weights, eps):
-            own.matrices.copy_(step.matrix)
+        steps = run_tokens(out[tokens], own, projected[tokens], position, weights, eps)
+        [last] = deque(steps, maxlen=1)
+        own.matrices.copy_(last.matrix)
         if snapshot >= 0:
             for part in state:
                 part[snapshot] = part[index]

@@ -1,11 +1,11 @@
 """What drafters need around their own work, and drafting from a sequence's own text."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from moesaic.core.step import pages_for
 from moesaic.kernels.inputs import SlotState, StepInputs
+from moesaic.kernels.reference.dense import rms_norm
 
 LONGEST_MATCH = 4
 
@@ -28,7 +28,7 @@ def pair_with_previous(
     previous = torch.where(opened[:, None] >= 0, carried[opened], hidden.roll(back, 0))
     previous = torch.where(inputs.key_counts[:, None] > 1, previous, 0)
     for half, x, gain in zip(out.chunk(2, 1), (inputs.embeddings, previous), gains, strict=True):
-        half.copy_(F.rms_norm(x.float(), x.shape[1:], gain.float(), eps))
+        rms_norm(half, x, gain, eps)
 
 
 def carry_hidden(carried: Tensor, hidden: Tensor, inputs: StepInputs) -> None:
