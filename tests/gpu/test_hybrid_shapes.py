@@ -15,12 +15,13 @@ from moesaic.engine.engine import Engine
 from moesaic.graphs.cuda import CudaRecorder
 from moesaic.kernels.backends import CompileCounter
 from moesaic.runner.budget import used_gpu_bytes
-from tests.support.engines import GREEDY, random_prompts
+from tests.support.engines import GREEDY, never_waiting, random_prompts
 from tests.support.real_shapes import config_folder
 
 pytestmark = pytest.mark.gpu
 
 SAMPLED = SamplingParams(top_p=0.9, presence_penalty=0.5, logprobs=3)
+H100_BYTES = 79.1 * 2**30
 
 
 def serve_mixed_load(settings):
@@ -39,17 +40,6 @@ def serve_mixed_load(settings):
 
     with mock.patch.object(CudaRecorder, "capture", counted):
         engine = Engine.load(Settings(load_format="dummy", adaptive_speculation=False, **settings))
-    launch, most_verified = engine.rank.runner.launch, 0
-
-    def launch_without_waiting(plan, shape):
-        nonlocal most_verified
-        if plan.drafts == settings["speculative_tokens"]:
-            most_verified = max(most_verified, len(plan.decodes))
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            return launch(plan, shape)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
 
     prompts = random_prompts([1, 2, 3, 4, 9000, *range(60, 1500, 45)], engine.info.vocab_size)
     prompts += [[*prompts[4][:5000], 1], prompts[-1]]
@@ -60,14 +50,15 @@ def serve_mixed_load(settings):
         ]
     )
     updates = []
-    with mock.patch.object(engine.rank.runner, "launch", launch_without_waiting):
+    with never_waiting(engine) as plans:
         while engine.has_work:
             updates += engine.step()
     stats, memory = engine.stats(), engine.rank.memory
     assert sum(len(update.token_ids) for update in updates) == 100 * len(prompts)
     assert all(-30 < each.sampled <= 0 for update in updates for each in update.logprobs)
     assert any(update.cached_tokens for update in updates)
-    assert most_verified >= 32
+    drafts = settings["speculative_tokens"]
+    assert max(len(plan.decodes) for plan in plans if plan.drafts == drafts) >= 32
     assert set(while_capturing) == {0}
     assert (stats.late_compiles, stats.late_captures) == (0, 0)
     assert used_gpu_bytes(engine.rank.runner.device) <= memory.budget
@@ -77,7 +68,8 @@ def serve_mixed_load(settings):
 @pytest.mark.parametrize(("name", "drafts"), [("qwen3.5-0.8b", 2), ("qwen3.5-35b-a3b", 3)])
 def test_it_starts_from_an_empty_cache_and_compiles_only_in_warm_up(tmp_path, name, drafts):
     settings = {"model": str(config_folder(name)), "speculative_tokens": drafts}
-    settings["gpu_memory_utilization"] = 0.96
+    # A larger card gets no more room than an H100.
+    settings["gpu_memory_utilization"] = 0.96 * min(H100_BYTES / torch.cuda.mem_get_info()[1], 1)
     command = [sys.executable, "-m", "tests.gpu.test_hybrid_shapes", json.dumps(settings)]
     assert subprocess.call(command, env=os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}) == 0
 

@@ -4,7 +4,6 @@ import gc
 import json
 from contextlib import contextmanager
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +19,7 @@ from tests.support.engines import (
     eager_shape,
     edge_steps,
     generate,
+    never_waiting,
     outputs_of,
     random_prompts,
     reference_logits,
@@ -119,20 +119,11 @@ def test_the_planning_command_agrees_with_a_real_start(folder, capsys):
 
 
 def check_full_batch(engine):
-    launch = engine.rank.runner.launch
-
-    def launch_without_waiting(plan, shape):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            return launch(plan, shape)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
     lengths = [9000] + [1 + 37 * index % 400 for index in range(300)]
     prompts = random_prompts(lengths, engine.info.vocab_size)
     engine.add([SequenceRequest(str(i), ids, 20, EVERY_OPTION) for i, ids in enumerate(prompts)])
     tokens = most_running = 0
-    with mock.patch.object(engine.rank.runner, "launch", launch_without_waiting):
+    with never_waiting(engine):
         while engine.has_work:
             tokens += len(engine.step())
             most_running = max(most_running, engine.stats().running)

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -26,26 +27,6 @@ pytestmark = pytest.mark.gpu
 # A host with no network names a folder that holds the model's JSON files.
 GRANITE = os.environ.get("GRANITE_FILES", "ibm-granite/granite-3.1-1b-a400m-instruct")
 QUESTION = [{"role": "user", "content": "Why is the sky blue?"}]
-
-
-@pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    source, folder = locate_model(GRANITE, with_weights=False), tmp_path_factory.mktemp("granite")
-    model = Decoder(read_config(source)).allocate(torch.device("cuda"), torch.bfloat16)
-    randomize_weights(model)
-    # With a tied head, larger embeddings would only ever repeat the last token.
-    model.embedding.mul_(0.02)
-    model.final_norm.mul_(100)
-    twin = transformers_twin(source, model)
-    twin.tie_weights()
-    weights = {name: weight.clone() for name, weight in twin.state_dict().items()}
-    del weights["lm_head.weight"]
-    twin.save_pretrained(folder, state_dict=weights, max_shard_size="1GB")
-    for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(source / name, folder / name)
-    return folder, twin
-
-
 GROUPS = {
     "alone": ("tp1", 1, "auto"),
     "group-of-2": ("dp2+ep", 2, "flashinfer"),
@@ -55,15 +36,46 @@ GROUPS = {
 
 
 @pytest.fixture(scope="module", params=GROUPS)
-def server(checkpoint, request):
+def group(request):
     layout, size, backend = GROUPS[request.param]
-    flags = ["--served-model-name=granite", "--gpu-memory-utilization=0.2", *layout_flags(layout)]
-    flags.append(f"--all2all-backend={backend}")
+    return SimpleNamespace(
+        layout=layout, size=size, backend=backend, shares=size > torch.cuda.device_count()
+    )
+
+
+@pytest.fixture(scope="module")
+def checkpoint(group, tmp_path_factory):
+    source, folder = locate_model(GRANITE, with_weights=False), tmp_path_factory.mktemp("granite")
+    config = json.loads((source / "config.json").read_text())
+    if group.shares:  # each exchange then takes milliseconds
+        config["num_hidden_layers"] = 3
+    (folder / "config.json").write_text(json.dumps(config))
+    model = Decoder(read_config(folder)).allocate(torch.device("cuda"), torch.bfloat16)
+    randomize_weights(model)
+    # With a tied head, larger embeddings would only ever repeat the last token.
+    model.embedding.mul_(0.02)
+    model.final_norm.mul_(100)
+    twin = transformers_twin(folder, model)
+    twin.tie_weights()
+    weights = {name: weight.clone() for name, weight in twin.state_dict().items()}
+    del weights["lm_head.weight"]
+    twin.save_pretrained(folder, state_dict=weights, max_shard_size="1GB")
+    (folder / "config.json").write_text(json.dumps(config))  # as published, not as saved
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(source / name, folder / name)
+    return folder, twin
+
+
+@pytest.fixture(scope="module")
+def server(checkpoint, group):
+    flags = ["--served-model-name=granite", "--gpu-memory-utilization=0.1"]
+    flags += [*layout_flags(group.layout), f"--all2all-backend={group.backend}"]
     env = None
-    if size > torch.cuda.device_count():
-        env = posing_as_cards([os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]] * size)
-        # On a shared card an exchange takes milliseconds, and warm-up makes many for each bucket.
+    if group.shares:
+        first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        env = posing_as_cards([first] * group.size)
         flags += ["--max-num-seqs=8", "--max-num-batched-tokens=640", "--step-timeout=120"]
+        flags.append("--kv-cache-tokens=16384")
     with serve(checkpoint[0], *flags, timeout_s=1200, env=env) as server:
         yield server
         assert server.metric("moesaic_late_compiles_total") == 0

@@ -28,15 +28,22 @@ CASES = [
     ("llama", "tp2"),
     ("qwen2", "tp4"),  # 2 KV heads
 ]
+# The CPU covers how weights are split, so these cover each way that tokens travel.
+GPU_CASES = [
+    *(("granitemoe", layout, "flashinfer") for layout in ("dp2+ep", "tp2+ep")),
+    *(("qwen3_moe", layout, "flashinfer") for layout in ("dp4+ep", "tp2xdp2+ep")),
+    ("qwen3_5_moe", "dp2+ep", "flashinfer"),
+    ("granitemoe", "dp2+ep", "collective"),
+    *(("qwen3_moe", layout, "collective") for layout in ("tp2xdp2", "tp2xdp2+ep")),
+    ("qwen3_5_moe", "tp2", "collective"),
+]
 
 
 def pytest_generate_tests(metafunc):
-    cases = [pytest.param((*case, "cpu", "auto"), id="-".join(case)) for case in CASES]
+    cases = [pytest.param((*case, "auto", "cpu"), id="-".join(case)) for case in CASES]
     cases += [
-        pytest.param((*case, "cuda", backend), id="-".join((*case, backend)), marks=pytest.mark.gpu)
-        for case in CASES
-        for backend in ("collective", "flashinfer")
-        if backend == "collective" or case[1].endswith("+ep")
+        pytest.param((*case, "cuda"), id="-".join(case), marks=pytest.mark.gpu)
+        for case in GPU_CASES
     ]
     metafunc.parametrize("group", cases, indirect=True, scope="module")
 
@@ -82,7 +89,7 @@ class Compared:
 
 @pytest.fixture(scope="module")
 def group(request, tmp_path_factory):
-    family, layout, device, backend = request.param
+    family, layout, backend, device = request.param
     folder = tmp_path_factory.mktemp(family)
     save_tiny_checkpoint(family, folder, max_position_embeddings=640, **SHAPES[family])
     dtype = "bfloat16" if device == "cuda" else "float32"

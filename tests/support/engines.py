@@ -2,6 +2,7 @@
 
 import random
 from collections import defaultdict
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from unittest import mock
 
@@ -138,3 +139,20 @@ def edge_steps(engine):
             lengths = [2, tokens - decodes - 2]
             plan = prefill_plan(random_prompts(lengths, engine.info.vocab_size, tokens), decodes)
             yield plan, agree(plan, buckets)
+
+
+@contextmanager
+def never_waiting(engine):
+    """Fail any launch that waits for the GPU. Yields the plans launched so far."""
+    launch, plans = engine.rank.runner.launch, []
+
+    def checked(plan, shape):
+        plans.append(plan)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return launch(plan, shape)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    with mock.patch.object(engine.rank.runner, "launch", checked):
+        yield plans

@@ -13,6 +13,7 @@ from moesaic.models.decoder import Decoder
 from moesaic.parallel.collectives import Transfer
 from moesaic.parallel.placement import Placement
 from moesaic.parallel.topology import Topology
+from moesaic.runner.host_copies import HostCopies
 from moesaic.scheduling.balance import rebalance
 
 COUNT_EVERY = 32  # steps
@@ -36,7 +37,7 @@ class Balancer:
         leader = topology.world.rank - topology.shard.rank
         self._shard = range(leader, leader + topology.shard.size)
         self._steps = 0
-        self._counting: tuple[Tensor, torch.cuda.Event | None] | None = None
+        self._counting: HostCopies | None = None
         self._demand_last_round = np.zeros(placement.sent.shape, np.int64)
         self._due: deque[tuple[int, NDArray[np.int64]]] = deque()  # layers, and their demand
         placement.sent.zero_()
@@ -60,18 +61,11 @@ class Balancer:
         return self._interval is not None and self._steps % self._interval == 0
 
     def _start_count(self) -> None:
-        totals = self._world.all_reduce(self._placement.sent.clone())
-        copy = totals.to("cpu", non_blocking=True)
-        self._counting = (
-            copy,
-            torch.cuda.current_stream().record_event() if totals.is_cuda else None,
-        )
+        self._counting = HostCopies(self._world.all_reduce(self._placement.sent.clone()))
 
     def _finish_count(self, *, start_round: bool) -> None:
         assert self._counting is not None
-        (copy, done), self._counting = self._counting, None
-        if done is not None:
-            done.synchronize()
+        [copy], self._counting = self._counting.wait(), None
         totals, layers, experts = copy.numpy(), self._placement.layers, self._placement.num_experts
         self.load = tuple(
             ExpertLoad(rank, layer, tokens)

@@ -1,19 +1,17 @@
-"""Brings a step's tokens and logprobs to the host, without making the device wait."""
+"""A step's tokens and logprobs, on their way to the host."""
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from moesaic.core.sequence import LOWEST_LOGPROB, MAX_TOP_LOGPROBS, TokenLogprobs
 from moesaic.core.step import StepResult
 from moesaic.kernels.reference.sampling import finite
+from moesaic.runner.host_copies import HostCopies
 from moesaic.runner.slots import NO_LOGPROBS
 
 
 class PendingResult:
-    """Queues its copies at once, since the next step overwrites the buffers."""
-
     def __init__(
         self, sampled: Tensor, logits: Tensor, scale: float, wanted: NDArray[np.int64]
     ) -> None:
@@ -25,18 +23,15 @@ class PendingResult:
             top = logprobs.topk(min(MAX_TOP_LOGPROBS, logits.shape[1]))
             tokens = sampled.clamp(min=0)[:, None]  # a rejected row has none
             results += [logprobs.gather(1, tokens)[:, 0], top.indices, top.values]
-        self._copies = [result.to("cpu", non_blocking=True, copy=True) for result in results]
-        self._done = torch.cuda.current_stream().record_event() if sampled.is_cuda else None
+        self._copies = HostCopies(*results)
 
     @property
     def overlaps(self) -> bool:
         """Whether the host can work while the step runs. The CPU has finished it already."""
-        return self._done is not None
+        return self._copies.done is not None
 
     def wait(self) -> StepResult:
-        if self._done is not None:
-            self._done.synchronize()
-        token_ids, *columns = (copy.tolist() for copy in self._copies)
+        token_ids, *columns = (copy.tolist() for copy in self._copies.wait())
         logprobs = {}
         for row, (sampled, ids, values) in enumerate(zip(*columns, strict=True)):
             if (count := self._wanted[row]) != NO_LOGPROBS:
