@@ -15,23 +15,23 @@ check() {
 checks() {
   # These are small and mostly wait for compilers, so they share the card.
   local jobs=() failed=0
-  for tests in tests/kernels tests/engine/test_{design_rules,generation,speculation}.py tests/gpu/test_whole_path.py; do
+  for tests in tests/kernels tests/engine/test_{design_rules,generation,speculation,images}.py tests/gpu/test_whole_path.py; do
     (output=$(check "$tests" -k "not group-" 2>&1) && echo "$output" || { echo "$output" && false; }) &
     jobs+=($!)
   done
   for job in "${jobs[@]}"; do wait "$job" || failed=1; done
-  check tests/gpu/test_hybrid_shapes.py || failed=1
+  check tests/gpu/test_{hybrid,vision}_shapes.py || failed=1
   check tests/gpu/test_real_shapes.py && return $failed
 }
 
 groups() {
   local failed=0
-  check tests/parallel || failed=1
+  check tests/parallel tests/e2e/test_images.py || failed=1
   check tests/gpu/test_whole_path.py -k group- && return $failed
 }
 
 bench() {
-  "$python" -m moesaic bench "$MODEL_CONFIGS/$1" --load-format dummy "${@:2}"
+  "$python" -m moesaic bench "$MODEL_CONFIGS/$1" --load-format dummy --language-model-only "${@:2}"
 }
 
 benchmarks() {
@@ -45,6 +45,7 @@ benchmarks() {
   bench "${large[@]}" --speculative-tokens 3 # random weights accept nothing, so it should stop
   "$python" scripts/bench_agree.py
   "$python" scripts/bench_delta_prefill.py
+  "$python" -m scripts.bench_images
 }
 
 for part in ${*:-checks groups benchmarks}; do

@@ -1,6 +1,9 @@
 import os
+import sys
 
 import pytest
+
+sys.modules["fla"] = None  # a benchmark needs it, but transformers' plain code is our reference
 
 
 def pytest_configure(config):

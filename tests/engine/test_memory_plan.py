@@ -10,6 +10,8 @@ from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.engines import tiny_engine
 from tests.support.real_shapes import config_folder
 
+HYBRID = {"model": "qwen3.5-35b-a3b", "language_model_only": True}
+
 
 def plan(gib, model="llama-3.1-8b", **settings):
     settings = Settings(model=model, **settings)
@@ -50,14 +52,14 @@ def test_a_plan_that_cannot_fit_names_the_setting(gib, settings, message):
 
 
 def test_states_that_are_short_limit_the_sequences_and_leave_room_for_snapshots():
-    roomy, tight = (plan(gib, "qwen3.5-35b-a3b", speculative_tokens=3) for gib in (135, 75))
+    roomy, tight = (plan(gib, **HYBRID, speculative_tokens=3) for gib in (135, 75))
     assert roomy.capacity.max_sequences == 256 < roomy.capacity.num_states
     assert 32 <= tight.capacity.max_sequences < tight.capacity.num_states < 64
     assert 60 < tight.parts["states"] / tight.capacity.num_states / 2**20 < 64  # one a sequence
 
 
 def test_states_leave_room_for_a_context_that_was_asked_for():
-    capacity = plan(71, "qwen3.5-35b-a3b", max_model_len=200_000, max_num_seqs=2).capacity
+    capacity = plan(71, **HYBRID, max_model_len=200_000, max_num_seqs=2).capacity
     assert (capacity.max_model_len, capacity.max_sequences) == (200_000, 2)
 
 

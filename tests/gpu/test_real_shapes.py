@@ -1,18 +1,13 @@
 """Full-size models in bfloat16, with random weights. Run with -s to see the errors."""
 
-import gc
 import json
-from contextlib import contextmanager
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from moesaic import cli
 from moesaic.core.sequence import SamplingParams, SequenceRequest
-from moesaic.core.settings import Settings
 from moesaic.core.step import GraphMode, StepShape
-from moesaic.engine.engine import Engine
 from moesaic.runner.budget import used_gpu_bytes
 from moesaic.runner.memory import GIB
 from tests.support.engines import (
@@ -24,7 +19,7 @@ from tests.support.engines import (
     random_prompts,
     reference_logits,
 )
-from tests.support.real_shapes import config_folder, in_float32, transformers_twin
+from tests.support.real_shapes import config_folder, in_float32, loaded, transformers_twin
 from tests.support.steps import relative_error
 
 pytestmark = pytest.mark.gpu
@@ -32,19 +27,6 @@ pytestmark = pytest.mark.gpu
 EVERY_OPTION = SamplingParams(
     top_k=20, top_p=0.9, min_p=0.01, repetition_penalty=1.1, logit_bias=((5, 1),), logprobs=20
 )
-
-
-@contextmanager
-def loaded(folder, **settings):
-    """pytest holds on to what a fixture yields, so the card is freed through a holder."""
-    holder = SimpleNamespace(folder=folder)
-    holder.engine = Engine.load(Settings(model=str(folder), load_format="dummy", **settings))
-    try:
-        yield holder
-    finally:
-        del holder.engine
-        gc.collect()
-        torch.cuda.empty_cache()
 
 
 @pytest.fixture(scope="module", params=["llama-3.1-8b", "qwen3-30b-a3b", "qwen3.5-0.8b"])

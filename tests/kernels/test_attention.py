@@ -47,6 +47,7 @@ def test_a_step_takes_decode_rows_from_the_device_and_advances_them(mixed_step, 
     for derived in (inputs.token_rows, inputs.key_counts, inputs.cache_slots, inputs.positions):
         derived.fill_(12345)
     inputs.seq_lens[:3] = inputs.token_ids[:3] = 12345
+    inputs.position_shift[0] = -40
     kernels.locate_tokens(inputs, state)
 
     positions = [300, 16, 1, *range(150, 173), *range(17)]
@@ -56,7 +57,7 @@ def test_a_step_takes_decode_rows_from_the_device_and_advances_them(mixed_step, 
     assert inputs.token_ids.tolist() == [11, 7, 9, *range(23), *range(17)] + [-1] * 5
     assert inputs.seq_lens.tolist() == [301, 17, 2, 173, 17]
     assert inputs.token_rows.tolist() == rows + [-1] * 5
-    assert inputs.positions.tolist() == [positions + [0] * 5] * 3
+    assert inputs.positions.tolist() == [[260, *positions[1:]] + [0] * 5] * 3
     assert inputs.key_counts.tolist() == [at + 1 for at in positions] + [0] * 5
     assert inputs.cache_slots.tolist() == slots + [-1] * 5
 
@@ -75,15 +76,15 @@ def test_a_step_takes_decode_rows_from_the_device_and_advances_them(mixed_step, 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), HEADS)
 @pytest.mark.parametrize("normed", [False, True])
-@pytest.mark.parametrize("partial", [False, True])
+@pytest.mark.parametrize("spatial", [(), (2, 1), (2, 3, False)], ids=str)
 def test_rotate_and_cache_matches_the_reference(
-    mixed_step, dtype, heads, kv_heads, head_dim, normed, partial
+    mixed_step, dtype, heads, kv_heads, head_dim, normed, spatial
 ):
-    inputs = mixed_step[0]
+    inputs, partial = mixed_step[0], len(spatial) == 2
     inputs.positions[1:] = torch.randint(300, (2, TOKENS))
     qkv = torch.randn(TOKENS, ((1 + partial) * heads + 2 * kv_heads) * head_dim, dtype=dtype)
     table = torch.randn(CAPACITY.max_model_len, head_dim // 2 if partial else head_dim)
-    rotary = Rotary(table, 2, 1) if partial else Rotary(table)
+    rotary = Rotary(table, *spatial)
     gains = torch.randn(2, head_dim, dtype=dtype) if normed else None
     before = random_cache(kv_heads, head_dim, dtype)
     caches = before.clone(), before.clone()

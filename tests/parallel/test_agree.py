@@ -4,11 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from moesaic.core.seat import Seat
-from moesaic.core.sequence import SamplingParams
+from moesaic.core.sequence import Image, SamplingParams
 from moesaic.core.step import (
     Admission,
     DecodeRow,
+    Encode,
     GraphMode,
+    Merge,
     PageGrant,
     PrefillRow,
     Snapshot,
@@ -26,10 +28,12 @@ def test_a_follower_gets_the_leaders_plan(seed):
     plan = StepPlan(
         (DecodeRow(4),),
         (PrefillRow(1, 16, (5, 6), False),),
-        (Admission(1, sampling, 2, long, (9,), 5, 0),),
+        (Admission(1, sampling, 2, long, (9,), 5, 0, (Image(3, 2, 2, b"digest"),)),),
         (PageGrant(1, 0, (7, 8)),),
         (Snapshot(4, 48, 3),),
         drafts=2,
+        encode=Encode(0, 2, ((Image(3, 2, 2, b"digest", b"\xff" * 9), (4,)),)),
+        merges=(Merge(3, 0, 2, (4,)),),
     )
     shape = StepShape(GraphMode.PIECEWISE, 8, 3, StepShape(GraphMode.DECODE, 2), 1)
     left, right = socket.socketpair()

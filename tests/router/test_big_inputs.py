@@ -59,7 +59,7 @@ def test_counting_stops_soon_after_a_long_context(toy_folder, tokenised, kind):
 
 def test_text_that_is_counted_in_slices_keeps_its_ids_and_its_exact_count(toy_folder):
     encoder, fitting = PromptEncoder.load(toy_folder), LONG_CONTEXT - 1
-    assert encoder.encode("<end>" * fitting, LONG_CONTEXT) == (END,) * fitting
+    assert encoder.encode("<end>" * fitting, LONG_CONTEXT).ids == (END,) * fitting
     with pytest.raises(InvalidRequestError, match=f"has {fitting + 9} tokens"):
         encoder.encode("<end>" * (fitting + 9), LONG_CONTEXT)
 

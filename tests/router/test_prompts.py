@@ -53,7 +53,7 @@ def pair(request, tmp_path_factory):
 def test_chats_give_the_ids_of_transformers(pair, turns):
     encoder, reference = pair
     expected = reference.apply_chat_template(as_dicts(turns), add_generation_prompt=True)
-    assert list(encoder.encode(chat(*turns))) == expected["input_ids"]
+    assert list(encoder.encode(chat(*turns)).ids) == expected["input_ids"]
 
 
 def test_tokenizer_json_is_followed_as_published(pair):
@@ -63,14 +63,14 @@ def test_tokenizer_json_is_followed_as_published(pair):
     reference = PreTrainedTokenizerFast.from_pretrained(auto.name_or_path)
     turns = [("user", "Totals:\n\n1.  2024   7\n    42 x2")]
     expected = reference.apply_chat_template(as_dicts(turns), add_generation_prompt=True)
-    assert list(encoder.encode(chat(*turns))) == expected["input_ids"]
+    assert list(encoder.encode(chat(*turns)).ids) == expected["input_ids"]
 
 
 def test_raw_text_gives_the_ids_of_transformers_with_special_tokens_parsed(pair):
     encoder, reference = pair
     text = f"Once upon a time{reference.eos_token} 1999"
-    assert list(encoder.encode(text)) == reference.encode(text)
-    assert encoder.eos_token_ids == {reference.eos_token_id} <= set(encoder.encode(text))
+    assert list(encoder.encode(text).ids) == reference.encode(text)
+    assert encoder.eos_token_ids == {reference.eos_token_id} <= set(encoder.encode(text).ids)
 
 
 @pytest.mark.parametrize("role", ["system", "user", "assistant"])
@@ -80,9 +80,9 @@ def test_special_tokens_in_a_message_stay_text(pair, role):
     typed = "What do " + "".join(special.values()) + f" and {reference.eos_token} mean?"
     turns = [(role, typed), ("user", "Tell me.")]
 
-    ids = encoder.encode(chat(*turns))
+    ids = encoder.encode(chat(*turns)).ids
 
-    plain_ids = encoder.encode(chat((role, "What?"), turns[1]))
+    plain_ids = encoder.encode(chat((role, "What?"), turns[1])).ids
     assert [id_ for id_ in ids if id_ in special] == [id_ for id_ in plain_ids if id_ in special]
     rendered = reference.apply_chat_template(
         as_dicts(turns), add_generation_prompt=True, tokenize=False
@@ -104,12 +104,12 @@ def test_token_bytes_join_to_what_transformers_decodes(pair):
 
 def test_a_name_cannot_carry_a_special_token(tmp_path):
     save_toy_tokenizer(tmp_path, chat_template="<start>{{ messages[0].name }}")
-    ids = PromptEncoder.load(tmp_path).encode(chat(("user", "Hi", "<end>")))
+    ids = PromptEncoder.load(tmp_path).encode(chat(("user", "Hi", "<end>"))).ids
     assert ids == (START, *b"<end>")
 
 
 def test_a_developer_message_is_a_system_message(toy_folder):
-    ids = PromptEncoder.load(toy_folder).encode(chat(("developer", "Hi")))
+    ids = PromptEncoder.load(toy_folder).encode(chat(("developer", "Hi"))).ids
     assert list(ids) == chat_ids("system:Hi")
 
 
@@ -126,7 +126,9 @@ def test_bos_is_added_to_raw_text_but_not_again_to_a_chat(tmp_path):
     )
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     encoder = PromptEncoder.load(tmp_path)
-    assert encoder.encode("Hey") == encoder.encode(chat(("user", "Hey"))) == (START, *b"Hey")
+    assert (
+        encoder.encode("Hey").ids == encoder.encode(chat(("user", "Hey"))).ids == (START, *b"Hey")
+    )
 
 
 def test_tokens_listed_only_in_the_tokenizer_config_are_added(tmp_path):
@@ -136,8 +138,8 @@ def test_tokens_listed_only_in_the_tokenizer_config_are_added(tmp_path):
     )
     assert Tokenizer.from_file(str(tmp_path / "tokenizer.json")).token_to_id("<pad>") is None
     encoder = PromptEncoder.load(tmp_path)
-    assert encoder.encode("a <pad>") == (*b"a", END + 1)
-    assert encoder.encode(chat(("user", "<pad>"))) == (*b"<pad>", END + 1)
+    assert encoder.encode("a <pad>").ids == (*b"a", END + 1)
+    assert encoder.encode(chat(("user", "<pad>"))).ids == (*b"<pad>", END + 1)
 
 
 @pytest.mark.parametrize(

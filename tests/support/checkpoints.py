@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 
 from tests.support.plain_head import random_head
 
-_SHARED = {
+SHARED = {
     "vocab_size": 512,
     "max_position_embeddings": 512,
     "hidden_size": 64,
@@ -72,21 +72,25 @@ HYBRIDS = tuple(_OWN_HYBRID)
 _VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 2}
 
 
-def tiny_model(family, **overrides):
+def tiny_model(family, tower=_VISION, **overrides):
     if family in HYBRIDS:
-        text = _SHARED | _HYBRID | _OWN_HYBRID[family] | overrides
+        text = SHARED | _HYBRID | _OWN_HYBRID[family] | overrides
         outer = {"tie_word_embeddings": text.get("tie_word_embeddings", False)}
-        outer["vision_config"] = _VISION | {"out_hidden_size": text["hidden_size"]}
+        outer["vision_config"] = tower | {"out_hidden_size": text["hidden_size"]}
         config = transformers.AutoConfig.for_model(family, text_config=text, **outer)
         kind = transformers.AutoModelForImageTextToText
     else:
-        config = transformers.AutoConfig.for_model(family, **_SHARED | _OWN[family] | overrides)
+        config = transformers.AutoConfig.for_model(family, **SHARED | _OWN[family] | overrides)
         kind = transformers.AutoModelForCausalLM
-    model = kind.from_config(config, dtype=torch.float32).eval()
-    # transformers starts norms at one and biases at zero, which would hide a mix-up of either.
+    return randomize(kind.from_config(config, dtype=torch.float32).eval(), family in HYBRIDS)
+
+
+def randomize(model, offset_norms=False):
+    """transformers starts norms at one and biases at zero, which would hide a mix-up of either."""
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
-        mean = float("linear_attn.norm" in name if family in HYBRIDS else "norm" in name)
+        from_zero = offset_norms and "linear_attn" not in name and "visual" not in name
+        mean = float(("norm" in name or "ln_q" in name) and not from_zero)
         mean -= 3 * name.endswith("A_log")  # or a state would be forgotten within a few tokens
         weight.data.normal_(mean, 0.2, generator=generator)
     return model

@@ -3,12 +3,13 @@
 from contextlib import contextmanager
 
 import grpc
-import openai
 
 from moesaic.rpc.v1.inference_pb2_grpc import InferenceServiceStub
 
 
 def openai_client(server):
+    import openai  # here, so that a GPU host without it can collect these tests
+
     return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
 
 

@@ -50,6 +50,14 @@ def random_prompts(lengths, vocab_size=512, seed=0):
 def generate(engine, prompts, max_tokens, sampling=GREEDY, **options):
     """Run the prompts together. `sampling` is one for all, or a list with one for each."""
     each = sampling if isinstance(sampling, list) else [sampling] * len(prompts)
+    requests = [
+        SequenceRequest(str(index), prompt, max_tokens, each[index], **options)
+        for index, prompt in enumerate(prompts)
+    ]
+    return run_all(engine, requests)
+
+
+def run_all(engine, requests):
     runner, results = engine.rank.runner, defaultdict(Generation)
     launch, scale = runner.launch, runner.model.config.logit_scale
 
@@ -63,12 +71,7 @@ def generate(engine, prompts, max_tokens, sampling=GREEDY, **options):
                 results[owners[row.slot]].logits.append(logits.float() * scale)
         return output
 
-    engine.add(
-        [
-            SequenceRequest(str(index), prompt, max_tokens, each[index], **options)
-            for index, prompt in enumerate(prompts)
-        ]
-    )
+    engine.add(requests)
     with mock.patch.object(runner, "launch", keep_logits):
         while engine.has_work:
             for update in engine.step():
@@ -80,7 +83,7 @@ def generate(engine, prompts, max_tokens, sampling=GREEDY, **options):
                 result.finish_reason = update.finish_reason
     for result in results.values():
         del result.logits[len(result.token_ids) :]  # of the tokens that were accepted after its end
-    return [results[str(index)] for index in range(len(prompts))]
+    return [results[request.id] for request in requests]
 
 
 def reference_logits(model, prompt, output):

@@ -24,8 +24,11 @@ def random_head(model):
     return {name: 0.2 * torch.randn(shape, generator=generator) for name, shape in shapes.items()}
 
 
-def run_head(model, head, hidden, next_ids):
-    """Map [batch, pairs, hidden] and each one's next token to the head's own hidden states."""
+def run_head(model, head, hidden, next_ids, positions=None):
+    """Map [batch, pairs, hidden] and each one's next token to the head's own hidden states.
+
+    With images, pass the next tokens' embeddings, and their [3, pairs] positions.
+    """
     config = model.config.text_config
 
     def linear(x, name):
@@ -44,6 +47,8 @@ def run_head(model, head, hidden, next_ids):
         angles = torch.arange(x.shape[2])[:, None] * rope["rope_theta"] ** -(
             torch.arange(half) / half
         )
+        if positions is not None:  # pairs follow time, height and width in turn
+            angles = positions[torch.arange(half) % 3].T * angles[1]
         turned = torch.complex(x[..., :half], x[..., half : 2 * half]) * torch.exp(1j * angles)
         return torch.cat([turned.real, turned.imag, x[..., 2 * half :]], -1)
 
@@ -65,7 +70,8 @@ def run_head(model, head, hidden, next_ids):
             total = total + share * mlp(x, f"{name}.experts.{expert}")
         return total
 
-    embedded = norm(model.get_input_embeddings()(next_ids), "pre_fc_norm_embedding")
+    embedded = model.get_input_embeddings()(next_ids) if positions is None else next_ids
+    embedded = norm(embedded, "pre_fc_norm_embedding")
     x = linear(torch.cat([embedded, norm(hidden, "pre_fc_norm_hidden")], -1), "fc")
     x = x + attention(norm(x, "layers.0.input_layernorm"), "layers.0.self_attn")
     feed_forward = experts if hasattr(config, "num_experts") else mlp

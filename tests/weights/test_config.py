@@ -131,13 +131,13 @@ def test_a_published_config():
     assert (config.experts.count, config.experts.top_k, len(config.experts.layers)) == (128, 8, 48)
 
 
-@pytest.mark.parametrize("name", ["qwen3.5-0.8b", "qwen3.5-35b-a3b"])
-def test_a_published_hybrid_has_transformers_parameters(name):
+@pytest.mark.parametrize("name", ["qwen3.5-0.8b", "qwen3.5-35b-a3b", "qwen2.5-vl-7b"])
+def test_a_published_vision_model_has_transformers_parameters(name):
     folder = config_folder(name)
     with torch.device("meta"):
-        config = transformers.AutoConfig.from_pretrained(folder).text_config
-        theirs = transformers.AutoModelForCausalLM.from_config(config)
-    forms = parameter_forms(Decoder(read_config(folder)))
+        config = transformers.AutoConfig.from_pretrained(folder)
+        theirs = transformers.AutoModelForImageTextToText.from_config(config)
+    forms = parameter_forms(Decoder(read_config(folder)), "model.language_model")
     ours = {name: stored.shape for first, *_ in forms for name, stored in first.items()}
     assert ours == {name: weight.shape for name, weight in theirs.named_parameters()}
 

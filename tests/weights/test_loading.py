@@ -150,8 +150,9 @@ def test_a_hybrid_loads_alike_as_published_as_saved_and_as_text_alone(tmp_path, 
     text = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
     text.save_pretrained(tmp_path / "text")
     published = load(save_tiny_checkpoint(family, tmp_path / "published"))
-    for form in ("saved", "text"):
-        torch.testing.assert_close(load(tmp_path / form), published, atol=0, rtol=0)
+    language = {name: x for name, x in published.items() if not name.startswith("vision.")}
+    for form, expected in (("saved", published), ("text", language)):
+        torch.testing.assert_close(load(tmp_path / form), expected, atol=0, rtol=0)
 
 
 def test_a_shared_expert_that_the_config_does_not_know_is_an_error(tmp_path):

@@ -25,6 +25,8 @@ def add_settings_flags(
         options: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS}
         if field.annotation is bool:
             options["action"] = argparse.BooleanOptionalAction
+        elif get_origin(field.annotation) is tuple:
+            options |= {"action": "extend", "nargs": "+", "metavar": _metavar(field)}
         else:
             options["metavar"] = _metavar(field)
         parser.add_argument(f"--{name.replace('_', '-')}", help=_help(field), **options)
@@ -47,7 +49,7 @@ def _metavar(field: FieldInfo) -> str:
 
 def _help(field: FieldInfo) -> str:
     text = (field.description or "").replace("%", "%%")
-    if field.default is None:
+    if field.default in (None, ()):
         return text
     if isinstance(field.default, bool):
         return f"{text} Default: {'on' if field.default else 'off'}."

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from moesaic.core.vision_config import VisionConfig
+
 
 @dataclass(frozen=True, slots=True)
 class LinearScaling:
@@ -100,9 +102,11 @@ class ModelConfig:
     rotary_share: float = 1.0  # of a head's columns
     # How many rotary pairs follow an image's height, and its width. The others follow time.
     spatial_pairs: tuple[int, int] = (0, 0)
+    spatial_interleaved: bool = True  # if not, time's pairs come first, then the height's
     norm_offset: float = 0.0  # what a checkpoint leaves out of its norms' gains
     has_draft_head: bool = False
     runs_draft_head: bool = False  # as layer `num_layers`
+    vision: VisionConfig | None = None
 
     @property
     def qkv_size(self) -> int:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 from moesaic.core.errors import InvalidRequestError
 
@@ -52,6 +53,25 @@ def _require_range(field: str, value: float, low: float, high: float) -> None:
         raise InvalidRequestError(field, f"must be from {low} to {high}, got {shown}")
 
 
+class Image(NamedTuple):
+    """What the vision tower sees at once, and the run of a prompt's tokens that it stands for."""
+
+    start: int
+    rows: int  # of tokens
+    columns: int
+    digest: bytes = b""  # of its shape and its patches
+    # 8-bit values, by token, then by the token's patches, then by channel, row and column.
+    patches: bytes = b""
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def end(self) -> int:
+        return self.start + self.tokens
+
+
 @dataclass(frozen=True, slots=True)
 class SequenceRequest:
     """One choice of a request. A request with n choices becomes n of these."""
@@ -64,6 +84,7 @@ class SequenceRequest:
     stop_token_ids: frozenset[int] = frozenset()
     # Lengths of the prompt at which later prompts are likely to part from it.
     boundaries: Sequence[int] = ()
+    images: Sequence[Image] = ()  # in order
 
     def check(self, vocab_size: int, max_model_len: int) -> None:
         """Raise InvalidRequestError unless a model with these limits can run this."""
@@ -81,6 +102,19 @@ class SequenceRequest:
             )
         _require_token_ids("prompt", self.prompt_ids, vocab_size)
         _require_token_ids("logit_bias", [id_ for id_, _ in self.sampling.logit_bias], vocab_size)
+
+    def check_images(self, max_tokens: int, token_bytes: int) -> None:
+        """Raise InvalidRequestError unless a tower with these sizes can encode its images."""
+        end = 0
+        for image in self.images:
+            if not 0 < image.tokens <= max_tokens:
+                raise InvalidRequestError(
+                    "prompt", f"has an image of {image.tokens} tokens; the limit is {max_tokens}"
+                )
+            fits = end <= image.start and image.end <= len(self.prompt_ids)
+            if not fits or len(image.patches) != image.tokens * token_bytes:
+                raise InvalidRequestError("prompt", "has an image that does not fit its tokens")
+            end = image.end
 
 
 def require_room(tokens: int, context: int) -> None:

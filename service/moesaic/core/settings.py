@@ -1,7 +1,10 @@
 """The one settings model behind the command line and the Serve application's arguments."""
 
+import re
 from collections.abc import Mapping
+from dataclasses import replace
 from difflib import get_close_matches
+from math import isqrt
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -10,6 +13,7 @@ from moesaic.core.errors import StartupError
 from moesaic.core.layout import Layout
 from moesaic.core.model_config import ModelConfig
 from moesaic.core.step import MAX_DRAFTS
+from moesaic.core.vision_config import Scaling, VisionConfig
 
 _DTYPE_ALIASES = {
     "half": "float16",
@@ -18,7 +22,10 @@ _DTYPE_ALIASES = {
     "float": "float32",
     "fp32": "float32",
 }
-SERVER_SETTINGS = frozenset({"host", "port", "grpc_port"})
+_HOST = re.compile(r"((\*\.)?[\w.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?")
+SERVER_SETTINGS = frozenset(
+    {"host", "port", "grpc_port", "max_request_mib", "max_images", "allowed_media_domains"}
+)
 GROUP_SETTINGS = frozenset(
     {
         "tensor_parallel_size",
@@ -47,6 +54,12 @@ class Settings(BaseModel):
     host: str = Field(default="127.0.0.1", description="The address that both APIs listen on.")
     port: int = Field(default=8000, ge=1, le=65535, description="The HTTP port.")
     grpc_port: int = Field(default=9000, ge=1, le=65535, description="The gRPC port.")
+    max_request_mib: int | None = Field(
+        default=None,
+        ge=1,
+        le=1024,
+        description="The largest request, in MiB. Default: 16, or 64 if the model takes images.",
+    )
     device: Literal["auto", "cuda", "cpu"] = Field(
         default="auto", description="auto takes a GPU if there is one."
     )
@@ -104,6 +117,26 @@ class Settings(BaseModel):
     adaptive_speculation: bool = Field(
         default=True, description="Draft fewer tokens, or none, whenever that measures faster."
     )
+    language_model_only: bool = Field(
+        default=False, description="Leave out the vision tower and its memory, and refuse images."
+    )
+    max_images: int = Field(default=256, ge=1, description="The most images in a request.")
+    max_image_tokens: int | None = Field(
+        default=None,
+        ge=1,
+        description="Larger images are scaled down to this many tokens. "
+        "Default: what the checkpoint's image processor allows.",
+    )
+    image_cache_tokens: int = Field(
+        default=32768,
+        ge=1,
+        description="The size of a shard's cache of image embeddings. It always holds one image.",
+    )
+    allowed_media_domains: tuple[str, ...] = Field(
+        default=(),
+        description="Hosts that image URLs may name: example.com, *.example.com or "
+        "example.com:8080. Default: none, so that only data: URLs work.",
+    )
     tensor_parallel_size: int = Field(
         default=1, ge=1, le=256, description="Ranks in a shard. They split its attention heads."
     )
@@ -147,6 +180,19 @@ class Settings(BaseModel):
     def _one_spelling(cls, value: Any) -> Any:
         return _DTYPE_ALIASES.get(value, value) if isinstance(value, str) else value
 
+    @field_validator("allowed_media_domains", mode="before")
+    @classmethod
+    def _split_hosts(cls, value: Any) -> Any:
+        if isinstance(value, list | tuple) and all(isinstance(each, str) for each in value):
+            value = ",".join(value)
+        if not isinstance(value, str):
+            return value
+        hosts = value.lower().replace(",", " ").split()
+        for host in hosts:
+            if not _HOST.fullmatch(host):
+                raise ValueError(f"{host} is no host, such as example.com or *.example.com:8080")
+        return hosts
+
     @model_validator(mode="after")
     def _experts_are_spread(self) -> Self:
         for asked, flag in (
@@ -179,7 +225,8 @@ class Settings(BaseModel):
         return self.served_model_name or self.model
 
     def model_to_run(self, config: ModelConfig) -> ModelConfig:
-        """Add the draft head if it is asked for, or raise if the model has none."""
+        """Apply the limits on images, and add the draft head. Raise if the model has none."""
+        config = replace(config, vision=self.vision_to_run(config.vision))
         if not self.speculative_tokens or self.speculative_method != "mtp":
             return config
         if not config.has_draft_head:
@@ -188,6 +235,20 @@ class Settings(BaseModel):
                 "Pass --speculative-method ngram."
             )
         return config.with_draft_head()
+
+    def vision_to_run(self, vision: VisionConfig | None) -> VisionConfig | None:
+        if vision is None or self.language_model_only:
+            return None
+        if (most := self.max_image_tokens) is None:
+            return vision
+        if isinstance(sizing := vision.sizing, Scaling):
+            pixels = min(most * vision.token_side**2, sizing.max_pixels)
+            return replace(vision, sizing=Scaling(min(sizing.min_pixels, pixels), pixels))
+        across = max(
+            isqrt(max(most // vision.max_tokens - 1, 0)), 1
+        )  # less the square of the whole
+        edge = min(across * sizing.side, sizing.longest_edge)
+        return replace(vision, sizing=replace(sizing, longest_edge=edge))
 
     def context_within(self, model_limit: int) -> int:
         """Return the context to aim for, or raise if the model cannot give it."""

@@ -49,6 +49,8 @@ class ShardStats:
     idle_steps: int = 0  # run with no rows, for the sake of other shards; counted by mode too
     expert_moves: int = 0  # experts that balancing has copied to this shard's ranks
     expert_load: tuple[ExpertLoad, ...] = ()  # of this shard's ranks, under expert parallelism
+    images_encoded: int = 0
+    image_hits: int = 0  # in the cache of embeddings. A prefix hit needs no embeddings at all.
     drafted: tuple[int, ...] = ()  # tokens, by their position in a draft
     accepted: tuple[int, ...] = ()
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-from moesaic.core.sequence import SamplingParams, TokenLogprobs
+from moesaic.core.sequence import Image, SamplingParams, TokenLogprobs
+from moesaic.core.vision_config import VisionConfig
 
 PAGE_SIZE = 16
 MAX_DRAFTS = 4
@@ -18,6 +19,18 @@ def pages_for(num_tokens: int) -> int:
 
 
 @dataclass(frozen=True, slots=True)
+class ImageCapacity:
+    vision: VisionConfig
+    max_tokens: int  # of one image
+    step_patches: int  # the most that a step encodes. A larger image takes several steps.
+    num_pages: int  # for embeddings
+
+    @property
+    def max_patches(self) -> int:
+        return max(self.max_tokens * self.vision.patches_per_token, self.step_patches)
+
+
+@dataclass(frozen=True, slots=True)
 class Capacity:
     """The sizes that the scheduler keeps to, and that the runner allocates for."""
 
@@ -27,6 +40,7 @@ class Capacity:
     num_pages: int
     num_states: int = 0  # recurrent states, for running sequences and snapshots together
     max_drafts: int = 0
+    images: ImageCapacity | None = None
 
     @property
     def max_verify_rows(self) -> int:
@@ -77,6 +91,7 @@ class Admission(NamedTuple):
     output_ids: Sequence[int]
     state: int = 0  # its recurrent state
     snapshot: int | None = None  # the state to copy into that first, after a prefix hit
+    images: Sequence[Image] = ()  # without their patches
 
 
 class Snapshot(NamedTuple):
@@ -92,6 +107,23 @@ class PageGrant(NamedTuple):
 
     slot: int
     first: int
+    pages: Sequence[int]
+
+
+class Encode(NamedTuple):
+    """Takes images through some of the vision tower's layers. Only the first needs the patches."""
+
+    first_layer: int
+    end_layer: int
+    images: Sequence[tuple[Image, Sequence[int]]]  # each with the pages for its embeddings
+
+
+class Merge(NamedTuple):
+    """An image's embeddings from `first` to `end` replace the step's, from `step_token` on."""
+
+    step_token: int
+    first: int
+    end: int
     pages: Sequence[int]
 
 
@@ -114,6 +146,8 @@ class StepPlan:
     grants: tuple[PageGrant, ...] = ()
     snapshots: tuple[Snapshot, ...] = ()
     drafts: int = 0  # for each decode
+    encode: Encode | None = None
+    merges: tuple[Merge, ...] = ()
 
     @property
     def slots(self) -> list[int]:
@@ -136,7 +170,8 @@ class StepPlan:
     @property
     def demand(self) -> Demand:
         drafting = len(self.decodes) if self.drafts else 0
-        return Demand(self.num_tokens, bool(self.prefills), self.drafts, drafting)
+        tokens = self.num_tokens or int(self.encode is not None)  # it needs a step, though no row
+        return Demand(tokens, bool(self.prefills), self.drafts, drafting)
 
 
 class GraphMode(StrEnum):

@@ -18,6 +18,8 @@ from moesaic.runner.results import PendingResult
 from moesaic.scheduling.draft_policy import DraftPolicy
 from moesaic.scheduling.scheduler import Scheduler
 
+_IDLE = StepPlan()
+
 
 class _Launched(NamedTuple):
     number: int
@@ -86,7 +88,7 @@ class Engine:
         Every call is one round of agreement, so the group's other shards must call this too.
         """
         previous, self._running = self._running, None
-        topology, plan = self.rank.topology, self.scheduler.plan(self._drafts) or StepPlan()
+        topology, plan = self.rank.topology, self.scheduler.plan(self._drafts) or _IDLE
         vote = self.policy.vote(len(self.scheduler.running), self._steps.total())
         topology.pulse.exchanges = AGREEING
         if (shape := agree(plan, self.buckets, topology.links.peers, vote)) is None:
@@ -97,7 +99,7 @@ class Engine:
             launched = _Launched(topology.pulse.step, plan, self.rank.launch(plan, shape), began)
             self._steps[shape.mode] += 1
             self._drafts = shape.next_drafts
-            if not plan.num_rows:
+            if plan is _IDLE:
                 self._idle_steps += 1
             elif launched.result.overlaps:
                 self._running = launched
@@ -108,7 +110,7 @@ class Engine:
     def _only_decodes(self, plan: StepPlan, shape: StepShape) -> bool:
         """Without graphs, the shape does not tell whether another shard prefills."""
         plain = shape.mode is GraphMode.DECODE or not (self.buckets.decode or plan.prefills)
-        return plain and shape.drafts == plan.drafts
+        return plain and shape.drafts == plan.drafts and not plan.encode
 
     def _commit(self, step: _Launched) -> list[SequenceUpdate]:
         pulse = self.rank.topology.pulse
@@ -141,6 +143,8 @@ class Engine:
             idle_steps=self._idle_steps,
             expert_moves=balancer.moves if balancer else 0,
             expert_load=balancer.load if balancer else (),
+            images_encoded=scheduler.images.encoded if scheduler.images else 0,
+            image_hits=scheduler.images.hits if scheduler.images else 0,
             drafted=tuple(self.policy.drafted),
             accepted=tuple(self.policy.accepted),
         )

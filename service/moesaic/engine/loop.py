@@ -37,8 +37,12 @@ class EngineLoop:
         _repeat(self._engine.rank, partial(self._turn, on_step), on_failure)
 
     def submit(self, requests: Sequence[SequenceRequest]) -> None:
+        sizes = 0, 0
+        if images := self._engine.rank.memory.capacity.images:
+            sizes = images.max_tokens, images.vision.patches_per_token * images.vision.patch_bytes
         for request in requests:
             request.check(self.info.vocab_size, self.info.max_model_len)
+            request.check_images(*sizes)
         self._post(partial(self._engine.add, requests))
 
     def abort(self, ids: Sequence[str]) -> None:

@@ -4,10 +4,12 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from moesaic.core.step import Capacity, Demand, GraphMode, StepShape
+from moesaic.core.step import Capacity, Demand, GraphMode, ImageCapacity, StepShape
+from moesaic.core.vision_config import Tiling
 
 MAX_DECODE_BUCKET = 256
 MAX_PIECEWISE_BUCKET = 2048
+MAX_PATCH_BUCKET = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +19,7 @@ class Buckets:
     decode: tuple[int, ...] = ()
     piecewise: tuple[int, ...] = ()
     draft: tuple[int, ...] = ()
+    patches: tuple[int, ...] = ()  # for the vision tower
 
     @classmethod
     def covering(cls, capacity: Capacity) -> "Buckets":
@@ -27,6 +30,7 @@ class Buckets:
             decode=decode,
             piecewise=_sizes(8, min(capacity.max_step_tokens, MAX_PIECEWISE_BUCKET)),
             draft=_sizes(1, capacity.max_drafting) if capacity.max_drafting else (),
+            patches=_patch_sizes(capacity.images) if capacity.images else (),
         )
 
     @property
@@ -51,6 +55,16 @@ class Buckets:
             return shape
         draft_shape = Buckets(decode=self.draft).shape_for(most.drafting, decode_only=True)
         return replace(shape, drafts=most.drafts, draft_shape=draft_shape)
+
+
+def _patch_sizes(capacity: ImageCapacity) -> tuple[int, ...]:
+    vision, most = capacity.vision, min(capacity.step_patches, MAX_PATCH_BUCKET)
+    unit = vision.patches_per_token
+    if isinstance(vision.sizing, Tiling):
+        unit *= vision.max_tokens
+    return tuple(
+        unit * size for size in _sizes(1, max(most // unit, 1)) if size * unit >= most / 32
+    )
 
 
 def _sizes(smallest: int, largest: int) -> tuple[int, ...]:

@@ -1,8 +1,9 @@
 """The tensors that kernels read in a step. This is the one declaration of the buffer registry."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Annotated, NamedTuple
+from typing import Annotated, NamedTuple, get_type_hints
 
 import numpy as np
 import torch
@@ -15,6 +16,8 @@ class Dim(Enum):
     TOKENS = auto()
     PAGES = auto()
     HIDDEN = auto()
+    PATCHES = auto()
+    PIXELS = auto()  # the bytes of a patch
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +25,14 @@ class Buffer:
     dtype: torch.dtype | None  # None is the model's
     shape: tuple[Dim | int, ...]
     padding: float
+
+    def sizes(self, dims: Mapping[Dim, int]) -> list[int]:
+        return [dims[dim] if isinstance(dim, Dim) else dim for dim in self.shape]
+
+
+def registry_of(inputs: type) -> dict[str, Buffer]:
+    hints = get_type_hints(inputs, include_extras=True)
+    return {name: hint.__metadata__[0] for name, hint in hints.items()}
 
 
 def _row(dtype: torch.dtype, padding: float) -> Buffer:
@@ -43,6 +54,7 @@ class StepInputs(NamedTuple):
     # The positions that the row has pages for. A draft past them is padding.
     room: Annotated[Tensor, _row(torch.int64, 0)]
     states: Annotated[Tensor, _row(torch.int64, -1)]
+    position_shift: Annotated[Tensor, _row(torch.int64, 0)]  # of the text after the row's images
     # A decode or verify row of this length saves its state there.
     snapshot_lens: Annotated[Tensor, _row(torch.int64, -1)]
     snapshot_states: Annotated[Tensor, _row(torch.int64, -1)]
@@ -73,7 +85,7 @@ class StepInputs(NamedTuple):
     cache_slots: Annotated[Tensor, Buffer(torch.int64, (Dim.TOKENS,), -1)]
     # The sequence's state, at its first token in this step.
     opens_state: Annotated[Tensor, Buffer(torch.int64, (Dim.TOKENS,), -1)]
-    # Time, height and width, which are equal for text.
+    # Time, height and width, which are equal for text. The host rewrites prompts with images.
     positions: Annotated[Tensor, Buffer(torch.int64, (3, Dim.TOKENS), 0)]
     embeddings: Annotated[Tensor, Buffer(None, (Dim.TOKENS, Dim.HIDDEN), 0)]
 
@@ -108,6 +120,7 @@ class KvCache(NamedTuple):
 
 class Rotary(NamedTuple):
     table: Tensor  # float32 [positions, rotary_dim]: each position's cosines, then its sines
-    # Of pairs 1, 4, 7, … this many take the height for their position; of 2, 5, 8, … the width.
-    height_pairs: int = 0
+    height_pairs: int = 0  # that take the height for their position
     width_pairs: int = 0
+    # If so, the height's are pairs 1, 4, 7, … and the width's 2, 5, 8, … If not, they come last.
+    interleaved: bool = True

@@ -10,7 +10,16 @@ from typing import Any, ParamSpec
 
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from moesaic.kernels.reference import attention, dense, drafts, experts, placement, sampling, step
+from moesaic.kernels.reference import (
+    attention,
+    dense,
+    drafts,
+    experts,
+    placement,
+    sampling,
+    step,
+    vision,
+)
 from moesaic.kernels.reference import delta_decode as decode
 from moesaic.kernels.reference import delta_prefill as prefill
 
@@ -56,6 +65,8 @@ delta_decode = _kernel(decode.delta_decode)
 delta_commit = _kernel(decode.delta_commit)
 rotate_and_cache = _kernel(attention.rotate_and_cache)
 paged_attention = _kernel(attention.paged_attention)
+rotate_patches = _kernel(vision.rotate_patches)
+span_attention = _kernel(vision.span_attention)
 route = _kernel(experts.route)
 run_experts = _kernel(experts.run_experts)
 address_experts = _kernel(placement.address_experts)

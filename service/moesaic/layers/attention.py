@@ -61,7 +61,7 @@ class PagedAttention:
         }
         self._eps, self._draft_layer = config.norm_eps, config.num_layers
         table = rotary_table(config, pages_for(capacity.max_model_len) * PAGE_SIZE, device)
-        self._rotary = Rotary(table, *config.spatial_pairs)
+        self._rotary = Rotary(table, *config.spatial_pairs, config.spatial_interleaved)
         # Static, because the call at a graph break reads the one and writes the other.
         scratch = (capacity.max_step_tokens, config.num_heads, config.head_dim)
         self._queries = torch.zeros(scratch, device=device, dtype=dtype)

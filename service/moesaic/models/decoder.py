@@ -13,6 +13,7 @@ from moesaic.layers.context import StepContext
 from moesaic.layers.linear import gains, parameter
 from moesaic.models.block import Block, run_blocks
 from moesaic.models.draft_head import DraftHead
+from moesaic.models.vision_tower import VisionTower
 from moesaic.parallel.collectives import Collectives
 
 
@@ -28,6 +29,7 @@ class Decoder(nn.Module):
         self.final_norm = gains(config, config.hidden_size)
         self.own_head = None if config.tied_embeddings else parameter(*table)
         self.draft_head = DraftHead(config, slices) if config.runs_draft_head else None
+        self.vision = VisionTower(config.vision, config.hidden_size) if config.vision else None
 
     @property
     def head(self) -> Tensor:
@@ -50,6 +52,8 @@ class Decoder(nn.Module):
         self.to_empty(device=device)
         for table in (self.embedding, self.head):
             table[max(self.config.vocab_size - self.slices.vocab.start, 0) :] = 0
+        if self.vision is not None:
+            self.vision.prepare(device)
         return self
 
     def embed(self, out: Tensor, token_ids: Tensor, shard: Collectives) -> None:

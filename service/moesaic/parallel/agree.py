@@ -9,12 +9,14 @@ from typing import Any
 
 import msgpack
 
-from moesaic.core.sequence import SamplingParams
+from moesaic.core.sequence import Image, SamplingParams
 from moesaic.core.step import (
     Admission,
     DecodeRow,
     Demand,
+    Encode,
     GraphMode,
+    Merge,
     PageGrant,
     PrefillRow,
     Snapshot,
@@ -57,25 +59,34 @@ def announce(plan: StepPlan, shape: StepShape, followers: Sequence[Link]) -> Non
         admissions.append((each.slot, _sampling_values(each.sampling), *each[2:]))
     decodes = [row.slot for row in plan.decodes]
     rows = (decodes, plan.prefills, admissions, plan.grants, plan.snapshots, plan.drafts)
-    message = msgpack.packb((_pack_shape(shape), *rows), default=list)
+    message = msgpack.packb((_pack_shape(shape), *rows, plan.encode, plan.merges), default=list)
     for follower in followers:
         follower.send(message)
 
 
 def await_step(leader: Link) -> tuple[StepPlan, StepShape]:
     message = msgpack.unpackb(leader.receive(), use_list=False)
-    shape, decodes, prefills, admissions, grants, snapshots, drafts = message
+    shape, decodes, prefills, admissions, grants, snapshots, drafts, encode, merges = message
     plan = StepPlan(
         tuple(map(_decode_row, decodes)),
         tuple(map(PrefillRow._make, prefills)),
         tuple(
-            Admission(slot, SamplingParams(*params), *rest) for slot, params, *rest in admissions
+            Admission(slot, SamplingParams(*params), *rest)._replace(
+                images=tuple(map(Image._make, images))
+            )
+            for slot, params, *rest, images in admissions
         ),
         tuple(map(PageGrant._make, grants)),
         tuple(map(Snapshot._make, snapshots)),
         drafts,
+        encode and _unpack_encode(*encode),
+        tuple(map(Merge._make, merges)),
     )
     return plan, _unpack_shape(*shape)
+
+
+def _unpack_encode(first_layer: int, end_layer: int, images: Any) -> Encode:
+    return Encode(first_layer, end_layer, tuple((Image(*each), pages) for each, pages in images))
 
 
 def _pack_shape(shape: StepShape) -> tuple[Any, ...]:

@@ -47,7 +47,7 @@ class ChatTemplate:
         except Exception as error:  # a template can raise anything
             raise StartupError(f"The model's chat template is broken: {error}") from None
 
-    def render(self, messages: Sequence[Mapping[str, str]], values: Mapping[str, Scalar]) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], values: Mapping[str, Scalar]) -> str:
         if reserved := self._reserved.intersection(values):
             raise InvalidRequestError("chat_template_kwargs", f"{min(reserved)} is a reserved name")
         try:
@@ -57,7 +57,7 @@ class ChatTemplate:
         except Exception as error:
             _refuse(error)
 
-    def _render(self, messages: Sequence[Mapping[str, str]], values: Mapping[str, Scalar]) -> str:
+    def _render(self, messages: Sequence[Mapping[str, Any]], values: Mapping[str, Scalar]) -> str:
         return self._template.render({**values, **_FIXED_VALUES, "messages": messages})
 
 

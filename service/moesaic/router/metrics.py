@@ -32,6 +32,8 @@ _SHARD_COUNTERS = {
     "late_captures": ("moesaic_late_captures", "Graphs captured after readiness."),
     "idle_steps": ("moesaic_idle_steps", "Steps run with no rows, for the sake of other shards."),
     "expert_moves": ("moesaic_expert_moves", "Experts that balancing copied to the shard's ranks."),
+    "images_encoded": ("moesaic_images_encoded", "Images, or their squares, that were encoded."),
+    "image_hits": ("moesaic_image_cache_hits", "Those whose embeddings were in the cache."),
 }
 _DRAFT_COUNTERS = {
     "drafted": ("moesaic_draft_tokens", "Tokens drafted, by their position in a draft."),

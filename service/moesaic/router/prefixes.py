@@ -4,10 +4,21 @@ from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Sequence
 
+from moesaic.core.sequence import Image
 from moesaic.core.step import PAGE_SIZE
 
 # Half the time and memory of single pages, and a short chat still fills one.
 BLOCK_TOKENS = 2 * PAGE_SIZE
+
+
+def routing_ids(prompt: tuple[int, ...], images: Sequence[Image]) -> tuple[int, ...]:
+    """Return the ids, changed so that they differ where the images do."""
+    if not images:
+        return prompt
+    ids = list(prompt)
+    for image in images:
+        ids[image.start] = hash(image.digest)
+    return tuple(ids)
 
 
 def block_keys(prompt: tuple[int, ...]) -> list[int]:

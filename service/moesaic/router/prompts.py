@@ -5,14 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import compress, count
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from tokenizers import AddedToken, Tokenizer
 
 from moesaic.core.errors import InvalidRequestError, StartupError
 from moesaic.core.json_files import read_optional_json
-from moesaic.core.sequence import require_room
+from moesaic.core.sequence import Image, require_room
+from moesaic.core.vision_config import Tiling, VisionConfig
 from moesaic.router.chat_template import ChatTemplate, read_template_source
+from moesaic.router.images.markers import expand_markers, mark_parts
+from moesaic.router.images.patching import Picture
 from moesaic.router.lengths import refuse_far_too_long
 from moesaic.router.quoting import QUOTE_CHARS, TokenQuoter
 from moesaic.router.request import Chat, Message, Prompt
@@ -24,6 +27,11 @@ _OTHER_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.model", "vocab.jso
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
+class Encoded(NamedTuple):
+    ids: tuple[int, ...]
+    images: tuple[Image, ...] = ()
+
+
 class PromptEncoder:
     """Safe to call from any thread. Without a tokenizer it takes only token ids."""
 
@@ -32,17 +40,20 @@ class PromptEncoder:
         tokenizer: Tokenizer | None = None,
         template: ChatTemplate | None = None,
         eos_token_ids: frozenset[int] = frozenset(),
+        vision: VisionConfig | None = None,
     ) -> None:
         self.vocabulary = Vocabulary(tokenizer)
         self.eos_token_ids = eos_token_ids
         self._tokenizer = tokenizer
         self._template = template
-        self._quoter = None if tokenizer is None else TokenQuoter(tokenizer)
+        self._vision = vision
+        self._marker = _image_marker(tokenizer, vision)
+        self._quoter = None if tokenizer is None else TokenQuoter(tokenizer, self._marker)
         tokens = () if tokenizer is None else tokenizer.get_vocab()
         self._longest_token = max([QUOTE_CHARS, *map(len, tokens)])
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
+    def load(cls, folder: Path, vision: VisionConfig | None = None) -> Self:
         if not (folder / "tokenizer.json").exists():
             if any((folder / name).exists() for name in _OTHER_TOKENIZER_FILES):
                 raise StartupError(
@@ -64,23 +75,32 @@ class PromptEncoder:
             tokenizer,
             None if source is None else ChatTemplate(source, named_tokens),
             frozenset(() if eos_id is None else (eos_id,)),
+            vision,
         )
 
     @property
     def has_tokenizer(self) -> bool:
         return self._tokenizer is not None
 
-    def encode(self, prompt: Prompt, context: int | None = None) -> tuple[int, ...]:
-        """Given a context, refuse a prompt that does not fit it."""
+    def encode(
+        self, prompt: Prompt, context: int | None = None, pictures: Sequence[Picture] = ()
+    ) -> Encoded:
+        """`pictures` are a chat's images. Given a context, refuse a prompt that does not fit it."""
         if isinstance(prompt, tuple):
-            return prompt
+            return Encoded(prompt)
         text, encode = self._prepare(prompt)
-        if context is None:
-            return tuple(encode(text))
-        refuse_far_too_long(text, context, self._longest_token, encode)
-        ids = encode(text)
-        require_room(len(ids), context)
-        return tuple(ids)
+        if pictures:
+            if self._vision is None or self._marker is None:
+                raise InvalidRequestError("messages", "the tokenizer has no token for images")
+            text = mark_parts(text, self._marker, pictures, self._vision)
+        if context is not None:
+            refuse_far_too_long(text, context, self._longest_token, encode)
+        encoded = Encoded(tuple(encode(text)))
+        if pictures and self._vision:
+            encoded = Encoded(*expand_markers(encoded.ids, self._vision.image_token_id, pictures))
+        if context is not None:
+            require_room(len(encoded.ids), context)
+        return encoded
 
     def _encode_text(self, text: str, *, add_special_tokens: bool) -> tuple[int, ...]:
         if self._tokenizer is None:
@@ -99,7 +119,9 @@ class PromptEncoder:
             raise InvalidRequestError("messages", "the model has no tokenizer; send token ids")
         if self._template is None:
             raise InvalidRequestError("messages", "the model has no chat template; send a prompt")
-        messages = [_for_template(message, self._quoter) for message in prompt.messages]
+        # Idefics3's published templates render a plain string as nothing.
+        as_parts = self._vision is not None and isinstance(self._vision.sizing, Tiling)
+        messages = [_for_template(each, self._quoter, as_parts) for each in prompt.messages]
         values = {
             name: self._quoter.quote(value) if isinstance(value, str) else value
             for name, value in prompt.template_values.items()
@@ -121,12 +143,28 @@ def message_ends(chat_ids: Sequence[int], end_ids: frozenset[int]) -> tuple[int,
     return tuple(sorted({*ends[:1], *ends[-2:]}))
 
 
-def _for_template(message: Message, quoter: TokenQuoter) -> dict[str, str]:
+def _for_template(message: Message, quoter: TokenQuoter, as_parts: bool) -> dict[str, Any]:
     role = "system" if message.role == "developer" else message.role  # OpenAI's newer name
-    values = {"role": role, "content": quoter.quote(message.content)}
+    values: dict[str, Any] = {"role": role}
+    if isinstance(message.content, str) and not as_parts:
+        values["content"] = quoter.quote(message.content)
+    else:
+        values["content"] = [
+            {"type": "text", "text": quoter.quote(part)}
+            if isinstance(part, str)
+            else {"type": "image"}
+            for part in message.parts
+        ]
     if message.name is not None:
         values["name"] = quoter.quote(message.name)
     return values
+
+
+def _image_marker(tokenizer: Tokenizer | None, vision: VisionConfig | None) -> str | None:
+    if tokenizer is None or vision is None:
+        return None
+    token = tokenizer.get_added_tokens_decoder().get(vision.image_token_id)
+    return None if token is None else str(token.content)
 
 
 def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:

@@ -12,11 +12,13 @@ QUOTE_CHARS = 28  # the marker and the token's id
 class TokenQuoter:
     """Swaps them for markers while the template renders, then encodes them as ordinary text."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, image_marker: str | None = None) -> None:
         self._added = tokenizer.get_added_tokens_decoder()
         self._added_ids = {token.content: id_ for id_, token in self._added.items()}
         self._added_pattern = _any_of(self._added_ids)
-        self._special_pattern = _any_of(t.content for t in self._added.values() if t.special)
+        self._special_pattern = _any_of(
+            t.content for t in self._added.values() if t.special or t.content == image_marker
+        )
         # Digits pass unchanged through a template's filters, and users cannot guess these.
         self._marker = f"{secrets.randbits(64):020d}"
         self._marker_pattern = re.compile(self._marker + r"([0-9]{8})")

@@ -1,12 +1,14 @@
 """The one request that every API builds. Building it checks all that needs no model."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass, field
+from itertools import groupby
 
 from moesaic.core.errors import InvalidRequestError
 from moesaic.router.sampling import SamplingOptions
 
-MAX_REQUEST_BYTES = 16 * 2**20
+MAX_REQUEST_BYTES = 16 * 2**20  # by default
+MAX_REQUEST_BYTES_WITH_IMAGES = 64 * 2**20
 MAX_CHOICES = 128
 MAX_SEQUENCES = 1024  # prompts times choices
 MAX_STOPS = 32  # strings, and also token ids
@@ -17,10 +19,33 @@ Scalar = str | int | float | bool
 
 
 @dataclass(frozen=True, slots=True)
+class ImagePart:
+    field: str  # what the client calls it, for errors
+    source: bytes | str  # a file, or a URL
+
+
+Content = str | tuple[str | ImagePart, ...]
+
+
+def join_parts(parts: Iterable[str | ImagePart]) -> Content:
+    """Neighbouring texts become the lines of one, so that no special token can span two."""
+    joined: list[str | ImagePart] = []
+    for is_text, group in groupby(parts, lambda part: isinstance(part, str)):
+        run = list(group)
+        joined += ["\n".join(map(str, run))] if is_text else run
+    has_images = any(isinstance(part, ImagePart) for part in joined)
+    return tuple(joined) if has_images else "".join(map(str, joined))
+
+
+@dataclass(frozen=True, slots=True)
 class Message:
     role: str
-    content: str
+    content: Content
     name: str | None = None
+
+    @property
+    def parts(self) -> tuple[str | ImagePart, ...]:
+        return (self.content,) if isinstance(self.content, str) else self.content
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,11 +61,18 @@ class Chat:
                 raise InvalidRequestError(
                     f"messages[{index}].role", f"must be one of {', '.join(ROLES)}"
                 )
-            _require_unicode(f"messages[{index}].content", message.content)
+            for part in message.parts:
+                if isinstance(part, str):
+                    _require_unicode(f"messages[{index}].content", part)
             _require_unicode(f"messages[{index}].name", message.name or "")
         for value in self.template_values.values():
             if isinstance(value, str):
                 _require_unicode("chat_template_kwargs", value)
+
+    @property
+    def images(self) -> list[ImagePart]:
+        parts = (part for message in self.messages for part in message.parts)
+        return [part for part in parts if isinstance(part, ImagePart)]
 
 
 Prompt = str | Chat | tuple[int, ...]

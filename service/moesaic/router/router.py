@@ -13,15 +13,25 @@ from moesaic.core.sequence import SequenceRequest
 from moesaic.core.settings import Settings
 from moesaic.core.shard import ShardInfo
 from moesaic.router.connection import ShardConnection
-from moesaic.router.errors import UnknownModelError
+from moesaic.router.errors import RequestTooLargeError, UnknownModelError
 from moesaic.router.generation import Generation
+from moesaic.router.images.patching import Picture
+from moesaic.router.images.reader import ImageReader
 from moesaic.router.lanes import Lanes
 from moesaic.router.metrics import Metrics
 from moesaic.router.output import ChoiceOutput
-from moesaic.router.prompts import PromptEncoder, message_ends
-from moesaic.router.request import Chat, GenerationRequest, Prompt
+from moesaic.router.prefixes import routing_ids
+from moesaic.router.prompts import Encoded, PromptEncoder, message_ends
+from moesaic.router.request import (
+    MAX_REQUEST_BYTES,
+    MAX_REQUEST_BYTES_WITH_IMAGES,
+    Chat,
+    GenerationRequest,
+    Prompt,
+)
 from moesaic.router.sampling import read_sampling_defaults
 from moesaic.router.shard_pool import ShardPool
+from moesaic.weights.vision_config import read_vision
 
 
 class Router:
@@ -31,7 +41,14 @@ class Router:
         self.model_name = settings.model_name
         self.metrics = Metrics()
         self.lanes = Lanes()
-        self._encoder = PromptEncoder.load(model_folder)
+        self._encoder = PromptEncoder.load(model_folder, tower := read_vision(model_folder))
+        vision = settings.vision_to_run(tower)
+        usual = MAX_REQUEST_BYTES_WITH_IMAGES if vision else MAX_REQUEST_BYTES
+        self.max_request_bytes = (settings.max_request_mib or 0) * 2**20 or usual
+        self._images = ImageReader(vision, settings, self.max_request_bytes) if vision else None
+        self._no_images = "this model takes no images"
+        if tower is not None:
+            self._no_images = "the server takes no images, since it has --language-model-only"
         self.vocabulary = self._encoder.vocabulary
         self._sampling_defaults = read_sampling_defaults(model_folder)
         self._shards = ShardPool(prefix_caching=settings.enable_prefix_caching)
@@ -48,6 +65,8 @@ class Router:
         """Close every connection. Open requests get an error."""
         await self._shards.close()
         self.lanes.close()
+        if self._images is not None:
+            self._images.close()
 
     @property
     def shard_keys(self) -> frozenset[str]:
@@ -73,17 +92,22 @@ class Router:
         if name and name != self.model_name:
             raise UnknownModelError(name, self.model_name)
 
+    def check_size(self, request_bytes: int) -> None:
+        if request_bytes > self.max_request_bytes:
+            raise RequestTooLargeError(self.max_request_bytes)
+
     async def render_metrics(self) -> bytes:
         # Expert load can be hundreds of series a shard, and streams must not wait for them.
         return await asyncio.to_thread(self.metrics.render, await self._shards.fetch_stats())
 
     async def tokenize(
         self, prompts: Sequence[Prompt], context: int | None = None
-    ) -> list[tuple[int, ...]]:
+    ) -> list[Encoded]:
         """Given a context, refuse the first prompt that does not fit it."""
+        pairs = [(prompt, await self._read_images(prompt)) for prompt in prompts]
         return await self.lanes.tokenize(
             sum(map(_count_characters, prompts)),
-            lambda: [self._encoder.encode(prompt, context) for prompt in prompts],
+            lambda: [self._encoder.encode(prompt, context, pictures) for prompt, pictures in pairs],
         )
 
     @asynccontextmanager
@@ -94,7 +118,7 @@ class Router:
             raise InvalidRequestError("stop", "the model has no tokenizer; use stop_token_ids")
         prompts = await self.tokenize(request.prompts, self.context)
         # Nothing waits from here to the submit, so the shard cannot begin to drain in between.
-        route = self._shards.pick(prompts, request.n)
+        route = self._shards.pick([routing_ids(*prompt) for prompt in prompts], request.n)
         connection = route.connection
         id_ = secrets.token_hex(8)
         sequences = self._make_sequences(id_, request, prompts, connection.info)
@@ -106,10 +130,17 @@ class Router:
         connection.submit(sequences, generation)
         try:
             route.mark_sent()
-            self.metrics.prompt_tokens.inc(sum(map(len, prompts)))
+            self.metrics.prompt_tokens.inc(sum(len(prompt.ids) for prompt in prompts))
             yield generation
         finally:
             generation.abort()
+
+    async def _read_images(self, prompt: Prompt) -> list[Picture]:
+        if not isinstance(prompt, Chat) or not (parts := prompt.images):
+            return []
+        if self._images is None:
+            raise InvalidRequestError(parts[0].field, self._no_images)
+        return await self._images.read(parts, self.context)
 
     def _eos_token_ids(self, info: ShardInfo) -> frozenset[int]:
         return self._encoder.eos_token_ids.union(info.eos_token_ids)
@@ -118,7 +149,7 @@ class Router:
         self,
         id_: str,
         request: GenerationRequest,
-        prompts: Sequence[Sequence[int]],
+        prompts: Sequence[Encoded],
         info: ShardInfo,
     ) -> list[SequenceRequest]:
         stop_token_ids = request.stop_token_ids
@@ -127,7 +158,7 @@ class Router:
         if not request.ignore_eos:
             stop_token_ids |= self._eos_token_ids(info)
         sequences: list[SequenceRequest] = []
-        for prompt, prompt_ids in zip(request.prompts, prompts, strict=True):
+        for prompt, (prompt_ids, images) in zip(request.prompts, prompts, strict=True):
             chat = isinstance(prompt, Chat)
             boundaries = message_ends(prompt_ids, self._eos_token_ids(info)) if chat else ()
             max_tokens = request.max_tokens
@@ -146,6 +177,7 @@ class Router:
                         choice,
                         stop_token_ids,
                         boundaries,
+                        images,
                     )
                 )
             sequences[-1].check(info.vocab_size, info.max_model_len)
@@ -156,7 +188,9 @@ def _count_characters(prompt: Prompt) -> int:
     if isinstance(prompt, Chat):
         values = sum(len(name) + len(str(value)) for name, value in prompt.template_values.items())
         return values + sum(
-            len(message.role) + len(message.content) + len(message.name or "")
+            len(text)
             for message in prompt.messages
+            for text in (message.role, message.name, *message.parts)
+            if isinstance(text, str)
         )
     return len(prompt) if isinstance(prompt, str) else 0

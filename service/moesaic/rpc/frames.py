@@ -1,10 +1,11 @@
 """Converts the engine's values to the shard protocol's messages, and back."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, fields
 
 from moesaic.core.sequence import (
     FinishReason,
+    Image,
     SamplingParams,
     SequenceRequest,
     SequenceUpdate,
@@ -49,12 +50,20 @@ def decode_stats(message: pb.Stats) -> ShardStats:
     return ShardStats(**message.values, expert_load=load, drafted=drafted, accepted=accepted)
 
 
-def encode_submit(requests: Sequence[SequenceRequest]) -> pb.RouterFrame:
-    frame = pb.RouterFrame()
-    previous_prompt = None
+def encode_submit(
+    requests: Sequence[SequenceRequest], wanted: Iterable[bytes] = ()
+) -> pb.RouterFrame:
+    """Of the images' patches, send those with the digests in `wanted`."""
+    frame, previous = pb.RouterFrame(), None
+    patches: dict[bytes, bytes] = {}
     for request in requests:
-        repeats = request.prompt_ids is previous_prompt
-        previous_prompt = request.prompt_ids
+        repeats = bool(
+            previous
+            and request.prompt_ids is previous.prompt_ids
+            and request.images is previous.images
+        )
+        previous, images = request, () if repeats else request.images
+        patches |= {image.digest: image.patches for image in images}
         frame.submit.sequences.add(
             id=request.id,
             prompt_ids=() if repeats else request.prompt_ids,
@@ -64,16 +73,27 @@ def encode_submit(requests: Sequence[SequenceRequest]) -> pb.RouterFrame:
             choice=request.choice,
             stop_token_ids=request.stop_token_ids,
             boundaries=request.boundaries,
+            images=[
+                pb.Image(start=start, rows=rows, columns=columns, digest=digest)
+                for start, rows, columns, digest, _ in images
+            ],
         )
+    for digest in patches.keys() & wanted:
+        frame.submit.patches.add(digest=digest, values=patches[digest])
     return frame
 
 
-def decode_submit(message: pb.Submit) -> list[SequenceRequest]:
+def decode_submit(message: pb.Submit, patches: Mapping[bytes, bytes]) -> list[SequenceRequest]:
     requests = []
     prompt_ids: tuple[int, ...] = ()
+    images: tuple[Image, ...] = ()
     for sequence in message.sequences:
         if not sequence.repeats_previous_prompt:
             prompt_ids = tuple(sequence.prompt_ids)
+            images = tuple(
+                Image(each.start, each.rows, each.columns, each.digest, patches[each.digest])
+                for each in sequence.images
+            )
         requests.append(
             SequenceRequest(
                 id=sequence.id,
@@ -83,6 +103,7 @@ def decode_submit(message: pb.Submit) -> list[SequenceRequest]:
                 choice=sequence.choice,
                 stop_token_ids=frozenset(sequence.stop_token_ids),
                 boundaries=tuple(sequence.boundaries),
+                images=images,
             )
         )
     return requests

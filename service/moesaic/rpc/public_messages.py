@@ -8,7 +8,7 @@ from moesaic.core.sequence import FinishReason, require_room
 from moesaic.router.generation import Generation
 from moesaic.router.lengths import require_few_messages
 from moesaic.router.output import Delta, ScoredToken
-from moesaic.router.request import Chat, GenerationRequest, Message, Prompt
+from moesaic.router.request import Chat, GenerationRequest, ImagePart, Message, Prompt, join_parts
 from moesaic.router.sampling import SamplingOptions
 from moesaic.router.vocabulary import Vocabulary
 from moesaic.rpc.v1 import inference_pb2 as pb
@@ -42,15 +42,24 @@ def decode_prompt(request: pb.GenerateRequest | pb.TokenizeRequest) -> Prompt:
     if request.HasField("text"):
         return request.text
     if request.HasField("chat"):
-        return Chat(
-            tuple(
-                Message(message.role, message.content, message.name or None)
-                for message in request.chat.messages
-            )
-        )
+        messages = enumerate(request.chat.messages)
+        return Chat(tuple(_decode_message(each, f"messages[{n}]") for n, each in messages))
     if isinstance(request, pb.GenerateRequest) and request.HasField("token_ids"):
         return tuple(request.token_ids.ids)
     raise InvalidRequestError("prompt", "is required")
+
+
+def _decode_message(message: pb.ChatMessage, path: str) -> Message:
+    if message.content and message.parts:
+        raise InvalidRequestError(path, "may have content or parts, but not both")
+    parts = (_decode_part(part, f"{path}.parts[{n}]") for n, part in enumerate(message.parts))
+    return Message(message.role, message.content or join_parts(parts), message.name or None)
+
+
+def _decode_part(part: pb.ContentPart, path: str) -> str | ImagePart:
+    if (kind := part.WhichOneof("kind")) is None:
+        raise InvalidRequestError(path, "must have a text, an image or an image_url")
+    return part.text if kind == "text" else ImagePart(f"{path}.{kind}", getattr(part, kind))
 
 
 def encode_response(

@@ -16,7 +16,7 @@ from grpc_health.v1 import health_pb2
 
 from moesaic.core.errors import InvalidRequestError, UnavailableError
 from moesaic.router.errors import RequestTooLargeError, UnknownModelError
-from moesaic.router.request import MAX_REQUEST_BYTES, GenerationRequest
+from moesaic.router.request import GenerationRequest
 from moesaic.router.router import Router
 from moesaic.rpc import public_messages
 from moesaic.rpc.registration import SERVICE, Malformed
@@ -77,8 +77,8 @@ class PublicService:
             self.__admit(request)
             decode = partial(public_messages.decode_prompt, request)
             prompt = await self.__router.lanes.read(request.ByteSize(), decode)
-            [token_ids] = await self.__router.tokenize([prompt])
-            return pb.TokenizeResponse(token_ids=token_ids)
+            [encoded] = await self.__router.tokenize([prompt])
+            return pb.TokenizeResponse(token_ids=encoded.ids)
 
     async def GetModelInfo(
         self, request: pb.GetModelInfoRequest, grpc_context: StatusContext
@@ -123,8 +123,7 @@ class PublicService:
         if isinstance(request, Malformed):
             raise InvalidRequestError("request", "is not a valid protobuf message for this method")
         # Serve's own limit is 2 GiB, and has no setting for each application.
-        if request.ByteSize() > MAX_REQUEST_BYTES:
-            raise RequestTooLargeError(MAX_REQUEST_BYTES)
+        self.__router.check_size(request.ByteSize())
         self.__router.check_model(request.model)
 
 

@@ -35,7 +35,7 @@ class ShardClient:
         self._channel = channel
         self._stub = stub
         self._call = call
-        self._listeners: dict[str, SequenceListener] = {}
+        self._listeners: dict[str, tuple[SequenceListener, SequenceRequest]] = {}
         self._outbox: asyncio.Queue[pb.RouterFrame] = asyncio.Queue()
         self._reader = asyncio.create_task(self._read())
 
@@ -68,7 +68,7 @@ class ShardClient:
             raise UnavailableError("The shard takes no new requests.")
         self._outbox.put_nowait(frames.encode_submit(requests))
         for request in requests:
-            self._listeners[request.id] = listener
+            self._listeners[request.id] = listener, request
 
     def abort(self, ids: Sequence[str]) -> None:
         if open_ids := [id_ for id_ in ids if self._listeners.pop(id_, None) is not None]:
@@ -114,7 +114,7 @@ class ShardClient:
             self.accepting = False
             writer.cancel()
             listeners, self._listeners = self._listeners, {}
-            for listener in listeners.values():
+            for listener, _ in listeners.values():
                 listener.on_error(UnavailableError(f"The request's shard is gone: {cause}."))
             await self._channel.close()
 
@@ -130,14 +130,20 @@ class ShardClient:
             case "step":
                 for update in frames.decode_step(frame.step):
                     # An aborted sequence may have had a frame on the way.
-                    if (listener := listeners.get(update.id)) is not None:
+                    if update.id in listeners:
+                        listener, _ = listeners[update.id]
                         if update.finish_reason:
                             del listeners[update.id]
                         listener.on_update(update)
             case "rejection":
                 error = InvalidRequestError(frame.rejection.field, frame.rejection.problem)
                 for id_ in frame.rejection.ids:
-                    if (listener := listeners.pop(id_, None)) is not None:
+                    if id_ in listeners:
+                        listener, _ = listeners.pop(id_)
                         listener.on_error(error)
+            case "patches_wanted":
+                ids, digests = frame.patches_wanted.ids, frame.patches_wanted.digests
+                if requests := [listeners[id_][1] for id_ in ids if id_ in listeners]:
+                    self._outbox.put_nowait(frames.encode_submit(requests, digests))
             case "draining":
                 self.accepting = False

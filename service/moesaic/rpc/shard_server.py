@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import grpc
+from cachetools import LRUCache
 
 from moesaic.core.errors import InvalidRequestError, StartupError
 from moesaic.core.sequence import SequenceUpdate
@@ -19,6 +20,7 @@ from moesaic.rpc.internal import shard_pb2_grpc
 logger = logging.getLogger(__name__)
 
 _FLUSH_S = 1.0  # for the last frames and statuses to leave
+PATCH_CACHE_BYTES = 256 * 2**20
 
 
 class _RouterLink:
@@ -38,6 +40,8 @@ class ShardServer:
         self._server: grpc.aio.Server | None = None
         self._links: set[_RouterLink] = set()
         self._owners: dict[str, _RouterLink] = {}
+        # A sequence holds its own images too, since preemption may need them again.
+        self._patches: LRUCache[bytes, bytes] = LRUCache(PATCH_CACHE_BYTES, len)
         self._no_links = asyncio.Event()
         self._no_links.set()
         self._stopping = False
@@ -113,10 +117,12 @@ class ShardServer:
 
     def _submit(self, message: pb.Submit, link: _RouterLink) -> None:
         ids = [sequence.id for sequence in message.sequences]
+        if (patches := self._find_patches(message, ids, link)) is None:
+            return
         try:
             if len(set(ids)) < len(ids) or not self._owners.keys().isdisjoint(ids):
                 raise InvalidRequestError("id", "is already in use")
-            self._shard.submit(frames.decode_submit(message))
+            self._shard.submit(frames.decode_submit(message, patches))
         except InvalidRequestError as error:
             rejection = pb.Rejection(ids=ids, field=error.field, problem=error.problem)
             link.outbox.put_nowait(pb.ShardFrame(rejection=rejection))
@@ -124,6 +130,23 @@ class ShardServer:
         for id_ in ids:
             self._owners[id_] = link
             link.cached_tokens[id_] = 0
+
+    def _find_patches(
+        self, message: pb.Submit, ids: list[str], link: _RouterLink
+    ) -> dict[bytes, bytes] | None:
+        """Return the patches of all its images, or ask the router for those that are missing."""
+        sent = {each.digest: each.values for each in message.patches}
+        needed = {image.digest for sequence in message.sequences for image in sequence.images}
+        kept = {digest: self._patches[digest] for digest in needed if digest in self._patches}
+        if missing := needed - kept.keys() - sent.keys():
+            # With what came this time, so that evictions cannot make the exchange go on for ever.
+            wanted = pb.PatchesWanted(ids=ids, digests=[*missing, *sent])
+            link.outbox.put_nowait(pb.ShardFrame(patches_wanted=wanted))
+            return None
+        for digest, values in sent.items():
+            if len(values) <= self._patches.maxsize:
+                self._patches[digest] = values
+        return kept | sent
 
     def _abort(self, ids: Iterable[str], link: _RouterLink) -> None:
         open_ids = [id_ for id_ in ids if self._release(id_, link)]

@@ -1,7 +1,7 @@
 """The one registry of a step's input tensors, for every device and every way of running."""
 
 from functools import lru_cache
-from typing import Any, get_type_hints
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,13 +10,11 @@ from torch import Tensor
 
 from moesaic.core.step import PAGE_SIZE, Capacity, GraphMode, StepPlan, StepShape, pages_for
 from moesaic.kernels import ops
-from moesaic.kernels.inputs import Buffer, Dim, HostRows, StepInputs
+from moesaic.kernels.inputs import Dim, HostRows, StepInputs, registry_of
+from moesaic.runner.patches import positions
 from moesaic.runner.slots import Slots
 
-REGISTRY: dict[str, Buffer] = {
-    name: hint.__metadata__[0]
-    for name, hint in get_type_hints(StepInputs, include_extras=True).items()
-}
+REGISTRY = registry_of(StepInputs)
 # These share one allocation, so that one copy uploads them. Token ids come last, so that the copy
 # can end with the step's last token.
 _PACKED = [name for name, buffer in REGISTRY.items() if buffer.shape == (Dim.ROWS,)] + ["token_ids"]
@@ -27,7 +25,7 @@ class StepBuffers:
     def __init__(
         self, capacity: Capacity, hidden_size: int, device: torch.device, dtype: torch.dtype
     ) -> None:
-        sizes: dict[Dim | int, int] = {
+        sizes = {
             Dim.ROWS: capacity.max_rows,
             Dim.TOKENS: capacity.max_step_tokens,
             Dim.PAGES: pages_for(capacity.max_model_len),
@@ -35,7 +33,7 @@ class StepBuffers:
         }
         blanks = {
             name: torch.full(
-                [sizes[dim] if isinstance(dim, Dim) else dim for dim in buffer.shape],
+                buffer.sizes(sizes),
                 buffer.padding,
                 dtype=buffer.dtype or dtype,
                 device="cpu" if name in _PACKED else device,
@@ -96,10 +94,21 @@ class StepBuffers:
         inputs.page_table[:rows, :width].copy_(pages, non_blocking=True)
 
         ops.locate_tokens(inputs, slots.state)
+        self._place_images(plan, slots, inputs.positions)
         prefill = slice(decodes, rows)
         lens = fields["query_lens"][prefill], fields["seq_lens"][prefill]
         states = fields["states"][prefill]
         return inputs, HostRows(decodes, *lens, pages.numpy()[prefill], states, snapshots)
+
+    def _place_images(self, plan: StepPlan, slots: Slots, target: Tensor) -> None:
+        first = plan.num_decode_rows
+        for slot, start, token_ids, _ in plan.prefills:
+            count = len(token_ids)
+            if (images := slots.spatial_images[slot]) and start < images[-1].end:
+                staged = self._staging((3, count), torch.int64)
+                staged.numpy()[:] = positions(images, start, start + count)
+                target[:, first : first + count].copy_(staged, non_blocking=True)
+            first += count
 
     def _cut(self, rows: int, tokens: int) -> StepInputs:
         cuts: dict[Dim | int, slice] = {Dim.ROWS: slice(rows), Dim.TOKENS: slice(tokens)}

@@ -12,10 +12,12 @@ from moesaic.core.errors import StartupError
 from moesaic.core.layout import Layout
 from moesaic.core.model_config import ModelConfig
 from moesaic.core.settings import Settings
-from moesaic.core.step import PAGE_SIZE, Capacity, pages_for
+from moesaic.core.step import PAGE_SIZE, Capacity, ImageCapacity, pages_for
+from moesaic.core.vision_config import Tiling, VisionConfig
 from moesaic.graphs.buckets import Buckets
 from moesaic.kernels.delta_inputs import CHUNK
 from moesaic.layers.feed_forward import MAX_EXPERT_ROWS
+from moesaic.layers.vision import MAX_MLP_ROWS, padded_inner
 from moesaic.models.decoder import Decoder
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -89,7 +91,9 @@ def _plan(
 
     def sized_for(sequences: int, context: int, pages: int) -> tuple[Capacity, Buckets]:
         tokens = min(step_tokens, sequences * context)
-        capacity = Capacity(sequences, tokens, context, pages, states, drafts)
+        vision = config.vision
+        images = _image_capacity(vision, settings, context, step_tokens) if vision else None
+        capacity = Capacity(sequences, tokens, context, pages, states, drafts, images)
         return capacity, Buckets() if settings.enforce_eager else Buckets.covering(capacity)
 
     def fixed_parts(sequences: int) -> dict[str, int]:
@@ -121,6 +125,8 @@ def _plan(
         length = "--max-model-len" if settings.kv_cache_tokens is None else "--kv-cache-tokens"
         length += ", --state-slots" * bool(settings.state_slots)
         remedy = f"lower {length}, --max-num-seqs or --max-num-batched-tokens"
+        if config.vision:
+            remedy += ", or --max-image-tokens (--language-model-only frees all that images take)"
         if parts["weights"] > budget:
             remedy = "spread it over more devices, since the weights alone do not fit"
             remedy += " (`moesaic plan` lists the layouts that do)"
@@ -135,6 +141,31 @@ def _plan(
             f"--max-model-len is {context}, but --kv-cache-tokens holds only {pages * PAGE_SIZE}."
         )
     return MemoryPlan(*sized_for(sequences, min(context, pages * PAGE_SIZE), pages), parts, budget)
+
+
+def _image_capacity(
+    vision: VisionConfig, settings: Settings, context: int, step_tokens: int
+) -> ImageCapacity:
+    """A step encodes as many patches as it may run tokens, and at least a token or a square."""
+    tokens, each = min(vision.max_tokens, context), vision.patches_per_token
+    unit = each * (tokens if isinstance(vision.sizing, Tiling) else 1)
+    pages = pages_for(max(settings.image_cache_tokens, tokens))
+    return ImageCapacity(vision, tokens, max(step_tokens // unit, 1) * unit, pages)
+
+
+def _image_bytes(images: ImageCapacity, graphs: int, hidden: int, itemsize: int) -> int:
+    """The cache and the static buffers, then the peaks of an eager run and of the largest graph."""
+    vision = images.vision
+    mlp = (2 + vision.gated) * padded_inner(vision) * itemsize
+
+    def peak(patches: int) -> float:
+        angles = 6 * vision.width // vision.heads
+        wide = patches * (4 * vision.width * itemsize + angles)
+        return _ALLOCATOR_SLACK * max(wide, min(patches, MAX_MLP_ROWS) * (mlp + 4 * vision.width))
+
+    static = images.max_patches * (vision.width * itemsize + vision.patch_bytes + 40)
+    static += images.num_pages * PAGE_SIZE * hidden * itemsize
+    return int(static + peak(images.max_patches) + peak(graphs))
 
 
 def _share_states(
@@ -214,6 +245,8 @@ def _fixed_parts(
         update = delta.value_heads + delta.key_heads * delta.key_dim + delta.value_size
         parts["buffers"] += tokens * (delta.projected_size + delta.value_size) * itemsize
         parts["buffers"] += capacity.max_verify_rows * len(delta.layers) * update * 4
+    if images := capacity.images:
+        parts["images"] = _image_bytes(images, max(buckets.patches, default=0), hidden, itemsize)
     if layout.sends_tokens:
         # Tokens and results, and the collective dispatcher's packed copy of each. Either
         # dispatcher must fit, since the choice comes later.
@@ -229,6 +262,7 @@ def _fixed_parts(
         if shapes := buckets.shapes:
             pool = activations(shapes[0].num_tokens, buckets.decode[-1], 2)
             layers = len(shapes) * config.num_layers + len(buckets.draft)
+            layers += len(buckets.patches) * (config.vision.depth if config.vision else 0)
             parts["graphs"] = pool + layers * _GRAPH_BYTES_PER_LAYER
     return parts
 

@@ -20,6 +20,7 @@ from moesaic.parallel.collectives import Collectives
 from moesaic.parallel.dispatch import Dispatcher
 from moesaic.runner.buffers import StepBuffers
 from moesaic.runner.drafters import Drafter, HeadDrafter, TextDrafter
+from moesaic.runner.image_encoder import ImageEncoder
 from moesaic.runner.results import PendingResult
 from moesaic.runner.slots import Slots
 
@@ -29,7 +30,7 @@ Pass = Callable[[Tensor, StepContext], None]  # takes the buffer for its hidden 
 class StepOutput(NamedTuple):
     """The same after a replay as after an eager run. The next launch overwrites the tensors."""
 
-    embeddings: Tensor  # [tokens, hidden]
+    embeddings: Tensor  # [tokens, hidden], with the images' merged in
     hidden: Tensor  # [tokens, hidden], after the final norm
     logits: Tensor  # [rows, real tokens], of each row's last token, before `logit_scale`
     result: PendingResult
@@ -46,12 +47,11 @@ class Runner:
     ) -> None:
         config, like = model.slices.narrow(model.config), model.embedding
         self.model, self.capacity, self.device = model, capacity, like.device
-        self.slots = Slots(capacity, real_tokens, like.device)
+        self.slots = Slots(capacity, real_tokens, like.device, spatial=any(config.spatial_pairs))
         self.buffers = StepBuffers(capacity, config.hidden_size, like.device, like.dtype)
         self.attention = PagedAttention(config, capacity, like.device, like.dtype)
         delta = config.delta_net
         self.recurrent = RecurrentStates(delta, config.norm_eps, capacity, like) if delta else None
-        self.captures = 0
         self._shard, self._dispatcher = shard, dispatcher
         self._recorder: Recorder = CudaRecorder() if like.is_cuda else CpuRecorder()
         self._replays: dict[tuple[Pass, GraphMode, int], Call] = {}
@@ -60,11 +60,18 @@ class Runner:
         self._hidden = like.new_empty((capacity.max_step_tokens, config.hidden_size))
         self._logits = like.new_empty((capacity.max_rows, model.slices.padded_vocab_size))
         self._sampled = like.new_zeros(capacity.max_rows, dtype=torch.int64)
+        self.encoder: ImageEncoder | None = None
+        if model.vision is not None and capacity.images is not None:
+            self.encoder = ImageEncoder(model.vision, capacity.images, self._recorder, like)
         self.drafter: Drafter | None = None
         if model.draft_head is not None:
             self.drafter = HeadDrafter(model, capacity, self.slots.state, self._sample)
         elif capacity.max_drafts:
             self.drafter = TextDrafter(capacity, self.slots.state)
+
+    @property
+    def captures(self) -> int:
+        return self._recorder.captures
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan, shape: StepShape, *, capture: bool = False) -> StepOutput:
@@ -74,10 +81,14 @@ class Runner:
         drafter's if the shape has drafts, and otherwise the model's.
         """
         self._follow(plan)
+        if self.encoder is not None and plan.encode is not None:
+            self.encoder.encode(plan.encode)
         if shape.draft_shape is not None:
             self._draft(plan, shape.draft_shape, shape.drafts, capture)
         inputs, host = self.buffers.fill(plan, shape, self.slots)
         self.model.embed(inputs.embeddings, inputs.token_ids, self._shard)
+        if self.encoder is not None and plan.merges:
+            self.encoder.merge(inputs.embeddings, plan.merges)
         self.attention.prepare(inputs, host)
         if self.recurrent is not None:
             self.recurrent.prepare(inputs, host)
@@ -120,7 +131,6 @@ class Runner:
         key = (work, shape.mode, shape.num_tokens)
         if capture:
             self._replays[key] = self._recorder.capture(run)
-            self.captures += 1
         elif shape.mode is GraphMode.EAGER:
             run(call_now)
         else:

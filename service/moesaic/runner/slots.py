@@ -1,5 +1,6 @@
 """What a rank knows about the sequence in each slot."""
 
+from collections.abc import Sequence
 from hashlib import blake2b
 
 import numpy as np
@@ -7,15 +8,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from moesaic.core.sequence import Image
 from moesaic.core.step import Admission, Capacity, StepPlan, pages_for
 from moesaic.kernels.inputs import SlotState
+from moesaic.runner.patches import position_shift
 
 _GREEDY_BELOW = 1e-5
 NO_LOGPROBS = -1
 
 # Named as the buffers that they fill.
 _ROW = np.dtype(
-    [(name, np.int64) for name in ("states", "noise_key", "top_k", "penalized", "biased")]
+    [(name, np.int64) for name in ("states", "position_shift")]
+    + [(name, np.int64) for name in ("noise_key", "top_k", "penalized", "biased")]
     + [(name, np.float32) for name in ("temperature", "top_p", "min_p")]
     + [(f"{kind}_penalty", np.float32) for kind in ("presence", "frequency", "repetition")]
 )
@@ -24,12 +28,17 @@ _ROW = np.dtype(
 class Slots:
     """Follows the scheduler's admissions and grants, so that a plan need only carry changes."""
 
-    def __init__(self, capacity: Capacity, real_tokens: int, device: torch.device) -> None:
+    def __init__(
+        self, capacity: Capacity, real_tokens: int, device: torch.device, *, spatial: bool = False
+    ) -> None:
+        """`spatial` says whether the model places an image's tokens by row and column."""
         count, span = capacity.max_sequences, 1 + capacity.max_drafts
         self.rows = np.zeros(count, _ROW)
         self.logprobs = np.full(count, NO_LOGPROBS)
         self.page_table = np.zeros((count, pages_for(capacity.max_model_len)), np.int32)
         self.page_counts = np.zeros(count, np.int64)
+        self.spatial_images: list[Sequence[Image]] = [()] * count
+        self._spatial = spatial
         self.state = SlotState(
             lengths=torch.zeros(count, dtype=torch.int64, device=device),
             next_tokens=torch.zeros((count, span), dtype=torch.int64, device=device),
@@ -48,8 +57,10 @@ class Slots:
         slot, params = admission.slot, admission.sampling
         self.page_table[slot, : self.page_counts[slot]] = 0
         self.logprobs[slot] = NO_LOGPROBS if params.logprobs is None else params.logprobs
+        self.spatial_images[slot] = admission.images if self._spatial else ()
         self.rows[slot] = (
             admission.state,
+            position_shift(self.spatial_images[slot]),
             _noise_key(params.seed, admission.choice),
             params.top_k,
             params.has_penalties,

@@ -2,17 +2,20 @@
 
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from moesaic.core.errors import StartupError
-from moesaic.core.sequence import SamplingParams
+from moesaic.core.sequence import Image, SamplingParams
 from moesaic.core.step import (
     Admission,
     Capacity,
     DecodeRow,
+    Encode,
     GraphMode,
+    ImageCapacity,
+    Merge,
     PageGrant,
     PrefillRow,
     StepPlan,
@@ -21,6 +24,7 @@ from moesaic.core.step import (
 )
 from moesaic.graphs.buckets import Buckets
 from moesaic.runner.budget import used_gpu_bytes
+from moesaic.runner.image_encoder import ImageEncoder
 from moesaic.runner.memory import GIB
 from moesaic.runner.runner import Runner
 
@@ -61,12 +65,16 @@ def warm_up(runner: Runner, buckets: Buckets) -> WarmupReport:
         _run(runner, plan, shape, capture=True)
         if on_gpu:  # the first replay uploads the graphs
             _run(runner, plan, shape)
+    if runner.encoder and (images := runner.capacity.images):
+        _capture_tower(runner.encoder, images, buckets.patches, on_gpu)
     report = WarmupReport(
         built - started, time.perf_counter() - built, used_gpu_bytes(runner.device) - used
     )
     if shapes:
         memory = f" and {report.capture_bytes / GIB:.2f} GiB" if on_gpu else ""
-        logger.info("Captured %d buckets in %.1f s%s", len(shapes), report.capture_seconds, memory)
+        logger.info(
+            "Captured %d buckets in %.1f s%s", runner.captures, report.capture_seconds, memory
+        )
     return report
 
 
@@ -81,6 +89,11 @@ def _build_kernels(runner: Runner) -> None:
     if capacity.max_drafting:
         plans += [_plan(capacity, size, 0, drafts=1) for size in _halving(capacity.max_drafting)]
     plans += [_plan(capacity, most_decodes, room), StepPlan()]
+    if images := capacity.images:
+        # A first and a last layer reach an image's peak. All of them could take seconds.
+        largest, depth = images.max_patches, images.vision.depth
+        plans += [StepPlan(encode=_blank(images, largest, n, n + 1)) for n in (0, depth - 1)]
+        plans.append(replace(_plan(capacity, 0, 1), merges=(Merge(0, 0, 1, [0]),)))
     for done, plan in enumerate(plans):
         if done % 6 == 0:
             logger.info("Building kernels: %d of %d sizes", done, len(plans))
@@ -93,6 +106,25 @@ def _build_kernels(runner: Runner) -> None:
                 "FlashInfer could not build its kernels. It needs ninja, and the nvcc of a CUDA "
                 f"toolkit that matches torch, on PATH or under CUDA_HOME. {str(error)[-2000:]}"
             ) from None
+
+
+def _capture_tower(
+    encoder: ImageEncoder, capacity: ImageCapacity, sizes: tuple[int, ...], on_gpu: bool
+) -> None:
+    for patches in reversed(sizes):
+        work = _blank(capacity, patches, 0, capacity.vision.depth)
+        if on_gpu:  # eagerly, for cuBLAS
+            encoder.encode(work._replace(end_layer=1))
+            encoder.encode(work._replace(first_layer=work.end_layer - 1))
+        encoder.encode(work, capture=True)
+        if on_gpu:
+            encoder.encode(work)
+
+
+def _blank(capacity: ImageCapacity, patches: int, first_layer: int, end_layer: int) -> Encode:
+    tokens = patches // capacity.vision.patches_per_token
+    image = Image(0, 1, tokens, b"", bytes(patches * capacity.vision.patch_bytes))
+    return Encode(first_layer, end_layer, [(image, [0] * pages_for(tokens))])
 
 
 def _halving(largest: int) -> list[int]:

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Sequence
 from hashlib import blake2b
 
 
-def page_key(parent: bytes, token_ids: Sequence[int]) -> bytes:
-    """Name a full page by its tokens and, through its parent's key, by all before them."""
+def page_key(parent: bytes, token_ids: Sequence[int], images: bytes = b"") -> bytes:
+    """Name a full page by its content and, through its parent's key, by all before it."""
     # A cryptographic hash, because a collision would serve one user another's context.
-    return blake2b(parent + array("i", token_ids).tobytes(), digest_size=16).digest()
+    content = parent.ljust(16) + array("i", token_ids).tobytes() + images
+    return blake2b(content, digest_size=16).digest()
 
 
 class PagePool:

@@ -27,6 +27,11 @@ class Progress:
         self.saves_ahead: list[tuple[int, Use]] = []  # the snapshots due in its prompt, by length
         self.output_key: bytes | None = None  # of the last snapshot in its output
         self._keys: list[bytes] = []
+        self._images: dict[int, bytes] = {}  # those that begin in a page, by its first token
+        for image in request.images:
+            offset = image.start % PAGE_SIZE
+            page = image.start - offset
+            self._images[page] = self._images.get(page, b"") + bytes([offset]) + image.digest
 
     @property
     def needs_more_tokens(self) -> bool:
@@ -44,7 +49,8 @@ class Progress:
         while len(self._keys) <= index:
             start = len(self._keys) * PAGE_SIZE
             parent = self._keys[-1] if self._keys else b""
-            self._keys.append(page_key(parent, self.token_ids[start : start + PAGE_SIZE]))
+            content = self.token_ids[start : start + PAGE_SIZE], self._images.get(start, b"")
+            self._keys.append(page_key(parent, *content))
         return self._keys[index]
 
     def key_at(self, length: int) -> bytes:

@@ -20,6 +20,7 @@ from moesaic.core.step import (
     StepResult,
     pages_for,
 )
+from moesaic.scheduling.images import ImagePlanner
 from moesaic.scheduling.pages import PagePool
 from moesaic.scheduling.progress import Progress
 from moesaic.scheduling.snapshots import Snapshots
@@ -32,6 +33,7 @@ class Scheduler:
         self.pool = PagePool(capacity.num_pages)
         states = capacity.num_states
         self.snapshots = Snapshots(states, enabled=prefix_caching) if states else None
+        self.images = ImagePlanner(capacity.images) if capacity.images else None
         self.waiting: deque[Progress] = deque()
         self.running: list[Progress] = []  # oldest first
         self.preemptions = 0
@@ -67,24 +69,31 @@ class Scheduler:
         admissions: list[Admission] = []
         budget = self._capacity.max_step_tokens - span * len(decoding)
         begun = deque(sequence for sequence in self.running if not sequence.decoding)
+        encoder_busy = False
         while budget > 0:
-            sequence = begun.popleft() if begun else self._admit(admissions, grants)
+            sequence = begun.popleft() if begun else self._admit(admissions, grants, encoder_busy)
             if sequence is None:
                 break
-            row = self._plan_chunk(sequence, budget)
+            end = wanted = min(sequence.planned + budget, len(sequence.token_ids))
+            if self.images and sequence.request.images:
+                end = self.images.plan_chunk(sequence, end, self._capacity.max_step_tokens - budget)
+                encoder_busy = end < wanted
+                if end == sequence.planned:
+                    continue
+            row = self._plan_chunk(sequence, end)
             if row.samples:
                 samplers.append((sequence, span * len(decoding) + len(prefills), 1))
             prefills.append(row)
             budget -= len(row.token_ids)
-        if not decoding and not prefills:
+        encode, merges = self.images.end_plan() if self.images else (None, ())
+        if not decoding and not prefills and not encode:
             return None
         self._in_flight.append(samplers)
         decodes = tuple(DecodeRow(sequence.slot) for sequence in decoding)
         snapshots = self.snapshots.end_plan() if self.snapshots else ()
         drafts = span - 1 if decodes else 0
-        return StepPlan(
-            decodes, tuple(prefills), tuple(admissions), tuple(grants), snapshots, drafts
-        )
+        rows = decodes, tuple(prefills), tuple(admissions), tuple(grants)
+        return StepPlan(*rows, snapshots, drafts, encode, merges)
 
     def commit(self, result: StepResult) -> list[SequenceUpdate]:
         """Take the result of the oldest plan that is not yet committed."""
@@ -140,24 +149,26 @@ class Scheduler:
             decoding.append(sequence)
         return decoding
 
-    def _plan_chunk(self, sequence: Progress, budget: int) -> PrefillRow:
-        start = sequence.planned
-        chunk = sequence.token_ids[start : start + budget]
-        sequence.planned += len(chunk)
+    def _plan_chunk(self, sequence: Progress, end: int) -> PrefillRow:
+        start, sequence.planned = sequence.planned, end
         if sequence.planned == len(sequence.token_ids):
             sequence.decoding = True
             sequence.samples_in_flight += 1
         self._publish(sequence)
         if self.snapshots:
             self.snapshots.plan_chunk(sequence)
-        return PrefillRow(sequence.slot, start, chunk, samples=sequence.decoding)
+        return PrefillRow(sequence.slot, start, sequence.token_ids[start:end], sequence.decoding)
 
-    def _admit(self, admissions: list[Admission], grants: list[PageGrant]) -> Progress | None:
+    def _admit(
+        self, admissions: list[Admission], grants: list[PageGrant], encoder_busy: bool
+    ) -> Progress | None:
         """Give the first waiting sequence a slot and pages for all its tokens, if they fit."""
         # A preempted sequence is recomputed from its tokens, so the last one must have arrived.
         if not self.waiting or not self._free_slots or self.waiting[0].samples_in_flight:
             return None
         sequence = self.waiting[0]
+        if encoder_busy and sequence.request.images:
+            return None
         length = len(sequence.token_ids)
         # The last token always runs, since its logits are needed.
         reusable = (length - 1) // PAGE_SIZE if self._prefix_caching else 0
@@ -185,9 +196,9 @@ class Scheduler:
         request, slot = sequence.request, sequence.slot
         snapshot = self.snapshots.admit(sequence, matched) if self.snapshots else None
         text = request.prompt_ids, sequence.token_ids[len(request.prompt_ids) :]
-        admissions.append(
-            Admission(slot, request.sampling, request.choice, *text, sequence.state, snapshot)
-        )
+        images = tuple(image._replace(patches=b"") for image in request.images)
+        sampling = request.sampling, request.choice
+        admissions.append(Admission(slot, *sampling, *text, sequence.state, snapshot, images))
         grants.append(PageGrant(slot, 0, tuple(sequence.pages)))
         return sequence
 
@@ -221,6 +232,8 @@ class Scheduler:
         self._free_slots.append(sequence.slot)
         if self.snapshots:
             self.snapshots.vacate(sequence)
+        if self.images:
+            self.images.vacate(sequence)
         sequence.pages = []
         sequence.planned = sequence.published = 0
         sequence.decoding = False

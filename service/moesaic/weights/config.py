@@ -12,7 +12,6 @@ from pydantic import (
     Field,
     PositiveFloat,
     PositiveInt,
-    ValidationError,
 )
 from tokenizers import Tokenizer
 
@@ -27,17 +26,19 @@ from moesaic.core.model_config import (
     RopeScaling,
     YarnScaling,
 )
+from moesaic.weights.schema import architecture_of, validate
+from moesaic.weights.vision_config import read_vision
 
 T = TypeVar("T")
 
 
 class _Rope(BaseModel):
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = Field(
+    rope_type: Literal["default", "mrope", "linear", "llama3", "yarn"] = Field(
         default="default", validation_alias=AliasChoices("rope_type", "type")
     )
     rope_theta: PositiveFloat | None = None
     partial_rotary_factor: float | None = Field(default=None, gt=0, le=1)
-    mrope_section: tuple[int, int, int] = (11, 11, 10)
+    mrope_section: tuple[int, int, int] | None = None
     factor: PositiveFloat | None = None
     original_max_position_embeddings: PositiveInt | None = None
     low_freq_factor: PositiveFloat | None = None
@@ -120,6 +121,10 @@ class _Raw(_Eos):
         return self.rope_scaling or self.rope_parameters
 
     @property
+    def mrope_section(self) -> tuple[int, int, int] | None:
+        return self.rope.mrope_section or self.rope_parameters.mrope_section
+
+    @property
     def rotary_share(self) -> float | None:
         places = (self.rope, self.rope_parameters, self)
         return next(filter(None, (place.partial_rotary_factor for place in places)), None)
@@ -131,6 +136,13 @@ def _llama(raw: _Raw, config: ModelConfig) -> ModelConfig:
 
 def _qwen2(raw: _Raw, config: ModelConfig) -> ModelConfig:
     return replace(config, qkv_bias=True, attention_out_bias=False)
+
+
+def _qwen2_5_vl(raw: _Raw, config: ModelConfig) -> ModelConfig:
+    section = raw.mrope_section or (16, 24, 24)
+    if 2 * sum(section) != config.head_dim or min(section) < 0:
+        raise StartupError("config.json: mrope_section must sum to half of a head's size")
+    return replace(_qwen2(raw, config), spatial_pairs=section[1:], spatial_interleaved=False)
 
 
 def _qwen3(raw: _Raw, config: ModelConfig) -> ModelConfig:
@@ -175,7 +187,7 @@ def _qwen3_5(raw: _Raw, config: ModelConfig) -> ModelConfig:
         qk_norm=True,
         attention_gate=True,
         rotary_share=raw.rotary_share or 0.25,
-        spatial_pairs=raw.rope.mrope_section[1:],
+        spatial_pairs=(raw.mrope_section or (11, 11, 10))[1:],
         norm_offset=1.0,
         has_draft_head=raw.mtp_num_hidden_layers == 1,
         delta_net=DeltaNetConfig(
@@ -198,6 +210,8 @@ def _qwen3_5_moe(raw: _Raw, config: ModelConfig) -> ModelConfig:
 _FAMILIES: dict[str, Callable[[_Raw, ModelConfig], ModelConfig]] = {
     "LlamaForCausalLM": _llama,
     "Qwen2ForCausalLM": _qwen2,
+    "Qwen2_5_VLForConditionalGeneration": _qwen2_5_vl,
+    "Idefics3ForConditionalGeneration": _llama,
     "Qwen3ForCausalLM": _qwen3,
     "Qwen3MoeForCausalLM": _qwen3_moe,
     "GraniteMoeForCausalLM": _granite_moe,
@@ -210,9 +224,7 @@ _FAMILIES: dict[str, Callable[[_Raw, ModelConfig], ModelConfig]] = {
 
 def read_config(folder: Path) -> ModelConfig:
     values = read_json(folder / "config.json")
-    named = values.get("architectures")
-    architecture = str(named[0] if isinstance(named, list) and named else named or "(none named)")
-    if architecture not in _FAMILIES:
+    if (architecture := architecture_of(values)) not in _FAMILIES:
         raise StartupError(
             f"The architecture {architecture} in config.json is not supported. "
             f"Supported: {', '.join(_FAMILIES)}."
@@ -224,12 +236,12 @@ def read_config(folder: Path) -> ModelConfig:
         values |= nested | {key: values[key] for key in ("tie_word_embeddings",) if key in values}
     if not architecture.startswith("Qwen3_5Moe"):
         values.pop("shared_expert_intermediate_size", None)
-    raw = _validate(_Raw, values, "config.json")
+    raw = validate(_Raw, values, "config.json")
     every_layer = architecture == "Qwen3MoeForCausalLM"  # it ignores max_window_layers
     if raw.use_sliding_window and (every_layer or raw.max_window_layers < raw.num_hidden_layers):
         raise StartupError("config.json: use_sliding_window: sliding windows are not supported")
     path = folder / "generation_config.json"
-    eos_ids = raw.eos_ids | _validate(_Eos, read_optional_json(path), path.name).eos_ids
+    eos_ids = raw.eos_ids | validate(_Eos, read_optional_json(path), path.name).eos_ids
 
     head_dim = raw.head_dim or raw.hidden_size // raw.num_attention_heads
     rope = raw.rope
@@ -257,6 +269,7 @@ def read_config(folder: Path) -> ModelConfig:
         attention_scale=max(head_dim, 1) ** -0.5,
         qkv_bias=raw.attention_bias,
         attention_out_bias=raw.attention_bias,
+        vision=read_vision(folder),
     )
     config = _FAMILIES[architecture](raw, common)
     if config.num_heads % config.num_kv_heads:
@@ -281,32 +294,8 @@ def count_real_tokens(folder: Path, config: ModelConfig) -> int:
     except Exception as error:  # tokenizers raises nothing more specific
         raise StartupError(f"{path} is not a valid tokenizer: {error}") from None
     path = folder / "tokenizer_config.json"
-    ids += _validate(_AddedTokens, read_optional_json(path), path.name).added_tokens_decoder
+    ids += validate(_AddedTokens, read_optional_json(path), path.name).added_tokens_decoder
     return min(config.vocab_size, int(max([*ids, *config.eos_token_ids], default=0)) + 1)
-
-
-Parsed = TypeVar("Parsed", bound=BaseModel)
-
-
-def _validate(schema: type[Parsed], values: dict[str, Any], file: str) -> Parsed:
-    try:
-        return schema.model_validate(_without_nulls(values))
-    except ValidationError as error:
-        detail = error.errors()[0]
-        key = ".".join(map(str, detail["loc"]))
-        if detail["type"] == "missing":
-            raise StartupError(f"{file}: {key} is missing") from None
-        raise StartupError(
-            f"{file}: {key} is {detail['input']!r}, which is not supported. {detail['msg']}."
-        ) from None
-
-
-def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _without_nulls(value) if isinstance(value, dict) else value
-        for key, value in values.items()
-        if value is not None
-    }
 
 
 def _required(value: T | None, key: str) -> T:
@@ -324,7 +313,7 @@ def _experts(raw: _Raw, size: int, renormalize: bool, layers: set[int]) -> Exper
 
 
 def _rope_scaling(rope: _Rope, max_positions: int) -> RopeScaling | None:
-    if rope.rope_type == "default":
+    if rope.rope_type in ("default", "mrope"):
         return None
     factor = _required(rope.factor, "the rotary scaling's factor")
     original = rope.original_max_position_embeddings or max_positions

@@ -1,6 +1,7 @@
 """Fills a model's parameters, from a checkpoint or at random."""
 
 import logging
+import math
 import zlib
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -12,28 +13,34 @@ from moesaic.models.decoder import Decoder
 from moesaic.weights.checkpoint import Checkpoint
 from moesaic.weights.names import parameter_forms
 from moesaic.weights.stored import Form, Stored
+from moesaic.weights.vision_names import VISION_ROOTS
 
 logger = logging.getLogger(__name__)
 
 _IGNORED_SUFFIXES = (".rotary_emb.inv_freq",)  # older checkpoints store it; the config implies it
-_TEXT_ROOT = "model.language_model"  # in a checkpoint that also has a vision tower
+_TEXT_ROOTS = ("model.language_model", "model.text_model")  # beside a vision tower
 _READERS = 8
 
 
 def load_weights(model: Decoder, checkpoint: Checkpoint) -> None:
     """Fill every parameter once and use every tensor, or raise before reading any."""
     targets: Form = {}
-    root = _TEXT_ROOT if f"{_TEXT_ROOT}.norm.weight" in checkpoint.names else "model"
+    root = next(
+        (each for each in _TEXT_ROOTS if f"{each}.norm.weight" in checkpoint.names), "model"
+    )
     for forms in parameter_forms(model, root):
         targets |= max(forms, key=lambda form: sum(name in checkpoint.names for name in form))
     if missing := [name for name in targets if name not in checkpoint.names]:
         headless = all(name.startswith("mtp.") for name in missing)
         remedy = ". Without an MTP head, pass --speculative-method ngram." * headless
+        blind = all(name.startswith(VISION_ROOTS) for name in missing)
+        remedy += ". Without a vision tower, pass --language-model-only." * blind
         raise StartupError(f"The checkpoint lacks {_some_of(missing)}{remedy}")
     unused = {name for name in checkpoint.names - targets if not name.endswith(_IGNORED_SUFFIXES)}
-    if model.config.delta_net:
-        optional = ("model.visual.",) if model.draft_head else ("model.visual.", "mtp.")
-        unused = {name for name in unused if not name.startswith(optional)}
+    left_out: tuple[str, ...] = () if model.vision else VISION_ROOTS
+    if model.config.delta_net and not model.draft_head:
+        left_out = (*left_out, "mtp.")
+    unused = {name for name in unused if not name.startswith(left_out)}
     if "lm_head.weight" in unused:
         embedding = f"{root}.embed_tokens.weight"
         _require_tied_copy(checkpoint, embedding, targets[embedding])
@@ -68,7 +75,9 @@ def randomize_weights(model: Decoder) -> None:
     for forms in parameter_forms(model):
         for name, (shape, pieces, _) in forms[0].items():
             mean, std = 0.0, shape[-1] ** -0.5
-            if "norm" in name:
+            if name.startswith(VISION_ROOTS) and "norm" not in name and "ln_q.w" not in name:
+                std = math.prod(shape[1:]) ** -0.5 if shape[1:] else 0.02
+            elif ("norm" in name or "ln_q" in name) and name.endswith("weight"):
                 mean, std = 1.0, 0.1
             elif "embed_tokens" in name:
                 std = 1 / model.config.embedding_scale
@@ -79,6 +88,7 @@ def randomize_weights(model: Decoder) -> None:
                 std /= (2 * model.config.num_layers) ** 0.5
             like = pieces[0][1] if pieces else model.embedding
             in_place = len(pieces) == 1 and pieces[0][1].shape == shape
+            in_place = in_place and pieces[0][1].is_contiguous()
             whole = pieces[0][1] if in_place else like.new_empty(shape)
             whole.normal_(mean, std, generator=generator.manual_seed(zlib.crc32(name.encode())))
             for index, target in () if in_place else pieces:

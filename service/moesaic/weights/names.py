@@ -12,6 +12,7 @@ from moesaic.models.block import Block
 from moesaic.models.decoder import Decoder
 from moesaic.weights.expert_names import granite_experts, qwen_experts
 from moesaic.weights.stored import Cut, Form, Index, Stored, columns, rows, whole
+from moesaic.weights.vision_names import vision_forms
 
 
 def parameter_forms(model: Decoder, root: str = "model") -> Iterator[list[Form]]:
@@ -31,6 +32,8 @@ def parameter_forms(model: Decoder, root: str = "model") -> Iterator[list[Form]]
         yield [_norms(model, "mtp", norm=draft.final_norm)]
         yield [{"mtp.fc.weight": whole(draft.join.weight)}]
         yield from _block(model, draft.block, "mtp.layers.0")
+    if model.vision is not None:
+        yield from vision_forms(model.vision)
 
 
 def _block(model: Decoder, block: Block, layer: str) -> Iterator[list[Form]]:

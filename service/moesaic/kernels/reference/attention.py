@@ -28,10 +28,12 @@ def rotate_and_cache(
         [heads, heads + kv_heads, heads + 2 * kv_heads], dim=1
     )
     angles = rotary.table[inputs.positions[0]].view(tokens, 2, half)
-    for axis, pairs in ((1, rotary.height_pairs), (2, rotary.width_pairs)):
-        if pairs:
-            spatial = rotary.table[inputs.positions[axis]].view_as(angles)
-            angles[..., axis : 3 * pairs : 3] = spatial[..., axis : 3 * pairs : 3]
+    ends = {1: half - rotary.width_pairs, 2: half}
+    for axis, count in ((1, rotary.height_pairs), (2, rotary.width_pairs)):
+        if count:
+            end = ends[axis]
+            pairs = slice(axis, 3 * count, 3) if rotary.interleaved else slice(end - count, end)
+            angles[..., pairs] = rotary.table[inputs.positions[axis]].view_as(angles)[..., pairs]
     cos, sin = angles.split(1, dim=1)
 
     def rotate(x: Tensor, which: int) -> Tensor:

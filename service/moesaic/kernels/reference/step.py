@@ -26,7 +26,7 @@ def locate_tokens(inputs: StepInputs, state: SlotState) -> None:
         (inputs.key_counts, positions + 1, 0),
         (inputs.cache_slots, pages * PAGE_SIZE + positions % PAGE_SIZE, -1),
         (inputs.opens_state, torch.where(opens, inputs.states[rows], -1), -1),
-        (inputs.positions, positions, 0),
+        (inputs.positions, (positions + inputs.position_shift[rows]).clamp(min=0), 0),
     ):
         buffer[..., : len(rows)] = torch.where(real, values, padding)
         buffer[..., len(rows) :] = padding

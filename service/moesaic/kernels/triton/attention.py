@@ -59,13 +59,19 @@ def _rotate_and_cache(
     PAIRS: tl.constexpr,
     HEIGHT_PAIRS: tl.constexpr,
     WIDTH_PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
 ):
     token = tl.program_id(0).to(tl.int64)
     source = qkv + token * WIDTH
     pairs = tl.arange(0, triton.next_power_of_2(D // 2))[None, :]
     if HEIGHT_PAIRS + WIDTH_PAIRS > 0:
-        spatial = pairs < 3 * tl.where(pairs % 3 == 1, HEIGHT_PAIRS, WIDTH_PAIRS)
-        position = tl.load(positions + tl.where(spatial, pairs % 3, 0) * axis_stride + token)
+        if INTERLEAVED:
+            spatial = pairs < 3 * tl.where(pairs % 3 == 1, HEIGHT_PAIRS, WIDTH_PAIRS)
+            axis = tl.where(spatial, pairs % 3, 0)
+        else:
+            spatial = pairs >= PAIRS - WIDTH_PAIRS - HEIGHT_PAIRS
+            axis = tl.where(pairs >= PAIRS - WIDTH_PAIRS, 2, spatial.to(tl.int32))
+        position = tl.load(positions + axis * axis_stride + token)
     else:
         position = tl.load(positions + token)
     angles = rotary + position * 2 * PAIRS + pairs
@@ -92,7 +98,7 @@ def rotate_and_cache(
     gains = (None, None) if qk_norm is None else qk_norm.unbind()
     places = (inputs.positions, inputs.cache_slots, rotary.table)
     sizes = (inputs.positions.stride(0), qkv.shape[1], heads, cache.keys.shape[2], head_dim)
-    pairs = (rotary.table.shape[1] // 2, rotary.height_pairs, rotary.width_pairs)
+    pairs = (rotary.table.shape[1] // 2, *rotary[1:])
     _rotate_and_cache[(tokens, 2)](query, *cache, qkv, *places, *gains, eps, *sizes, *pairs)
 
 

@@ -45,8 +45,9 @@ def _locate(
     tl.store(inputs.key_counts + token, tl.where(row >= 0, position + 1, 0))
     tl.store(inputs.cache_slots + token, cache_slot)
     tl.store(inputs.opens_state + token, opened)
+    shifted = tl.maximum(position + tl.load(inputs.position_shift + row, row >= 0, 0), 0)
     for axis in tl.static_range(3):
-        tl.store(inputs.positions + axis * axis_stride + token, position)
+        tl.store(inputs.positions + axis * axis_stride + token, shifted)
 
 
 def locate_tokens(inputs: StepInputs, state: SlotState) -> None:

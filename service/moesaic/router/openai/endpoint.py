@@ -9,13 +9,11 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from moesaic.core.errors import InvalidRequestError
-from moesaic.router.errors import RequestTooLargeError
 from moesaic.router.generation import Generation
 from moesaic.router.openai.errors import describe_error
 from moesaic.router.openai.fields import Fields
 from moesaic.router.openai.replies import Reply
 from moesaic.router.openai.requests import Call
-from moesaic.router.request import MAX_REQUEST_BYTES
 from moesaic.router.router import Router
 
 _STREAM_HEADERS = (
@@ -35,7 +33,7 @@ class GenerationEndpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Answer in a task of its own, which is cancelled as soon as the client leaves."""
-        if (body := await _receive_body(receive)) is None:
+        if (body := await _receive_body(receive, self._router.max_request_bytes)) is None:
             return
         answer = asyncio.create_task(self._answer(body, _Exchange(scope, receive, send)))
         departure = asyncio.create_task(_wait_for_disconnect(receive))
@@ -50,8 +48,7 @@ class GenerationEndpoint:
     async def _answer(self, body: bytes, exchange: "_Exchange") -> None:
         try:
             with self._router.metrics.track("http"):
-                if len(body) > MAX_REQUEST_BYTES:
-                    raise RequestTooLargeError(MAX_REQUEST_BYTES)
+                self._router.check_size(len(body))
                 await self._generate(await self._read_body(body), exchange)
         except Exception as error:
             with suppress(OSError):  # the client has left
@@ -105,14 +102,14 @@ class _Exchange:
             await self.send_json(status, body)
 
 
-async def _receive_body(receive: Receive) -> bytes | None:
+async def _receive_body(receive: Receive, limit: int) -> bytes | None:
     """Stops reading once the body is over the limit. None if the client left."""
     chunks: list[bytes] = []
     size = 0
     while (message := await receive())["type"] == "http.request":
         chunks.append(message.get("body", b""))
         size += len(chunks[-1])
-        if size > MAX_REQUEST_BYTES or not message.get("more_body"):
+        if size > limit or not message.get("more_body"):
             return b"".join(chunks)
     return None
 

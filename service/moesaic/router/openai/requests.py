@@ -9,7 +9,16 @@ from moesaic.core.errors import InvalidRequestError
 from moesaic.core.sequence import MAX_TOP_LOGPROBS, require_room
 from moesaic.router.lengths import require_few_messages
 from moesaic.router.openai.fields import Fields, expect
-from moesaic.router.request import MAX_SEQUENCES, Chat, GenerationRequest, Message, Prompt, Scalar
+from moesaic.router.request import (
+    MAX_SEQUENCES,
+    Chat,
+    GenerationRequest,
+    ImagePart,
+    Message,
+    Prompt,
+    Scalar,
+    join_parts,
+)
 from moesaic.router.sampling import SamplingOptions
 
 _DEFAULT_COMPLETION_TOKENS = 16
@@ -205,15 +214,26 @@ def _read_message(message: Fields) -> Message:
     if content is None and role == "assistant":
         content = ""
     elif isinstance(content, list):
-        content = "\n".join(_read_part(Fields(p, f"{path}[{i}]")) for i, p in enumerate(content))
+        content = join_parts(_read_part(Fields(p, f"{path}[{i}]")) for i, p in enumerate(content))
     elif not isinstance(content, str):
-        raise InvalidRequestError(path, "must be a string or a list of text parts")
+        raise InvalidRequestError(path, "must be a string or a list of parts")
     return Message(role, content, name)
 
 
-def _read_part(part: Fields) -> str:
-    if part.require("type", str) != "text":
-        raise InvalidRequestError(part.path("type"), "only text parts are supported")
+def _read_part(part: Fields) -> str | ImagePart:
+    if (kind := part.require("type", str)) == "image_url":
+        return _read_image(part)
+    if kind != "text":
+        raise InvalidRequestError(part.path("type"), "must be text or image_url")
     text = part.require("text", str)
     part.finish(["cache_control"], {"annotations": [[]]})
     return text
+
+
+def _read_image(part: Fields) -> ImagePart:
+    path, value = part.path("image_url"), part.take_any("image_url")
+    part.finish(["cache_control", "uuid"])
+    image = Fields({"url": value} if isinstance(value, str) else value, path)
+    url = image.require("url", str)
+    image.finish(["detail", "format"])  # hints; the model's processor sets the size
+    return ImagePart(path, url)

@@ -19,13 +19,35 @@ class RouterFrame(_message.Message):
     def __init__(self, submit: _Optional[_Union[Submit, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("sequences",)
+    __slots__ = ("sequences", "patches")
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    PATCHES_FIELD_NUMBER: _ClassVar[int]
     sequences: _containers.RepeatedCompositeFieldContainer[Sequence]
-    def __init__(self, sequences: _Optional[_Iterable[_Union[Sequence, _Mapping]]] = ...) -> None: ...
+    patches: _containers.RepeatedCompositeFieldContainer[Patches]
+    def __init__(self, sequences: _Optional[_Iterable[_Union[Sequence, _Mapping]]] = ..., patches: _Optional[_Iterable[_Union[Patches, _Mapping]]] = ...) -> None: ...
+
+class Patches(_message.Message):
+    __slots__ = ("digest", "values")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    digest: bytes
+    values: bytes
+    def __init__(self, digest: _Optional[bytes] = ..., values: _Optional[bytes] = ...) -> None: ...
+
+class Image(_message.Message):
+    __slots__ = ("start", "rows", "columns", "digest")
+    START_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    rows: int
+    columns: int
+    digest: bytes
+    def __init__(self, start: _Optional[int] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ..., digest: _Optional[bytes] = ...) -> None: ...
 
 class Sequence(_message.Message):
-    __slots__ = ("id", "prompt_ids", "repeats_previous_prompt", "max_tokens", "sampling", "choice", "stop_token_ids", "boundaries")
+    __slots__ = ("id", "prompt_ids", "repeats_previous_prompt", "max_tokens", "sampling", "choice", "stop_token_ids", "boundaries", "images")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
     REPEATS_PREVIOUS_PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -34,6 +56,7 @@ class Sequence(_message.Message):
     CHOICE_FIELD_NUMBER: _ClassVar[int]
     STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     BOUNDARIES_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     id: str
     prompt_ids: _containers.RepeatedScalarFieldContainer[int]
     repeats_previous_prompt: bool
@@ -42,7 +65,8 @@ class Sequence(_message.Message):
     choice: int
     stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
     boundaries: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, id: _Optional[str] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., repeats_previous_prompt: bool = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., choice: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., boundaries: _Optional[_Iterable[int]] = ...) -> None: ...
+    images: _containers.RepeatedCompositeFieldContainer[Image]
+    def __init__(self, id: _Optional[str] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., repeats_previous_prompt: bool = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., choice: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., boundaries: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "seed", "logprobs")
@@ -82,16 +106,18 @@ class Abort(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ShardFrame(_message.Message):
-    __slots__ = ("info", "step", "rejection", "draining")
+    __slots__ = ("info", "step", "rejection", "draining", "patches_wanted")
     INFO_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     REJECTION_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
+    PATCHES_WANTED_FIELD_NUMBER: _ClassVar[int]
     info: Info
     step: Step
     rejection: Rejection
     draining: Draining
-    def __init__(self, info: _Optional[_Union[Info, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., rejection: _Optional[_Union[Rejection, _Mapping]] = ..., draining: _Optional[_Union[Draining, _Mapping]] = ...) -> None: ...
+    patches_wanted: PatchesWanted
+    def __init__(self, info: _Optional[_Union[Info, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., rejection: _Optional[_Union[Rejection, _Mapping]] = ..., draining: _Optional[_Union[Draining, _Mapping]] = ..., patches_wanted: _Optional[_Union[PatchesWanted, _Mapping]] = ...) -> None: ...
 
 class Info(_message.Message):
     __slots__ = ("architecture", "vocab_size", "max_model_len", "max_num_seqs", "cache_tokens", "eos_token_ids", "dtype", "device")
@@ -156,6 +182,14 @@ class Rejection(_message.Message):
     field: str
     problem: str
     def __init__(self, ids: _Optional[_Iterable[str]] = ..., field: _Optional[str] = ..., problem: _Optional[str] = ...) -> None: ...
+
+class PatchesWanted(_message.Message):
+    __slots__ = ("ids", "digests")
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[str]
+    digests: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, ids: _Optional[_Iterable[str]] = ..., digests: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Draining(_message.Message):
     __slots__ = ()

@@ -30,7 +30,8 @@ if _version_not_supported:
 
 
 class InferenceServiceStub(object):
-    """An error's message starts with the field at fault. A request may be at most 16 MiB.
+    """An error's message starts with the field at fault. A request may be 16 MiB by default, or
+    64 MiB if the model takes images.
     """
 
     def __init__(self, channel):
@@ -62,7 +63,8 @@ class InferenceServiceStub(object):
 
 
 class InferenceServiceServicer(object):
-    """An error's message starts with the field at fault. A request may be at most 16 MiB.
+    """An error's message starts with the field at fault. A request may be 16 MiB by default, or
+    64 MiB if the model takes images.
     """
 
     def Generate(self, request, context):
@@ -124,7 +126,8 @@ def add_InferenceServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class InferenceService(object):
-    """An error's message starts with the field at fault. A request may be at most 16 MiB.
+    """An error's message starts with the field at fault. A request may be 16 MiB by default, or
+    64 MiB if the model takes images.
     """
 
     @staticmethod

@@ -1,0 +1,72 @@
+"""The vision tower. Qwen2.5-VL's, Qwen3.5's and Idefics3's differ only in its config."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from moesaic.core.vision_config import VisionConfig
+from moesaic.kernels.patch_inputs import PatchInputs
+from moesaic.layers.linear import Linear, parameter
+from moesaic.layers.vision import MAX_MLP_ROWS, VisionBlock, VisionNorm
+
+
+class VisionTower(nn.Module):
+    """Every rank holds all of it."""
+
+    def __init__(self, config: VisionConfig, hidden: int) -> None:
+        super().__init__()
+        self.config, width, side = config, config.width, config.position_side
+        self.patch = Linear(config.frames * config.patch_bytes, width, bias=not config.gated)
+        self.positions = parameter(side * side, width) if side else None
+        self.blocks = nn.ModuleList(VisionBlock(config) for _ in range(config.depth))
+        self.final_norm = VisionNorm(config)
+        merged, deep = config.patches_per_token * width, config.projector_layers == 2
+        self.mix = Linear(merged, merged, bias=True) if deep else None
+        self.out = Linear(merged, hidden, bias=deep)
+
+    def prepare(self, device: torch.device) -> None:
+        """Zero the MLPs' padding, and make the constants."""
+        for weight in self.parameters():
+            weight.zero_()
+        config = self.config
+        self._mean, self._std = torch.tensor([config.mean, config.std], device=device)[..., None]
+        half = config.width // config.heads // 2
+        self._frequencies = config.rope_theta and (
+            1 / config.rope_theta ** (torch.arange(0, half, 2, device=device) / half)
+        )
+
+    def forward(self, cache: Tensor, x: Tensor, inputs: PatchInputs, layers: range) -> None:
+        """Run some layers on `x`, in place. After the last, write the embeddings to `cache`."""
+        config, angles = self.config, None
+        if layers.start == 0:
+            for parts in zip(*(each.split(MAX_MLP_ROWS) for each in (x, *inputs[:3])), strict=True):
+                self._embed(*parts)
+        if self._frequencies is not None:
+            turns = (inputs.places[..., None] * self._frequencies).flatten(1)
+            angles = turns.cos(), turns.sin()
+        for layer in layers:
+            windowed = layer in config.windowed_layers
+            self.blocks[layer](x, angles, inputs.window_spans if windowed else inputs.image_spans)
+        if layers.stop == config.depth:
+            tokens = self.final_norm(x).view(len(x) // config.patches_per_token, -1)
+            tokens = tokens if self.mix is None else F.gelu(self.mix(tokens))
+            cache[inputs.cache_rows[:: config.patches_per_token]] = self.out(tokens)
+
+    def _embed(self, x: Tensor, pixels: Tensor, places: Tensor, sizes: Tensor) -> None:
+        values = ((pixels.view(len(x), 3, -1) - self._mean) / self._std).to(x.dtype)
+        x.copy_(self.patch(values.repeat(1, 1, self.config.frames).flatten(1)))
+        if self.positions is not None:
+            x.add_(self._stretched_positions(self.positions, places, sizes))
+
+    def _stretched_positions(self, table: Tensor, places: Tensor, sizes: Tensor) -> Tensor:
+        """Interpolate the learned square, so that its corners lie on the image's."""
+        side = self.config.position_side
+        exact = places * (side - 1) / (sizes - 1).clamp(min=1)
+        low, shares = exact.long(), exact.frac()
+        high = (low + 1).clamp(max=side - 1)
+
+        def along(rows: Tensor) -> Tensor:
+            left, right = (table[rows * side + each[:, 1]].float() for each in (low, high))
+            return left.lerp_(right, shares[:, 1:])
+
+        return along(low[:, 0]).lerp_(along(high[:, 0]), shares[:, :1])

@@ -1,0 +1,1 @@
+"""Images: from what a client sends to patches and tokens."""

@@ -1,0 +1,79 @@
+"""Runs the vision tower, keeps its embeddings, and puts them among a step's own."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moesaic.core.step import PAGE_SIZE, Encode, ImageCapacity, Merge
+from moesaic.graphs.recorder import Call, Recorder
+from moesaic.kernels.inputs import Dim, registry_of
+from moesaic.kernels.patch_inputs import PatchInputs
+from moesaic.models.vision_tower import VisionTower
+from moesaic.runner.patches import cache_rows, lay_out
+
+PATCH_REGISTRY = registry_of(PatchInputs)
+
+
+class ImageEncoder:
+    """It exchanges nothing with other ranks, so shards need not agree on its sizes."""
+
+    def __init__(
+        self, tower: VisionTower, capacity: ImageCapacity, recorder: Recorder, like: Tensor
+    ) -> None:
+        """`like` has the width, type and device of the language model's embeddings."""
+        self._tower, self._config, self._recorder = tower, tower.config, recorder
+        self.replays: dict[int, Call] = {}  # by number of patches
+        self.cache = like.new_empty((capacity.num_pages * PAGE_SIZE + 1, like.shape[1]))
+        # Static, also because a large image waits here between steps.
+        self._hidden = like.new_empty((capacity.max_patches, self._config.width))
+        sizes = {Dim.PATCHES: capacity.max_patches, Dim.PIXELS: self._config.patch_bytes}
+        self.whole = PatchInputs._make(
+            like.new_empty(buffer.sizes(sizes), dtype=buffer.dtype)
+            for buffer in PATCH_REGISTRY.values()
+        )
+        self._views = lru_cache(64)(lambda n: PatchInputs._make(each[:n] for each in self.whole))
+
+    @torch.inference_mode()
+    def encode(self, work: Encode, *, capture: bool = False) -> None:
+        """Queue the work on the device, or record a graph of its size."""
+        layers = range(work.first_layer, work.end_layer)
+        patches = sum(image.tokens for image, _ in work.images) * self._config.patches_per_token
+        bucket = None
+        if len(layers) == self._config.depth and not capture:
+            bucket = min((size for size in self.replays if size >= patches), default=None)
+        inputs = self._views(bucket or patches)
+        if layers.start == 0:
+            self._fill(inputs, work, patches)
+
+        def run(_graph_break: object = None) -> None:
+            self._tower(self.cache, self._hidden[: len(inputs.pixels)], inputs, layers)
+
+        if capture:
+            self.replays[patches] = self._recorder.capture(run)
+        else:
+            (self.replays[bucket] if bucket else run)()
+
+    def merge(self, embeddings: Tensor, merges: Sequence[Merge]) -> None:
+        pairs = []
+        for step_token, first, end, pages in merges:
+            tokens = np.arange(first, end)
+            pairs.append([tokens + step_token - first, cache_rows(pages, tokens)])
+        staged = torch.from_numpy(np.concatenate(pairs, axis=1))
+        staged = staged.pin_memory() if embeddings.is_cuda else staged
+        targets, rows = staged.to(embeddings.device, non_blocking=True)
+        embeddings.index_copy_(0, targets, self.cache.index_select(0, rows))
+
+    def _fill(self, inputs: PatchInputs, work: Encode, patches: int) -> None:
+        staged = [torch.empty_like(each, device="cpu", pin_memory=each.is_cuda) for each in inputs]
+        fields = {name: each.numpy() for name, each in zip(PATCH_REGISTRY, staged, strict=True)}
+        for name, buffer in PATCH_REGISTRY.items():
+            fields[name][patches:] = buffer.padding
+        first = 0
+        for image, pages in work.images:
+            lay_out(fields, first, image, pages, self._config)
+            first += image.tokens * self._config.patches_per_token
+        for target, source in zip(inputs, staged, strict=True):
+            target.copy_(source, non_blocking=True)

@@ -1,0 +1,35 @@
+"""Checks a JSON file's values against what we can read."""
+
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from moesaic.core.errors import StartupError
+
+Parsed = TypeVar("Parsed", bound=BaseModel)
+
+
+def validate(schema: type[Parsed], values: dict[str, Any], file: str) -> Parsed:
+    try:
+        return schema.model_validate(_without_nulls(values))
+    except ValidationError as error:
+        detail = error.errors()[0]
+        key = ".".join(map(str, detail["loc"]))
+        if detail["type"] == "missing":
+            raise StartupError(f"{file}: {key} is missing") from None
+        raise StartupError(
+            f"{file}: {key} is {detail['input']!r}, which is not supported. {detail['msg']}."
+        ) from None
+
+
+def architecture_of(config: dict[str, Any]) -> str:
+    named = config.get("architectures")
+    return str(named[0] if isinstance(named, list) and named else named or "(none named)")
+
+
+def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_nulls(value) if isinstance(value, dict) else value
+        for key, value in values.items()
+        if value is not None
+    }
