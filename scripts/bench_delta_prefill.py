@@ -1,6 +1,7 @@
 """Times Gated DeltaNet's prefill of 8,192 tokens beside fla-core's, at Qwen3.5's head sizes.
 
-Both run the convolution, the delta rule and the gated norm. It needs a GPU, and fla-core 0.6.
+Both run the convolution, the delta rule and the gated norm. They run as CUDA graphs, since fla-core's
+Python takes longer than its kernels. It needs a GPU, and fla-core 0.6.
 """
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from fla.modules.causal_conv1d import causal_conv1d
 from fla.modules.norm.fused_norm_gate import rms_norm_gated
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-from triton.testing import do_bench
+from triton.testing import do_bench_cudagraph
 
 from moesaic.core.model_config import DeltaNetConfig
 from moesaic.kernels import ops
@@ -62,9 +63,10 @@ def compare(config: DeltaNetConfig) -> None:
 
     ours()
     expected, mixed = theirs()[0].float(), convolve()
+    times = [do_bench_cudagraph(work) for work in (ours, theirs, lambda: rule(mixed))]
     print(
-        f"{heads} value heads: ours {do_bench(ours):.3f} ms, fla-core {do_bench(theirs):.3f} ms, "
-        f"of which its delta rule {do_bench(lambda: rule(mixed)):.3f} ms. "
+        f"{heads} value heads: ours {times[0]:.3f} ms, fla-core {times[1]:.3f} ms, "
+        f"of which its delta rule {times[2]:.3f} ms. "
         f"They differ by {(out - expected).norm() / expected.norm():.4f}."
     )
 

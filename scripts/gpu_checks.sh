@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Every GPU check, then every benchmark in docs/performance.md. Needs a Hopper card of 80 GB.
-#   scripts/gpu_checks.sh [checks] [groups] [benchmarks]
+#   scripts/gpu_checks.sh [checks] [groups] [shapes] [benchmarks]
 # `groups` gives each of up to four ranks a card if there are enough, and else shares the first.
 # MODEL_CONFIGS is a folder with the config.json of each model named below, in a folder of that name.
 set -euo pipefail
@@ -12,22 +12,30 @@ check() {
   "$python" -m pytest -q -s -m gpu --timeout 1800 "$@"
 }
 
-checks() {
-  # These are small and mostly wait for compilers, so they share the card.
-  local jobs=() failed=0
-  for tests in tests/kernels tests/engine/test_{design_rules,generation,speculation,images}.py tests/gpu/test_whole_path.py; do
-    (output=$(check "$tests" -k "not group-" 2>&1) && echo "$output" || { echo "$output" && false; }) &
+# Runs each argument's tests at once. They are small and mostly wait, so they can share a card.
+together() {
+  local jobs=() failed=0 words
+  for tests in "$@"; do
+    read -ra words <<<"$tests"
+    (output=$(check "${words[@]}" 2>&1) && echo "$output" || { echo "$output" && false; }) &
     jobs+=($!)
   done
   for job in "${jobs[@]}"; do wait "$job" || failed=1; done
-  check tests/gpu/test_{hybrid,vision}_shapes.py || failed=1
-  check tests/gpu/test_real_shapes.py && return $failed
+  return $failed
+}
+
+checks() {
+  together tests/kernels tests/engine/test_{design_rules,generation,speculation,images}.py \
+    "tests/gpu/test_whole_path.py -k alone"
 }
 
 groups() {
-  local failed=0
-  check tests/parallel tests/e2e/test_images.py || failed=1
-  check tests/gpu/test_whole_path.py -k group- && return $failed
+  together tests/parallel/test_{layouts,speculation}.py "tests/gpu/test_whole_path.py -k group-" \
+    "tests/parallel/test_engines.py tests/parallel/test_images.py tests/e2e/test_images.py"
+}
+
+shapes() {
+  check tests/gpu/test_{hybrid,vision,real}_shapes.py
 }
 
 bench() {
@@ -48,9 +56,9 @@ benchmarks() {
   "$python" -m scripts.bench_images
 }
 
-for part in ${*:-checks groups benchmarks}; do
+for part in ${*:-checks groups shapes benchmarks}; do
   case $part in
-  checks | groups | benchmarks) "$part" ;;
-  *) echo "usage: $0 [checks] [groups] [benchmarks]" >&2 && exit 2 ;;
+  checks | groups | shapes | benchmarks) "$part" ;;
+  *) echo "usage: $0 [checks] [groups] [shapes] [benchmarks]" >&2 && exit 2 ;;
   esac
 done

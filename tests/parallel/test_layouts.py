@@ -1,9 +1,14 @@
 """Real rank processes give a single rank's logits, whatever each shard holds. Rule 1."""
 
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from unittest import mock
+
 import pytest
 import torch
 
 from moesaic.core.step import GraphMode, StepPlan, StepShape
+from moesaic.layers.feed_forward import ExpertRouter
 from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.engines import prefill_plan, random_prompts, tiny_engine
 from tests.support.rank_jobs import built_so_far, run_plans
@@ -12,6 +17,7 @@ from tests.support.ranks import start_ranks
 EAGER, PIECEWISE, DECODE = GraphMode
 # R passes the collective dispatcher's limit for fixed sizes, also when two ranks split a step.
 LIMITS = {"max_num_seqs": 64, "max_num_batched_tokens": 640, "max_model_len": 640}
+TIE = 1 / 32  # two steps of bfloat16, at the size of these routers' logits
 SHAPES = {
     "qwen3_moe": {},  # 6 experts, for 4 ranks; a dense layer between the others
     "granitemoe": {},  # 515 tokens
@@ -48,6 +54,29 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("group", cases, indirect=True, scope="module")
 
 
+@contextmanager
+def router_margins(runner):
+    """Yield, for each step's rows, the least lead of a chosen expert's logit over the next."""
+    margins, launch = [], runner.launch
+
+    def note(top_k, _gate, _inputs, logits):
+        last_tokens = runner.buffers.whole.query_ends[: len(margins[-1])] - 1
+        best = logits[last_tokens].topk(top_k + 1).values
+        margins[-1] = margins[-1].minimum(best[:, -2] - best[:, -1])
+
+    def next_step(plan, shape):
+        margins.append(torch.full((plan.num_rows,), torch.inf))
+        return launch(plan, shape)
+
+    with ExitStack() as stack:
+        for each in runner.model.modules():
+            if isinstance(each, ExpertRouter):
+                hook = partial(note, each.config.top_k)
+                stack.enter_context(each.gate.register_forward_hook(hook))
+        stack.enter_context(mock.patch.object(runner, "launch", next_step))
+        yield margins
+
+
 class Compared:
     """Runs each shard's plans on the group, and on a single rank."""
 
@@ -69,7 +98,8 @@ class Compared:
         results = self.ranks.on_leaders(run_plans, steps)
         assert len({tuple(step.shape for step in result) for result in results}) == 1
         actual = torch.cat([step.logits for result in results for step in result])
-        exact = self._alone(self._exact, plans_by_shard)
+        with router_margins(self._exact.rank.runner) as margins:
+            exact = self._alone(self._exact, plans_by_shard)
         if self._rounded is None:
             torch.testing.assert_close(actual, exact, atol=2e-4, rtol=0)
         else:
@@ -78,8 +108,9 @@ class Compared:
             ours, single = ((each - exact).std(dim=1) for each in (actual, rounded))
             assert ours.median() <= 2 * single.median() < exact.std() / 4
             assert (ours > exact.std() / 4).sum() <= len(ours) // 10
-            # A shard of one row must not hide among the others.
-            assert ours.max() < 0.6 * exact.std()
+            # A shard of one row must not hide among the others. Only a tie excuses a row.
+            tied = torch.cat(margins) < TIE
+            assert (tied | (ours < 0.6 * exact.std())).all()
         return results[0][-1].shape
 
     def _alone(self, engine, plans_by_shard):

@@ -15,6 +15,7 @@ from moesaic.kernels.delta_inputs import CHUNK, Chunks, DeltaState, DeltaWeights
 from moesaic.kernels.triton.delta_math import gated_norm, log_decay, sizes_of, unit
 
 _CHUNK = tl.constexpr(CHUNK)
+_TILE = tl.constexpr(16)
 _LEVELS = tl.constexpr(CHUNK.bit_length() - 1)
 
 
@@ -43,26 +44,41 @@ def _convolve_head(
     RING: tl.constexpr,
 ):
     chunk = tl.program_id(1).to(tl.int64)
-    start, length = tl.load(chunks.starts + chunk), tl.load(chunks.lens + chunk)
-    in_step = start - tl.load(chunks.row_starts + chunk)
-    position, snapshot = tl.load(chunks.positions + chunk), tl.load(chunks.snapshots + chunk)
-    own_ring = recent + tl.load(chunks.states + chunk) * RING * C
-    tokens, channels = tl.arange(0, _CHUNK)[:, None], first_channel + tl.arange(0, D)[None, :]
-    total = tl.zeros((_CHUNK, D), tl.float32)
+    start, length = tl.load(chunks.starts + chunk), tl.load(chunks.lens + chunk).to(tl.int32)
+    in_step = (start - tl.load(chunks.row_starts + chunk)).to(tl.int32)
+    position = tl.load(chunks.positions + chunk).to(tl.int32)
+    own_ring = recent + tl.load(chunks.states + chunk) * RING * C + first_channel
+    snapshot = tl.load(chunks.snapshots + chunk)
+    source, target = projected + start * N + first_channel, mixed + start * C + first_channel
+    channels = tl.arange(0, D)[None, :]
+    weights = ()
     for age in tl.static_range(W):
-        back = tokens - age
-        new = (tokens < length) & (back >= -in_step)
-        in_ring = (position + RING * W + back) % RING * C + channels
-        x = tl.load(projected + (start + back) * N + channels, new, 0.0)
-        if in_step < age:
-            x += tl.load(own_ring + in_ring, (back < -in_step) & (back >= -position), 0.0)
-        if snapshot >= 0:
-            tl.store(recent + snapshot * RING * C + in_ring, x, tokens == length - 1)
-        total += x.to(tl.float32) * tl.load(conv + channels * W + W - 1 - age).to(tl.float32)
-    total *= tl.sigmoid(total)
-    if UNIT:
-        total = unit(total)
-    tl.store(mixed + (start + tokens) * C + channels, total, tokens < length)
+        tap = conv + (first_channel + channels) * W + W - 1 - age
+        weights += (tl.load(tap).to(tl.float32),)
+    # In small tiles and with no branch between a tile's loads, so that many are in flight.
+    for first in range(0, length, _TILE):
+        tokens = first + tl.arange(0, _TILE)[:, None]
+        total = tl.zeros((_TILE, D), tl.float32)
+        for age in tl.static_range(W):
+            new = (tokens < length) & (tokens - age >= -in_step)
+            x = tl.load(source + ((tokens - age) * N + channels), new, 0.0)
+            total += x.to(tl.float32) * weights[age]
+        if in_step + first < W - 1:
+            for age in tl.static_range(1, W):
+                old = (tokens - age < -in_step) & (tokens - age >= -position)
+                in_ring = (position + RING * W + tokens - age) % RING * C + channels
+                total += tl.load(own_ring + in_ring, old, 0.0).to(tl.float32) * weights[age]
+        total *= tl.sigmoid(total)
+        if UNIT:
+            total = unit(total)
+        tl.store(target + (tokens * C + channels), total, tokens < length)
+    if snapshot >= 0:
+        ages = tl.arange(0, triton.next_power_of_2(W))[:, None]
+        back = length - 1 - ages
+        at = (position + RING * W + back) % RING * C + channels
+        last = tl.where(back >= -in_step, source + (back * N + channels), own_ring + at)
+        inputs = tl.load(last, (ages < W) & (back >= -position), 0.0)
+        tl.store(recent + snapshot * RING * C + first_channel + at, inputs, ages < W)
 
 
 @triton.jit
@@ -263,7 +279,7 @@ def delta_prefill(
     precision, stages = ("ieee", 1) if out.dtype == torch.float32 else ("tf32", 2)
     block = min(value_dim, 32)
     _convolve[(2 * sizes["HK"] + heads, count)](
-        mixed, projected, state.recent, weights.conv, chunks, **sizes, num_warps=8
+        mixed, projected, state.recent, weights.conv, chunks, **sizes
     )
     _solve[(heads, count)](solved, mixed, projected, weights, chunks, precision, **sizes)
     _walk[(value_dim // block, heads, rows)](
