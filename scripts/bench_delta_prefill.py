@@ -1,7 +1,7 @@
 """Times Gated DeltaNet's prefill of 8,192 tokens beside fla-core's, at Qwen3.5's head sizes.
 
-Both run the convolution, the delta rule and the gated norm. They run as CUDA graphs, since fla-core's
-Python takes longer than its kernels. It needs a GPU, and fla-core 0.6.
+Both run the convolution, the delta rule and the gated norm. They run as CUDA graphs, since
+fla-core's Python takes longer than its kernels. It needs a GPU, and fla-core 0.6.
 """
 
 import numpy as np

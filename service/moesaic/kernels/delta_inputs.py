@@ -50,6 +50,7 @@ class Chunks(NamedTuple):
     row_starts: Tensor  # the first token of the chunk's row
     states: Tensor
     snapshots: Tensor  # the state to save after the chunk, or -1
+    run_ends: Tensor  # one past the next chunk that ends at a snapshot, or ends the row
     row_chunks: Tensor  # [rows + 1]: each row's first chunk
 
 
@@ -62,10 +63,11 @@ def cut_into_chunks(host: HostRows, device: torch.device) -> Chunks:
         row_start, row_end = start, start + length
         stops = sorted(token + 1 for token in host.snapshots if row_start <= token < row_end)
         for stop in (*stops, row_end):
+            run_end = len(chunks) + -(-(stop - start) // CHUNK)
             while start < stop:
                 end = min(start + CHUNK, stop)
                 position, snapshot = seq_len - (row_end - start), host.snapshots.get(end - 1, -1)
-                chunks.append((start, end - start, position, row_start, state, snapshot))
+                chunks.append((start, end - start, position, row_start, state, snapshot, run_end))
                 start = end
         row_chunks.append(len(chunks))
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from moesaic.kernels.delta_inputs import CHUNK, Chunks, DeltaState, DeltaWeights
 from moesaic.kernels.triton.delta_math import gated_norm, log_decay, sizes_of, unit
+from moesaic.kernels.triton.tiles import is_hopper
 
 _CHUNK = tl.constexpr(CHUNK)
 _TILE = tl.constexpr(16)
@@ -185,28 +186,35 @@ def _walk(
     cells = matrices + (head * DK + keys[:, None]) * DV + values[None, :]
     own = cells + tl.load(chunks.states + first) * HV * DK * DV
     matrix = tl.where(tl.load(chunks.positions + first) > 0, tl.load(own), 0.0)
-    for index in range((end - first).to(tl.int32)):
-        chunk = first + index
-        at = tl.load(chunks.starts + chunk) + tokens[:, None]
-        inside, rows = tokens[:, None] < tl.load(chunks.lens + chunk), at * HV + head
-        source = mixed + at * C + key_head * DK + keys[None, :]
-        query, key = tl.load(source, inside, 0.0), tl.load(source + HK * DK, inside, 0.0)
-        recall = tl.load(solved.recall + rows * DK + keys[None, :], inside, 0.0)
-        scores = tl.load(solved.scores + rows * _CHUNK + tokens[None, :], inside, 0.0)
-        fresh = solved.fresh + rows * DV + values[None, :]
-        fades = solved.fades + (chunk * HV + head) * _CHUNK
-        fade, last = tl.load(fades + tokens), tl.load(fades + _CHUNK - 1)
+    rows = tokens[:, None] * HV + head
+    in_mixed = tokens[:, None] * C + key_head * DK + keys[None, :]
+    # Run by run. Within one no address comes from memory, so loads can go two chunks ahead.
+    while first < end:
+        stop, begin = tl.load(chunks.run_ends + first), tl.load(chunks.starts + first)
+        length = tl.load(chunks.starts + stop - 1) + tl.load(chunks.lens + stop - 1) - begin
+        for index in range((stop - first).to(tl.int32)):
+            start = begin + index * _CHUNK
+            inside = tokens[:, None] < length.to(tl.int32) - index * _CHUNK
+            source = mixed + start * C + in_mixed
+            query, key = tl.load(source, inside, 0.0), tl.load(source + HK * DK, inside, 0.0)
+            recall = tl.load(solved.recall + start * HV * DK + (rows * DK + keys), inside, 0.0)
+            at = solved.scores + start * HV * _CHUNK + (rows * _CHUNK + tokens)
+            scores = tl.load(at, inside, 0.0)
+            fresh = solved.fresh + start * HV * DV + (rows * DV + values)
+            fades = solved.fades + ((first + index) * HV + head) * _CHUNK
+            fade, last = tl.load(fades + tokens), tl.load(fades + _CHUNK - 1)
 
-        before = matrix.to(key.dtype)
-        change = tl.load(fresh, inside, 0.0) - tl.dot(recall, before, input_precision="ieee")
-        answer = tl.dot(query, before, input_precision="ieee") * tl.exp(fade)[:, None]
-        answer = tl.dot(scores, change.to(key.dtype), answer, input_precision="ieee")
-        tl.store(fresh, answer, inside)
-        faded = (change * tl.exp(last - fade)[:, None]).to(key.dtype)
-        matrix = tl.dot(tl.trans(key), faded, matrix * tl.exp(last), input_precision="ieee")
-        snapshot = tl.load(chunks.snapshots + chunk)
+            before = matrix.to(key.dtype)
+            change = tl.load(fresh, inside, 0.0) - tl.dot(recall, before, input_precision="ieee")
+            answer = tl.dot(query, before, input_precision="ieee") * tl.exp(fade)[:, None]
+            answer = tl.dot(scores, change.to(key.dtype), answer, input_precision="ieee")
+            tl.store(fresh, answer, inside)
+            faded = (change * tl.exp(last - fade)[:, None]).to(key.dtype)
+            matrix = tl.dot(tl.trans(key), faded, matrix * tl.exp(last), input_precision="ieee")
+        snapshot = tl.load(chunks.snapshots + stop - 1)
         if snapshot >= 0:
             tl.store(cells + snapshot * HV * DK * DV, matrix)
+        first = stop
     tl.store(own, matrix)
 
 
@@ -275,8 +283,9 @@ def delta_prefill(
         out.new_empty((len(out), heads, CHUNK)),
         out.new_empty((count, heads, CHUNK), dtype=torch.float32),
     )
-    # Float32 is for exact comparisons. Its tiles are too large to prefetch.
-    precision, stages = ("ieee", 1) if out.dtype == torch.float32 else ("tf32", 2)
+    precision, stages = "tf32", 3 if is_hopper(out.device) else 2  # as shared memory allows
+    if out.dtype == torch.float32:  # for exact comparisons. Its tiles are too large to prefetch.
+        precision, stages = "ieee", 1
     block = min(value_dim, 32)
     _convolve[(2 * sizes["HK"] + heads, count)](
         mixed, projected, state.recent, weights.conv, chunks, **sizes

@@ -40,10 +40,10 @@ _MODEST = {
 
 
 def choose_tilings(pairs_per_expert: float, x: Tensor) -> Tilings:
-    table = _HOPPER if x.element_size() == 2 and _is_hopper(x.device) else _MODEST
+    table = _HOPPER if x.element_size() == 2 and is_hopper(x.device) else _MODEST
     return next(tilings for bound, tilings in table.items() if pairs_per_expert <= bound)
 
 
 @cache
-def _is_hopper(device: torch.device) -> bool:
+def is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
