@@ -92,11 +92,11 @@ def test_grpc_counts_messages_before_it_reads_them(stack):
 def test_big_inputs_share_one_thread_and_hold_up_no_small_one(stack, monkeypatch):
     encode, threads, release = PromptEncoder.encode, [], threading.Event()
 
-    def held_if_big(self, prompt, context):
+    def held_if_big(self, prompt, *rest):
         if len(prompt) >= BIG_INPUT:
             threads.append(threading.current_thread())
             release.wait(PATIENCE_S)
-        return encode(self, prompt, context)
+        return encode(self, prompt, *rest)
 
     monkeypatch.setattr(PromptEncoder, "encode", held_if_big)
     request = pb.TokenizeRequest(text="a" * BIG_INPUT)

@@ -84,7 +84,8 @@ REFUSALS = [
     (CHAT, user("x" * 5000), "messages"),
     (CHAT, user(None), "messages[0].content"),
     (CHAT, user("\ud83d"), "messages[0].content"),
-    (CHAT, user([{"type": "image_url", "image_url": {}}]), "messages[0].content[0].type"),
+    (CHAT, user([{"type": "input_audio"}]), "messages[0].content[0].type"),
+    (CHAT, user([{"type": "image_url", "image_url": {}}]), "messages[0].content[0].image_url.url"),
 ]
 
 

@@ -97,11 +97,11 @@ def test_a_long_prompt_is_tokenised_while_others_are_served(stack, shard, monkey
     entered, may_return = threading.Event(), threading.Event()
     encode = PromptEncoder.encode
 
-    def encode_slowly(self, prompt, context):
+    def encode_slowly(self, prompt, *rest):
         if len(prompt) > 5000:
             entered.set()
             may_return.wait()
-        return encode(self, prompt, context)
+        return encode(self, prompt, *rest)
 
     monkeypatch.setattr(PromptEncoder, "encode", encode_slowly)
     shard.say(GO, END)

@@ -26,7 +26,7 @@ def read_data_url(url: str) -> bytes:
     header, comma, payload = url.partition(",")
     if not comma:
         raise BadImageError("is a data: URL with no comma before its data")
-    data = unquote_to_bytes(payload)
+    data = unquote_to_bytes(payload.encode(errors="replace"))
     if not header.rstrip().lower().endswith("base64"):
         return data
     digits = data.translate(_ONE_ALPHABET, b" \t\r\n").rstrip(b"=")

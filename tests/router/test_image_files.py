@@ -1,0 +1,146 @@
+"""Files become the pixels that a person sees, and then the patches that transformers makes."""
+
+import random
+import struct
+import zlib
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from moesaic.core.settings import Settings
+from moesaic.router.images.decoding import BadImageError, decode, open_image
+from moesaic.router.images.patching import count_tokens, cut_up
+from moesaic.weights.vision_config import read_vision
+from tests.support.real_shapes import vision_folder
+from tests.support.vision import (
+    VISION_FAMILIES,
+    as_file,
+    image_processor,
+    picture,
+    save_vision_checkpoint,
+)
+
+WHITE = (255, 255, 255)
+
+
+def seen(file):
+    image = decode(open_image(file))
+    assert image.mode == "RGB"
+    return image
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_comes_upright(kind, orientation):
+    (exif := Image.Exif())[0x0112] = orientation
+    file = as_file(picture(60, 40), kind, exif=exif)
+    expected = ImageOps.exif_transpose(open_image(file))
+    assert seen(file).size == ((40, 60) if orientation > 4 else (60, 40))
+    assert np.array_equal(seen(file), expected)
+
+
+def test_broken_exif_leaves_an_image_as_it_is_stored():
+    assert seen(as_file(picture(60, 40), "PNG", exif=b"Exif\0\0broken")).size == (60, 40)
+
+
+@pytest.mark.parametrize(
+    ("mode", "value", "kind", "options", "expected"),
+    [
+        ("RGBA", (0, 0, 0, 0), "PNG", {}, WHITE),
+        ("RGBA", (0, 0, 0, 0), "WEBP", {}, WHITE),
+        ("RGBA", (0, 0, 255, 51), "PNG", {}, (204, 204, 255)),
+        ("LA", (0, 0), "PNG", {}, WHITE),
+        ("P", 0, "PNG", {"transparency": 0}, WHITE),
+        ("P", 0, "GIF", {"transparency": 0}, WHITE),
+        ("RGB", (1, 2, 3), "PNG", {"transparency": (1, 2, 3)}, WHITE),
+        ("P", (255, 0, 0), "GIF", {}, (255, 0, 0)),
+        ("L", 77, "JPEG", {}, (77, 77, 77)),
+        ("1", 1, "PNG", {}, WHITE),
+        ("CMYK", (255, 0, 0, 0), "JPEG", {}, (0, 255, 255)),
+        ("I;16", 32896, "PNG", {}, (128, 128, 128)),
+        ("I;16", 5, "PNG", {"transparency": 5}, WHITE),
+    ],
+)
+def test_colours_are_as_a_person_sees_them(mode, value, kind, options, expected):
+    file = as_file(Image.new(mode, (8, 8), value), kind, **options)
+    assert seen(file).getpixel((3, 3)) == expected
+
+
+@pytest.mark.parametrize("kind", ["GIF", "PNG", "WEBP", "MPO"])
+def test_an_animation_gives_its_first_frame(kind):
+    black, white = (Image.new("RGB", (8, 8), colour) for colour in ("black", "white"))
+    assert max(seen(as_file(black, kind, save_all=True, append_images=[white])).tobytes()) < 5
+
+
+def test_too_many_pixels_are_refused_from_the_header():
+    file = as_file(picture(1, 1))
+    header = b"IHDR" + struct.pack("!II", 20_000, 10_000) + file[24:29]
+    with pytest.raises(BadImageError, match="20000 by 10000 pixels; the limit is 134,217,728"):
+        open_image(file[:12] + header + struct.pack("!I", zlib.crc32(header)) + file[33:])
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF"])
+def test_a_damaged_file_is_read_or_refused_and_a_cut_one_is_refused(kind):
+    rng, file = random.Random(0), as_file(picture(40, 30), kind)
+    with pytest.raises(BadImageError):
+        seen(file[: len(file) // 2])
+    for _ in range(150):
+        damaged = bytearray(file)
+        damaged[rng.randrange(min(len(file), 300))] = rng.randrange(256)
+        try:
+            assert min(seen(bytes(damaged)).size) > 0
+        except BadImageError as error:
+            assert str(error).startswith(("is ", "has "))  # noqa: PT017
+
+
+def their_patches(folder, image, config):
+    """Return [patches, 3, side, side], with each token's together."""
+    made = image_processor(folder)([image], return_tensors="np")["pixel_values"]
+    side, merge = config.patch_size, config.merge
+    if config.frames > 1:
+        return made.reshape(-1, 3, config.frames, side, side)[:, :, 0]
+    tokens = made.shape[-1] // config.token_side
+    squares = made.reshape(-1, 3, tokens, merge, side, tokens, merge, side)
+    return squares.transpose(0, 2, 5, 3, 6, 1, 4, 7).reshape(-1, 3, side, side)
+
+
+@pytest.fixture(scope="module", params=[*VISION_FAMILIES, "qwen2.5-vl-7b", "qwen3.5-0.8b"])
+def folder(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    if request.param not in VISION_FAMILIES:
+        return vision_folder(request.param, folder)
+    save_vision_checkpoint(request.param, folder)
+    return folder
+
+
+def test_patches_are_the_processors(folder):
+    config, rng = read_vision(folder), random.Random(0)
+    sizes = [(1, 1), (40, 1), (20, 30), (3, 3), (448, 448), (2, 390)]
+    sizes += [(rng.randint(2, 400), rng.randint(2, 400)) for _ in range(30)]
+    mean, std = (np.array(each)[:, None, None] for each in (config.mean, config.std))
+    for image in (picture(*size) for size in sizes):
+        parts, expected = cut_up(image, config).parts, their_patches(folder, image, config)
+        assert sum(part.tokens for part in parts) == count_tokens(image.size, config)
+        pixels = np.frombuffer(b"".join(part.patches for part in parts), np.uint8)
+        np.testing.assert_allclose((pixels.reshape(expected.shape) - mean) / std, expected, 0, 1e-5)
+
+
+@pytest.mark.parametrize("most", [9, 50, 70])
+def test_a_limit_on_tokens_scales_every_image_within_it(folder, most):
+    config, rng = read_vision(folder), random.Random(0)
+    limited = Settings(model="any", max_image_tokens=most).vision_to_run(config)
+    sizes = [(rng.randint(30, 5000), rng.randint(30, 5000)) for _ in range(500)]
+    counts = [count_tokens(size, limited) for size in [(1, 1), (199, 1), *sizes]]
+    assert most // 2 < max(counts) <= most
+
+
+def test_a_digest_covers_the_pixels_the_shape_and_the_preprocessing(folder):
+    config, image = read_vision(folder), picture(101, 67)
+    touched, blank = image.copy(), Image.new("RGB", (112, 448))
+    touched.putpixel((50, 30), WHITE)
+    pictures = [cut_up(each, config) for each in (image, touched, blank, blank.rotate(90, 0, 1))]
+    pictures.append(cut_up(image, replace(config, resample=0)))
+    assert len({(each.grid, *(part.digest for part in each.parts)) for each in pictures}) == 5
+    assert cut_up(image.copy(), config) == pictures[0]
