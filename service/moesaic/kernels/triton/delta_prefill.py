@@ -52,7 +52,7 @@ def _convolve_head(
     snapshot = tl.load(chunks.snapshots + chunk)
     source, target = projected + start * N + first_channel, mixed + start * C + first_channel
     channels = tl.arange(0, D)[None, :]
-    weights = ()
+    weights = ()  # type: tuple[tl.tensor, ...]
     for age in tl.static_range(W):
         tap = conv + (first_channel + channels) * W + W - 1 - age
         weights += (tl.load(tap).to(tl.float32),)
