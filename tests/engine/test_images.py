@@ -120,13 +120,18 @@ def test_a_prefix_hit_may_end_inside_an_image(checked):
     """A short cache keeps only the first pages of a chat. Nor is the embedding there any more."""
     options = LIMITS | {"kv_cache_tokens": 400, "image_cache_tokens": 1}
     engine = tiny_engine(checked.folder, checked.device, **options)
-    chat = [[picture(128, 128)]]
+    chat, other = [[picture(128, 128)]], picture(40, 8)
+    chat_ids = request_for(checked.folder, [[other]]).prompt_ids
     checked.run(engine, chat, max_tokens=1)
-    checked.run(engine, [["x" * 300]], max_tokens=1)
+    checked.run(engine, [["x" * (300 - len(chat_ids)), other]], max_tokens=1)
+    before = engine.stats().images_encoded
     [result] = checked.run(engine, chat)
+    assert engine.stats().images_encoded > before
     images = request_for(checked.folder, chat).images
-    resumes = images[0].start < result.cached_tokens < images[-1].end
-    assert resumes or engine.rank.runner.recurrent  # which has no snapshot there
+    if engine.rank.runner.recurrent:  # it has no snapshot there
+        assert result.cached_tokens == 0
+    else:
+        assert images[0].start < result.cached_tokens < images[-1].end
 
 
 def test_preemption_encodes_again_what_a_small_cache_has_lost(checked):
@@ -177,6 +182,10 @@ def test_the_tower_can_be_left_out(family, tmp_path):
     assert "images" in whole.rank.memory.parts.keys() - blind.rank.memory.parts.keys()
     assert blind.rank.memory.parts["weights"] < whole.rank.memory.parts["weights"]
     request = request_for(tmp_path, [["Hello"]])
+    (tmp_path / "preprocessor_config.json").write_text('{"do_resize": false}')
+    with pytest.raises(StartupError, match="do_resize is False, which is not supported"):
+        tiny_engine(tmp_path)
+    assert tiny_engine(tmp_path, language_model_only=True, enforce_eager=True).info.vocab_size
     assert run_all(blind, [request])[0].token_ids == run_all(whole, [request])[0].token_ids
 
 

@@ -25,6 +25,10 @@ from tests.support.vision import (
 WHITE = (255, 255, 255)
 
 
+def chunk(kind, data):
+    return struct.pack("!I", len(data)) + kind + data + struct.pack("!I", zlib.crc32(kind + data))
+
+
 def seen(file):
     image = decode(open_image(file))
     assert image.mode == "RGB"
@@ -74,17 +78,40 @@ def test_an_animation_gives_its_first_frame(kind):
     assert max(seen(as_file(black, kind, save_all=True, append_images=[white])).tobytes()) < 5
 
 
+@pytest.mark.filterwarnings("ignore:Image size")
 def test_too_many_pixels_are_refused_from_the_header():
-    file = as_file(picture(1, 1))
-    header = b"IHDR" + struct.pack("!II", 20_000, 10_000) + file[24:29]
-    with pytest.raises(BadImageError, match="20000 by 10000 pixels; the limit is 134,217,728"):
-        open_image(file[:12] + header + struct.pack("!I", zlib.crc32(header)) + file[33:])
+    png, gif = as_file(picture(1, 1)), as_file(picture(1, 1), "GIF")
+
+    def png_of(*size):
+        return png[:8] + chunk(b"IHDR", struct.pack("!II", *size) + png[24:29]) + png[33:]
+
+    for file in (png_of(20_000, 10_000), gif[:6] + b"\xff" * 4 + gif[10:]):
+        with pytest.raises(BadImageError, match="has over 134,217,728 pixels"):
+            open_image(file)
+    with pytest.raises(BadImageError, match="a side of 70,000 pixels; the limit is 65,535"):
+        open_image(png_of(70_000, 1))
+    assert open_image(png_of(12_000, 9_000)).size == (12_000, 9_000)
+
+
+def test_a_file_of_endless_pieces_is_refused():
+    png, jpeg = as_file(picture(8, 8)), as_file(picture(8, 8), "JPEG", progressive=True)
+    assert seen(jpeg).size == (8, 8)
+    with pytest.raises(BadImageError, match="over 100 scans"):
+        open_image(jpeg[:-2] + jpeg[jpeg.rindex(b"\xff\xda") : -2] * 100 + jpeg[-2:])
+    with pytest.raises(BadImageError, match="over 200,000 chunks"):
+        open_image(png[:33] + chunk(b"IDAT", b"") * 200_000 + png[33:])
+
+
+def test_a_pngs_text_and_profile_cannot_spoil_it():
+    png, large = as_file(picture(8, 8)), b"name\0\0" + zlib.compress(bytes(2**21))
+    extras = chunk(b"iCCP", large) + chunk(b"zTXt", large) + chunk(b"tEXt", b"a\0b")[:-4] + b"oops"
+    assert seen(png[:33] + extras + png[33:] + b"trailing") == seen(png)
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF"])
 def test_a_damaged_file_is_read_or_refused_and_a_cut_one_is_refused(kind):
     rng, file = random.Random(0), as_file(picture(40, 30), kind)
-    with pytest.raises(BadImageError):
+    with pytest.raises(BadImageError, match=f"(?i)is a broken {kind} file"):
         seen(file[: len(file) // 2])
     for _ in range(150):
         damaged = bytearray(file)

@@ -10,20 +10,27 @@ from urllib.parse import quote
 
 import grpc
 import pytest
+from yarl import URL
 
+from moesaic.core.errors import StartupError
+from moesaic.core.hosts import allows, host_of
+from moesaic.core.settings import Settings
 from moesaic.router.images import reader, urls
 from moesaic.rpc import frames, shard_server
 from moesaic.rpc.v1 import inference_pb2 as pb
+from tests.support.real_shapes import shared_file
 from tests.support.router_stack import RouterStack
-from tests.support.toy_tokenizer import END, START
+from tests.support.toy_tokenizer import END, START, save_toy_tokenizer
 from tests.support.vision import (
     IMAGE,
     as_file,
     data_url,
+    five_turns,
     openai_messages,
     picture,
     request_for,
     save_vision_checkpoint,
+    transformers_inputs,
 )
 
 FILE = as_file(PICTURE := picture(24, 16))  # 6 tokens
@@ -157,9 +164,11 @@ def test_every_spelling_of_an_image_gives_the_same_patches(stack, shard, sites):
         ("http://[", "is an invalid URL"),
         ("file://{path}", "is no http or https URL"),
         ("{path}", "is no http or https URL"),
-        ("http://{other}/a.png", "is a URL on 127.0.0.1, which is not in the server's"),
-        ("http://{own}@{other}/a.png", "is a URL on 127.0.0.1, which is not in"),
-        ("http://{own}/to/http://{other}/a.png", "redirects to a URL on 127.0.0.1, which"),
+        ("http://{other}/a.png", "is a URL on {other}, which is not in the server's"),
+        ("http://{own}@{other}/a.png", "is a URL on {other}, which is not in"),
+        ("http://127.0.0.1\0.{own}/a.png", "is an invalid URL"),
+        ("A" * 20_000, "is no data: URL, and has over 16384 characters"),
+        ("http://{own}/to/http://{other}/a.png", "redirects to a URL on {other}, which"),
         ("http://{own}/to/file://{path}", "redirects to no http or https URL"),
         ("http://{own}/loop", "redirects more than 5 times"),
         ("http://{own}/gone", "could not be fetched (HTTP status 404)"),
@@ -170,7 +179,8 @@ def test_every_spelling_of_an_image_gives_the_same_patches(stack, shard, sites):
 )
 def test_a_bad_image_is_named_with_its_fault(stack, shard, sites, tmp_path, url, problem):
     (path := tmp_path / "a.png").write_bytes(FILE)
-    url = url.format(own=sites[0].host, other=sites[1].host, path=path)
+    names = {"own": sites[0].host, "other": sites[1].host, "path": path}
+    url, problem = url.format(**names), problem.format(**names)
     message = refusal(stack, with_urls(data_url(FILE), url))
     assert message.startswith(f"messages[0].content[1].image_url: {problem}")
     assert sites[1].visits == shard.submitted == []
@@ -190,10 +200,31 @@ def test_a_slow_host_is_given_up(stack, sites, monkeypatch):
         ("*.example.com", "badexample.com", False),
         ("*.example.com:443", "a.example.com", True),
         ("example.com:8080", "example.com", False),
+        ("a.org, Example.COM.", "example.com.", True),
+        (["a.org", "bücher.example"], "BÜCHER.example", True),
     ],
 )
 def test_which_hosts_an_entry_allows(allowed, host, matches):
-    assert urls._matches(allowed, host, 443) == matches
+    entries = Settings(model="any", allowed_media_domains=allowed).allowed_media_domains
+    assert allows(entries, host_of(URL(f"https://{host}/")), 443) == matches
+
+
+@pytest.mark.parametrize("entry", ["*", ".example.com", "a.com:99999", "https://a.com", "a.*.com"])
+def test_an_entry_that_could_never_match_is_refused(entry):
+    with pytest.raises(StartupError, match="is no host, such as"):
+        Settings.parse({"model": "any", "allowed-media-domains": [entry]})
+
+
+def test_a_signed_url_is_fetched_as_it_is_written(stack, sites):
+    path = "/a%3Ab%2C%281%29.png?c=A%2F1&t=1%3A2"
+    stack.chat(messages=with_urls(f"http://{sites[0].host}{path}"))
+    assert sites[0].visits[-1] == path
+
+
+def test_a_long_escaped_data_url_is_read_whole():
+    file = as_file(picture(300, 300))
+    for lead in ("", "a", "ab"):
+        assert urls.read_data_url(f"data:,{lead}{quote(file)}") == lead.encode() + file
 
 
 def test_too_many_or_too_large_images_are_refused_before_any_is_decoded(stack):
@@ -238,10 +269,11 @@ def test_a_server_without_images_or_without_hosts_says_so(folder, toy_folder, si
 def test_patches_travel_only_when_the_shard_lacks_them(folder, monkeypatch):
     """Its store holds two of these images. The router decodes each file once."""
     monkeypatch.setattr(shard_server, "PATCH_CACHE_BYTES", 2 * 24 * 16 * 3)
+    monkeypatch.setattr(frames, "PATCH_FRAME_BYTES", 500)
     a, b, c = (picture(24, 16, seed) for seed in range(3))
     with (
         RouterStack(folder) as stack,
-        mock.patch.object(frames, "decode_submit", wraps=frames.decode_submit) as accepted,
+        mock.patch.object(frames, "encode_patches", wraps=frames.encode_patches) as sent,
         mock.patch.object(reader, "decode", wraps=reader.decode) as decoded,
     ):
         shard = stack.add_shard(**SHARD)
@@ -249,7 +281,7 @@ def test_patches_travel_only_when_the_shard_lacks_them(folder, monkeypatch):
         for images in ([a, a], [a, b], [b, a], [a, b, c], [a, b, c]):
             stack.chat(messages=openai_messages([images]))
             assert shard.submitted[-1].images == request_for(folder, [images]).images
-    assert [len(call.args[0].patches) for call in accepted.call_args_list] == [1, 1, 0, 1, 1]
+    assert [len(call.args[1]) for call in sent.call_args_list] == [1, 1, 1, 1]  # and none for b, a
     assert decoded.call_count == 3
 
 
@@ -261,3 +293,27 @@ def test_a_chat_goes_back_to_the_shard_that_has_its_image(folder):
         for seed in (0, 1, 1, 0, 0):
             stack.chat(messages=openai_messages([[picture(99, 99, seed)]]))
     assert [len({each.images for each in shard.submitted}) for shard in shards] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("device", "limit", "tokens"), [("cpu", None, 2025), ("cpu", 3000, 2500), ("H100", None, 2500)]
+)
+def test_on_the_cpu_a_large_image_is_scaled_down_by_default(tmp_path, device, limit, tokens):
+    save_vision_checkpoint("qwen2_5_vl", tmp_path)
+    (tmp_path / "preprocessor_config.json").unlink()
+    with RouterStack(tmp_path, max_image_tokens=limit) as stack:
+        shard = stack.add_shard(vocab_size=512, max_model_len=4096, device=device)
+        shard.say(END)
+        stack.chat(messages=openai_messages([[picture(400, 400)]]))
+    assert shard.submitted[0].images[0].tokens == tokens
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_5_think"])
+def test_the_published_templates_give_transformers_prompts(tmp_path, name):
+    save_vision_checkpoint("qwen2_5_vl", tmp_path)
+    specials = "<|im_start|>", "<|im_end|>", "<|image_pad|>", "<|vision_start|>", "<|vision_end|>"
+    template = shared_file(f"chat-templates/{name}.jinja").read_text()
+    save_toy_tokenizer(tmp_path, specials, chat_template=template)
+    chat = five_turns()[-1]
+    expected = transformers_inputs(tmp_path, chat)["input_ids"][0].tolist()
+    assert list(request_for(tmp_path, chat).prompt_ids) == expected

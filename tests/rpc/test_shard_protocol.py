@@ -5,7 +5,13 @@ import grpc
 import pytest
 
 from moesaic.core.errors import InvalidRequestError, UnavailableError
-from moesaic.core.sequence import FinishReason, SamplingParams, SequenceRequest, SequenceUpdate
+from moesaic.core.sequence import (
+    FinishReason,
+    Image,
+    SamplingParams,
+    SequenceRequest,
+    SequenceUpdate,
+)
 from moesaic.core.shard import ExpertLoad, ShardStats
 from moesaic.rpc import frames
 from moesaic.rpc.internal import shard_pb2 as pb
@@ -181,3 +187,18 @@ def test_a_submit_that_crosses_the_notice_to_drain_is_served(rig):
         outgoing.put(None)
         stopping.result(PATIENCE_S)
     assert rig.shard.aborted == []
+
+
+def test_an_abort_or_a_drain_may_cross_the_request_for_patches(rig):
+    client, inbox = rig.connect(), Inbox()
+    images = [(Image(0, 1, 1, name.encode(), b"patches"),) for name in "ab"]
+
+    def submit_and_leave():
+        for name, own in zip("ab", images, strict=True):
+            client.submit([SequenceRequest(name, (1,), 2, images=own)], inbox)
+        client.abort(["a"])
+        client.drain()
+
+    rig.call(submit_and_leave)
+    eventually(lambda: "b" in rig.shard.open)
+    assert [request.images for request in rig.shard.submitted] == images[1:]

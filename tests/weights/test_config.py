@@ -158,3 +158,19 @@ def test_multimodal_rotary_embedding_matches_transformers():
     query, cache = torch.empty(tokens, 1, 256), KvCache(*torch.empty(2, 1, 16, 1, 256))
     ops.rotate_and_cache(query, cache, qkv.flatten(1), inputs, rotary, None, 0)
     torch.testing.assert_close(query[:, 0], expected[0, 0], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["Qwen2_5_VL", "Qwen3_5", "Idefics3"])
+def test_what_a_vision_model_leaves_out_has_transformers_default(tmp_path, kind):
+    whole = getattr(transformers, f"{kind}Config")().to_dict()
+    whole["architectures"] = [f"{kind}ForConditionalGeneration"]
+    whole["vision_config"] |= {"image_size": 256, "hidden_size": 1152}
+    sparse = whole | {"vision_config": {"image_size": 256, "hidden_size": 1152}}
+    del sparse["image_token_id"]
+    if kind == "Idefics3":
+        sparse["text_config"] = {"rms_norm_eps": 1e-5, "eos_token_id": 2}
+    configs = []
+    for values in (whole, sparse):
+        (tmp_path / "config.json").write_text(json.dumps(values))
+        configs.append(read_config(tmp_path))
+    assert configs[0] == configs[1]

@@ -26,6 +26,9 @@ _SETTINGS = (
     "state_slots",
     "speculative_tokens",
     "speculative_method",
+    "language_model_only",
+    "max_image_tokens",
+    "image_cache_tokens",
 )
 _SPREAD_SETTINGS = ("enable_eplb", "num_redundant_experts")
 _MAX_GPUS = 1024
@@ -74,7 +77,8 @@ def run(args: argparse.Namespace) -> int:
     from moesaic.weights.config import read_config
     from moesaic.weights.hub import locate_model
 
-    config = read_config(locate_model(settings.model, with_weights=False))
+    folder = locate_model(settings.model, with_weights=False)
+    config = read_config(folder, language_model_only=settings.language_model_only)
     settings.context_within(config.max_positions)
     gib, *rates = _CARDS[args.gpu]
     memory_bytes = int((args.gpu_memory or gib) * 2**30)

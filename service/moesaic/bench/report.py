@@ -89,7 +89,7 @@ def as_table(report: Report) -> str:
 
 
 def _describe(settings: Settings) -> tuple[ModelConfig, torch.device, torch.dtype]:
-    config = read_config(locate_model(settings.model, with_weights=False))
+    config = read_config(locate_model(settings.model, with_weights=False), language_model_only=True)
     device = choose_device(settings)
     return config, device, choose_dtype(settings, config, device)
 

@@ -1,19 +1,18 @@
 """The one settings model behind the command line and the Serve application's arguments."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from difflib import get_close_matches
-from math import isqrt
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from moesaic.core.errors import StartupError
+from moesaic.core.hosts import read_entry
 from moesaic.core.layout import Layout
 from moesaic.core.model_config import ModelConfig
 from moesaic.core.step import MAX_DRAFTS
-from moesaic.core.vision_config import Scaling, VisionConfig
+from moesaic.core.vision_config import VisionConfig
 
 _DTYPE_ALIASES = {
     "half": "float16",
@@ -22,7 +21,6 @@ _DTYPE_ALIASES = {
     "float": "float32",
     "fp32": "float32",
 }
-_HOST = re.compile(r"((\*\.)?[\w.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?")
 SERVER_SETTINGS = frozenset(
     {"host", "port", "grpc_port", "max_request_mib", "max_images", "allowed_media_domains"}
 )
@@ -125,7 +123,7 @@ class Settings(BaseModel):
         default=None,
         ge=1,
         description="Larger images are scaled down to this many tokens. "
-        "Default: what the checkpoint's image processor allows.",
+        "Default: what the checkpoint's image processor allows; for Qwen on the CPU, 2048.",
     )
     image_cache_tokens: int = Field(
         default=32768,
@@ -187,11 +185,7 @@ class Settings(BaseModel):
             value = ",".join(value)
         if not isinstance(value, str):
             return value
-        hosts = value.lower().replace(",", " ").split()
-        for host in hosts:
-            if not _HOST.fullmatch(host):
-                raise ValueError(f"{host} is no host, such as example.com or *.example.com:8080")
-        return hosts
+        return [read_entry(entry) for entry in value.replace(",", " ").split()]
 
     @model_validator(mode="after")
     def _experts_are_spread(self) -> Self:
@@ -239,16 +233,7 @@ class Settings(BaseModel):
     def vision_to_run(self, vision: VisionConfig | None) -> VisionConfig | None:
         if vision is None or self.language_model_only:
             return None
-        if (most := self.max_image_tokens) is None:
-            return vision
-        if isinstance(sizing := vision.sizing, Scaling):
-            pixels = min(most * vision.token_side**2, sizing.max_pixels)
-            return replace(vision, sizing=Scaling(min(sizing.min_pixels, pixels), pixels))
-        across = max(
-            isqrt(max(most // vision.max_tokens - 1, 0)), 1
-        )  # less the square of the whole
-        edge = min(across * sizing.side, sizing.longest_edge)
-        return replace(vision, sizing=replace(sizing, longest_edge=edge))
+        return vision.within(self.max_image_tokens) if self.max_image_tokens else vision
 
     def context_within(self, model_limit: int) -> int:
         """Return the context to aim for, or raise if the model cannot give it."""

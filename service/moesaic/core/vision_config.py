@@ -1,6 +1,8 @@
 """A vision tower's shape, and how images are cut up for it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import isqrt
+from typing import Self
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +63,15 @@ class VisionConfig:
         if isinstance(self.sizing, Tiling):
             return (self.sizing.side // self.token_side) ** 2
         return max(self.sizing.max_pixels // self.token_side**2, 1)
+
+    def within(self, tokens: int) -> Self:
+        """Scale images down to at most this many tokens, or to one square."""
+        if isinstance(sizing := self.sizing, Scaling):
+            pixels = min(tokens * self.token_side**2, sizing.max_pixels)
+            return replace(self, sizing=Scaling(min(sizing.min_pixels, pixels), pixels))
+        squares = max(tokens // self.max_tokens - 1, 1)  # beside the one of the whole
+        edge = min(isqrt(squares) * sizing.side, sizing.longest_edge)
+        return replace(self, sizing=replace(sizing, longest_edge=edge))
 
     def layer_cost(self, layer: int, patches: int) -> float:
         """Its arithmetic, with one patch's matrix products as the unit."""

@@ -6,6 +6,7 @@ import socket
 import torch
 
 from moesaic.core.errors import StartupError
+from moesaic.core.heap import return_large_blocks_when_freed
 from moesaic.core.model_config import ModelConfig
 from moesaic.core.seat import ALONE, Seat
 from moesaic.core.settings import Settings
@@ -36,13 +37,16 @@ def start_rank(
     All the ranks of a group call this together. Rank 0 brings the socket at `seat.store`.
     """
     folder = locate_model(settings.model, with_weights=False)
-    config = settings.model_to_run(read_config(folder))
+    config = read_config(folder, language_model_only=settings.language_model_only)
+    config = settings.model_to_run(config)
     settings.layout.check(config)
     if len(seat.nodes) != settings.layout.size:
         raise StartupError(f"{settings.layout} needs a group of ranks. `moesaic serve` starts one.")
     device = choose_device(settings, seat.device_index)
     dtype = choose_dtype(settings, config, device)
     require_kernels(device)
+    if config.vision and device.type == "cuda":  # on the CPU it would slow every tensor
+        return_large_blocks_when_freed()
     budget = memory_budget(device, settings.gpu_memory_utilization, seat.ranks_on_node)
     topology = join(seat, settings.layout.in_step(config), device, store_socket)
     # Ranks must have the same buckets and limits, so the poorest sets the plan.
@@ -51,11 +55,12 @@ def start_rank(
     logger.info("Memory plan%s: %s", " of each rank" * (len(seat.nodes) > 1), memory)
     if settings.max_model_len is None and memory.capacity.max_model_len < config.max_positions:
         logger.warning(
-            "The context is cut from %d tokens to what the cache holds. For more, %s.",
+            "The context is cut from %d tokens to what the cache holds. For more, %s%s.",
             config.max_positions,
             "raise --gpu-memory-utilization or lower --max-num-seqs"
             if device.type == "cuda" and settings.kv_cache_tokens is None
             else "raise --kv-cache-tokens",
+            ", or pass --language-model-only if you send no images" * bool(config.vision),
         )
     real_tokens = count_real_tokens(folder, config)
     try:

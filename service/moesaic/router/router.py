@@ -4,11 +4,11 @@ import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from moesaic.core.errors import InvalidRequestError
+from moesaic.core.errors import InvalidRequestError, StartupError
 from moesaic.core.sequence import SequenceRequest
 from moesaic.core.settings import Settings
 from moesaic.core.shard import ShardInfo
@@ -41,13 +41,16 @@ class Router:
         self.model_name = settings.model_name
         self.metrics = Metrics()
         self.lanes = Lanes()
-        self._encoder = PromptEncoder.load(model_folder, tower := read_vision(model_folder))
+        tower = None  # even one that is left out decides how chats are rendered
+        with suppress(StartupError) if settings.language_model_only else nullcontext():
+            tower = read_vision(model_folder)
+        self._encoder = PromptEncoder.load(model_folder, tower)
         vision = settings.vision_to_run(tower)
         usual = MAX_REQUEST_BYTES_WITH_IMAGES if vision else MAX_REQUEST_BYTES
         self.max_request_bytes = (settings.max_request_mib or 0) * 2**20 or usual
         self._images = ImageReader(vision, settings, self.max_request_bytes) if vision else None
         self._no_images = "this model takes no images"
-        if tower is not None:
+        if settings.language_model_only:
             self._no_images = "the server takes no images, since it has --language-model-only"
         self.vocabulary = self._encoder.vocabulary
         self._sampling_defaults = read_sampling_defaults(model_folder)
@@ -140,7 +143,7 @@ class Router:
             return []
         if self._images is None:
             raise InvalidRequestError(parts[0].field, self._no_images)
-        return await self._images.read(parts, self.context)
+        return await self._images.read(parts, self._shards.info)
 
     def _eos_token_ids(self, info: ShardInfo) -> frozenset[int]:
         return self._encoder.eos_token_ids.union(info.eos_token_ids)

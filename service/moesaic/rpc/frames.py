@@ -1,6 +1,6 @@
 """Converts the engine's values to the shard protocol's messages, and back."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import asdict, fields
 
 from moesaic.core.sequence import (
@@ -14,6 +14,7 @@ from moesaic.core.sequence import (
 from moesaic.core.shard import ExpertLoad, ShardInfo, ShardStats
 from moesaic.rpc.internal import shard_pb2 as pb
 
+PATCH_FRAME_BYTES = 2**20
 # For both ends. The router limits sizes. gRPC answers pings without the GIL, so a busy peer
 # passes and a vanished one does not.
 CHANNEL_OPTIONS = (
@@ -50,12 +51,19 @@ def decode_stats(message: pb.Stats) -> ShardStats:
     return ShardStats(**message.values, expert_load=load, drafted=drafted, accepted=accepted)
 
 
-def encode_submit(
-    requests: Sequence[SequenceRequest], wanted: Iterable[bytes] = ()
-) -> pb.RouterFrame:
-    """Of the images' patches, send those with the digests in `wanted`."""
+def encode_patches(
+    requests: Sequence[SequenceRequest], wanted: Container[bytes]
+) -> Iterator[pb.RouterFrame]:
+    """In small frames, since making or reading one holds up every stream."""
+    patches = {image.digest: image.patches for request in requests for image in request.images}
+    for digest, values in patches.items():
+        for start in range(0, len(values), PATCH_FRAME_BYTES) if digest in wanted else ():
+            part = values[start : start + PATCH_FRAME_BYTES]
+            yield pb.RouterFrame(patches=pb.Patches(digest=digest, values=part))
+
+
+def encode_submit(requests: Sequence[SequenceRequest]) -> pb.RouterFrame:
     frame, previous = pb.RouterFrame(), None
-    patches: dict[bytes, bytes] = {}
     for request in requests:
         repeats = bool(
             previous
@@ -63,7 +71,6 @@ def encode_submit(
             and request.images is previous.images
         )
         previous, images = request, () if repeats else request.images
-        patches |= {image.digest: image.patches for image in images}
         frame.submit.sequences.add(
             id=request.id,
             prompt_ids=() if repeats else request.prompt_ids,
@@ -78,8 +85,6 @@ def encode_submit(
                 for start, rows, columns, digest, _ in images
             ],
         )
-    for digest in patches.keys() & wanted:
-        frame.submit.patches.add(digest=digest, values=patches[digest])
     return frame
 
 

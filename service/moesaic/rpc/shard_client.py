@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import grpc
@@ -36,7 +36,7 @@ class ShardClient:
         self._stub = stub
         self._call = call
         self._listeners: dict[str, tuple[SequenceListener, SequenceRequest]] = {}
-        self._outbox: asyncio.Queue[pb.RouterFrame] = asyncio.Queue()
+        self._outbox: asyncio.Queue[Iterable[pb.RouterFrame]] = asyncio.Queue()
         self._reader = asyncio.create_task(self._read())
 
     @classmethod
@@ -66,13 +66,13 @@ class ShardClient:
     def submit(self, requests: Sequence[SequenceRequest], listener: SequenceListener) -> None:
         if not self.accepting:
             raise UnavailableError("The shard takes no new requests.")
-        self._outbox.put_nowait(frames.encode_submit(requests))
+        self._outbox.put_nowait([frames.encode_submit(requests)])
         for request in requests:
             self._listeners[request.id] = listener, request
 
     def abort(self, ids: Sequence[str]) -> None:
         if open_ids := [id_ for id_ in ids if self._listeners.pop(id_, None) is not None]:
-            self._outbox.put_nowait(pb.RouterFrame(abort=pb.Abort(ids=open_ids)))
+            self._outbox.put_nowait([pb.RouterFrame(abort=pb.Abort(ids=open_ids))])
             self._hang_up_if_drained()
 
     async def fetch_stats(self) -> ShardStats:
@@ -122,7 +122,8 @@ class ShardClient:
         # The reader sees the same failure, and reports it.
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
             while True:
-                await self._call.write(await self._outbox.get())
+                for frame in await self._outbox.get():
+                    await self._call.write(frame)
 
     def _dispatch(self, frame: pb.ShardFrame) -> None:
         listeners = self._listeners
@@ -144,6 +145,7 @@ class ShardClient:
             case "patches_wanted":
                 ids, digests = frame.patches_wanted.ids, frame.patches_wanted.digests
                 if requests := [listeners[id_][1] for id_ in ids if id_ in listeners]:
-                    self._outbox.put_nowait(frames.encode_submit(requests, digests))
+                    self._outbox.put_nowait(frames.encode_patches(requests, set(digests)))
+                    self._outbox.put_nowait([frames.encode_submit(requests)])
             case "draining":
                 self.accepting = False

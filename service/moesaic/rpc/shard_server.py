@@ -29,6 +29,7 @@ class _RouterLink:
     def __init__(self) -> None:
         self.outbox: asyncio.Queue[pb.ShardFrame | None] = asyncio.Queue()  # None ends it
         self.cached_tokens: dict[str, int] = {}  # as last sent, for each open sequence
+        self.patches: dict[bytes, list[bytes]] = {}  # by digest, for its next submit
 
 
 class ShardServer:
@@ -108,6 +109,8 @@ class ShardServer:
                     break
                 if frame.HasField("submit"):
                     self._submit(frame.submit, link)
+                elif frame.HasField("patches"):
+                    link.patches.setdefault(frame.patches.digest, []).append(frame.patches.values)
                 else:
                     self._abort(frame.abort.ids, link)
         except Exception:
@@ -135,7 +138,7 @@ class ShardServer:
         self, message: pb.Submit, ids: list[str], link: _RouterLink
     ) -> dict[bytes, bytes] | None:
         """Return the patches of all its images, or ask the router for those that are missing."""
-        sent = {each.digest: each.values for each in message.patches}
+        sent = {digest: b"".join(link.patches.pop(digest)) for digest in list(link.patches)}
         needed = {image.digest for sequence in message.sequences for image in sequence.images}
         kept = {digest: self._patches[digest] for digest in needed if digest in self._patches}
         if missing := needed - kept.keys() - sent.keys():

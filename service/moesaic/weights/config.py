@@ -221,8 +221,18 @@ _FAMILIES: dict[str, Callable[[_Raw, ModelConfig], ModelConfig]] = {
     "Qwen3_5MoeForCausalLM": _qwen3_5_moe,
 }
 
+# A nested config is saved without the values that equal these.
+_LLAMA_DEFAULTS = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 2048,
+}
 
-def read_config(folder: Path) -> ModelConfig:
+
+def read_config(folder: Path, *, language_model_only: bool = False) -> ModelConfig:
     values = read_json(folder / "config.json")
     if (architecture := architecture_of(values)) not in _FAMILIES:
         raise StartupError(
@@ -232,6 +242,8 @@ def read_config(folder: Path) -> ModelConfig:
     if values.get("quantization_config"):
         raise StartupError("config.json: quantization_config: quantised weights are not supported")
     if isinstance(nested := values.get("text_config"), dict):
+        if architecture.startswith("Idefics3"):
+            nested = _LLAMA_DEFAULTS | nested
         # The head belongs to the outer model, and so does the choice to tie it.
         values |= nested | {key: values[key] for key in ("tie_word_embeddings",) if key in values}
     if not architecture.startswith("Qwen3_5Moe"):
@@ -269,7 +281,7 @@ def read_config(folder: Path) -> ModelConfig:
         attention_scale=max(head_dim, 1) ** -0.5,
         qkv_bias=raw.attention_bias,
         attention_out_bias=raw.attention_bias,
-        vision=read_vision(folder),
+        vision=None if language_model_only else read_vision(folder),
     )
     config = _FAMILIES[architecture](raw, common)
     if config.num_heads % config.num_kv_heads:

@@ -24,14 +24,12 @@ class _Rope(BaseModel):
 
 
 class _Tower(BaseModel):
-    depth: PositiveInt = Field(
-        default=12, validation_alias=AliasChoices("depth", "num_hidden_layers")
-    )
+    depth: PositiveInt = Field(validation_alias=AliasChoices("num_hidden_layers", "depth"))
     num_heads: PositiveInt = Field(
         default=16, validation_alias=AliasChoices("num_heads", "num_attention_heads")
     )
-    hidden_size: PositiveInt = 1152
-    intermediate_size: PositiveInt = 3072
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
     patch_size: PositiveInt
     hidden_act: str | None = None
     layer_norm_eps: PositiveFloat = 1e-6
@@ -150,20 +148,27 @@ def _common(
     )
 
 
-_TOWERS: dict[str, Callable[[_Model, _Processor], VisionConfig]] = {
-    "Qwen2_5_VLForConditionalGeneration": _qwen2_5,
-    "Qwen3_5ForConditionalGeneration": _qwen3_5,
-    "Qwen3_5MoeForConditionalGeneration": _qwen3_5,
-    "Idefics3ForConditionalGeneration": _idefics3,
+# transformers leaves out of a saved config the values that equal its defaults.
+_DEFAULTED = ("depth", "hidden_size", "intermediate_size", "patch_size")
+_TOWERS: dict[str, tuple[Callable[[_Model, _Processor], VisionConfig], tuple[int, ...], int]] = {
+    # The reader, the defaults of those keys, and of the image token.
+    "Qwen2_5_VLForConditionalGeneration": (_qwen2_5, (32, 3584, 3420, 14), 151655),
+    "Qwen3_5ForConditionalGeneration": (_qwen3_5, (27, 1152, 4304, 16), 248056),
+    "Qwen3_5MoeForConditionalGeneration": (_qwen3_5, (27, 1152, 4304, 16), 248056),
+    "Idefics3ForConditionalGeneration": (_idefics3, (12, 1152, 3072, 32), 128257),
 }
 
 
 def read_vision(folder: Path) -> VisionConfig | None:
     values = read_optional_json(folder / "config.json")
-    if (architecture := architecture_of(values)) not in _TOWERS or not values.get("vision_config"):
+    architecture, tower = architecture_of(values), values.get("vision_config")
+    if architecture not in _TOWERS or not isinstance(tower, dict):
         return None
+    read, defaults, image_token_id = _TOWERS[architecture]
+    tower = dict(zip(_DEFAULTED, defaults, strict=True)) | tower
+    values = {"image_token_id": image_token_id, **values, "vision_config": tower}
     name = "processor_config.json"  # transformers 5 saves it in there, and looks there first
     if not isinstance(settings := read_optional_json(folder / name).get("image_processor"), dict):
         settings = read_optional_json(folder / (name := "preprocessor_config.json"))
     model = validate(_Model, values, "config.json")
-    return _TOWERS[architecture](model, validate(_Processor, settings, name))
+    return read(model, validate(_Processor, settings, name))

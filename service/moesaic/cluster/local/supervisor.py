@@ -56,7 +56,8 @@ class _Supervisor:
         logger.info("Fetching the config and tokenizer of %s", self._settings.model)
         model_folder = self._locate(with_weights=False)
         # The ranks check these too, but only after the download.
-        config = self._settings.model_to_run(read_config(model_folder))
+        config = read_config(model_folder, language_model_only=self._settings.language_model_only)
+        config = self._settings.model_to_run(config)
         self._settings.context_within(config.max_positions)
         self._settings.layout.check(config)
         adopt_orphans()

@@ -1,7 +1,10 @@
 """The one decoder. Every image becomes upright 8-bit RGB, as a person would see it."""
 
 import io
+import re
+import warnings
 from contextlib import suppress
+from itertools import islice
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -9,7 +12,17 @@ from PIL import ExifTags, Image
 from moesaic.core.errors import MoesaicError
 
 MAX_PIXELS = 2**27  # above a phone's 108 megapixels
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
+MAX_SIDE = 65535  # as in JPEG. Scaling a far longer one takes gigabytes.
+_SIGNATURES = {
+    "JPEG": re.compile(rb"\xff\xd8\xff"),
+    "PNG": re.compile(rb"\x89PNG"),
+    "WebP": re.compile(rb"RIFF....WEBP", re.DOTALL),
+    "GIF": re.compile(rb"GIF8"),
+}
+# A scan can be a few bytes, and takes a pass over all the pixels. Photos have about ten.
+_JPEG_SCAN = re.compile(rb"\xff\xda\x00[\x08\x0a\x0c\x0e][\x01-\x04]")
+_MAX_JPEG_SCANS, _MAX_PNG_CHUNKS = 100, 200_000
+_PNG_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"eXIf", b"IDAT", b"IEND")
 _UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -19,7 +32,9 @@ _UPRIGHT = {  # by EXIF orientation
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-Image.MAX_IMAGE_PIXELS = None  # `open_image` has its own limit, and a clearer message
+# Pillow warns above this, and refuses above twice this before it allocates anything.
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
 
 class BadImageError(MoesaicError):
@@ -27,16 +42,38 @@ class BadImageError(MoesaicError):
 
 
 def open_image(file: bytes) -> Image.Image:
-    """Read only the header."""
+    """Check the file's sizes, and decode no pixel."""
+    kind = next((name for name, start in _SIGNATURES.items() if start.match(file)), None)
+    if kind is None:
+        raise BadImageError("is not a JPEG, PNG, WebP or GIF file")
+    if kind == "JPEG" and next(islice(_JPEG_SCAN.finditer(file), _MAX_JPEG_SCANS, None), None):
+        raise BadImageError(f"is a JPEG file of over {_MAX_JPEG_SCANS} scans")
+    content = _png_without_extras(file) if kind == "PNG" else file
     try:
-        image = Image.open(io.BytesIO(file), formats=_FORMATS)
+        image = Image.open(io.BytesIO(content), formats=[kind.upper()])
+    except Image.DecompressionBombError:
+        raise BadImageError(f"has over {MAX_PIXELS:,} pixels, which is the limit") from None
     except Exception:  # Pillow's parsers raise many kinds
-        raise BadImageError("is not a JPEG, PNG, WebP or GIF file") from None
-    if image.width * image.height > MAX_PIXELS:
-        raise BadImageError(
-            f"has {image.width} by {image.height} pixels; the limit is {MAX_PIXELS:,} in all"
-        )
+        raise BadImageError(f"is a broken {kind} file") from None
+    if max(image.size) > MAX_SIDE:
+        raise BadImageError(f"has a side of {max(image.size):,} pixels; the limit is {MAX_SIDE:,}")
     return image
+
+
+def _png_without_extras(file: bytes) -> bytes:
+    """Pillow refuses a file whose text or colour profile is large, or has a wrong checksum."""
+    kept, start = [file[:8]], 8
+    for _ in range(_MAX_PNG_CHUNKS):
+        kind, end = (
+            file[start + 4 : start + 8],
+            start + 12 + int.from_bytes(file[start : start + 4]),
+        )
+        if kind in _PNG_CHUNKS:
+            kept.append(file[start:end])
+        if kind == b"IEND" or end >= len(file):
+            return b"".join(kept)
+        start = end
+    raise BadImageError(f"is a PNG file of over {_MAX_PNG_CHUNKS:,} chunks")
 
 
 def decode(image: Image.Image) -> Image.Image:

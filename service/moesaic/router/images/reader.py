@@ -10,8 +10,10 @@ from typing import Any, NamedTuple, TypeVar
 from cachetools import LRUCache
 
 from moesaic.core.errors import InvalidRequestError
+from moesaic.core.heap import return_large_blocks_when_freed
 from moesaic.core.settings import Settings
-from moesaic.core.vision_config import VisionConfig
+from moesaic.core.shard import ShardInfo
+from moesaic.core.vision_config import Scaling, VisionConfig
 from moesaic.router.images.decoding import BadImageError, decode, open_image
 from moesaic.router.images.patching import Picture, count_tokens, cut_up
 from moesaic.router.images.urls import Downloads, is_data_url, read_data_url
@@ -21,12 +23,15 @@ T = TypeVar("T")
 
 CACHE_BYTES = 256 * 2**20  # a chat sends its earlier images again with every turn
 _THREADS = 4  # which also bounds memory: the largest image takes over 1 GiB while it is decoded
+# A step holds at least one layer of the tower, which on a CPU would take minutes at Qwen's limit.
+_CPU_TOKENS = 2048
 
 
 class _File(NamedTuple):
     data: bytes
     digest: bytes
     tokens: int
+    config: VisionConfig
 
 
 class ImageReader:
@@ -34,6 +39,10 @@ class ImageReader:
 
     def __init__(self, config: VisionConfig, settings: Settings, max_bytes: int) -> None:
         self._config, self._settings, self._max_bytes = config, settings, max_bytes
+        self._on_cpu = config
+        if settings.max_image_tokens is None and isinstance(config.sizing, Scaling):
+            self._on_cpu = config.within(_CPU_TOKENS)
+        return_large_blocks_when_freed()
         self._threads = ThreadPoolExecutor(_THREADS, "images")
         self._pictures: LRUCache[bytes, Picture] = LRUCache(
             CACHE_BYTES, lambda picture: sum(len(part.patches) for part in picture.parts)
@@ -42,41 +51,51 @@ class ImageReader:
     def close(self) -> None:
         self._threads.shutdown(wait=False)
 
-    async def read(self, parts: Sequence[ImagePart], context: int) -> list[Picture]:
+    async def read(self, parts: Sequence[ImagePart], shard: ShardInfo) -> list[Picture]:
         """Decode nothing until the headers show that all the images can be served."""
         if len(parts) > (most := self._settings.max_images):
             raise InvalidRequestError(
                 parts[most].field, f"is image {most + 1} of {len(parts)}; the limit is {most}"
             )
-        downloads = Downloads(self._settings.allowed_media_domains, self._max_bytes)
-        try:
-            files = await _map(self._open, ((part, downloads) for part in parts))
-        finally:
-            await downloads.close()
+        config = self._on_cpu if shard.device == "cpu" else self._config
+        # All downloads come first, or waiting for a thread would use up their time.
+        with_files = await self._download(parts)
+        files = await _map(self._open, ((part, config) for part in with_files))
         tokens = 0
         for part, file in zip(parts, files, strict=True):
-            if (tokens := tokens + file.tokens) >= context:
+            if (tokens := tokens + file.tokens) >= shard.max_model_len:
                 raise InvalidRequestError(
                     part.field,
                     f"brings the images to {tokens} tokens, which do not fit the context of "
-                    f"{context}. Send fewer or smaller images.",
+                    f"{shard.max_model_len}. Send fewer or smaller images.",
                 )
         distinct = {file.digest: (part, file) for part, file in zip(parts, files, strict=True)}
         cut = await _map(self._cut_up, distinct.values())
         pictures = dict(zip(distinct, cut, strict=True))
         return [pictures[file.digest] for file in files]
 
-    async def _open(self, part: ImagePart, downloads: Downloads) -> _File:
-        source = part.source
+    async def _download(self, parts: Sequence[ImagePart]) -> list[ImagePart]:
+        downloads = Downloads(self._settings.allowed_media_domains, self._max_bytes)
 
+        async def fetched(part: ImagePart) -> ImagePart:
+            if isinstance(part.source, bytes) or is_data_url(part.source):
+                return part
+            with _blaming(part):
+                return ImagePart(part.field, await downloads.fetch(part.source))
+
+        try:
+            return await _map(fetched, zip(parts))
+        finally:
+            await downloads.close()
+
+    async def _open(self, part: ImagePart, config: VisionConfig) -> _File:
         def inspect() -> _File:
-            data = read_data_url(source) if isinstance(source, str) else source
-            tokens = count_tokens(open_image(data).size, self._config)
-            return _File(data, blake2b(data, digest_size=16).digest(), tokens)
+            data = read_data_url(part.source) if isinstance(part.source, str) else part.source
+            tokens = count_tokens(open_image(data).size, config)
+            digest = blake2b(data, digest_size=16, salt=str(config.max_tokens).encode()).digest()
+            return _File(data, digest, tokens, config)
 
         with _blaming(part):
-            if isinstance(source, str) and not is_data_url(source):
-                source = await downloads.fetch(source)
             return await self._in_thread(inspect)
 
     async def _cut_up(self, part: ImagePart, file: _File) -> Picture:
@@ -84,7 +103,7 @@ class ImageReader:
         if picture is None:
             with _blaming(part):
                 picture = await self._in_thread(
-                    lambda: cut_up(decode(open_image(file.data)), self._config)
+                    lambda: cut_up(decode(open_image(file.data)), file.config)
                 )
             with suppress(ValueError):  # larger than the whole cache
                 self._pictures[file.digest] = picture

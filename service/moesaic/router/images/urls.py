@@ -4,16 +4,20 @@ import asyncio
 import base64
 import binascii
 from collections.abc import Sequence
-from urllib.parse import unquote_to_bytes
+from urllib.parse import quote, unquote_to_bytes, urljoin, urlsplit
 
 import aiohttp
 from yarl import URL
 
+from moesaic.core.hosts import allows, host_of
 from moesaic.router.images.decoding import BadImageError
 
 FETCH_SECONDS = 20  # for all of a request's images
 MAX_REDIRECTS = 5
 _REDIRECTS = (301, 302, 303, 307, 308)
+_MAX_URL_CHARS = 16384
+_KEPT_IN_URLS = "%/:?@!$&'()*+,;=[]"
+_SLICE = 2**16
 _ONE_ALPHABET = bytes.maketrans(b"-_", b"+/")
 
 
@@ -26,7 +30,7 @@ def read_data_url(url: str) -> bytes:
     header, comma, payload = url.partition(",")
     if not comma:
         raise BadImageError("is a data: URL with no comma before its data")
-    data = unquote_to_bytes(payload.encode(errors="replace"))
+    data = _unescape(payload.encode(errors="replace"))
     if not header.rstrip().lower().endswith("base64"):
         return data
     digits = data.translate(_ONE_ALPHABET, b" \t\r\n").rstrip(b"=")
@@ -34,6 +38,18 @@ def read_data_url(url: str) -> bytes:
         return base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
     except binascii.Error as error:
         raise BadImageError(f"is not valid base64: {error}") from None
+
+
+def _unescape(text: bytes) -> bytes:
+    """In slices, since Python makes an object of each escape and holds the GIL meanwhile."""
+    pieces, start = [], 0
+    while start < len(text):
+        end = start + _SLICE
+        if (escape := text.find(b"%", end - 2, end)) > 0:
+            end = escape
+        pieces.append(unquote_to_bytes(text[start:end]))
+        start = end
+    return b"".join(pieces)
 
 
 class Downloads:
@@ -62,16 +78,25 @@ class Downloads:
     def _check(self, text: str, base: URL | None = None) -> URL:
         """Return the URL that will be fetched, so that no second parser can read it differently."""
         verb = "redirects to" if base else "is"
+        if len(text) > _MAX_URL_CHARS:
+            raise BadImageError(f"{verb} no data: URL, and has over {_MAX_URL_CHARS} characters")
         try:
-            url = base.join(URL(text)) if base else URL(text.strip())
-            host, port = url.host_subcomponent, url.port
+            text = urljoin(str(base or ""), text.strip())
+            given, (scheme, _, path, query, _) = URL(text), urlsplit(text)
+            if scheme not in ("http", "https"):
+                raise BadImageError(f"{verb} no http or https URL. Send files as data: URLs.")
+            # Escapes stay as they are, since a signature may cover them.
+            path, query = (quote(part, _KEPT_IN_URLS) for part in (path, query))
+            authority = given.raw_authority
+            url = URL.build(
+                scheme=scheme, authority=authority, path=path, query_string=query, encoded=True
+            )
+            host, port = host_of(url), url.port
         except ValueError:
             raise BadImageError(f"{verb} an invalid URL") from None
-        if url.scheme not in ("http", "https") or not host:
-            raise BadImageError(f"{verb} no http or https URL. Send files as data: URLs.")
-        if not any(_matches(allowed, host.rstrip("."), port) for allowed in self._allowed_hosts):
+        if not allows(self._allowed_hosts, host, port):
             raise BadImageError(
-                f"{verb} a URL on {host[:253]}, which is not in the server's "
+                f"{verb} a URL on {host[:253]}:{port}, which is not in the server's "
                 "--allowed-media-domains. Send the image as a data: URL."
             )
         return url
@@ -99,10 +124,3 @@ class Downloads:
                 raise BadImageError(f"takes the request's downloads past {self._max_bytes} bytes")
             chunks.append(chunk)
         return b"".join(chunks)
-
-
-def _matches(allowed: str, host: str, port: int | None) -> bool:
-    names = (host, f"{host}:{port}")
-    if allowed.startswith("*."):
-        return any(name.endswith(allowed[1:]) for name in names)
-    return allowed in names
