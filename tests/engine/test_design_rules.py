@@ -1,5 +1,6 @@
 """Rules 2 to 5 of docs/architecture.md. Each test fails if its rule is broken."""
 
+import itertools
 from unittest import mock
 
 import pytest
@@ -133,10 +134,14 @@ def test_rule_3_nothing_is_compiled_or_captured_after_readiness(engine):
     assert (stats.late_compiles, stats.late_captures) == (0, 0)
 
 
+NEW_WIDTHS = itertools.count(7, 2)  # a process compiles each only once
+
+
 def test_rule_3_the_counters_notice(engine, device_type):
     start_sequences(engine, 1)
     engine.rank.runner.launch(prefill_plan([], 1), StepShape(GraphMode.DECODE, 1), capture=True)
-    ops.silu_gate(torch.empty(1, 7, device=device_type), torch.ones(1, 14, device=device_type))
+    gate_up = torch.ones(1, 2 * next(NEW_WIDTHS), device=device_type)
+    ops.silu_gate(gate_up.new_empty(1, gate_up.shape[1] // 2), gate_up)
     assert engine.stats().late_captures == 1
     assert engine.stats().late_compiles == (device_type == "cuda")
 

@@ -65,12 +65,14 @@ def serve_mixed_load(settings):
     print(memory, engine.rank.warmup)
 
 
-@pytest.mark.parametrize(("name", "drafts"), [("qwen3.5-0.8b", 2), ("qwen3.5-35b-a3b", 3)])
-def test_it_starts_from_an_empty_cache_and_compiles_only_in_warm_up(tmp_path, name, drafts):
+@pytest.mark.parametrize(
+    ("name", "drafts", "share"), [("qwen3.5-0.8b", 2, 0.25), ("qwen3.5-35b-a3b", 3, 0.96)]
+)
+def test_it_starts_from_an_empty_cache_and_compiles_only_in_warm_up(tmp_path, name, drafts, share):
     settings = {"model": str(config_folder(name)), "speculative_tokens": drafts}
     settings["language_model_only"] = name == "qwen3.5-35b-a3b"  # or 32 streams would not fit
     # A larger card gets no more room than an H100.
-    settings["gpu_memory_utilization"] = 0.96 * min(H100_BYTES / torch.cuda.mem_get_info()[1], 1)
+    settings["gpu_memory_utilization"] = share * min(H100_BYTES / torch.cuda.mem_get_info()[1], 1)
     command = [sys.executable, "-m", "tests.gpu.test_hybrid_shapes", json.dumps(settings)]
     assert subprocess.call(command, env=os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}) == 0
 

@@ -9,7 +9,7 @@ import torch
 
 from moesaic.core.step import GraphMode, StepPlan, StepShape
 from moesaic.layers.feed_forward import ExpertRouter
-from tests.support.checkpoints import save_tiny_checkpoint
+from tests.support.checkpoints import HYBRIDS, save_tiny_checkpoint
 from tests.support.engines import prefill_plan, random_prompts, tiny_engine
 from tests.support.rank_jobs import built_so_far, run_plans
 from tests.support.ranks import start_ranks
@@ -26,6 +26,9 @@ SHAPES = {
     "qwen3_5_moe": {},
     "qwen2": {"vocab_size": 100, "intermediate_size": 99},  # tied; some ranks hold no real token
 }
+# In bfloat16 the tiny hybrid is chaotic even on one rank: its states carry one token's change of
+# experts to all later ones, and its gated norm turns an answer near zero into a sign.
+SMOOTH = {"num_experts_per_tok": 6, "rms_norm_eps": 0.1}
 CASES = [
     *(("granitemoe", layout) for layout in ("tp2", "dp2", "dp2+ep", "tp2+ep")),
     *(("qwen3_moe", layout) for layout in ("tp4", "tp2xdp2", "dp4+ep", "tp2xdp2+ep")),
@@ -70,7 +73,7 @@ def router_margins(runner):
 
     with ExitStack() as stack:
         for each in runner.model.modules():
-            if isinstance(each, ExpertRouter):
+            if isinstance(each, ExpertRouter) and each.config.top_k < each.config.count:
                 hook = partial(note, each.config.top_k)
                 stack.enter_context(each.gate.register_forward_hook(hook))
         stack.enter_context(mock.patch.object(runner, "launch", next_step))
@@ -122,7 +125,8 @@ class Compared:
 def group(request, tmp_path_factory):
     family, layout, backend, device = request.param
     folder = tmp_path_factory.mktemp(family)
-    save_tiny_checkpoint(family, folder, max_position_embeddings=640, **SHAPES[family])
+    shape = SHAPES[family] | (SMOOTH if device == "cuda" and family in HYBRIDS else {})
+    save_tiny_checkpoint(family, folder, max_position_embeddings=640, **shape)
     dtype = "bfloat16" if device == "cuda" else "float32"
     alone = LIMITS | {"enforce_eager": True}
     rounded = tiny_engine(folder, device, dtype=dtype, **alone) if device == "cuda" else None
