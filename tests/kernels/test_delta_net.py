@@ -25,13 +25,17 @@ from tests.support.steps import filled_step, relative_error
 STATES, EPS = 9, 1e-6
 
 
-@pytest.fixture(params=[1, 2], ids=["0.8b", "35b"])
+# Key heads, value heads, and their sizes: on a GPU, then in the interpreter.
+SHAPES = {
+    "0.8b": ((16, 16, 128, 128), (2, 2, 16, 64)),
+    "35b": ((16, 32, 128, 128), (1, 2, 32, 32)),
+    "narrow": ((2, 4, 16, 32), (1, 1, 16, 16)),
+}
+
+
+@pytest.fixture(params=SHAPES)
 def config(request, device):
-    if device.type == "cuda":
-        return DeltaNetConfig(16, 16 * request.param, 128, 128, 4, frozenset())
-    return DeltaNetConfig(
-        3 - request.param, 2, 16 * request.param, 64 // request.param, 4, frozenset()
-    )
+    return DeltaNetConfig(*SHAPES[request.param][device.type == "cpu"], 4, frozenset())
 
 
 def random_weights(config, dtype):

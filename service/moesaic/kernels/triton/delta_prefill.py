@@ -137,7 +137,8 @@ def _solve(
     RING: tl.constexpr,
 ):
     head, chunk = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    tokens, keys, values = tl.arange(0, _CHUNK), tl.arange(0, DK), tl.arange(0, DV)
+    # With fewer than 64 columns of values, Triton 3.6 on Hopper gives wrong 16-bit products.
+    tokens, keys, values = tl.arange(0, _CHUNK), tl.arange(0, DK), tl.arange(0, max(DV, 64))
     real, at = tokens < tl.load(chunks.lens + chunk), tl.load(chunks.starts + chunk) + tokens
     rates = projected + at * N + C + HV * DV + head
     rate = tl.where(real, tl.sigmoid(tl.load(rates, real, 0.0).to(tl.float32)), 0.0)
@@ -157,9 +158,9 @@ def _solve(
     mix = _invert(tl.where(later > 0, overlap, 0.0), PRECISION) * rate[None, :]
     recall = tl.dot((mix * tl.exp(fade)[None, :]).to(key.dtype), key, input_precision="ieee")
     tl.store(solved.recall + rows[:, None] * DK + keys[None, :], recall, inside)
-    value = tl.load(source + 2 * HK * DK + head * DV + values[None, :], inside, 0.0)
+    value = tl.load(source + 2 * HK * DK + head * DV + values[None, :], inside & (values < DV), 0.0)
     fresh = tl.dot(mix.to(value.dtype), value, input_precision="ieee")
-    tl.store(solved.fresh + rows[:, None] * DV + values[None, :], fresh, inside)
+    tl.store(solved.fresh + rows[:, None] * DV + values[None, :], fresh, inside & (values < DV))
 
 
 @triton.jit
