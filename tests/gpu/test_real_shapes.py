@@ -1,6 +1,7 @@
 """Full-size models in bfloat16, with random weights. Run with -s to see the errors."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -77,7 +78,8 @@ class TestBesideTransformers:
                 worst = max(worst, relative_error(*pair))
             # At the same size, both ways launch the same kernels.
             if shape.mode is GraphMode.PIECEWISE or plan.num_tokens == shape.num_tokens:
-                padded = outputs_of(engine, plan, StepShape(GraphMode.EAGER, shape.num_tokens))
+                with mock.patch.object(StepShape, "tokens_run", return_value=shape.num_tokens):
+                    padded = outputs_of(engine, plan, eager_shape(plan))
                 assert all(map(torch.equal, replayed, padded)), shape
             shapes.add(shape)
         print(f"\nreplay against unpadded eager: at most {worst:.4f}")
