@@ -174,3 +174,12 @@ def test_what_a_vision_model_leaves_out_has_transformers_default(tmp_path, kind)
         (tmp_path / "config.json").write_text(json.dumps(values))
         configs.append(read_config(tmp_path))
     assert configs[0] == configs[1]
+
+
+@pytest.mark.parametrize("mean", ["NaN", "Infinity", '"n/a"'])
+def test_an_image_mean_must_be_a_finite_number(tmp_path, mean):
+    values = BASE | {"architectures": ["Idefics3ForConditionalGeneration"], "vision_config": {}}
+    (tmp_path / "config.json").write_text(json.dumps(values))
+    (tmp_path / "preprocessor_config.json").write_text(f'{{"image_mean": [{mean}, 0, 0]}}')
+    with pytest.raises(StartupError, match=r"preprocessor_config\.json: image_mean\.0 is"):
+        read_config(tmp_path)

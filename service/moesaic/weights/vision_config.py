@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
 from moesaic.core.errors import StartupError
 from moesaic.core.json_files import read_optional_json
@@ -60,6 +60,8 @@ class _Size(BaseModel):
 
 class _Processor(BaseModel):
     """What it leaves out is as the family publishes it."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
 
     size: _Size = _Size()
     max_image_size: _Size = _Size()
