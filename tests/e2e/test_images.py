@@ -1,7 +1,5 @@
 """Images from real clients, through the router, to ranks under Ray."""
 
-import os
-
 import pytest
 import torch
 import transformers
@@ -10,7 +8,7 @@ from PIL import Image, ImageDraw
 from moesaic.rpc.v1 import inference_pb2 as api
 from moesaic.weights.hub import locate_model
 from tests.support.clients import grpc_client
-from tests.support.ranks import posing_as_cards
+from tests.support.ranks import sharing_the_first_card
 from tests.support.server import serve
 from tests.support.vision import (
     IMAGE,
@@ -52,7 +50,7 @@ def test_a_five_turn_chat_with_drafts_two_ranks_and_graphs(tmp_path, device_type
     flags += ["--max-num-batched-tokens=72", "--max-num-seqs=4", "--kv-cache-tokens=2048"]
     flags += [f"--device={device_type}", "--dtype=float32", "--gpu-memory-utilization=0.1"]
     if device_type == "cuda" and torch.cuda.device_count() < 2:
-        env = posing_as_cards([os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]] * 2)
+        env = sharing_the_first_card(2)
     banned = [IMAGE, *range(IMAGE + 3, 512)]  # the model has more ids than the tokenizer
     with serve(tmp_path, *flags, env=env) as server:
         for chat in five_turns():

@@ -18,7 +18,7 @@ from moesaic.weights.config import read_config
 from moesaic.weights.hub import locate_model
 from moesaic.weights.loading import randomize_weights
 from tests.support.engines import reference_logits
-from tests.support.ranks import layout_flags, posing_as_cards
+from tests.support.ranks import layout_flags, sharing_the_first_card
 from tests.support.real_shapes import in_float32, transformers_twin
 from tests.support.server import serve
 
@@ -72,8 +72,7 @@ def server(checkpoint, group):
     flags += [*layout_flags(group.layout), f"--all2all-backend={group.backend}"]
     env = None
     if group.shares:
-        first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-        env = posing_as_cards([first] * group.size)
+        env = sharing_the_first_card(group.size)
         flags += ["--max-num-seqs=8", "--max-num-batched-tokens=640", "--step-timeout=120"]
         flags.append("--kv-cache-tokens=16384")
     with serve(checkpoint[0], *flags, timeout_s=1200, env=env) as server:

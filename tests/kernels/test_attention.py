@@ -121,7 +121,7 @@ def test_paged_attention_matches_the_reference(
 def test_flashinfer_matches_the_reference(mixed_step, device, hopper, monkeypatch):
     from moesaic.kernels.flashinfer import FlashInferAttention
 
-    monkeypatch.setattr(FlashInferAttention, "is_hopper", staticmethod(lambda _: hopper))
+    monkeypatch.setattr("moesaic.kernels.flashinfer.is_hopper", lambda _: hopper)
     inputs, host, _ = mixed_step
     config = SimpleNamespace(num_heads=32, num_kv_heads=8, head_dim=128, attention_scale=0.15)
     backend = FlashInferAttention(config, device, torch.bfloat16)

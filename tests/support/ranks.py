@@ -50,6 +50,10 @@ def posing_as_cards(visible):
     return os.environ | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ",".join(visible)}
 
 
+def sharing_the_first_card(ranks):
+    return posing_as_cards([os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]] * ranks)
+
+
 class Ranks:
     def __init__(self, settings, pipes):
         self.layout, self._pipes = settings.layout, pipes

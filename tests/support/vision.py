@@ -141,7 +141,7 @@ def transformers_inputs(folder, chat):
     return inputs | {"input_ids": ids.repeat_interleave(counts)[None]}
 
 
-def transformers_forward(model, inputs, output, **options):
+def transformers_forward(model, inputs, output):
     """Run the prompt, then all of `output` but its last token."""
     prompt = inputs["input_ids"]
     ids = torch.cat([prompt, torch.tensor([output[:-1]], dtype=torch.int64)], 1)
@@ -151,7 +151,7 @@ def transformers_forward(model, inputs, output, **options):
     model.model.rope_deltas = None  # or it would be kept from the last chat
     with torch.no_grad():
         inputs = {name: value.to(model.device) for name, value in inputs.items()}
-        return model(**inputs, use_cache=False, logits_to_keep=len(output), **options)
+        return model(**inputs, use_cache=False, logits_to_keep=len(output))
 
 
 def tiny_vision_model(family):

@@ -117,6 +117,10 @@ class Encode(NamedTuple):
     end_layer: int
     images: Sequence[tuple[Image, Sequence[int]]]  # each with the pages for its embeddings
 
+    @property
+    def tokens(self) -> int:
+        return sum(image.tokens for image, _ in self.images)
+
 
 class Merge(NamedTuple):
     """An image's embeddings from `first` to `end` replace the step's, from `step_token` on."""

@@ -18,6 +18,7 @@ from moesaic.core.model_config import ModelConfig
 from moesaic.core.step import PAGE_SIZE
 from moesaic.kernels.attention import TokenAttention
 from moesaic.kernels.inputs import HostRows, KvCache, StepInputs
+from moesaic.kernels.triton.tiles import is_hopper
 
 _WORKSPACE_BYTES = 32 << 20
 
@@ -30,16 +31,12 @@ class FlashInferAttention(TokenAttention):
         _put_ninja_on_path()
         self._dtype = dtype
         # "auto" would switch to another module on a short prompt, and build it while serving.
-        backend = "fa3" if self.is_hopper(device) else "fa2"
+        backend = "fa3" if is_hopper(device) else "fa2"
         self.name = f"FlashInfer {backend.upper()} and Triton"
         workspace = torch.empty(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
         self._prefill = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
             workspace, "NHD", backend=backend
         )
-
-    @staticmethod
-    def is_hopper(device: torch.device) -> bool:
-        return torch.cuda.get_device_capability(device)[0] == 9
 
     def prepare(self, inputs: StepInputs, host: HostRows) -> None:
         """The one place where the registry's int64 lengths become FlashInfer's int32."""

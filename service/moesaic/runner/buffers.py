@@ -11,6 +11,7 @@ from torch import Tensor
 from moesaic.core.step import PAGE_SIZE, Capacity, GraphMode, StepPlan, StepShape, pages_for
 from moesaic.kernels import ops
 from moesaic.kernels.inputs import Dim, HostRows, StepInputs, registry_of
+from moesaic.runner.host_copies import upload
 from moesaic.runner.patches import positions
 from moesaic.runner.slots import Slots
 
@@ -105,9 +106,7 @@ class StepBuffers:
         for slot, start, token_ids, _ in plan.prefills:
             count = len(token_ids)
             if (images := slots.spatial_images[slot]) and start < images[-1].end:
-                staged = self._staging((3, count), torch.int64)
-                staged.numpy()[:] = positions(images, start, start + count)
-                target[:, first : first + count].copy_(staged, non_blocking=True)
+                upload(target[:, first : first + count], positions(images, start, start + count))
             first += count
 
     def _cut(self, rows: int, tokens: int) -> StepInputs:

@@ -1,6 +1,8 @@
-"""Brings tensors to the host, without making the device wait."""
+"""Copies between the host and the device, without making either wait."""
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 
@@ -15,3 +17,8 @@ class HostCopies:
         if self.done is not None:
             self.done.synchronize()
         return self._copies
+
+
+def upload(target: Tensor, values: NDArray[np.generic]) -> None:
+    source = torch.from_numpy(values)
+    target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)

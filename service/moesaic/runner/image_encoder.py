@@ -12,6 +12,7 @@ from moesaic.graphs.recorder import Call, Recorder
 from moesaic.kernels.inputs import Dim, registry_of
 from moesaic.kernels.patch_inputs import PatchInputs
 from moesaic.models.vision_tower import VisionTower
+from moesaic.runner.host_copies import upload
 from moesaic.runner.patches import cache_rows, lay_out
 
 PATCH_REGISTRY = registry_of(PatchInputs)
@@ -40,7 +41,7 @@ class ImageEncoder:
     def encode(self, work: Encode, *, capture: bool = False) -> None:
         """Queue the work on the device, or record a graph of its size."""
         layers = range(work.first_layer, work.end_layer)
-        patches = sum(image.tokens for image, _ in work.images) * self._config.patches_per_token
+        patches = work.tokens * self._config.patches_per_token
         bucket = None
         if len(layers) == self._config.depth and not capture:
             bucket = min((size for size in self.replays if size >= patches), default=None)
@@ -61,9 +62,9 @@ class ImageEncoder:
         for step_token, first, end, pages in merges:
             tokens = np.arange(first, end)
             pairs.append([tokens + step_token - first, cache_rows(pages, tokens)])
-        staged = torch.from_numpy(np.concatenate(pairs, axis=1))
-        staged = staged.pin_memory() if embeddings.is_cuda else staged
-        targets, rows = staged.to(embeddings.device, non_blocking=True)
+        values = np.concatenate(pairs, axis=1)
+        upload(indices := embeddings.new_empty(values.shape, dtype=torch.int64), values)
+        targets, rows = indices
         embeddings.index_copy_(0, targets, self.cache.index_select(0, rows))
 
     def _fill(self, inputs: PatchInputs, work: Encode, patches: int) -> None:

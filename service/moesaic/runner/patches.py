@@ -48,11 +48,12 @@ def position_shift(images: Sequence[Image]) -> int:
 
 def positions(images: Sequence[Image], start: int, end: int) -> NDArray[np.int64]:
     """Return the time, height and width of a sequence's tokens from `start` to `end`."""
-    out, shift = np.tile(np.arange(start, end), (3, 1)), 0
-    for image in images:
+    shift = position_shift([image for image in images if image.end <= start])
+    out = np.tile(np.arange(start, end) + shift, (3, 1))
+    for image in (each for each in images if start < each.end and each.start < end):
         tokens = np.arange(max(image.start, start), min(image.end, end))
         offsets = np.stack([0 * tokens, *np.divmod(tokens - image.start, image.columns)])
         out[:, tokens - start] = image.start + shift + offsets
-        out[:, max(image.end - start, 0) :] += (own := position_shift([image]))
+        out[:, image.end - start :] += (own := position_shift([image]))
         shift += own
     return out

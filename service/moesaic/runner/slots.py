@@ -5,12 +5,11 @@ from hashlib import blake2b
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
 from moesaic.core.sequence import Image
 from moesaic.core.step import Admission, Capacity, StepPlan, pages_for
 from moesaic.kernels.inputs import SlotState
+from moesaic.runner.host_copies import upload
 from moesaic.runner.patches import position_shift
 
 _GREEDY_BELOW = 1e-5
@@ -78,20 +77,15 @@ class Slots:
             occurrences = 2 * np.bincount(np.array(admission.output_ids, np.int64), minlength=size)
             prompt = np.array(admission.prompt_ids, np.int64)
             occurrences[prompt[prompt < size]] |= 1
-            _upload(self.state.occurrences[slot], occurrences.astype(np.int32))
+            upload(self.state.occurrences[slot], occurrences.astype(np.int32))
         if params.logit_bias:
             biases = np.zeros(size, np.float32)
             for token_id, bias in params.logit_bias:
                 if token_id < size:
                     biases[token_id] = bias
-            _upload(self.state.biases[slot], biases)
+            upload(self.state.biases[slot], biases)
 
 
 def _noise_key(seed: int, choice: int) -> int:
     digest = blake2b(f"{seed % 2**64} {choice}".encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)
-
-
-def _upload(target: Tensor, values: NDArray[np.generic]) -> None:
-    source = torch.from_numpy(values)
-    target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)

@@ -31,7 +31,6 @@ class ImagePlanner:
         # Of the plan being made.
         self._read: set[bytes] = set()
         self._encode: Encode | None = None
-        self._patches_left = capacity.step_patches
         self._merges: list[Merge] = []
 
     def plan_chunk(self, sequence: Progress, end: int, first_token: int) -> int:
@@ -49,15 +48,14 @@ class ImagePlanner:
                 return max(image.start, start)
             self._read.add(image.digest)
             first, last = max(image.start, start), min(image.end, end)
-            part = range(first - image.start, last - image.start)
+            part = first - image.start, last - image.start
             pages = self._cache[image.digest]
-            self._merges.append(Merge(first_token + first - start, part.start, part.stop, pages))
+            self._merges.append(Merge(first_token + first - start, *part, pages))
         return end
 
     def end_plan(self) -> tuple[Encode | None, tuple[Merge, ...]]:
         planned = self._encode, tuple(self._merges)
         self._read, self._encode, self._merges = set(), None, []
-        self._patches_left = self._capacity.step_patches
         return planned
 
     def vacate(self, sequence: Progress) -> None:
@@ -67,11 +65,11 @@ class ImagePlanner:
 
     def _plan_encode(self, sequence: Progress, image: Image) -> bool:
         """Return whether its embeddings will be there in this step."""
-        patches = image.tokens * self._vision.patches_per_token
-        if patches > self._capacity.step_patches:
+        each, most = self._vision.patches_per_token, self._capacity.step_patches
+        patches, planned = image.tokens * each, self._encode.tokens * each if self._encode else 0
+        if patches > most:
             pages = None if self._encode else self._plan_layers(sequence, image, patches)
-        elif patches <= self._patches_left and (pages := self._allocate(image)):
-            self._patches_left -= patches
+        elif planned + patches <= most and (pages := self._allocate(image)):
             earlier = self._encode.images if self._encode else ()
             self._encode = Encode(0, self._vision.depth, (*earlier, (image, pages)))
         else:
@@ -96,7 +94,7 @@ class ImagePlanner:
                 break
             job.layers_done += 1
         image = image._replace(patches=b"") if first else image
-        self._encode, self._patches_left = Encode(first, job.layers_done, ((image, job.pages),)), 0
+        self._encode = Encode(first, job.layers_done, ((image, job.pages),))
         if job.layers_done < vision.depth:
             return None
         self._unfinished = None

@@ -64,10 +64,8 @@ def _png_without_extras(file: bytes) -> bytes:
     """Pillow refuses a file whose text or colour profile is large, or has a wrong checksum."""
     kept, start = [file[:8]], 8
     for _ in range(_MAX_PNG_CHUNKS):
-        kind, end = (
-            file[start + 4 : start + 8],
-            start + 12 + int.from_bytes(file[start : start + 4]),
-        )
+        end = start + 12 + int.from_bytes(file[start : start + 4])
+        kind = file[start + 4 : start + 8]
         if kind in _PNG_CHUNKS:
             kept.append(file[start:end])
         if kind == b"IEND" or end >= len(file):

@@ -24,7 +24,7 @@ class Picture(NamedTuple):
 
 def count_tokens(size: Size, config: VisionConfig) -> int:
     if isinstance(sizing := config.sizing, Scaling):
-        return math.prod(_scaled(size, sizing, config.token_side)) // config.token_side**2
+        return math.prod(_scaled(size, sizing, config)) // config.token_side**2
     return (math.prod(_grid(_to_longest_edge(size, sizing), sizing)) + 1) * config.max_tokens
 
 
@@ -33,7 +33,7 @@ def cut_up(rgb: Pillow.Image, config: VisionConfig) -> Picture:
         return image.resize(size, config.resample)
 
     if isinstance(sizing := config.sizing, Scaling):
-        whole = resized(rgb, _scaled(rgb.size, sizing, config.token_side))
+        whole = resized(rgb, _scaled(rgb.size, sizing, config))
         return Picture((_patches(whole, config),))
     # Each of these rounds the pixels, so they cannot be joined without changing the result.
     whole, side = resized(rgb, _to_longest_edge(rgb.size, sizing)), sizing.side
@@ -46,12 +46,13 @@ def cut_up(rgb: Pillow.Image, config: VisionConfig) -> Picture:
     return Picture(tuple(_patches(square, config) for square in squares), grid)
 
 
-def _scaled(size: Size, bounds: Scaling, unit: int) -> Size:
+def _scaled(size: Size, bounds: Scaling, config: VisionConfig) -> Size:
     if max(size) > MAX_ASPECT * min(size):
         raise BadImageError(
             f"has {size[0]} by {size[1]} pixels; this model needs a side to be at most "
             f"{MAX_ASPECT} times the other"
         )
+    unit = config.token_side
     area, sides = math.prod(size), [round(side / unit) for side in size]
     if math.prod(sides) * unit**2 > bounds.max_pixels:
         shrink = math.sqrt(area / bounds.max_pixels)
@@ -60,8 +61,7 @@ def _scaled(size: Size, bounds: Scaling, unit: int) -> Size:
         growth = math.sqrt(bounds.min_pixels / area)
         sides = [math.ceil(side * growth / unit) for side in size]
     # Rounding up can pass a tight upper bound, which the memory plan relies on.
-    most = max(bounds.max_pixels // unit**2, 1)
-    while math.prod(sides) > most:
+    while math.prod(sides) > config.max_tokens:
         sides[sides.index(max(sides))] -= 1
     return sides[0] * unit, sides[1] * unit
 
