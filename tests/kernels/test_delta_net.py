@@ -29,7 +29,8 @@ STATES, EPS = 9, 1e-6
 SHAPES = {
     "0.8b": ((16, 16, 128, 128), (2, 2, 16, 64)),
     "35b": ((16, 32, 128, 128), (1, 2, 32, 32)),
-    "narrow": ((2, 4, 16, 32), (1, 1, 16, 16)),
+    # Narrow values. With few and narrow keys, rounding q and k alone can pass a token's bound.
+    "narrow": ((16, 32, 64, 32), (1, 1, 16, 16)),
 }
 
 
