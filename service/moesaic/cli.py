@@ -17,6 +17,8 @@ _COMMANDS = {
     "chat": ("moesaic.commands.chat", "Talk to a running server."),
     "bench": ("moesaic.bench.command", "Measure the engine or a running server."),
     "plan": ("moesaic.bench.plan_command", "List the layouts of a model that fit some GPUs."),
+    "precompile": ("moesaic.machine.precompile", "Build FlashInfer's modules, without a GPU."),
+    "doctor": ("moesaic.machine.doctor", "Check this machine, and say what to fix."),
 }
 
 

@@ -14,7 +14,9 @@ def test_version(capsys):
     assert capsys.readouterr().out == f"moesaic {__version__}\n"
 
 
-@pytest.mark.parametrize("command", [[], ["serve"], ["chat"], ["bench"]], ids=str)
+@pytest.mark.parametrize(
+    "command", [[], ["serve"], ["chat"], ["bench"], ["precompile"], ["doctor"]], ids=str
+)
 def test_help_imports_nothing_slow(command):
     line = [sys.executable, "-X", "importtime", "-m", "moesaic", *command, "--help"]
     result = subprocess.run(line, capture_output=True, text=True, check=True)

@@ -6,7 +6,7 @@ import pytest
 
 from moesaic.core.errors import StartupError
 from moesaic.core.flags import add_settings_flags, settings_from_flags
-from moesaic.core.settings import Settings
+from moesaic.core.settings import CLUSTER_SETTINGS, Settings
 
 
 def parse(line, only=None, **overrides):
@@ -50,4 +50,5 @@ def test_only_limits_the_flags_and_overrides_fill_the_rest():
 def test_the_docs_list_every_flag():
     text = (Path(__file__).parents[2] / "docs" / "serving.md").read_text()
     documented = set(re.findall(r"^\| `--([a-z0-9-]+)", text, re.MULTILINE))
-    assert documented == {name.replace("_", "-") for name in Settings.model_fields} - {"model"}
+    flags = Settings.model_fields.keys() - CLUSTER_SETTINGS - {"model"}
+    assert documented == {name.replace("_", "-") for name in flags}

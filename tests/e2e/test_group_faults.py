@@ -87,13 +87,16 @@ def test_one_group_serves_while_another_is_replaced(folder):
     with serve(folder, *QUICK_FLAGS, *layout_flags("tp2+ep"), "--groups=2") as server:
 
         def shards():
-            return {s.labels["shard"] for s in server.metrics() if s.name == "moesaic_steps_total"}
+            return {s.labels["group"] for s in server.metrics() if s.name == "moesaic_steps_total"}
 
         wait_until(lambda: len(shards()) == 2)
         first, expected = shards(), server.post("/v1/completions", SHORT)["choices"]
         second_rank(server).kill()
         wait_until(lambda: len(shards()) == 1)
+        survivor = shards()
+        assert survivor < first
         assert server.post("/v1/completions", SHORT)["choices"] == expected
         wait_until(lambda: len(shards()) == 2)
-        assert len(shards() & first) == 1
+        assert survivor < shards()
+        assert server.metric("moesaic_group_restarts_total") == 1
         assert len(server.processes_named("ray::Rank")) == 4

@@ -102,6 +102,7 @@ def test_a_dead_rank_fails_its_requests_and_is_replaced(tiny_checkpoint):
         assert len(server.processes_named("ray::Rank")) == 1
         assert len(server.processes_named("ray::ServeReplica:moesaic:Group")) == 1
         assert server.log.count("Rank 0 has failed") == 2
+        assert server.metric("moesaic_group_restarts_total") == 2
 
         # Without Ray nothing could be replaced again, so the server must end and say why.
         [raylet] = [process for process in server.processes() if process.name() == "raylet"]

@@ -1,7 +1,6 @@
 """Which dispatcher a group takes, what it sends, and what it does with a wrong R."""
 
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +8,6 @@ import torch
 from moesaic.core.step import GraphMode, StepPlan, StepShape
 from moesaic.layers import feed_forward
 from moesaic.parallel.collective_dispatch import MAX_FIXED_R
-from moesaic.parallel.topology import warn_of_small_shared_memory
 from tests.support import fake_flashinfer
 from tests.support.checkpoints import save_tiny_checkpoint, tiny_model
 from tests.support.engines import prefill_plan, random_prompts, tiny_engine
@@ -147,13 +145,3 @@ def test_the_flashinfer_dispatcher_keeps_to_its_contract(folder, alone):
         assert dispatcher_line(ranks).startswith("All-to-all: FlashInfer, since")
         for counts in ((5, 17), (0, 9), (64, 1), (512, 3)):
             prefill(ranks, alone, counts)
-
-
-@pytest.mark.parametrize(("free", "warned"), [(64 << 20, True), (2 << 30, False)])
-def test_a_small_dev_shm_is_named(free, warned):
-    with (
-        mock.patch("shutil.disk_usage", return_value=mock.Mock(free=free)),
-        mock.patch("moesaic.parallel.topology.logger") as logger,
-    ):
-        warn_of_small_shared_memory()
-    assert logger.warning.called == warned

@@ -84,7 +84,9 @@ def test_a_reader_that_lags_gets_the_waiting_tokens_in_one_delta(stack, shard):
     shard.say(GO, NOW, GO, NO, RTH)
 
     async def read_late():
-        async with stack.router.generate(GenerationRequest(("Hi",), stop=("north",))) as generation:
+        async with stack.router.generate(
+            GenerationRequest(("Hi",), stop=("north",)), {}
+        ) as generation:
             while not shard.aborted:  # the stop string is found with nobody reading
                 await asyncio.sleep(0.002)
             return await generation.next_deltas(), await generation.next_deltas()

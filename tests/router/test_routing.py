@@ -1,12 +1,10 @@
-from dataclasses import fields
-
 import grpc
 import openai
 import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from moesaic.core.shard import ExpertLoad, ShardStats
+from moesaic.core.shard import ShardKey
 from moesaic.rpc.v1 import inference_pb2 as pb
 from tests.support.router_stack import eventually
 from tests.support.toy_tokenizer import END, GO, NOW
@@ -56,10 +54,10 @@ def test_a_leaving_shard_finishes_its_streams_and_gets_no_more(stack, who):
     eventually(lambda: leaving.open)
     stack.add_shard("staying").say(NOW, END)
     if who == "router":
-        stack.call(stack.router.remove_shard, "leaving")
+        stack.call(stack.router.remove_shard, ShardKey("leaving"))
     else:
         stopping = stack.spawn(stack.servers["leaving"].stop(600))
-    eventually(lambda: stack.call(lambda: stack.router.shard_keys) == {"staying"})
+    eventually(lambda: stack.call(lambda: stack.router.shard_keys) == {ShardKey("staying")})
 
     assert [stack.complete().choices[0].text for _ in range(2)] == [" now"] * 2
     leaving.step({leaving.submitted[0].id: [GO, END]})
@@ -89,52 +87,3 @@ def test_a_failed_shard_ends_open_requests_with_errors_and_is_dropped(stack):
     assert health(stack) == (503, "NOT_SERVING")
     stack.add_shard("new").say(GO, END)
     assert stack.complete().choices[0].text == "Go"
-
-
-def test_metrics_count_requests_and_tokens(stack):
-    shard = stack.add_shard()
-    shard.say(GO, [NOW, GO], END)
-    shard.cached_tokens = 1
-    stack.complete(prompt="abc", n=2)
-    list(stack.grpc.GenerateStream(pb.GenerateRequest(text="ab")))
-    stack.request("/v1/completions", {"prompt": ""})
-    assert stack.metric("moesaic_requests_total") == 3
-    for api, outcome in [("http", "ok"), ("grpc", "ok"), ("http", "invalid")]:
-        assert stack.metric("moesaic_requests_total", api=api, outcome=outcome) == 1
-    expected = {
-        "moesaic_requests_open": 0,
-        "moesaic_prompt_tokens_total": 5,
-        "moesaic_cached_tokens_total": 2,
-        "moesaic_output_tokens_total": 12,
-        "moesaic_first_token_seconds_count": 3,
-        "moesaic_inter_token_seconds_count": 6,
-        "moesaic_shards": 1,
-    }
-    assert {name: stack.metric(name) for name in expected} == expected
-
-
-def test_metrics_show_every_statistic_of_every_shard(stack):
-    names = [field.name for field in fields(ShardStats) if field.default != ()]
-    values = {name: 100 + index for index, name in enumerate(names)}
-    stack.add_shard("idle")
-    stack.add_shard("busy").stats = ShardStats(**values)
-    lines = [line for line in stack.request("/metrics")[1].splitlines() if 'shard="busy"' in line]
-    assert sorted(float(line.split()[-1]) for line in lines) == sorted(values.values())
-    assert stack.metric("moesaic_late_compiles_total") == values["late_compiles"]
-    assert stack.metric("moesaic_preemptions_total") == values["preemptions"]
-    assert stack.metric("moesaic_steps_total", mode="piecewise") == values["piecewise_steps"]
-    assert stack.metric("moesaic_sequences_waiting", shard="idle") == 0
-    assert stack.metric("moesaic_idle_steps_total") == values["idle_steps"]
-    assert stack.metric("moesaic_expert_moves_total") == values["expert_moves"]
-
-
-def test_metrics_show_expert_load_by_shard_rank_and_layer(stack):
-    stack.add_shard("dense")
-    stack.add_shard("a").stats = ShardStats(expert_load=(ExpertLoad(0, 1, 7), ExpertLoad(1, 0, 0)))
-    stack.add_shard("b").stats = ShardStats(expert_load=(ExpertLoad(2, 1, 9),))
-    lines = stack.request("/metrics")[1].splitlines()
-    assert sorted(line for line in lines if line.startswith("moesaic_expert_tokens")) == [
-        'moesaic_expert_tokens_total{layer="0",rank="1",shard="a"} 0.0',
-        'moesaic_expert_tokens_total{layer="1",rank="0",shard="a"} 7.0',
-        'moesaic_expert_tokens_total{layer="1",rank="2",shard="b"} 9.0',
-    ]

@@ -19,7 +19,9 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from moesaic.core.settings import Settings
+from moesaic.core.shard import ShardKey
 from moesaic.router.http import create_app
+from moesaic.router.ledger import Ledger
 from moesaic.router.router import Router
 from moesaic.rpc.public_service import SERVICER_FUNCTIONS, PublicService
 from moesaic.rpc.shard_client import ShardClient
@@ -93,9 +95,10 @@ class _AsServeCallsIt:
 
 
 class RouterStack(LoopThread):
-    def __init__(self, model_folder, **settings):
+    def __init__(self, model_folder, ledger=None, **settings):
         super().__init__()
-        self.router = Router(Settings(model=MODEL, **settings), model_folder)
+        ledger = ledger or Ledger()
+        self.router = Router(Settings(model=MODEL, **settings), model_folder, ledger.record)
         self.servers = {}
         listener = socket.create_server(("127.0.0.1", 0))
         self.port = listener.getsockname()[1]
@@ -127,14 +130,15 @@ class RouterStack(LoopThread):
         shard = shard or ScriptedShard(replace(INFO, **info))
         self.servers[key] = ShardServer(shard)
         address = self.run(self.servers[key].start("127.0.0.1"))
-        self.call(self.router.add_shard, key, self.run(ShardClient.connect(address)))
+        self.call(self.router.add_shard, ShardKey(key), self.run(ShardClient.connect(address)))
         return shard
 
-    def request(self, path, body=None):
+    def request(self, path, body=None, headers=()):
         """Return the status and the text. A body that is not bytes is sent as JSON."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, data, dict(headers))
         try:
-            response = urllib.request.urlopen(self.url + path, data, PATIENCE_S)
+            response = urllib.request.urlopen(request, timeout=PATIENCE_S)
         except urllib.error.HTTPError as error:
             response = error
         with response:

@@ -32,62 +32,25 @@ def free_port():
             return port
 
 
-def wait_until(condition, timeout_s=120):
+def wait_until(condition, timeout_s=120, period_s=0.05):
     """Return the first true value of `condition()`. The limit only keeps a failure from hanging."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"{condition} stayed false for {timeout_s} s")
-        time.sleep(0.05)
+        time.sleep(period_s)
     return value
 
 
-class Server:
-    """A `moesaic serve` process, from its launch on."""
+class Api:
+    """A service's two addresses."""
 
-    def __init__(
-        self, model, flags, output, *, host="127.0.0.1", ports=None, command=MOESAIC, **popen
-    ):
+    def __init__(self, host="127.0.0.1", ports=None):
         self.host = host
         self.port, self.grpc_port = ports or (free_port(), free_port())
         self.url = f"http://{host}:{self.port}"
         self.grpc_address = f"{host}:{self.grpc_port}"
-        self._output = Path(output.name)
-        self._seen = set()
-        addresses = ("--host", host, "--port", self.port, "--grpc-port", self.grpc_port)
-        self.process = subprocess.Popen(
-            [*command, "serve", *map(str, (model, *addresses, *flags))],
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-            preexec_fn=_stop_with_parent,
-            **popen,
-        )
-
-    @property
-    def log(self):
-        """All that the server has shown in its terminal."""
-        return self._output.read_text(errors="replace")
-
-    @property
-    def folder(self):
-        """Its temporary folder, with Ray's logs, or None before there is one."""
-        match = re.search(r"logs in (\S+)", self.log)
-        return match and Path(match[1])
-
-    def wait_for_line(self, text, timeout_s=300):
-        def shown():
-            self.processes()
-            ended = self.process.poll() is not None
-            if text in self.log:
-                return True
-            assert not ended, f"The server ended before it showed {text!r}:\n{self.log}"
-
-        wait_until(shown, timeout_s)
-
-    def wait_until_ready(self, timeout_s=300):
-        self.wait_for_line("ready in", timeout_s)
+        self.headers = {"Content-Type": "application/json"}
 
     def request(self, method, path, body=None):
         """Return the status and the text of the response."""
@@ -99,7 +62,7 @@ class Server:
         """Send a request, and return its open connection."""
         connection = http.client.HTTPConnection(self.host, self.port, timeout=300)
         payload = None if body is None else json.dumps(body)
-        connection.request(method, path, payload, {"Content-Type": "application/json"})
+        connection.request(method, path, payload, self.headers)
         return connection
 
     def post(self, path, body):
@@ -122,8 +85,40 @@ class Server:
         assert values, f"no sample of {name} {labels}"
         return sum(values)
 
+
+class Program:
+    """A process and all that it starts. `output` is an open file."""
+
+    def __init__(self, command, output, **popen):
+        self._output = Path(output.name)
+        self._seen = set()
+        self.process = subprocess.Popen(
+            list(map(str, command)),
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            preexec_fn=_stop_with_parent,
+            **popen,
+        )
+
+    @property
+    def log(self):
+        """All that it has shown in its terminal."""
+        return self._output.read_text(errors="replace")
+
+    def wait_for_line(self, text, timeout_s=300):
+        def shown():
+            self.processes()
+            ended = self.process.poll() is not None
+            if text in self.log:
+                return True
+            assert not ended, f"It ended before it showed {text!r}:\n{self.log}"
+
+        wait_until(shown, timeout_s)
+
     def processes(self):
-        """Every live process that this server has been seen to own, even after it has ended."""
+        """Every live process that it has been seen to own, even after it has ended."""
         if self.process.poll() is None:
             with suppress(psutil.NoSuchProcess):
                 root = psutil.Process(self.process.pid)
@@ -164,6 +159,26 @@ class Server:
                     process.kill()
 
 
+class Server(Api, Program):
+    """A `moesaic serve` process, from its launch on."""
+
+    def __init__(
+        self, model, flags, output, *, host="127.0.0.1", ports=None, command=MOESAIC, **popen
+    ):
+        Api.__init__(self, host, ports)
+        addresses = ("--host", host, "--port", self.port, "--grpc-port", self.grpc_port)
+        Program.__init__(self, [*command, "serve", model, *addresses, *flags], output, **popen)
+
+    @property
+    def folder(self):
+        """Its temporary folder, with Ray's logs, or None before there is one."""
+        match = re.search(r"logs in (\S+)", self.log)
+        return match and Path(match[1])
+
+    def wait_until_ready(self, timeout_s=300):
+        self.wait_for_line("ready in", timeout_s)
+
+
 def _stop_with_parent():
     """A test run that is killed must not leave its servers behind."""
     _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM.value)
@@ -193,3 +208,15 @@ def serve(model, *flags, timeout_s=300, **options):
     with launch(model, *flags, **options) as server:
         server.wait_until_ready(timeout_s)
         yield server
+
+
+@contextmanager
+def running(*command, **popen):
+    """Run any other program. It is gone after the block."""
+    with tempfile.NamedTemporaryFile(suffix=".log") as output:
+        program = Program(command, output, **popen)
+        try:
+            yield program
+        finally:
+            program.close()
+            print(program.log[-4000:])

@@ -24,7 +24,7 @@ def deploy(settings):
     from ray._private.node import Node
     from ray.cluster_utils import Cluster
 
-    from moesaic.cluster.app import build
+    from moesaic.cluster.app import bind
 
     node = {"num_cpus": 2, "node_ip_address": "127.0.0.1", "object_store_memory": 80 << 20}
     # Ray's API server would ask cloud metadata services where it runs.
@@ -36,7 +36,9 @@ def deploy(settings):
     serve.start(
         proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": settings.port}
     )
-    serve.run_many([serve.RunTarget(build(settings))], wait_for_applications_running=False)
+    serve.run_many(
+        [serve.RunTarget(bind(settings, local=True))], wait_for_applications_running=False
+    )
     return cluster, lambda: serve.status().applications["default"].status == "RUNNING"
 
 

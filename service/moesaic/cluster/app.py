@@ -8,52 +8,68 @@ from ray import serve
 
 from moesaic.cluster.group import Group
 from moesaic.cluster.ingress import Ingress
-from moesaic.cluster.timing import HEALTH_PERIOD_S, STOP_S
+from moesaic.cluster.preflight import check_model
+from moesaic.cluster.reservation import ON_HEAD
+from moesaic.cluster.scaling import replica_options
+from moesaic.cluster.timing import HEALTH_PERIOD_S, drain_s, stop_s
 from moesaic.core.errors import StartupError
 from moesaic.core.settings import Settings
+from moesaic.weights.hub import locate_model
 
 GROUP = "Group"
 ROUTER = "Router"
 # The shards queue what they cannot run yet, so Serve must hold nothing back.
 _MAX_OPEN_REQUESTS = 65536
+_SERVES_OWN = {"host": "http_options", "port": "http_options", "grpc_port": "grpc_options"}
 
 
-def build(args: Mapping[str, Any] | Settings) -> serve.Application:
-    """Bind routers to groups. `args` has the keys of the settings model."""
-    settings = with_device(args if isinstance(args, Settings) else Settings.parse(args))
+def build(args: Mapping[str, Any]) -> serve.Application:
+    """`args` has the settings' keys. An error here leaves a running application as it is."""
+    settings = Settings.parse(args)
+    for key in sorted(settings.model_fields_set & _SERVES_OWN.keys()):
+        raise StartupError(f"{key} has no effect among the args. Set it in {_SERVES_OWN[key]}.")
+    check_model(settings, locate_model(settings.model, with_weights=False))
+    return bind(settings, local=False)
+
+
+def bind(settings: Settings, *, local: bool) -> serve.Application:
+    """Bind routers to groups."""
+    settings = with_device(settings)
+    settings = settings.model_copy(update={"drain_timeout": drain_s(settings, local=local)})
     shared: dict[str, Any] = {
-        "ray_actor_options": {"num_cpus": 0},
-        "logging_config": {"enable_access_log": False},
+        # Elsewhere they would keep an idle GPU node alive, or go down with one that is not theirs.
+        "ray_actor_options": ON_HEAD,
+        "logging_config": {"enable_access_log": False, "encoding": settings.log_format.upper()},
         "graceful_shutdown_wait_loop_s": 0.05,
         # Outlasts a group's drain, so that the error for what it aborts reaches the client.
-        "graceful_shutdown_timeout_s": STOP_S,
+        "graceful_shutdown_timeout_s": stop_s(settings, local=local),
         "max_constructor_retry_count": 3,
     }
     # A group reserves its own ranks. Serve would wait for room without end, and without a word.
     group = serve.deployment(
         Group,
         name=GROUP,
-        num_replicas=settings.groups,
         health_check_period_s=HEALTH_PERIOD_S,
+        max_surge_percent=settings.max_surge_percent,
+        **replica_options(settings),
         **shared,
     )
+    # All at once: after a change of model, the old routers soon have no group left.
     router = serve.deployment(
         Ingress,
         name=ROUTER,
+        num_replicas=settings.routers,
         max_ongoing_requests=_MAX_OPEN_REQUESTS,
+        max_surge_percent=100,
+        rolling_update_percentage=1.0,
         **shared,
     )
-    return router.bind(settings, group.bind(settings))
+    return router.bind(settings, group.bind(settings), local and settings.routers == 1)
 
 
 def with_device(settings: Settings) -> Settings:
     """Settle `auto` here, so that what Ray reserves is what the engine uses."""
-    if settings.device == "cpu":
+    if settings.device != "auto":
         return settings
     has_gpu = ray.cluster_resources().get("GPU", 0) >= 1
-    if settings.device == "cuda" and not has_gpu:
-        raise StartupError(
-            "--device cuda needs an NVIDIA GPU, and none was found. "
-            "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu."
-        )
     return settings.model_copy(update={"device": "cuda" if has_gpu else "cpu"})

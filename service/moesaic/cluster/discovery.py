@@ -1,7 +1,7 @@
 """Keeps a router connected to the shards of the groups that Serve is running."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,52 +12,86 @@ from ray.serve._private.long_poll import LongPollClient, LongPollNamespace
 from ray.serve.handle import DeploymentHandle
 
 from moesaic.core.errors import UnavailableError
+from moesaic.core.settings import Settings
+from moesaic.core.shard import ShardKey
 from moesaic.router.router import Router
 from moesaic.rpc.shard_client import ShardClient
 
 _RECONNECT_S = 1.0
 
 
-def shard_metadata(addresses: Sequence[str]) -> dict[str, Any]:
+def group_metadata(settings: Settings, addresses: Sequence[str]) -> dict[str, Any]:
     """What a group publishes through Serve once it is ready."""
-    return {"shards": list(addresses)}
+    return {"takes": _inputs(settings), "shards": list(addresses)}
+
+
+def _inputs(settings: Settings) -> list[Any]:
+    """What decides the meaning of tokens and patches. In an update, old and new run together."""
+    return [settings.model, settings.language_model_only, settings.max_image_tokens]
 
 
 class ShardWatcher:
-    """Follows the feed that Serve's own handles follow, so the controller is never polled.
+    """A group leaves Serve's list before it is asked to stop: routing ends first, then it drains.
 
-    A group leaves that feed before it is asked to stop: routing ends first, then it drains.
+    But a router that has no other shard keeps one that is leaving, so long as some group runs.
+    Either it is still connecting to that group, or that has another model and a router of its own.
     """
 
-    def __init__(self, router: Router, groups: DeploymentHandle[Any]) -> None:
+    def __init__(self, router: Router, settings: Settings) -> None:
+        self.settled = asyncio.Event()  # it has a shard, or no other router can have one either
         self._router = router
-        self._links: dict[str, asyncio.Task[None]] = {}
+        self._inputs = _inputs(settings)
+        self._links: dict[ShardKey, asyncio.Task[None]] = {}
+        self._reached: set[ShardKey] = set()
+        self._any_group = True
+
+    def follow(self, groups: DeploymentHandle[Any]) -> None:
+        """Follow the feed that Serve's own handles follow, so the controller is never polled."""
+
+        def on_targets(targets: DeploymentTargetInfo) -> None:
+            running = targets.running_replicas
+            self.update({each.replica_id.unique_id: each.replica_metadata for each in running})
+
         topic: Any = (LongPollNamespace.DEPLOYMENT_TARGETS, groups.deployment_id)
         self._feed = LongPollClient(
             ray.get_actor(SERVE_CONTROLLER_NAME, namespace=SERVE_NAMESPACE),
-            {topic: self._update},
+            {topic: on_targets},
             call_in_event_loop=asyncio.get_running_loop(),
             client_id=f"shard-watcher-{ray.get_runtime_context().get_actor_id()}",
         )
 
-    def _update(self, targets: DeploymentTargetInfo) -> None:
-        running = {
-            f"{group.replica_id.unique_id}/{index}": address
-            for group in targets.running_replicas
-            for index, address in enumerate(group.replica_metadata["shards"])
+    def update(self, groups: Mapping[str, Mapping[str, Any]]) -> None:
+        """Take the metadata of all the groups that run."""
+        wanted = {
+            ShardKey(group, index): address
+            for group, metadata in groups.items()
+            if metadata["takes"] == self._inputs
+            for index, address in enumerate(metadata["shards"])
         }
-        for key in self._links.keys() - running.keys():
+        self._any_group = bool(groups)
+        for key in self._links.keys() - wanted.keys():
             self._links.pop(key).cancel()
-        for key in running.keys() - self._links.keys():
-            self._links[key] = asyncio.create_task(self._stay_connected(key, running[key]))
+            # A group that is stopped is still connected when it leaves. One that failed is not.
+            if key in self._reached and key not in self._router.shard_keys:
+                self._router.metrics.lost_groups.add(key.group)
+            self._reached.discard(key)
+        for key in wanted.keys() - self._links.keys():
+            self._links[key] = asyncio.create_task(self._stay_connected(key, wanted[key]))
+        self._let_go()
 
-    async def _stay_connected(self, key: str, address: str) -> None:
+    def _let_go(self) -> None:
+        connected = self._router.shard_keys
+        if not self._any_group or not connected.isdisjoint(self._links):
+            self.settled.set()
+            for key in connected - self._links.keys():
+                self._router.remove_shard(key)
+
+    async def _stay_connected(self, key: ShardKey, address: str) -> None:
         """A connection can break while its group stays healthy, so make it again."""
-        try:
-            while True:
-                if key not in self._router.shard_keys:
-                    with suppress(UnavailableError):
-                        self._router.add_shard(key, await ShardClient.connect(address))
-                await asyncio.sleep(_RECONNECT_S)
-        finally:
-            self._router.remove_shard(key)
+        while True:
+            if key not in self._router.shard_keys:
+                with suppress(UnavailableError):
+                    self._router.add_shard(key, await ShardClient.connect(address))
+                    self._reached.add(key)
+                    self._let_go()
+            await asyncio.sleep(_RECONNECT_S)

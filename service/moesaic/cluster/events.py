@@ -1,11 +1,10 @@
 """What the actors of a local server tell its terminal, apart from all that Ray prints.
 
 Events are lines appended to one file, so a slow terminal never blocks an actor.
-On a cluster there is no such file, and the lines go to Ray's logs.
+On a cluster there is no such file.
 """
 
 import json
-import logging
 import os
 import traceback
 from collections.abc import Iterator
@@ -28,15 +27,6 @@ def send(event: Event, text: str = "") -> None:
     if path := os.environ.get(PATH_VARIABLE):
         with open(path, "ab", buffering=0) as file:  # one write, so lines never interleave
             file.write(json.dumps([event, text]).encode() + b"\n")
-
-
-def forward_logs() -> None:
-    """Show this process's `moesaic` log lines to whoever started the server."""
-    handler = _EventHandler() if PATH_VARIABLE in os.environ else logging.StreamHandler()
-    logger = logging.getLogger("moesaic")
-    logger.handlers = [handler]
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
 
 
 @contextmanager
@@ -65,11 +55,3 @@ class EventReader:
             lines = [line for line in file if line.endswith(b"\n")]
         self._offset += sum(map(len, lines))
         return [(Event(event), text) for event, text in map(json.loads, lines)]
-
-
-class _EventHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            send(Event.LOG, self.format(record))
-        except OSError:  # a full disk must not stop the engine
-            self.handleError(record)

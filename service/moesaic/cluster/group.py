@@ -12,11 +12,13 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from moesaic.cluster import events
-from moesaic.cluster.discovery import shard_metadata
+from moesaic.cluster.discovery import group_metadata
+from moesaic.cluster.logs import forward_logs
 from moesaic.cluster.rank import Rank, Site
 from moesaic.cluster.reservation import rank_resources, reserve
-from moesaic.cluster.timing import DRAIN_S, FAULT_SETTLE_S, STEP_TIMEOUT_S
-from moesaic.cluster.watchdog import wait_for_fault
+from moesaic.cluster.scaling import LOAD, group_load
+from moesaic.cluster.timing import FAULT_SETTLE_S, STEP_TIMEOUT_S
+from moesaic.cluster.watchdog import wait_for_eviction, wait_for_fault
 from moesaic.core.errors import StartupError
 from moesaic.core.seat import Seat
 from moesaic.core.settings import Settings
@@ -30,34 +32,42 @@ class Group:
     """Takes no requests: routers reach its shards over gRPC."""
 
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
-        events.forward_logs()
+        forward_logs(settings)
+        self._settings = settings
         self._placement: PlacementGroup | None = None
         self._ranks: list[Any] = []
-        self._watch: asyncio.Task[str] | None = None
+        self._watches: list[asyncio.Task[str]] = []  # each ends with why the group must go
         try:
             with events.reporting_failure():
                 self._placement = await reserve(settings)
                 self._ranks = _create_ranks(settings, self._placement)
-                self._addresses = await _start(self._ranks, settings)
+                self._addresses, nodes = await _start_in_time(self._ranks, settings)
         except BaseException:
             self._release()
             raise
         limit_s = settings.step_timeout or STEP_TIMEOUT_S[settings.device]
-        self._watch = asyncio.create_task(self._end_on_fault(limit_s))
+        watches = self._end_on_fault(limit_s), wait_for_eviction(nodes)
+        self._watches = list(map(asyncio.create_task, watches))
 
     async def record_replica_metadata(self) -> dict[str, Any]:
-        return shard_metadata(self._addresses)
+        return group_metadata(self._settings, self._addresses)
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        leaders = self._ranks[:: self._settings.layout.tp]
+        shards = await asyncio.gather(*(rank.load.remote() for rank in leaders))
+        return {LOAD: group_load(self._settings, shards)} if shards else {}
 
     async def check_health(self) -> None:
-        if self._watch is not None and self._watch.done():
-            raise RuntimeError(self._watch.result())
+        for watch in self._watches:
+            if watch.done():
+                raise RuntimeError(watch.result())
 
     async def __del__(self) -> None:
         """Serve awaits this after it has told the routers that the group is going."""
-        draining = [rank.drain.remote(DRAIN_S) for rank in self._ranks]
+        draining = [rank.drain.remote(self._settings.drain_timeout) for rank in self._ranks]
         await asyncio.gather(*draining, return_exceptions=True)
-        if self._watch is not None:
-            self._watch.cancel()
+        for watch in self._watches:
+            watch.cancel()
         self._release()
 
     async def _end_on_fault(self, limit_s: float) -> str:
@@ -90,8 +100,20 @@ def _create_ranks(settings: Settings, placement: PlacementGroup) -> list[Any]:
     ]
 
 
-async def _start(ranks: list[Any], settings: Settings) -> list[str]:
-    """Return the gRPC address of each shard."""
+async def _start_in_time(ranks: list[Any], settings: Settings) -> tuple[list[str], set[str]]:
+    try:
+        async with asyncio.timeout(settings.startup_timeout) as limit:
+            return await _start(ranks, settings)
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        raise StartupError(
+            f"The ranks were not ready after {settings.startup_timeout:g} s (--startup-timeout)."
+        ) from None
+
+
+async def _start(ranks: list[Any], settings: Settings) -> tuple[list[str], set[str]]:
+    """Return the gRPC address of each shard, and the group's nodes."""
     sites: list[Site] = await _from_all(rank.site.remote() for rank in ranks)
     store = (sites[0].host, await ranks[0].open_store.remote()) if len(ranks) > 1 else ("", 0)
     nodes, secret = tuple(site.node for site in sites), secrets.token_bytes(16)
@@ -105,7 +127,7 @@ async def _start(ranks: list[Any], settings: Settings) -> list[str]:
         gpus = list(dict.fromkeys(other.gpu for other in sites if other.node == site.node))
         seat = Seat(index, nodes, site.host, store, secret, gpus.index(site.gpu))
         starts.append(rank.start.remote(seat, ",".join(gpus)))
-    return [address for address in await _from_all(starts) if address]
+    return [address for address in await _from_all(starts) if address], set(nodes)
 
 
 async def _from_all(calls: Iterable[Awaitable[T]]) -> list[T]:

@@ -1,5 +1,7 @@
 """The router as a Serve deployment: HTTP through its ASGI app, gRPC through its methods."""
 
+import asyncio
+from contextlib import suppress
 from typing import Any
 
 from ray import serve
@@ -8,8 +10,12 @@ from starlette.types import ASGIApp
 
 from moesaic.cluster import events
 from moesaic.cluster.discovery import ShardWatcher
+from moesaic.cluster.logs import forward_logs
+from moesaic.cluster.shared_ledger import SharedLedger
+from moesaic.core.errors import UnavailableError
 from moesaic.core.settings import Settings
 from moesaic.router.http import create_app
+from moesaic.router.ledger import REPORT_PERIOD_S, Ledger
 from moesaic.router.router import Router
 from moesaic.rpc.public_service import PublicService
 from moesaic.weights.hub import locate_model
@@ -18,14 +24,34 @@ from moesaic.weights.hub import locate_model
 @serve.ingress()
 class Ingress(PublicService):
     async def __init__(  # type: ignore[misc]
-        self, settings: Settings, groups: DeploymentHandle[Any]
+        self, settings: Settings, groups: DeploymentHandle[Any], alone: bool
     ) -> None:
-        events.forward_logs()
+        """A router that is `alone` will never have another beside it, so it keeps the ledger."""
+        forward_logs(settings)
+        ledger = Ledger() if alone else SharedLedger(serve.get_replica_context().app_name)
         with events.reporting_failure():
-            router = Router(settings, locate_model(settings.model, with_weights=False))
-        PublicService.__init__(self, router)
-        self._http_app = create_app(router)
-        self._watcher = ShardWatcher(router, groups)
+            folder = locate_model(settings.model, with_weights=False)
+            self._router = Router(settings, folder, ledger.record)
+        PublicService.__init__(self, self._router)
+        self._http_app = create_app(self._router)
+        self._watcher = ShardWatcher(self._router, settings)
+        self._watcher.follow(groups)
+        # Serve stops the routers that this one replaces as soon as it is ready.
+        await self._watcher.settled.wait()
+        self._reporting = asyncio.create_task(self._keep_reporting())
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._http_app
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_reporting"):
+            await self._report()
+
+    async def _keep_reporting(self) -> None:
+        while True:
+            await self._report()
+            await asyncio.sleep(REPORT_PERIOD_S)
+
+    async def _report(self) -> None:
+        with suppress(UnavailableError):
+            await self._router.report_metrics()

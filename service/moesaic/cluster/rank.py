@@ -11,11 +11,12 @@ import psutil
 import ray
 from ray._private.utils import get_num_cpus
 
-from moesaic.cluster import events
+from moesaic.cluster.logs import forward_logs
+from moesaic.cluster.timing import HANDOVER_S
 from moesaic.core.pulse import Pulse, Reading
 from moesaic.core.seat import Seat
 from moesaic.core.settings import Settings
-from moesaic.core.shard import Shard
+from moesaic.core.shard import Shard, ShardStats
 from moesaic.parallel.links import listen
 from moesaic.rpc.shard_server import ShardServer
 
@@ -30,10 +31,11 @@ class Site(NamedTuple):
 
 class Rank:
     def __init__(self, settings: Settings) -> None:
-        events.forward_logs()
+        forward_logs(settings)
         self._settings = settings
         self._store_socket: socket.socket | None = None
         self._pulse = Pulse()
+        self._shard: Shard | None = None
         self._server: ShardServer | None = None
 
     async def site(self) -> Site:
@@ -54,16 +56,21 @@ class Rank:
             logging.getLogger("moesaic").setLevel(logging.ERROR)
         if (shard := await asyncio.to_thread(self._load, seat)) is None:
             return None
-        self._server = ShardServer(shard)
+        self._shard, self._server = shard, ShardServer(shard)
         return await self._server.start(seat.host)
 
     async def pulse(self) -> Reading:
         return self._pulse.read()
 
+    async def load(self) -> tuple[ShardStats, int]:
+        """On a shard's first rank: its statistics, and the most sequences that it can run."""
+        assert self._shard is not None
+        return self._shard.stats, self._shard.info.max_num_seqs
+
     async def drain(self, grace_s: float) -> None:
         """Let open sequences run for up to `grace_s`, then abort the rest."""
         if self._server is not None:
-            await self._server.stop(grace_s)
+            await self._server.stop(grace_s, handover_s=min(HANDOVER_S, grace_s / 2))
 
     def _load(self, seat: Seat) -> Shard | None:
         # Imported here, so that torch is loaded in no process but this one.

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from typing import Any
 
 import ray
 from ray._private.state import available_resources_per_node
@@ -16,6 +17,7 @@ from moesaic.core.settings import Settings
 
 logger = logging.getLogger(__name__)
 
+ON_HEAD: dict[str, Any] = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.0001}}
 _LOOK_AGAIN_S = 10.0  # long enough for the group that this one replaces to have gone
 
 
@@ -73,13 +75,19 @@ async def reserve(settings: Settings) -> PlacementGroup:
             ray.util.remove_placement_group(placement)
             raise StartupError(
                 f"{_shortfall(settings)} No room came in {settings.placement_timeout:g} s "
-                "(--placement-timeout). Add nodes, or choose a smaller layout or fewer groups."
+                "(--placement-timeout). Add nodes, or choose a smaller layout or fewer groups. "
+                "To update a cluster that is full, set max_surge_percent to 0."
             )
 
 
 def require_gpus(settings: Settings) -> None:
     """For a Ray that no node will ever join, where there is nothing to wait for."""
     needed, found = settings.groups * settings.layout.size, ray.cluster_resources().get("GPU", 0)
+    if settings.device == "cuda" and not found:
+        raise StartupError(
+            "--device cuda needs an NVIDIA GPU, and none was found. "
+            "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu."
+        )
     if settings.device == "cuda" and found < needed:
         groups = f"{settings.groups} groups" if settings.groups > 1 else "A group"
         raise StartupError(

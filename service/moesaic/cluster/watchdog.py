@@ -1,14 +1,30 @@
 """Watches a group's ranks from outside, since a stalled rank cannot speak for itself."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
+from ray._private.state import state as cluster_state
 from ray.exceptions import ActorUnavailableError, RayError
 
-from moesaic.cluster.timing import FAULT_SETTLE_S, PULSE_PERIOD_S
+from moesaic.cluster.timing import FAULT_SETTLE_S, HEALTH_PERIOD_S, PULSE_PERIOD_S
 from moesaic.core.pulse import Reading, find_fault
+
+logger = logging.getLogger(__name__)
+
+
+async def wait_for_eviction(nodes: set[str]) -> str:
+    """Return once a node is to be shut down. Serve moves only its own replicas off such a node."""
+    while True:
+        await asyncio.sleep(HEALTH_PERIOD_S)
+        with suppress(RayError):
+            if nodes & (await asyncio.to_thread(cluster_state.get_draining_nodes)).keys():
+                reason = "A node is shutting down. Its group will drain, and be replaced."
+                logger.warning(reason)
+                return reason
 
 
 async def wait_for_fault(ranks: Sequence[Any], limit_s: float) -> str:

@@ -6,31 +6,37 @@ import time
 from pathlib import Path
 
 from moesaic.core.flags import add_settings_flags, settings_from_flags
-from moesaic.core.settings import Settings
+from moesaic.core.logs import formatter
+from moesaic.core.settings import CLUSTER_SETTINGS, Settings
+
+logger = logging.getLogger("moesaic")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_settings_flags(parser)
+    add_settings_flags(parser, Settings.model_fields.keys() - CLUSTER_SETTINGS)
 
 
 def run(args: argparse.Namespace) -> int:
     started = time.monotonic()
     settings = settings_from_flags(args)
-    _show_progress()
+    _show_progress(settings)
     # These are too slow to import for --help.
     from moesaic.cluster.local.supervisor import serve_locally
     from moesaic.commands.banner import banner
 
     def announce(settings: Settings, model_folder: Path) -> None:
-        print(banner(settings, model_folder, time.monotonic() - started), flush=True)
+        seconds = time.monotonic() - started
+        if settings.log_format == "json":
+            logger.info("Serving %s, ready in %.1f s", settings.model_name, seconds)
+        else:
+            print(banner(settings, model_folder, seconds), flush=True)
 
     serve_locally(settings, on_ready=announce)
     return 0
 
 
-def _show_progress() -> None:
+def _show_progress(settings: Settings) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
-    logger = logging.getLogger("moesaic")
+    handler.setFormatter(formatter(settings.log_format))
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

@@ -1,5 +1,6 @@
 """The one settings model behind the command line and the Serve application's arguments."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from difflib import get_close_matches
@@ -21,9 +22,30 @@ _DTYPE_ALIASES = {
     "float": "float32",
     "fp32": "float32",
 }
-SERVER_SETTINGS = frozenset(
-    {"host", "port", "grpc_port", "max_request_mib", "max_images", "allowed_media_domains"}
+# These need a Ray cluster, so `moesaic serve` has no flags for them.
+CLUSTER_SETTINGS = frozenset(
+    {
+        "max_groups",
+        "target_queue_depth",
+        "target_utilization",
+        "upscale_delay",
+        "downscale_delay",
+        "max_surge_percent",
+    }
 )
+SERVER_SETTINGS = CLUSTER_SETTINGS | {
+    "host",
+    "port",
+    "grpc_port",
+    "routers",
+    "drain_timeout",
+    "log_format",
+    "log_requests",
+    "gateway_metrics",
+    "max_request_mib",
+    "max_images",
+    "allowed_media_domains",
+}
 GROUP_SETTINGS = frozenset(
     {
         "tensor_parallel_size",
@@ -36,14 +58,17 @@ GROUP_SETTINGS = frozenset(
         "eplb_step_interval",
         "step_timeout",
         "placement_timeout",
+        "startup_timeout",
     }
 )
 
 
 class Settings(BaseModel):
-    """Each field is also a flag of `moesaic serve`, with dashes for underscores."""
+    """Each field is a key of a Serve config, and most are flags of `moesaic serve` too."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
+    )
 
     model: str = Field(min_length=1, description="A name on the Hugging Face hub, or a folder.")
     served_model_name: str | None = Field(
@@ -52,6 +77,23 @@ class Settings(BaseModel):
     host: str = Field(default="127.0.0.1", description="The address that both APIs listen on.")
     port: int = Field(default=8000, ge=1, le=65535, description="The HTTP port.")
     grpc_port: int = Field(default=9000, ge=1, le=65535, description="The gRPC port.")
+    routers: int = Field(
+        default=1, ge=1, le=64, description="Processes that tokenise and stream, on a core each."
+    )
+    drain_timeout: float | None = Field(
+        default=None,
+        ge=1,
+        le=3600,
+        description="Seconds that open requests have to finish when their group or router stops. "
+        "Default: 20, or 300 on a cluster.",
+    )
+    log_format: Literal["text", "json"] = Field(default="text", description="Of the log's lines.")
+    log_requests: bool = Field(
+        default=False, description="Log a line for each request, without any of its text."
+    )
+    gateway_metrics: bool = Field(
+        default=False, description="Add the vllm: metrics that Kubernetes inference gateways read."
+    )
     max_request_mib: int | None = Field(
         default=None,
         ge=1,
@@ -172,11 +214,57 @@ class Settings(BaseModel):
     placement_timeout: float = Field(
         default=120, ge=1, description="Seconds that a group waits for room in a Ray cluster."
     )
+    startup_timeout: float = Field(
+        default=3600, ge=1, description="Seconds that a group has to load, once it has room."
+    )
+    max_groups: int | None = Field(
+        default=None, ge=1, le=1024, description="Scale from `groups` up to this. Default: do not."
+    )
+    target_queue_depth: float = Field(
+        default=8, gt=0, description="Add groups while more sequences than this wait at a shard."
+    )
+    target_utilization: float = Field(
+        default=0.8,
+        gt=0,
+        lt=1,
+        description="Add groups while more than this share of the cache or max_num_seqs is used.",
+    )
+    upscale_delay: float = Field(
+        default=30, ge=0, description="Seconds of too much load before a group is added."
+    )
+    downscale_delay: float = Field(
+        default=600, ge=0, description="Seconds of too little load before a group is removed."
+    )
+    max_surge_percent: int = Field(
+        default=25,
+        ge=0,
+        le=100,
+        description="Extra groups in an update, rounded up. With 0, an old group stops first.",
+    )
 
-    @field_validator("dtype", mode="before")
+    @model_validator(mode="before")
+    @classmethod
+    def _no_switch_for_a_number(cls, values: Any) -> Any:
+        """YAML reads `on` and `no` as booleans, which pydantic would take for 1 and 0."""
+        for name, field in cls.model_fields.items():
+            if isinstance(values.get(name), bool) and field.annotation is not bool:
+                raise StartupError(f"Invalid settings. {name}: is not an on/off setting")
+        return values
+
+    @field_validator(
+        "device",
+        "dtype",
+        "load_format",
+        "log_format",
+        "speculative_method",
+        "all2all_backend",
+        mode="before",
+    )
     @classmethod
     def _one_spelling(cls, value: Any) -> Any:
-        return _DTYPE_ALIASES.get(value, value) if isinstance(value, str) else value
+        if not isinstance(value, str):
+            return value
+        return _DTYPE_ALIASES.get(value.lower(), value.lower())
 
     @field_validator("allowed_media_domains", mode="before")
     @classmethod
@@ -204,6 +292,12 @@ class Settings(BaseModel):
             raise StartupError(
                 f"--speculative-method needs --speculative-tokens, from 1 to {MAX_DRAFTS}."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _bounds_are_in_order(self) -> Self:
+        if self.max_groups is not None and self.max_groups < self.groups:
+            raise StartupError(f"max_groups is {self.max_groups}, below groups, at {self.groups}.")
         return self
 
     @property
@@ -246,14 +340,26 @@ class Settings(BaseModel):
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Validate what a user typed, and raise one readable StartupError if it is wrong."""
+        typed: dict[str, Any] = {}
+        for key, value in values.items():
+            if (name := str(key).replace("-", "_").lstrip("_")) in typed:
+                raise StartupError(f"Invalid settings. {name}: is given twice")
+            if value is not None or name not in cls.model_fields:  # a key left empty is not set
+                typed[name] = value
         try:
-            return cls.model_validate({key.replace("-", "_"): values[key] for key in values})
+            return cls.model_validate(typed)
         except ValidationError as error:
             problems = []
             for detail in error.errors():
                 key, problem = str(detail["loc"][0]), detail["msg"]
                 if detail["type"] == "extra_forbidden":
-                    nearest = get_close_matches(key, cls.model_fields, n=1, cutoff=0)[0]
+                    nearest = get_close_matches(_snake_case(key), cls.model_fields, n=1, cutoff=0)[
+                        0
+                    ]
                     problem = f"no such setting; the nearest is {nearest}"
                 problems.append(f"{key}: {problem}")
             raise StartupError("Invalid settings. " + "; ".join(problems)) from None
+
+
+def _snake_case(key: str) -> str:
+    return re.sub("(?<=[a-z])(?=[A-Z])", "_", key).lower()

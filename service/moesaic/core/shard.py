@@ -6,6 +6,13 @@ from typing import NamedTuple, Protocol
 
 from moesaic.core.sequence import SequenceRequest, SequenceUpdate
 
+QUEUE_BUCKETS_S = (0.001, 0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
+
+
+class ShardKey(NamedTuple):
+    group: str  # never reused
+    shard: int = 0
+
 
 @dataclass(frozen=True, slots=True)
 class ShardInfo:
@@ -47,12 +54,24 @@ class ShardStats:
     late_compiles: int = 0
     late_captures: int = 0
     idle_steps: int = 0  # run with no rows, for the sake of other shards; counted by mode too
+    step_tokens: int = 0
+    padding_tokens: int = 0
+    all2all_rows: int = 0  # R, summed over the steps
+    all2all_tokens: int = 0  # those of the first rank's rows that were no padding
+    queue_microseconds: int = 0
+    queue_counts: tuple[int, ...] = (0,) * (len(QUEUE_BUCKETS_S) + 1)  # the last has no bound
     expert_moves: int = 0  # experts that balancing has copied to this shard's ranks
     expert_load: tuple[ExpertLoad, ...] = ()  # of this shard's ranks, under expert parallelism
     images_encoded: int = 0
     image_hits: int = 0  # in the cache of embeddings. A prefix hit needs no embeddings at all.
     drafted: tuple[int, ...] = ()  # tokens, by their position in a draft
     accepted: tuple[int, ...] = ()
+
+    @property
+    def cache_use(self) -> float:
+        """The share that sequences hold, of the pages or of the states, whichever is fuller."""
+        pages, states = max(self.total_pages, 1), max(self.total_states, 1)
+        return max(self.used_pages / pages, self.used_states / states)
 
 
 class Shard(Protocol):

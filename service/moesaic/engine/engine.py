@@ -54,7 +54,9 @@ class Engine:
         self._drafts = 0  # the most that the group allows in the next plan
         self._last_result_at = 0.0
         self._steps: Counter[GraphMode] = Counter()
-        self._idle_steps = 0
+        self._idle_steps = self._step_tokens = self._padding_tokens = 0
+        self._all2all_rows = self._all2all_tokens = 0
+        self._sends_tokens = bool(config.experts) and rank.topology.layout.sends_tokens
         self._compiles_when_ready, self._captures_when_ready = rank.compiles.count, runner.captures
 
     @classmethod
@@ -97,7 +99,7 @@ class Engine:
             announce(plan, shape, topology.links.followers)
             began = time.perf_counter() if self._only_decodes(plan, shape) else None
             launched = _Launched(topology.pulse.step, plan, self.rank.launch(plan, shape), began)
-            self._steps[shape.mode] += 1
+            self._count(plan, shape)
             self._drafts = shape.next_drafts
             if plan is _IDLE:
                 self._idle_steps += 1
@@ -106,6 +108,15 @@ class Engine:
             else:
                 return self._commit(launched)
         return self._commit(previous) if previous else []
+
+    def _count(self, plan: StepPlan, shape: StepShape) -> None:
+        tokens, layout = plan.num_tokens, self.rank.topology.layout
+        self._steps[shape.mode] += 1
+        self._step_tokens += tokens
+        self._padding_tokens += shape.tokens_run(plan) - tokens
+        if self._sends_tokens:
+            self._all2all_rows += layout.tokens_per_rank(shape.num_tokens)
+            self._all2all_tokens += layout.tokens_per_rank(tokens)
 
     def _only_decodes(self, plan: StepPlan, shape: StepShape) -> bool:
         """Without graphs, the shape does not tell whether another shard prefills."""
@@ -141,6 +152,12 @@ class Engine:
             late_compiles=self.rank.compiles.count - self._compiles_when_ready,
             late_captures=self.rank.runner.captures - self._captures_when_ready,
             idle_steps=self._idle_steps,
+            step_tokens=self._step_tokens,
+            padding_tokens=self._padding_tokens,
+            all2all_rows=self._all2all_rows,
+            all2all_tokens=self._all2all_tokens,
+            queue_microseconds=round(scheduler.queue_seconds * 1e6),
+            queue_counts=tuple(scheduler.queue_counts),
             expert_moves=balancer.moves if balancer else 0,
             expert_load=balancer.load if balancer else (),
             images_encoded=scheduler.images.encoded if scheduler.images else 0,

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 
 from moesaic.core.errors import StartupError
+from moesaic.core.kernel_cache import HEAD_DIMS
 from moesaic.core.model_config import ModelConfig
 from moesaic.kernels.attention import TokenAttention
-
-_FLASHINFER_HEAD_DIMS = (64, 128, 256)
 
 
 def require_kernels(device: torch.device) -> None:
@@ -36,7 +35,7 @@ def require_kernels(device: torch.device) -> None:
 def choose_attention(
     config: ModelConfig, device: torch.device, dtype: torch.dtype
 ) -> TokenAttention:
-    if device.type == "cuda" and dtype.itemsize == 2 and config.head_dim in _FLASHINFER_HEAD_DIMS:
+    if device.type == "cuda" and dtype.itemsize == 2 and config.head_dim in HEAD_DIMS:
         from moesaic.kernels.flashinfer import FlashInferAttention
 
         return FlashInferAttention(config, device, dtype)

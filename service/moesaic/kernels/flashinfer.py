@@ -9,16 +9,17 @@ from typing import Any
 import flashinfer
 import numpy as np
 import torch
+from flashinfer.jit import env as jit_env
 from flashinfer.jit import jit_spec_registry
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from moesaic.core.kernel_cache import prebuilt_folder
 from moesaic.core.model_config import ModelConfig
 from moesaic.core.step import PAGE_SIZE
 from moesaic.kernels.attention import TokenAttention
 from moesaic.kernels.inputs import HostRows, KvCache, StepInputs
-from moesaic.kernels.triton.tiles import is_hopper
 
 _WORKSPACE_BYTES = 32 << 20
 
@@ -28,10 +29,9 @@ class FlashInferAttention(TokenAttention):
 
     def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(config, device)
-        _put_ninja_on_path()
+        _prepare_to_load(device)
         self._dtype = dtype
-        # "auto" would switch to another module on a short prompt, and build it while serving.
-        backend = "fa3" if is_hopper(device) else "fa2"
+        backend = attention_backend(torch.cuda.get_device_capability(device))
         self.name = f"FlashInfer {backend.upper()} and Triton"
         workspace = torch.empty(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
         self._prefill = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
@@ -65,6 +65,11 @@ class FlashInferAttention(TokenAttention):
         self._prefill.run(query, tuple(cache), out=out)
 
 
+def attention_backend(capability: tuple[int, int]) -> str:
+    """Not "auto": it would switch to another module on a short prompt, and build it then."""
+    return "fa3" if capability[0] == 9 else "fa2"
+
+
 def build_all_to_all() -> None:
     """Raise if this rank cannot use the all-to-all. It waits for no other rank."""
     from flashinfer.comm.mnnvl import MnnvlMemory
@@ -72,7 +77,7 @@ def build_all_to_all() -> None:
 
     if not MnnvlMemory.supports_mnnvl():
         raise RuntimeError("its GPU has no NVLink, or not all its links are up")
-    _put_ninja_on_path()
+    _prepare_to_load(torch.device("cuda"))
     kernels.get_nvlink_one_sided_alltoall_module()
 
 
@@ -100,7 +105,13 @@ def count_modules() -> int:
     return len(jit_spec_registry.get_all_specs())
 
 
-def _put_ninja_on_path() -> None:
+def _prepare_to_load(device: torch.device) -> None:
+    put_ninja_on_path()
+    if (folder := prebuilt_folder(torch.cuda.get_device_capability(device))).is_dir():
+        jit_env.FLASHINFER_AOT_DIR = folder
+
+
+def put_ninja_on_path() -> None:
     """FlashInfer runs the ninja that pip installed, which only an activated environment finds."""
     if shutil.which("ninja") is None:
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import shutil
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -16,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
+from moesaic.core import transports
 from moesaic.core.layout import Layout
 from moesaic.core.pulse import Pulse
 from moesaic.core.seat import ALONE, Seat
@@ -24,7 +24,6 @@ from moesaic.parallel.links import Links, connect, listen
 
 logger = logging.getLogger(__name__)
 
-_SHARED_MEMORY_BYTES = 1 << 30
 # For ranks that load at different speeds. In a step, the group's watchdog ends a wait far sooner.
 PATIENCE = timedelta(minutes=30)
 
@@ -73,8 +72,8 @@ def join(
         return Topology(seat, pulse=pulse, store=store)
 
     _choose_interface(seat.host)
-    if device.type == "cuda" and seat.ranks_on_node > 1:
-        warn_of_small_shared_memory()
+    if device.type == "cuda":
+        warn_of_slow_transports(store, seat, range(first, first + layout.size))
     with _patient_threads() if device.type == "cpu" else nullcontext():
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
@@ -91,15 +90,16 @@ def join(
     return Topology(seat, layout, world, Collectives(shard, pulse), links, pulse, store)
 
 
-def warn_of_small_shared_memory() -> None:
-    """NCCL's own error for this comes late, and does not name the remedy."""
-    free = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
-    if free < _SHARED_MEMORY_BYTES:
-        logger.warning(
-            "/dev/shm has only %d MiB free, and NCCL may need 1 GiB there. Pass Docker "
-            "--shm-size 2g, or mount a memory-backed emptyDir on it in Kubernetes.",
-            free >> 20,
-        )
+def warn_of_slow_transports(store: Store, seat: Seat, ranks: range) -> None:
+    """Only a group's first rank logs, so it speaks for every node."""
+    crowded = seat.ranks_on_node > 1 and transports.shared_memory_problem()
+    sockets = len({seat.nodes[rank] for rank in ranks}) > 1 and transports.rdma_problem()
+    if sockets:
+        sockets = f"NCCL will fall back to sockets between nodes, which is far slower. {sockets}"
+    said = _share(store, seat, "transports", [seat.host, crowded, sockets])
+    for host, problem in dict.fromkeys((host, each) for host, *both in said for each in both):
+        if problem:
+            logger.warning("On %s: %s", host, problem)
 
 
 def _share(store: Store, seat: Seat, topic: str, value: Any) -> list[Any]:

@@ -15,3 +15,10 @@ class RequestTooLargeError(InvalidRequestError):
 
     def __init__(self, limit_bytes: int) -> None:
         super().__init__("request", f"is larger than the limit of {limit_bytes} bytes")
+
+
+class UnauthenticatedError(InvalidRequestError):
+    """HTTP 401, or gRPC UNAUTHENTICATED."""
+
+    def __init__(self) -> None:
+        super().__init__("authorization", "must be 'Bearer' and a valid API key")

@@ -4,12 +4,17 @@ import time
 from typing import Any
 
 from starlette.applications import Starlette
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from moesaic.core.errors import MoesaicError
+from moesaic.router.errors import UnauthenticatedError
+from moesaic.router.keys import ApiKeys
 from moesaic.router.openai.endpoint import GenerationEndpoint
 from moesaic.router.openai.errors import describe_error, error_body
 from moesaic.router.openai.replies import ChatReply, CompletionReply
@@ -57,8 +62,27 @@ def create_app(router: Router) -> Starlette:
             Route("/health", health),
             Route("/metrics", metrics),
         ],
+        middleware=[Middleware(_Gate, router.keys)],
         exception_handlers={HTTPException: _error_response, MoesaicError: _error_response},
     )
+
+
+class _Gate:
+    """Checks the key before any of the body is read."""
+
+    def __init__(self, app: ASGIApp, keys: ApiKeys) -> None:
+        self._app = app
+        self._keys = keys
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "http" and scope["path"] != scope.get("root_path", "") + "/health":
+            try:
+                self._keys.check(Headers(scope=scope).get("authorization", ""))
+            except UnauthenticatedError as error:
+                status, body = describe_error(error)
+                app = Response(body, status, {"WWW-Authenticate": "Bearer"}, "application/json")
+        await app(scope, receive, send)
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

@@ -5,20 +5,23 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, nullcontext, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from moesaic.core.errors import InvalidRequestError, StartupError
 from moesaic.core.sequence import SequenceRequest
 from moesaic.core.settings import Settings
-from moesaic.core.shard import ShardInfo
+from moesaic.core.shard import ShardInfo, ShardKey
 from moesaic.router.connection import ShardConnection
 from moesaic.router.errors import RequestTooLargeError, UnknownModelError
+from moesaic.router.exposition import render
 from moesaic.router.generation import Generation
 from moesaic.router.images.patching import Picture
 from moesaic.router.images.reader import ImageReader
+from moesaic.router.keys import ApiKeys
 from moesaic.router.lanes import Lanes
-from moesaic.router.metrics import Metrics
+from moesaic.router.metrics import Metrics, Record
 from moesaic.router.output import ChoiceOutput
 from moesaic.router.prefixes import routing_ids
 from moesaic.router.prompts import Encoded, PromptEncoder, message_ends
@@ -37,9 +40,11 @@ from moesaic.weights.vision_config import read_vision
 class Router:
     """May be built on any thread. After that, use it on one event loop."""
 
-    def __init__(self, settings: Settings, model_folder: Path) -> None:
+    def __init__(self, settings: Settings, model_folder: Path, record: Record) -> None:
         self.model_name = settings.model_name
-        self.metrics = Metrics()
+        self.metrics = Metrics(record, log_requests=settings.log_requests)
+        self._gateway_model = self.model_name if settings.gateway_metrics else None
+        self.keys = ApiKeys()
         self.lanes = Lanes()
         tower = None  # even one that is left out decides how chats are rendered
         with suppress(StartupError) if settings.language_model_only else nullcontext():
@@ -56,11 +61,11 @@ class Router:
         self._sampling_defaults = read_sampling_defaults(model_folder)
         self._shards = ShardPool(prefix_caching=settings.enable_prefix_caching)
 
-    def add_shard(self, key: str, connection: ShardConnection) -> None:
+    def add_shard(self, key: ShardKey, connection: ShardConnection) -> None:
         """The router now owns the connection. It drains any earlier one with this key."""
         self._shards.add(key, connection)
 
-    def remove_shard(self, key: str) -> None:
+    def remove_shard(self, key: ShardKey) -> None:
         """Send it nothing new. Its open streams may finish. An unknown key is ignored."""
         self._shards.remove(key)
 
@@ -72,7 +77,7 @@ class Router:
             self._images.close()
 
     @property
-    def shard_keys(self) -> frozenset[str]:
+    def shard_keys(self) -> frozenset[ShardKey]:
         """The shards that take requests. One whose connection broke is no longer among them."""
         return frozenset(self._shards.accepting())
 
@@ -99,9 +104,16 @@ class Router:
         if request_bytes > self.max_request_bytes:
             raise RequestTooLargeError(self.max_request_bytes)
 
+    async def report_metrics(self) -> None:
+        await self.metrics.report(key.group for key in self.shard_keys)
+
     async def render_metrics(self) -> bytes:
+        """Cover the whole service. Raises UnavailableError if the ledger does not answer."""
+        shards = await self._shards.fetch_stats()
+        totals = await self.metrics.report(key.group for key in shards)
+        traffic = list(self.metrics.of_all_routers(totals))
         # Expert load can be hundreds of series a shard, and streams must not wait for them.
-        return await asyncio.to_thread(self.metrics.render, await self._shards.fetch_stats())
+        return await asyncio.to_thread(render, traffic, totals, shards, self._gateway_model)
 
     async def tokenize(
         self, prompts: Sequence[Prompt], context: int | None = None
@@ -114,8 +126,13 @@ class Router:
         )
 
     @asynccontextmanager
-    async def generate(self, request: GenerationRequest) -> AsyncIterator[Generation]:
-        """Start the request. Leaving the block, in any way, aborts what has not finished."""
+    async def generate(
+        self, request: GenerationRequest, log: dict[str, Any]
+    ) -> AsyncIterator[Generation]:
+        """Start the request. Leaving the block, in any way, aborts what has not finished.
+
+        `log` gets the fields for the request's line in the log.
+        """
         arrived_at = time.monotonic()
         if request.stop and not self._encoder.has_tokenizer:
             raise InvalidRequestError("stop", "the model has no tokenizer; use stop_token_ids")
@@ -137,6 +154,7 @@ class Router:
             yield generation
         finally:
             generation.abort()
+            log.update(reply_id=id_, **asdict(generation.usage))
 
     async def _read_images(self, prompt: Prompt) -> list[Picture]:
         if not isinstance(prompt, Chat) or not (parts := prompt.images):

@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from moesaic.core.shard import ShardKey
+
 
 class Candidate(NamedTuple):
-    key: str
+    key: ShardKey
     load: int  # open sequences
     room: int  # sequences that could start without queueing for a slot
     hit: int  # blocks of the request's prompts
 
 
-def choose_shard(candidates: Sequence[Candidate], sequences: int) -> str:
+def choose_shard(candidates: Sequence[Candidate], sequences: int) -> ShardKey:
     """The key of the shard for a request of this many sequences. The first of equals wins."""
     candidates = (
         [shard for shard in candidates if shard.room >= sequences]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from heapq import nlargest
 
 from moesaic.core.errors import UnavailableError
-from moesaic.core.shard import ShardInfo, ShardStats
+from moesaic.core.shard import ShardInfo, ShardKey, ShardStats
 from moesaic.router.connection import ShardConnection
 from moesaic.router.prefixes import PrefixRecord, block_keys
 from moesaic.router.shard_choice import Candidate, choose_shard
@@ -31,22 +31,22 @@ class Route:
 class ShardPool:
     def __init__(self, *, prefix_caching: bool) -> None:
         self._prefix_caching = prefix_caching
-        self._active: dict[str, ShardConnection] = {}  # the least recently picked is first
-        self._records: dict[str, PrefixRecord] = {}
+        self._active: dict[ShardKey, ShardConnection] = {}  # the least recently picked is first
+        self._records: dict[ShardKey, PrefixRecord] = {}
         self._draining: list[ShardConnection] = []
 
-    def add(self, key: str, connection: ShardConnection) -> None:
+    def add(self, key: ShardKey, connection: ShardConnection) -> None:
         self.remove(key)
         self._active[key] = connection
         self._records[key] = PrefixRecord(connection.info.cache_tokens)
 
-    def remove(self, key: str) -> None:
+    def remove(self, key: ShardKey) -> None:
         if (connection := self._active.pop(key, None)) is not None:
             del self._records[key]
             connection.drain()
             self._draining = [*(old for old in self._draining if not old.closed), connection]
 
-    def accepting(self) -> dict[str, ShardConnection]:
+    def accepting(self) -> dict[ShardKey, ShardConnection]:
         """Drops the connections that have broken or begun to drain."""
         for key in [key for key, connection in self._active.items() if not connection.accepting]:
             self.remove(key)
@@ -56,7 +56,7 @@ class ShardPool:
     def info(self) -> ShardInfo:
         return min(self._require_shards().values(), key=lambda shard: shard.load).info
 
-    def _require_shards(self) -> dict[str, ShardConnection]:
+    def _require_shards(self) -> dict[ShardKey, ShardConnection]:
         if not (active := self.accepting()):
             raise UnavailableError("No shard of the model is ready. Try again soon.")
         return active
@@ -80,11 +80,11 @@ class ShardPool:
         active[key] = active.pop(key)
         return Route(active[key], self._records[key], blocks)
 
-    async def fetch_stats(self) -> dict[str, ShardStats]:
+    async def fetch_stats(self) -> dict[ShardKey, ShardStats]:
         """Leaves out shards that do not answer."""
         stats = {}
 
-        async def fetch(key: str, connection: ShardConnection) -> None:
+        async def fetch(key: ShardKey, connection: ShardConnection) -> None:
             with contextlib.suppress(UnavailableError):
                 stats[key] = await connection.fetch_stats()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import asdict, fields
+from typing import Any
 
 from moesaic.core.sequence import (
     FinishReason,
@@ -14,6 +15,7 @@ from moesaic.core.sequence import (
 from moesaic.core.shard import ExpertLoad, ShardInfo, ShardStats
 from moesaic.rpc.internal import shard_pb2 as pb
 
+_STATS_LISTS = ("drafted", "accepted", "queue_counts")
 PATCH_FRAME_BYTES = 2**20
 # For both ends. The router limits sizes. gRPC answers pings without the GIL, so a busy peer
 # passes and a vanished one does not.
@@ -38,8 +40,9 @@ def decode_info(message: pb.Info) -> ShardInfo:
 
 def encode_stats(stats: ShardStats) -> pb.Stats:
     values = {field.name: getattr(stats, field.name) for field in fields(ShardStats)}
-    del values["expert_load"], values["drafted"], values["accepted"]
-    message = pb.Stats(values=values, drafted=stats.drafted, accepted=stats.accepted)
+    del values["expert_load"]
+    lists = {name: values.pop(name) for name in _STATS_LISTS}
+    message = pb.Stats(values=values, **lists)
     for rank, layer, tokens in stats.expert_load:
         message.expert_load.add(rank=rank, layer=layer, tokens=tokens)
     return message
@@ -47,8 +50,8 @@ def encode_stats(stats: ShardStats) -> pb.Stats:
 
 def decode_stats(message: pb.Stats) -> ShardStats:
     load = tuple(ExpertLoad(entry.rank, entry.layer, entry.tokens) for entry in message.expert_load)
-    drafted, accepted = tuple(message.drafted), tuple(message.accepted)
-    return ShardStats(**message.values, expert_load=load, drafted=drafted, accepted=accepted)
+    lists: dict[str, Any] = {name: tuple(getattr(message, name)) for name in _STATS_LISTS}
+    return ShardStats(**message.values, expert_load=load, **lists)
 
 
 def encode_patches(

@@ -6,7 +6,7 @@ leaves or its deadline passes, and that cancellation aborts the call's sequences
 """
 
 import logging
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Protocol
@@ -15,7 +15,7 @@ import grpc
 from grpc_health.v1 import health_pb2
 
 from moesaic.core.errors import InvalidRequestError, UnavailableError
-from moesaic.router.errors import RequestTooLargeError, UnknownModelError
+from moesaic.router.errors import RequestTooLargeError, UnauthenticatedError, UnknownModelError
 from moesaic.router.request import GenerationRequest
 from moesaic.router.router import Router
 from moesaic.rpc import public_messages
@@ -31,6 +31,7 @@ SERVICER_FUNCTIONS: list[str] = [
 
 _MAX_DETAILS_CHARS = 500  # a status travels in a header, and clients refuse long ones
 _STATUS_CODES = (  # subclasses first
+    (UnauthenticatedError, grpc.StatusCode.UNAUTHENTICATED),
     (UnknownModelError, grpc.StatusCode.NOT_FOUND),
     (RequestTooLargeError, grpc.StatusCode.RESOURCE_EXHAUSTED),
     (InvalidRequestError, grpc.StatusCode.INVALID_ARGUMENT),
@@ -40,6 +41,8 @@ _STATUS_CODES = (  # subclasses first
 
 class StatusContext(Protocol):
     """What Serve's context and gRPC's own have in common."""
+
+    def invocation_metadata(self) -> Iterable[tuple[str, str]]: ...
 
     def set_code(self, code: grpc.StatusCode) -> None: ...
 
@@ -56,8 +59,8 @@ class PublicService:
         self, request: pb.GenerateRequest, grpc_context: StatusContext
     ) -> pb.GenerateResponse:
         router = self.__router
-        with _status_of_errors(grpc_context), router.metrics.track("grpc"):
-            async with router.generate(await self.__read(request)) as generation:
+        with self.__serving(grpc_context), router.metrics.track("grpc") as log:
+            async with router.generate(await self.__read(request), log) as generation:
                 choices = await generation.whole()
                 return public_messages.encode_response(generation, choices, router.vocabulary)
 
@@ -65,15 +68,15 @@ class PublicService:
         self, request: pb.GenerateRequest, grpc_context: StatusContext
     ) -> AsyncIterator[pb.GenerateResponse]:
         router = self.__router
-        with _status_of_errors(grpc_context), router.metrics.track("grpc"):
-            async with router.generate(await self.__read(request)) as generation:
+        with self.__serving(grpc_context), router.metrics.track("grpc") as log:
+            async with router.generate(await self.__read(request), log) as generation:
                 while deltas := await generation.next_deltas():
                     yield public_messages.encode_response(generation, deltas, router.vocabulary)
 
     async def Tokenize(
         self, request: pb.TokenizeRequest, grpc_context: StatusContext
     ) -> pb.TokenizeResponse:
-        with _status_of_errors(grpc_context):
+        with self.__serving(grpc_context):
             self.__admit(request)
             decode = partial(public_messages.decode_prompt, request)
             prompt = await self.__router.lanes.read(request.ByteSize(), decode)
@@ -83,7 +86,7 @@ class PublicService:
     async def GetModelInfo(
         self, request: pb.GetModelInfoRequest, grpc_context: StatusContext
     ) -> pb.GetModelInfoResponse:
-        with _status_of_errors(grpc_context):
+        with self.__serving(grpc_context):
             self.__admit(request)
             info = self.__router.info
             return pb.GetModelInfoResponse(
@@ -111,6 +114,12 @@ class PublicService:
         _set_status(grpc_context, grpc.StatusCode.UNIMPLEMENTED, "Use Check.")
         raise NotImplementedError("grpc.health.v1.Health/Watch")
         yield  # makes this a stream
+
+    @contextmanager
+    def __serving(self, context: StatusContext) -> Iterator[None]:
+        with _status_of_errors(context):
+            self.__router.keys.check(dict(context.invocation_metadata()).get("authorization", ""))
+            yield
 
     async def __read(self, request: pb.GenerateRequest) -> GenerationRequest:
         self.__admit(request)

@@ -64,19 +64,20 @@ class ShardServer:
         await server.start()
         return f"{host}:{port}"
 
-    async def stop(self, grace_s: float) -> None:
+    async def stop(self, grace_s: float, handover_s: float = 0) -> None:
         """Let open sequences finish for `grace_s`, and end the rest with an error.
 
+        For the first `handover_s` of that, routers are not told, and may go on sending.
         The shard steps on, since the other shards of its group may still need its experts.
         """
         if self._server is None or self._stopping:
             return
         self._stopping = True
         # Waiting for routers to hang up, not for an empty shard, also serves what is on the wire.
+        await self._wait_for_routers(handover_s)
         for link in self._links:
             link.outbox.put_nowait(pb.ShardFrame(draining=pb.Draining()))
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._no_links.wait(), grace_s)
+        await self._wait_for_routers(grace_s - handover_s)
         for link in list(self._links):
             self._drop(link)
         await self._server.stop(_FLUSH_S)
@@ -101,6 +102,10 @@ class ShardServer:
 
     async def GetStats(self, request: pb.GetStatsRequest, context: Any) -> pb.Stats:
         return frames.encode_stats(self._shard.stats)
+
+    async def _wait_for_routers(self, limit_s: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._no_links.wait(), limit_s)
 
     async def _read(self, requests: AsyncIterator[pb.RouterFrame], link: _RouterLink) -> None:
         try:

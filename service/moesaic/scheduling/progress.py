@@ -9,8 +9,9 @@ from moesaic.scheduling.states import Use
 class Progress:
     """Planning runs ahead of results, so `planned` can pass the tokens that the host has seen."""
 
-    def __init__(self, request: SequenceRequest) -> None:
+    def __init__(self, request: SequenceRequest, arrived_at: float = 0) -> None:
         self.request = request
+        self.arrived_at = arrived_at
         self.token_ids = list(request.prompt_ids)
         self.final_length = len(self.token_ids) + request.max_tokens
         self.samples_in_flight = 0

@@ -5,9 +5,13 @@ a new owner while an earlier step still uses it, and a page can be shared as soo
 fills it is planned.
 """
 
+import time
+from bisect import bisect_left
 from collections import deque
+from collections.abc import Callable
 
 from moesaic.core.sequence import SequenceRequest, SequenceUpdate
+from moesaic.core.shard import QUEUE_BUCKETS_S
 from moesaic.core.step import (
     PAGE_SIZE,
     REJECTED,
@@ -29,7 +33,13 @@ from moesaic.scheduling.snapshots import Snapshots
 class Scheduler:
     """First come, first served. `plan` may be called again before the last plan's `commit`."""
 
-    def __init__(self, capacity: Capacity, *, prefix_caching: bool) -> None:
+    def __init__(
+        self,
+        capacity: Capacity,
+        *,
+        prefix_caching: bool,
+        clock: Callable[[], float] = time.monotonic,  # only for statistics
+    ) -> None:
         self.pool = PagePool(capacity.num_pages)
         states = capacity.num_states
         self.snapshots = Snapshots(states, enabled=prefix_caching) if states else None
@@ -37,6 +47,9 @@ class Scheduler:
         self.waiting: deque[Progress] = deque()
         self.running: list[Progress] = []  # oldest first
         self.preemptions = 0
+        self.queue_seconds = 0.0
+        self.queue_counts = [0] * (len(QUEUE_BUCKETS_S) + 1)
+        self._clock = clock
         self._capacity = capacity
         self._prefix_caching = prefix_caching
         self._open: dict[str, Progress] = {}
@@ -51,7 +64,7 @@ class Scheduler:
     def add(self, request: SequenceRequest) -> None:
         if request.id in self._open:
             raise ValueError(f"sequence {request.id!r} is already open")
-        self._open[request.id] = sequence = Progress(request)
+        self._open[request.id] = sequence = Progress(request, self._clock())
         self.waiting.append(sequence)
 
     def abort(self, sequence_id: str) -> None:
@@ -191,6 +204,9 @@ class Scheduler:
         sequence.planned = len(hits) * PAGE_SIZE
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.planned
+            waited = self._clock() - sequence.arrived_at
+            self.queue_seconds += waited
+            self.queue_counts[bisect_left(QUEUE_BUCKETS_S, waited)] += 1
         self.running.append(self.waiting.popleft())
 
         request, slot = sequence.request, sequence.slot

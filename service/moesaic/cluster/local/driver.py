@@ -20,7 +20,7 @@ from ray.serve._private.common import DeploymentID
 from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
 
 from moesaic.cluster import events
-from moesaic.cluster.app import GROUP, build, with_device
+from moesaic.cluster.app import GROUP, bind, with_device
 from moesaic.cluster.local.ports import LOOPBACK, reachable_host
 from moesaic.cluster.local.processes import adopt_orphans
 from moesaic.cluster.reservation import require_gpus
@@ -30,9 +30,9 @@ from moesaic.rpc.public_service import SERVICER_FUNCTIONS
 
 _APP = "moesaic"
 _POLL_S = 0.05
-# Ray starts a worker for each CPU that it is told of. These are for Serve's controller,
-# its two proxies and the router; groups and ranks add theirs. It is no limit on the cores they use.
-_SERVE_WORKERS = 4
+# Ray starts a worker for each CPU that it is told of. These are for Serve's controller and
+# its two proxies; routers, groups and ranks add theirs. It is no limit on the cores they use.
+_SERVE_WORKERS = 3
 _OBJECT_STORE_BYTES = 80 * 2**20  # the least that Ray accepts; nothing is put there
 
 
@@ -41,10 +41,11 @@ def main(folder: Path, settings: Settings) -> None:
     deploy, stop = threading.Event(), threading.Event()
     threading.Thread(target=_obey, args=(folder, deploy, stop), daemon=True).start()
     with events.reporting_failure():
-        _start_ray(folder, _SERVE_WORKERS + settings.groups * (1 + settings.layout.size))
+        routers = settings.routers + (settings.routers > 1)  # several share an actor for metrics
+        _start_ray(folder, _SERVE_WORKERS + routers + settings.groups * (1 + settings.layout.size))
         ray_processes = psutil.Process().children()
         require_gpus(with_device(settings))
-        application = build(settings)
+        application = bind(settings, local=True)
         serve.start(
             http_options={"host": LOOPBACK, "port": settings.port},  # see serve_patches
             grpc_options={

@@ -43,9 +43,6 @@ def _serving(settings: Settings) -> dict[str, str]:
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
         # No load balancer stands in front, so there is none to wait for before draining.
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
-        "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",  # they cost a log line a request
-        # The default of 100 a connection would throttle a gRPC client that uses one channel.
-        "RAY_SERVE_HAPROXY_H2_FE_MAX_CONCURRENT_STREAMS": "4096",
     }
 
 

@@ -16,10 +16,11 @@ from moesaic.cluster.events import PATH_VARIABLE, Event, EventReader
 from moesaic.cluster.local.environment import ray_environment
 from moesaic.cluster.local.ports import require_free_ports, resolve_host
 from moesaic.cluster.local.processes import adopt_orphans, kill_descendants
-from moesaic.cluster.timing import DRAIN_S, STOP_S
+from moesaic.cluster.preflight import check_model
+from moesaic.cluster.timing import drain_s, stop_s
 from moesaic.core.errors import MoesaicError, StartupError
 from moesaic.core.settings import Settings
-from moesaic.weights.config import read_config
+from moesaic.router.keys import ApiKeys
 from moesaic.weights.hub import locate_model
 
 logger = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ def serve_locally(settings: Settings, on_ready: Callable[[Settings, Path], None]
         raise StartupError("Moesaic serves on Linux only.")
     settings = settings.model_copy(update={"host": resolve_host(settings.host)})
     require_free_ports(settings)
+    ApiKeys()  # refuses a malformed variable now, and not after Ray has started
     with suppress(_StoppedError):
         _Supervisor(settings, on_ready).run()
 
@@ -55,11 +57,7 @@ class _Supervisor:
                 signal.signal(number, self._count_signal)
         logger.info("Fetching the config and tokenizer of %s", self._settings.model)
         model_folder = self._locate(with_weights=False)
-        # The ranks check these too, but only after the download.
-        config = read_config(model_folder, language_model_only=self._settings.language_model_only)
-        config = self._settings.model_to_run(config)
-        self._settings.context_within(config.max_positions)
-        self._settings.layout.check(config)
+        check_model(self._settings, model_folder)
         adopt_orphans()
         # Not under TMPDIR: the sockets in here have a limit of about 100 characters on their path.
         with tempfile.TemporaryDirectory(prefix="moesaic-", dir="/tmp") as folder:
@@ -87,10 +85,11 @@ class _Supervisor:
 
     def _drain(self, driver: "_Driver") -> None:
         logger.info(
-            "Stopping. Open requests have %d s to finish; another Ctrl-C ends them.", DRAIN_S
+            "Stopping. Open requests have %g s to finish; another Ctrl-C ends them.",
+            drain_s(self._settings, local=True),
         )
         driver.tell("stop")
-        deadline = time.monotonic() + STOP_S
+        deadline = time.monotonic() + stop_s(self._settings, local=True)
         while self._signals == 1 and time.monotonic() < deadline and self._relay(driver):
             pass
 
@@ -104,8 +103,10 @@ class _Supervisor:
                 self._on_ready(self._settings, driver.model_folder)
             elif event is Event.FAILED and not self._ready:
                 raise StartupError(text)
+            elif event is Event.FAILED:
+                logger.error("%s", text)
             else:
-                logger.info("%s", text)
+                print(text, file=sys.stderr, flush=True)  # its actor has formatted it
         return running
 
     def _locate(self, *, with_weights: bool, meanwhile: Callable[[], None] = lambda: None) -> Path:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -47,9 +48,9 @@ class GenerationEndpoint:
 
     async def _answer(self, body: bytes, exchange: "_Exchange") -> None:
         try:
-            with self._router.metrics.track("http"):
+            with self._router.metrics.track("http") as log:
                 self._router.check_size(len(body))
-                await self._generate(await self._read_body(body), exchange)
+                await self._generate(await self._read_body(body), exchange, log)
         except Exception as error:
             with suppress(OSError):  # the client has left
                 await exchange.send_error(*describe_error(error))
@@ -60,10 +61,10 @@ class GenerationEndpoint:
         router.check_model(fields.take("model", str))
         return await router.lanes.read(len(body), partial(self._read, fields, router.context))
 
-    async def _generate(self, call: Call, exchange: "_Exchange") -> None:
+    async def _generate(self, call: Call, exchange: "_Exchange", log: dict[str, Any]) -> None:
         router = self._router
         try:
-            async with router.generate(call.request) as generation:
+            async with router.generate(call.request, log) as generation:
                 reply = self._reply(call, generation, router.model_name, router.vocabulary)
                 if call.stream:
                     await exchange.send_stream(generation, reply)

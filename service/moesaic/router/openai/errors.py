@@ -3,7 +3,7 @@
 import logging
 
 from moesaic.core.errors import InvalidRequestError, UnavailableError
-from moesaic.router.errors import RequestTooLargeError, UnknownModelError
+from moesaic.router.errors import RequestTooLargeError, UnauthenticatedError, UnknownModelError
 from moesaic.router.openai.replies import to_json
 
 logger = logging.getLogger(__name__)
@@ -11,6 +11,8 @@ logger = logging.getLogger(__name__)
 
 def describe_error(error: Exception) -> tuple[int, str]:
     """Return the HTTP status and the JSON body. An unexpected error is logged, and not shown."""
+    if isinstance(error, UnauthenticatedError):
+        return 401, error_body(401, str(error), code="invalid_api_key")
     if isinstance(error, UnknownModelError):
         return 404, error_body(404, str(error), error.field, "model_not_found")
     if isinstance(error, RequestTooLargeError):

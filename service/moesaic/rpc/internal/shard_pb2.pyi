@@ -200,7 +200,7 @@ class GetStatsRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Stats(_message.Message):
-    __slots__ = ("values", "expert_load", "drafted", "accepted")
+    __slots__ = ("values", "expert_load", "drafted", "accepted", "queue_counts")
     class ValuesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -212,11 +212,13 @@ class Stats(_message.Message):
     EXPERT_LOAD_FIELD_NUMBER: _ClassVar[int]
     DRAFTED_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_COUNTS_FIELD_NUMBER: _ClassVar[int]
     values: _containers.ScalarMap[str, int]
     expert_load: _containers.RepeatedCompositeFieldContainer[ExpertLoad]
     drafted: _containers.RepeatedScalarFieldContainer[int]
     accepted: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, values: _Optional[_Mapping[str, int]] = ..., expert_load: _Optional[_Iterable[_Union[ExpertLoad, _Mapping]]] = ..., drafted: _Optional[_Iterable[int]] = ..., accepted: _Optional[_Iterable[int]] = ...) -> None: ...
+    queue_counts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, values: _Optional[_Mapping[str, int]] = ..., expert_load: _Optional[_Iterable[_Union[ExpertLoad, _Mapping]]] = ..., drafted: _Optional[_Iterable[int]] = ..., accepted: _Optional[_Iterable[int]] = ..., queue_counts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ExpertLoad(_message.Message):
     __slots__ = ("rank", "layer", "tokens")

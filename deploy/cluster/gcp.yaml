@@ -1,0 +1,75 @@
+# Set project_id. Then, from the root of a clone:  ray up deploy/cluster/gcp.yaml
+# Workers start when a Serve config asks for GPUs, and stop when it no longer does.
+cluster_name: moesaic
+max_workers: 4
+idle_timeout_minutes: 10
+
+provider:
+  type: gcp
+  project_id: your-project
+  region: us-central1
+  availability_zone: us-central1-a
+auth:
+  ssh_user: ubuntu
+
+head_node_type: head
+available_node_types:
+  head: # runs the routers
+    resources: {CPU: 16}
+    node_config:
+      machineType: n2-standard-16
+      disks:
+        - boot: true
+          autoDelete: true
+          type: PERSISTENT
+          initializeParams:
+            diskSizeGb: 200
+            # The same image everywhere, since Ray needs the same Python.
+            sourceImage: &image projects/deeplearning-platform-release/global/images/family/common-cu129-ubuntu-2404-nvidia-580
+  h100:
+    min_workers: 0
+    max_workers: 4
+    resources: {CPU: 208, GPU: 8}
+    node_config:
+      # For one GPU, take g2-standard-8, with 8 CPUs and 1 GPU above and --arch 8.9 below.
+      # This type has no RDMA, so keep each group on one node.
+      machineType: a3-highgpu-8g
+      scheduling:
+        onHostMaintenance: TERMINATE
+      disks:
+        - boot: true
+          autoDelete: true
+          type: PERSISTENT
+          initializeParams:
+            diskSizeGb: 1500
+            diskType: pd-ssd
+            sourceImage: *image
+
+file_mounts:
+  ~/moesaic: . # this clone, with its .env if it has one
+rsync_exclude: [.git, .venv, .tools, __pycache__]
+
+setup_commands:
+  - sudo apt-get -o DPkg::Lock::Timeout=600 update
+  - sudo apt-get -o DPkg::Lock::Timeout=600 install -y make g++ python3-dev python3-venv
+  - grep -q moesaic/.venv ~/.bashrc || echo 'export PATH=~/moesaic/.venv/bin:$PATH' >> ~/.bashrc
+head_setup_commands:
+  - make -C ~/moesaic install TARGET=cpu
+  - ~/moesaic/.venv/bin/pip install google-api-python-client cryptography
+worker_setup_commands:
+  - make -C ~/moesaic install TARGET=cu12 # as the image's nvcc
+  - ~/moesaic/.venv/bin/moesaic precompile --arch 9.0
+
+head_start_ray_commands:
+  - ray stop
+  - >-
+    set -a; [ ! -f ~/moesaic/.env ] || . ~/moesaic/.env; ulimit -n 65536;
+    RAY_SERVE_ENABLE_HA_PROXY=1 RAY_SERVE_THROUGHPUT_OPTIMIZED=1
+    RAY_preload_python_modules=moesaic.cluster.proxy
+    ray start --head --port=6379 --disable-usage-stats
+    --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - >-
+    set -a; [ ! -f ~/moesaic/.env ] || . ~/moesaic/.env; ulimit -n 65536;
+    ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats

@@ -1,0 +1,36 @@
+# Set the addresses and the user. Then, from the root of a clone:
+#   ray up deploy/cluster/own-machines.yaml
+# Each machine needs ssh, rsync, make, g++ and the same Python, 3.11 or later, with its headers and
+# venv. One with GPUs also needs the driver and nvcc. The head may have GPUs too.
+cluster_name: moesaic
+
+provider:
+  type: local
+  head_ip: 192.0.2.1
+  worker_ips: [192.0.2.2, 192.0.2.3]
+auth:
+  ssh_user: ubuntu
+  ssh_private_key: ~/.ssh/id_ed25519
+
+file_mounts:
+  ~/moesaic: . # this clone, with its .env if it has one
+rsync_exclude: [.git, .venv, .tools, __pycache__]
+
+setup_commands:
+  - grep -q moesaic/.venv ~/.bashrc || echo 'export PATH=~/moesaic/.venv/bin:$PATH' >> ~/.bashrc
+  - make -C ~/moesaic install
+  - ~/moesaic/.venv/bin/moesaic doctor || true # shows what to fix; a head needs no GPU
+
+head_start_ray_commands:
+  - ray stop
+  - >-
+    set -a; [ ! -f ~/moesaic/.env ] || . ~/moesaic/.env; ulimit -n 65536;
+    RAY_SERVE_ENABLE_HA_PROXY=1 RAY_SERVE_THROUGHPUT_OPTIMIZED=1
+    RAY_preload_python_modules=moesaic.cluster.proxy
+    ray start --head --port=6379 --disable-usage-stats
+    --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - >-
+    set -a; [ ! -f ~/moesaic/.env ] || . ~/moesaic/.env; ulimit -n 65536;
+    ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats

@@ -1,0 +1,45 @@
+"""Where an actor's log lines go."""
+
+import logging
+import os
+from contextlib import suppress
+
+from ray.serve.context import _get_serve_request_context
+
+from moesaic.cluster import events
+from moesaic.core.logs import details_of, formatter
+from moesaic.core.settings import Settings
+
+FILE_VARIABLE = "MOESAIC_LOG_FILE"
+_MAX_ID_CHARS = 128
+
+
+def forward_logs(settings: Settings) -> None:
+    """Send them to a local server's terminal, or else to Ray's logs and the file, if one is set."""
+    local = events.PATH_VARIABLE in os.environ
+    handlers: list[logging.Handler] = [_EventHandler() if local else logging.StreamHandler()]
+    if path := os.environ.get(FILE_VARIABLE):
+        with suppress(OSError):  # a container may not let us write to its output
+            handlers.append(logging.FileHandler(path))
+    for handler in handlers:
+        handler.setFormatter(formatter(settings.log_format))
+        handler.addFilter(_add_request_id)
+    logger = logging.getLogger("moesaic")
+    logger.handlers = handlers
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+def _add_request_id(record: logging.LogRecord) -> bool:
+    """Serve takes the id from the client or makes one, and returns it with the response."""
+    if request_id := _get_serve_request_context().request_id:
+        record.details = {"request_id": request_id[:_MAX_ID_CHARS]} | details_of(record)
+    return True
+
+
+class _EventHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            events.send(events.Event.LOG, self.format(record))
+        except OSError:  # a full disk must not stop the engine
+            self.handleError(record)

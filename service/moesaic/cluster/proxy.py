@@ -1,0 +1,40 @@
+"""Fits Serve's HAProxy to long streams. Name this module in RAY_preload_python_modules on the head.
+
+Ray's workers then import it as they start, which is before they import Serve.
+"""
+
+import os
+from collections.abc import Mapping
+
+for name, value in {
+    # Any change of routers reloads HAProxy, and by default cuts its streams 120 s later.
+    "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "3600",
+    # The default of 100 a connection would throttle a gRPC client that uses one channel.
+    "RAY_SERVE_HAPROXY_H2_FE_MAX_CONCURRENT_STREAMS": "4096",
+    "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",  # they cost a log line a request
+    # Only HAProxy stands in front of a router, and it learns of a change within a second.
+    "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "5",
+}.items():
+    os.environ.setdefault(name, value)
+
+
+def edit_template(edits: Mapping[str, str]) -> None:
+    """Every line changed must exist, so a Ray that has moved one fails loudly."""
+    from ray.serve._private import haproxy
+
+    attributes = vars(haproxy)
+    for old, new in edits.items():
+        if old not in (template := attributes["HAPROXY_CONFIG_TEMPLATE"]):
+            raise RuntimeError(f"Ray's HAProxy template no longer has {old!r}")
+        attributes["HAPROXY_CONFIG_TEMPLATE"] = template.replace(old, new)
+
+
+edit_template(
+    {
+        # Once it has spliced a body that came after its headers, HAProxy 2.8 no longer notices
+        # that the client has left, and a whole reply would be generated for nobody.
+        "option splice-request": "",
+        # A line to the host's syslog for every request.
+        "log {{ config.log_target }} local0 info": "",
+    }
+)

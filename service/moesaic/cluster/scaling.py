@@ -1,0 +1,49 @@
+"""How many groups a load needs. Serve cannot see the shards' traffic, so each group reports it."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from ray.serve.config import AutoscalingConfig, AutoscalingContext, AutoscalingPolicy
+
+from moesaic.core.settings import Settings
+from moesaic.core.shard import ShardStats
+
+LOAD = "moesaic_load"
+
+
+def group_load(settings: Settings, shards: Sequence[tuple[ShardStats, int]]) -> float:
+    """Return how many groups this one's work would fill. Each shard comes with its seats."""
+    return fmean(
+        max(
+            stats.waiting / settings.target_queue_depth,
+            max(stats.cache_use, stats.running / seats) / settings.target_utilization,
+        )
+        for stats, seats in shards
+    )
+
+
+def wanted_groups(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
+    """Serve adds the delays and the bounds. A group that has not reported is taken to be needed."""
+    if not context.running_replicas:
+        return context.target_num_replicas, {}
+    loads = (context.aggregated_metrics or {}).get(LOAD, {})
+    return max(math.ceil(sum(loads.get(group, 1) for group in context.running_replicas)), 1), {}
+
+
+def replica_options(settings: Settings) -> dict[str, Any]:
+    if settings.max_groups in (None, settings.groups):
+        return {"num_replicas": settings.groups}
+    # Shorter delays would mean nothing behind a long average.
+    window_s = min(max(settings.upscale_delay, 2), 30)
+    config = AutoscalingConfig(
+        min_replicas=settings.groups,
+        max_replicas=settings.max_groups,
+        upscale_delay_s=settings.upscale_delay,
+        downscale_delay_s=settings.downscale_delay,
+        look_back_period_s=window_s,
+        metrics_interval_s=window_s / 6,
+        policy=AutoscalingPolicy(policy_function=wanted_groups),  # type: ignore[no-untyped-call]
+    )
+    return {"autoscaling_config": config}

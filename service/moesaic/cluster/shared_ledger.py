@@ -1,0 +1,55 @@
+"""The ledger as an actor on the head. It outlives an update, so that no counter is reset by one."""
+
+import asyncio
+import os
+import time
+from collections.abc import Awaitable
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from moesaic.cluster.reservation import ON_HEAD
+from moesaic.core.errors import UnavailableError
+from moesaic.router.ledger import Ledger, Report, Totals
+
+_PATIENCE_S = 8.0  # within Prometheus's default limit for a scrape
+_UNUSED_S = 600.0
+
+
+class LedgerActor(Ledger):
+    """Nothing owns it, so it ends itself once its application has been deleted."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._used_at = time.monotonic()
+        self._ending = asyncio.get_event_loop().create_task(self._end_when_unused())
+
+    async def record(self, report: Report) -> Totals:
+        self._used_at = time.monotonic()
+        return await super().record(report)
+
+    async def _end_when_unused(self) -> None:
+        while time.monotonic() - self._used_at < _UNUSED_S:
+            await asyncio.sleep(_UNUSED_S / 10)
+        os._exit(0)
+
+
+class SharedLedger:
+    def __init__(self, application: str) -> None:
+        self._name = f"moesaic-ledger-{application}"
+        self._actor: Any = None
+
+    async def record(self, report: Report) -> Totals:
+        try:
+            if self._actor is None:
+                self._actor = await asyncio.to_thread(self._find_or_start)
+            totals: Awaitable[Totals] = self._actor.record.remote(report)
+            return await asyncio.wait_for(totals, _PATIENCE_S)
+        except (RayError, TimeoutError, ValueError) as error:  # the last, if it died in between
+            self._actor = None
+            raise UnavailableError("The actor that adds up the metrics is not ready.") from error
+
+    def _find_or_start(self) -> Any:
+        place: dict[str, Any] = {"name": self._name, "lifetime": "detached", **ON_HEAD}
+        return ray.remote(LedgerActor).options(get_if_exists=True, **place).remote()

@@ -1,0 +1,15 @@
+"""Where `moesaic precompile` puts FlashInfer's modules, and where a rank looks for them."""
+
+import os
+from importlib.metadata import version
+from pathlib import Path
+
+FOLDER_VARIABLE = "MOESAIC_KERNEL_DIR"
+HEAD_DIMS = (64, 128, 256)  # those that FlashInfer's attention takes
+
+
+def prebuilt_folder(capability: tuple[int, int]) -> Path:
+    """FlashInfer loads such a module unchecked, so the path holds all that it must match."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    root = Path(os.environ.get(FOLDER_VARIABLE) or cache / "moesaic" / "kernels")
+    return root / f"flashinfer-{version('flashinfer-python')}" / "sm{}{}".format(*capability)

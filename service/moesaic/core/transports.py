@@ -1,0 +1,66 @@
+"""Whether this machine has what NCCL needs to be fast: shared memory, and RDMA between nodes."""
+
+import ctypes
+import os
+import resource
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+_SHARED_MEMORY_BYTES = 1 << 30
+_LOCKED_MEMORY_BYTES = 1 << 30
+_CAP_IPC_LOCK = 1 << 14
+ROOT = Path("/")
+
+
+def shared_memory_problem() -> str | None:
+    """NCCL's own error for this comes late, and does not name the remedy."""
+    free = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
+    if free >= _SHARED_MEMORY_BYTES:
+        return None
+    return (
+        f"/dev/shm has only {free >> 20} MiB free, and NCCL may need 1 GiB there. Pass Docker "
+        "--shm-size 2g, or mount a memory-backed emptyDir on it in Kubernetes."
+    )
+
+
+def rdma_problem() -> str | None:
+    """Say why NCCL would use sockets between nodes, and what to change."""
+    if os.environ.get("NCCL_NET", "").lower() == "socket":
+        return "NCCL_NET is Socket. Unset it."
+    if os.environ.get("NCCL_IB_DISABLE", "0") not in ("", "0"):
+        return "NCCL_IB_DISABLE is set. Unset it."
+    if not (states := list(ROOT.glob("sys/class/infiniband/*/ports/*/state"))):
+        return "There is no RDMA adapter. Use machines with InfiniBand, RoCE or EFA."
+    if not any("ACTIVE" in _read(state) for state in states):
+        return "No RDMA port is active. Check the cables and the subnet manager with ibstat."
+    devices = ROOT.glob("dev/infiniband/uverbs*")
+    if not any(os.access(device, os.R_OK | os.W_OK) for device in devices):
+        return (
+            "No /dev/infiniband/uverbs device can be opened. Pass Docker --device /dev/infiniband, "
+            "or request the RDMA resource in Kubernetes."
+        )
+    try:
+        ctypes.CDLL("libibverbs.so.1")
+    except OSError:
+        return "libibverbs is missing. Install libibverbs1 and ibverbs-providers."
+    return None
+
+
+def locked_memory_problem() -> str | None:
+    """RDMA pins its buffers. Over this limit NCCL fails, and does not fall back."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    status = dict(line.split(":", 1) for line in _read(ROOT / "proc/self/status").splitlines())
+    exempt = int(status.get("CapEff", "0"), 16) & _CAP_IPC_LOCK
+    if exempt or limit == resource.RLIM_INFINITY or limit >= _LOCKED_MEMORY_BYTES:
+        return None
+    return (
+        f"Only {limit >> 10} KiB of memory may be locked. Pass Docker --ulimit memlock=-1, or set "
+        "LimitMEMLOCK=infinity for the container runtime. IPC_LOCK helps only a root process."
+    )
+
+
+def _read(path: Path) -> str:
+    with suppress(OSError):
+        return path.read_text()
+    return ""

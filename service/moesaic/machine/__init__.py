@@ -1,0 +1,1 @@
+"""Preparing and checking a machine: `moesaic precompile` and `moesaic doctor`."""

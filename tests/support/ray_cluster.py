@@ -1,0 +1,165 @@
+"""A Ray cluster on loopback, started by the commands of a shipped cluster file."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from urllib.request import Request, urlopen
+
+import yaml
+from huggingface_hub.constants import HF_HOME
+
+from moesaic.cluster.local.environment import (
+    PUBLIC_HOST_VARIABLE,
+    _isolation,
+    _own_paths,
+    _own_ports,
+)
+from moesaic.core.settings import Settings
+from tests.support.server import Api, free_port, running, wait_until
+
+ROOT = Path(__file__).parents[2]
+CLUSTER_FILES = sorted((ROOT / "deploy" / "cluster").iterdir())
+SERVE_FILES = sorted((ROOT / "deploy" / "serve").iterdir())
+KEY = "sk-test-key"
+# What `ray up` would leave on the head. With it Ray asks no cloud, and has no worker to manage.
+_BOOTSTRAP = {
+    "cluster_name": "test",
+    "provider": {"type": "local", "head_ip": "127.0.0.1", "worker_ips": []},
+}
+# The variable that keeps Ray on loopback also makes `ray start` refuse a worker. This is `ray` with
+# that one refusal lifted: the code that finds a node's address still sees the variable.
+_RAY_FOR_WORKERS = """
+from types import SimpleNamespace
+from ray.scripts import scripts
+constants = vars(scripts.ray_constants) | {"ENABLE_RAY_CLUSTER": True}
+scripts.ray_constants = SimpleNamespace(**constants)
+scripts.main()
+"""
+
+
+def start_commands(cluster_file):
+    """Return the head's and a worker's, without the `ray stop`, which kills processes by name."""
+    config = yaml.safe_load(cluster_file.read_text())
+    (stop, head), (also_stop, worker) = (
+        config[f"{role}_start_ray_commands"] for role in ("head", "worker")
+    )
+    assert stop == also_stop == "ray stop"
+    assert "ray stop" not in head + worker
+    return head, worker
+
+
+class RayCluster(Api):
+    def __init__(self, folder, stack):
+        from ray.autoscaler._private.util import prepare_config
+
+        super().__init__()
+        self.folder, self._stack = folder, stack
+        self.headers["Authorization"] = f"Bearer {KEY}"
+        self._gcs_port, self._dashboard_port = free_port(), free_port()
+        self.dashboard = f"http://127.0.0.1:{self._dashboard_port}"
+        self.log_file = folder / "moesaic.log"
+        (folder / "ray_bootstrap_config.yaml").write_text(yaml.dump(prepare_config(_BOOTSTRAP)))
+        (folder / "moesaic").mkdir()
+        (folder / "moesaic" / ".env").write_text(f"MOESAIC_API_KEYS={KEY}\n")
+        ports = Settings(model="m", port=self.port, grpc_port=self.grpc_port)
+        self._env = {
+            **{name: value for name, value in os.environ.items() if not name.startswith("RAY_")},
+            **_isolation(),
+            **_own_paths(folder),
+            **_own_ports(ports),
+            PUBLIC_HOST_VARIABLE: self.host,
+            "HOME": str(folder),
+            "HF_HOME": HF_HOME,
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "MOESAIC_LOG_FILE": str(self.log_file),
+            "RAY_HEAD_IP": "127.0.0.1",
+            "RAY_TMPDIR": str(folder),
+            "RAY_memory_monitor_refresh_ms": "0",
+        }
+        self._commands = start_commands(CLUSTER_FILES[0])
+
+    def start_head(self):
+        """It has no CPUs to give, so every rank is on a worker."""
+        patched = "moesaic.cluster.proxy,moesaic.cluster.local.serve_patches"
+        self.head = self._start(
+            self._commands[0].replace("moesaic.cluster.proxy", patched),
+            f"--port={self._gcs_port} --dashboard-port={self._dashboard_port} --num-cpus=0",
+            f"--ray-client-server-port={free_port()}",
+        )
+
+    def add_worker(self, cpus):
+        address = f"--address=127.0.0.1:{self._gcs_port}"
+        ray = shlex.join(["python", "-c", _RAY_FOR_WORKERS])
+        return self._start(self._commands[1], f"{address} --num-cpus={cpus}", ray=ray)
+
+    def _start(self, command, *flags, ray="ray"):
+        """A later flag overrides an earlier one. KubeRay too runs `ray start` with --block."""
+        line = (
+            f"{command.replace('ray start', f'exec {ray} start')} {' '.join(flags)} --block "
+            "--node-ip-address=127.0.0.1 --object-store-memory=90000000 "
+            "--dashboard-agent-listen-port=0 --min-worker-port=0 --max-worker-port=0"
+        )
+        node = self._stack.enter_context(running("bash", "-c", line, env=self._env))
+        self._stack.callback(lambda: [each.kill() for each in node.processes()])  # with no drain
+        node.wait_for_line("Ray runtime started")
+        return node
+
+    def cli(self, *arguments):
+        command = ["serve", *map(str, arguments), "--address", self.dashboard]
+        done = subprocess.run(command, env=self._env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def deploy(self, text, **args):
+        """Run `serve deploy` on a config, with this cluster's addresses and some other args."""
+        config = yaml.safe_load(text)
+        config["http_options"] |= {"host": self.host, "port": self.port}
+        config["grpc_options"]["port"] = self.grpc_port
+        config["applications"][0]["args"] |= args
+        (path := self.folder / "serve.yaml").write_text(yaml.dump(config))
+        self.cli("deploy", path)
+
+    def application(self):
+        """What `serve status` prints a part of. That command takes too long to poll."""
+        token = {"Authorization": f"Bearer {self._env['RAY_AUTH_TOKEN']}"}
+        with urlopen(Request(f"{self.dashboard}/api/serve/applications/", None, token)) as reply:
+            return json.load(reply)["applications"]["moesaic"]
+
+    def replicas(self, deployment, state=None):
+        found = self.application()["deployments"].get(deployment, {}).get("replicas", [])
+        return {each["replica_id"] for each in found if state in (None, each["state"])}
+
+    def wait_for_status(self, status):
+        def reached():
+            application = self.application()
+            assert application["status"] in (status, "DEPLOYING", "UNHEALTHY", "RUNNING"), (
+                application["message"]
+            )
+            return application["status"] == status and application
+
+        return wait_until(reached, 300, period_s=0.5)
+
+    def wait_until_replaced(self, old):
+        """Return once the new config runs, and none of the old replicas is left."""
+        self.wait_for_status("RUNNING")
+        wait_until(lambda: not old & self.all_replicas(), 300, period_s=0.5)
+
+    def all_replicas(self):
+        return self.replicas("Group") | self.replicas("Router")
+
+    def log_lines(self):
+        return self.log_file.read_text().splitlines()
+
+
+@contextmanager
+def ray_cluster():
+    # Not under TMPDIR: the sockets in here have a limit of about 100 characters on their path.
+    with tempfile.TemporaryDirectory(prefix="m-", dir="/tmp") as folder, ExitStack() as stack:
+        cluster = RayCluster(Path(folder), stack)
+        cluster.start_head()
+        yield cluster
