@@ -7,9 +7,11 @@ TARGET ?= $(or $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: 12.*/c
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(TARGET)
 
-.PHONY: install run test test-slow test-gpu lint protos
+.PHONY: install tools run test test-slow test-gpu lint generate
 
 install: $(INSTALLED)
+
+tools: .tools/installed
 
 run: install
 	exec $(BIN)/moesaic serve $(MODEL) $(ARGS)
@@ -29,10 +31,18 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python scripts/generate_protos.py --check
+	$(BIN)/python -m scripts.generate_dashboards --check
+	$(BIN)/python -m scripts.generate_values_schema --check
 
-protos: install
+generate: install
 	$(BIN)/python scripts/generate_protos.py
+	$(BIN)/python -m scripts.generate_dashboards
+	$(BIN)/python -m scripts.generate_values_schema
 
 $(INSTALLED): pyproject.toml scripts/install.sh
 	PYTHON=$(PYTHON) bash scripts/install.sh $(TARGET)
+	touch $@
+
+.tools/installed: scripts/install_tools.sh
+	bash scripts/install_tools.sh
 	touch $@

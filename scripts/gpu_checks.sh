@@ -26,7 +26,7 @@ together() {
 
 checks() {
   together tests/kernels tests/engine/test_{design_rules,generation,speculation,images}.py \
-    "tests/gpu/test_whole_path.py -k alone"
+    "tests/gpu/test_whole_path.py -k alone" tests/machine
 }
 
 groups() {

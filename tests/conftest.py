@@ -14,10 +14,10 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Under xdist, one worker runs all that start servers, and the other runs the rest."""
+    """Under xdist, each group stays on one worker, so that its tests share their servers."""
     for item in items if config.pluginmanager.hasplugin("xdist") else ():
-        serves = item.path.parent.name in ("bench", "cli", "e2e")
-        item.add_marker(pytest.mark.xdist_group("servers" if serves else "others"))
+        groups = {"bench": "servers", "cli": "servers", "e2e": "servers", "deploy": "deploy"}
+        item.add_marker(pytest.mark.xdist_group(groups.get(item.path.parent.name, "others")))
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

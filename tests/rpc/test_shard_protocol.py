@@ -65,7 +65,8 @@ def rig():
 def test_info_and_stats_arrive_unchanged(rig):
     client = rig.connect()
     load = tuple(ExpertLoad(rank, layer, rank << 40) for rank in range(8) for layer in range(94))
-    rig.shard.stats = ShardStats(waiting=3, late_captures=2**40, idle_steps=5, expert_load=load)
+    lists = {"expert_load": load, "queue_counts": (0, 2**40), "drafted": (5, 3), "accepted": (2, 1)}
+    rig.shard.stats = ShardStats(waiting=3, late_captures=2**40, idle_steps=5, **lists)
     assert (client.info, rig.run(client.fetch_stats())) == (INFO, rig.shard.stats)
 
 

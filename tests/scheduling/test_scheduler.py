@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from moesaic.core.sequence import SequenceRequest
+from moesaic.core.shard import QUEUE_BUCKETS_S
 from moesaic.core.step import PAGE_SIZE, Capacity
 from moesaic.scheduling.pages import PagePool, page_key
 from moesaic.scheduling.scheduler import Scheduler
@@ -100,3 +101,18 @@ def test_a_prefix_is_evicted_from_its_end_and_only_when_no_blank_page_is_left():
 def test_equal_pages_after_different_prefixes_have_different_keys():
     page = list(range(PAGE_SIZE))
     assert page_key(page_key(b"", page), page) != page_key(page_key(b"", page[::-1]), page)
+
+
+def test_queue_time_runs_from_arrival_to_admission():
+    now = 100
+    scheduler = Scheduler(Capacity(1, 20, 128, 8), prefix_caching=False, clock=lambda: now)
+    for name in "abc":
+        scheduler.add(SequenceRequest(name, (1, 2), 4))
+    scheduler.plan()
+    now += 3
+    scheduler.abort("a")
+    scheduler.abort("b")  # never admitted, so it is not counted
+    scheduler.plan()
+    counted = zip(QUEUE_BUCKETS_S, scheduler.queue_counts, strict=False)
+    assert {bound: count for bound, count in counted if count} == {0.001: 1, 5: 1}
+    assert scheduler.queue_seconds == 3

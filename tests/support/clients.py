@@ -7,10 +7,10 @@ import grpc
 from moesaic.rpc.v1.inference_pb2_grpc import InferenceServiceStub
 
 
-def openai_client(server):
+def openai_client(server, key="unused"):
     import openai  # here, so that a GPU host without it can collect these tests
 
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key=key, max_retries=0)
 
 
 def grpc_channel(server):

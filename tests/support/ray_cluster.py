@@ -21,8 +21,8 @@ from moesaic.cluster.local.environment import (
 )
 from moesaic.core.settings import Settings
 from tests.support.server import Api, free_port, running, wait_until
+from tests.support.tools import ROOT
 
-ROOT = Path(__file__).parents[2]
 CLUSTER_FILES = sorted((ROOT / "deploy" / "cluster").iterdir())
 SERVE_FILES = sorted((ROOT / "deploy" / "serve").iterdir())
 KEY = "sk-test-key"
@@ -60,7 +60,7 @@ class RayCluster(Api):
         super().__init__()
         self.folder, self._stack = folder, stack
         self.headers["Authorization"] = f"Bearer {KEY}"
-        self._gcs_port, self._dashboard_port = free_port(), free_port()
+        self._gcs_port, self._dashboard_port, self.agent_port = (free_port() for _ in range(3))
         self.dashboard = f"http://127.0.0.1:{self._dashboard_port}"
         self.log_file = folder / "moesaic.log"
         (folder / "ray_bootstrap_config.yaml").write_text(yaml.dump(prepare_config(_BOOTSTRAP)))
@@ -80,6 +80,7 @@ class RayCluster(Api):
             "RAY_HEAD_IP": "127.0.0.1",
             "RAY_TMPDIR": str(folder),
             "RAY_memory_monitor_refresh_ms": "0",
+            "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "300",
         }
         self._commands = start_commands(CLUSTER_FILES[0])
 
@@ -90,19 +91,24 @@ class RayCluster(Api):
             self._commands[0].replace("moesaic.cluster.proxy", patched),
             f"--port={self._gcs_port} --dashboard-port={self._dashboard_port} --num-cpus=0",
             f"--ray-client-server-port={free_port()}",
+            f"--dashboard-agent-listen-port={self.agent_port}",
         )
 
     def add_worker(self, cpus):
         address = f"--address=127.0.0.1:{self._gcs_port}"
         ray = shlex.join(["python", "-c", _RAY_FOR_WORKERS])
-        return self._start(self._commands[1], f"{address} --num-cpus={cpus}", ray=ray)
+        return self._start(
+            self._commands[1],
+            f"{address} --num-cpus={cpus} --dashboard-agent-listen-port=0",
+            ray=ray,
+        )
 
     def _start(self, command, *flags, ray="ray"):
         """A later flag overrides an earlier one. KubeRay too runs `ray start` with --block."""
         line = (
             f"{command.replace('ray start', f'exec {ray} start')} {' '.join(flags)} --block "
             "--node-ip-address=127.0.0.1 --object-store-memory=90000000 "
-            "--dashboard-agent-listen-port=0 --min-worker-port=0 --max-worker-port=0"
+            "--min-worker-port=0 --max-worker-port=0"
         )
         node = self._stack.enter_context(running("bash", "-c", line, env=self._env))
         self._stack.callback(lambda: [each.kill() for each in node.processes()])  # with no drain
@@ -121,7 +127,10 @@ class RayCluster(Api):
         config["http_options"] |= {"host": self.host, "port": self.port}
         config["grpc_options"]["port"] = self.grpc_port
         config["applications"][0]["args"] |= args
-        (path := self.folder / "serve.yaml").write_text(yaml.dump(config))
+        # As an editor on Windows saves it.
+        (path := self.folder / "serve.yaml").write_text(
+            yaml.dump(config), "utf-8-sig", newline="\r\n"
+        )
         self.cli("deploy", path)
 
     def application(self):
@@ -134,26 +143,23 @@ class RayCluster(Api):
         found = self.application()["deployments"].get(deployment, {}).get("replicas", [])
         return {each["replica_id"] for each in found if state in (None, each["state"])}
 
-    def wait_for_status(self, status):
-        def reached():
-            application = self.application()
-            assert application["status"] in (status, "DEPLOYING", "UNHEALTHY", "RUNNING"), (
-                application["message"]
-            )
-            return application["status"] == status and application
+    def wait_for(self, condition):
+        return wait_until(condition, 240, period_s=0.5)
 
-        return wait_until(reached, 300, period_s=0.5)
+    def wait_for_outcome(self, status):
+        self.wait_for(lambda: self.application()["status"] in ("RUNNING", "DEPLOY_FAILED"))
+        application = self.application()
+        assert application["status"] == status, application["message"]
 
-    def wait_until_replaced(self, old):
-        """Return once the new config runs, and none of the old replicas is left."""
-        self.wait_for_status("RUNNING")
-        wait_until(lambda: not old & self.all_replicas(), 300, period_s=0.5)
+    def wait_until_quiet(self):
+        """Return once the config runs, and nothing of an earlier one is left."""
+        self.wait_for_outcome("RUNNING")
+        self.wait_for(lambda: not self.replicas("Group", "STOPPING"))
+        self.wait_for(lambda: not self.replicas("Router", "STOPPING"))
 
-    def all_replicas(self):
-        return self.replicas("Group") | self.replicas("Router")
-
-    def log_lines(self):
-        return self.log_file.read_text().splitlines()
+    def all_logs(self):
+        files = [self.log_file, *self.folder.glob("ray/session_latest/logs/**/*.*")]
+        return "".join(each.read_text(errors="replace") for each in files if each.is_file())
 
 
 @contextmanager

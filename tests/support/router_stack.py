@@ -95,10 +95,9 @@ class _AsServeCallsIt:
 
 
 class RouterStack(LoopThread):
-    def __init__(self, model_folder, ledger=None, **settings):
+    def __init__(self, model_folder, **settings):
         super().__init__()
-        ledger = ledger or Ledger()
-        self.router = Router(Settings(model=MODEL, **settings), model_folder, ledger.record)
+        self.router = Router(Settings(model=MODEL, **settings), model_folder, Ledger().record)
         self.servers = {}
         listener = socket.create_server(("127.0.0.1", 0))
         self.port = listener.getsockname()[1]

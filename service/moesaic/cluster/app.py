@@ -13,21 +13,20 @@ from moesaic.cluster.reservation import ON_HEAD
 from moesaic.cluster.scaling import replica_options
 from moesaic.cluster.timing import HEALTH_PERIOD_S, drain_s, stop_s
 from moesaic.core.errors import StartupError
-from moesaic.core.settings import Settings
+from moesaic.core.settings import SERVE_OPTIONS, Settings
 from moesaic.weights.hub import locate_model
 
 GROUP = "Group"
 ROUTER = "Router"
 # The shards queue what they cannot run yet, so Serve must hold nothing back.
 _MAX_OPEN_REQUESTS = 65536
-_SERVES_OWN = {"host": "http_options", "port": "http_options", "grpc_port": "grpc_options"}
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:
     """`args` has the settings' keys. An error here leaves a running application as it is."""
     settings = Settings.parse(args)
-    for key in sorted(settings.model_fields_set & _SERVES_OWN.keys()):
-        raise StartupError(f"{key} has no effect among the args. Set it in {_SERVES_OWN[key]}.")
+    for key in sorted(settings.model_fields_set & SERVE_OPTIONS.keys()):
+        raise StartupError(f"{key} has no effect among the args. Set it in {SERVE_OPTIONS[key]}.")
     check_model(settings, locate_model(settings.model, with_weights=False))
     return bind(settings, local=False)
 
@@ -64,7 +63,7 @@ def bind(settings: Settings, *, local: bool) -> serve.Application:
         rolling_update_percentage=1.0,
         **shared,
     )
-    return router.bind(settings, group.bind(settings), local and settings.routers == 1)
+    return router.bind(settings, group.bind(settings), local)
 
 
 def with_device(settings: Settings) -> Settings:

@@ -38,7 +38,7 @@ class ShardWatcher:
     """
 
     def __init__(self, router: Router, settings: Settings) -> None:
-        self.settled = asyncio.Event()  # it has a shard, or no other router can have one either
+        self.has_connected = asyncio.Event()
         self._router = router
         self._inputs = _inputs(settings)
         self._links: dict[ShardKey, asyncio.Task[None]] = {}
@@ -82,7 +82,6 @@ class ShardWatcher:
     def _let_go(self) -> None:
         connected = self._router.shard_keys
         if not self._any_group or not connected.isdisjoint(self._links):
-            self.settled.set()
             for key in connected - self._links.keys():
                 self._router.remove_shard(key)
 
@@ -93,5 +92,6 @@ class ShardWatcher:
                 with suppress(UnavailableError):
                     self._router.add_shard(key, await ShardClient.connect(address))
                     self._reached.add(key)
+                    self.has_connected.set()
                     self._let_go()
             await asyncio.sleep(_RECONNECT_S)

@@ -24,10 +24,10 @@ from moesaic.weights.hub import locate_model
 @serve.ingress()
 class Ingress(PublicService):
     async def __init__(  # type: ignore[misc]
-        self, settings: Settings, groups: DeploymentHandle[Any], alone: bool
+        self, settings: Settings, groups: DeploymentHandle[Any], local: bool
     ) -> None:
-        """A router that is `alone` will never have another beside it, so it keeps the ledger."""
         forward_logs(settings)
+        alone = local and settings.routers == 1
         ledger = Ledger() if alone else SharedLedger(serve.get_replica_context().app_name)
         with events.reporting_failure():
             folder = locate_model(settings.model, with_weights=False)
@@ -36,8 +36,8 @@ class Ingress(PublicService):
         self._http_app = create_app(self._router)
         self._watcher = ShardWatcher(self._router, settings)
         self._watcher.follow(groups)
-        # Serve stops the routers that this one replaces as soon as it is ready.
-        await self._watcher.settled.wait()
+        if not local:  # once it is ready it gets traffic, and the routers that it replaces stop
+            await self._watcher.has_connected.wait()
         self._reporting = asyncio.create_task(self._keep_reporting())
 
     def __serve_build_asgi_app__(self) -> ASGIApp:

@@ -29,6 +29,10 @@ def edit_template(edits: Mapping[str, str]) -> None:
         attributes["HAPROXY_CONFIG_TEMPLATE"] = template.replace(old, new)
 
 
+_NOT_WITHOUT_A_ROUTER = """{% if not backends | selectattr("servers") | list %}
+    http-request return status 503 if { path -i /-/healthz }
+{% endif %}
+"""
 edit_template(
     {
         # Once it has spliced a body that came after its headers, HAProxy 2.8 no longer notices
@@ -36,5 +40,7 @@ edit_template(
         "option splice-request": "",
         # A line to the host's syslog for every request.
         "log {{ config.log_target }} local0 info": "",
+        # KubeRay sends traffic to any head that passes this check, even one that is still loading.
+        "{{ healthz_rules|safe }}": _NOT_WITHOUT_A_ROUTER + "{{ healthz_rules|safe }}",
     }
 )

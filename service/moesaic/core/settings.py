@@ -15,13 +15,15 @@ from moesaic.core.model_config import ModelConfig
 from moesaic.core.step import MAX_DRAFTS
 from moesaic.core.vision_config import VisionConfig
 
-_DTYPE_ALIASES = {
+DTYPE_ALIASES = {
     "half": "float16",
     "fp16": "float16",
     "bf16": "bfloat16",
     "float": "float32",
     "fp32": "float32",
 }
+# On a cluster, these belong in this part of the Serve config.
+SERVE_OPTIONS = {"host": "http_options", "port": "http_options", "grpc_port": "grpc_options"}
 # These need a Ray cluster, so `moesaic serve` has no flags for them.
 CLUSTER_SETTINGS = frozenset(
     {
@@ -34,9 +36,7 @@ CLUSTER_SETTINGS = frozenset(
     }
 )
 SERVER_SETTINGS = CLUSTER_SETTINGS | {
-    "host",
-    "port",
-    "grpc_port",
+    *SERVE_OPTIONS,
     "routers",
     "drain_timeout",
     "log_format",
@@ -264,7 +264,7 @@ class Settings(BaseModel):
     def _one_spelling(cls, value: Any) -> Any:
         if not isinstance(value, str):
             return value
-        return _DTYPE_ALIASES.get(value.lower(), value.lower())
+        return DTYPE_ALIASES.get(value.lower(), value.lower())
 
     @field_validator("allowed_media_domains", mode="before")
     @classmethod

@@ -1,0 +1,94 @@
+{{/* KubeRay refuses a longer name than 47 characters. */}}
+{{- define "moesaic.name" -}}
+{{- $name := ternary .Release.Name (printf "%s-moesaic" .Release.Name) (contains "moesaic" .Release.Name) -}}
+{{- if gt (len $name) 47 -}}
+{{- printf "%s-%s" (trunc 38 $name | trimSuffix "-") (sha256sum $name | trunc 8) -}}
+{{- else -}}
+{{- $name -}}
+{{- end -}}
+{{- end -}}
+
+{{- define "moesaic.labels" -}}
+app.kubernetes.io/name: moesaic
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+{{- end -}}
+
+{{/* Selects Ray's pods. KubeRay sets some of the usual labels itself. */}}
+{{- define "moesaic.pods" -}}
+moesaic/service: {{ include "moesaic.name" . }}
+{{- end -}}
+
+{{- define "moesaic.job" -}}
+{{ .Release.Namespace }}/{{ include "moesaic.name" . }}
+{{- end -}}
+
+{{/* The application's args, in one spelling and with the chart's defaults. */}}
+{{- define "moesaic.settings" -}}
+{{- $given := dict -}}
+{{- range $key, $value := .Values.settings -}}
+{{- $name := replace "-" "_" $key -}}
+{{- if hasKey $given $name -}}
+{{- fail (printf "settings.%s is given twice" $name) -}}
+{{- else if not (kindIs "invalid" $value) -}}
+{{- $_ := set $given $name $value -}}
+{{- end -}}
+{{- end -}}
+{{- range $name, $value := dict "device" "cuda" "placement_timeout" 1800 "drain_timeout" 300 "log_format" "json" "log_requests" true -}}
+{{- if not (hasKey $given $name) -}}
+{{- $_ := set $given $name $value -}}
+{{- end -}}
+{{- end -}}
+{{- $_ := set $given "device" (lower $given.device) -}}
+{{- toYaml $given -}}
+{{- end -}}
+
+{{/* How many worker pods the layout needs: for one group, at least and at most. */}}
+{{- define "moesaic.workerPods" -}}
+{{- $settings := include "moesaic.settings" . | fromYaml -}}
+{{- $ranks := mul ($settings.tensor_parallel_size | default 1) ($settings.data_parallel_size | default 1) -}}
+{{- $perPod := int .Values.workers.ranksPerPod -}}
+{{- $least := int ($settings.groups | default 1) -}}
+{{- $most := int ($settings.max_groups | default $least) -}}
+{{- if lt $most $least -}}
+{{- fail (printf "settings.max_groups is %d, below settings.groups, at %d" $most $least) -}}
+{{- end -}}
+{{- if and (mod $ranks $perPod) (mod $perPod $ranks) -}}
+{{- fail (printf "workers.ranksPerPod is %d. It must divide a group's %d ranks, or be a multiple of them" $perPod $ranks) -}}
+{{- end -}}
+{{- $surge := div (add (mul $most (dig "max_surge_percent" 25 $settings)) 99) 100 -}}
+{{- range $key, $groups := dict "group" 1 "least" $least "most" (add $most $surge) }}
+{{ $key }}: {{ div (add (mul $groups $ranks) $perPod -1) $perPod }}
+{{- end -}}
+{{- end -}}
+
+{{- define "moesaic.image" -}}
+{{- $device := (include "moesaic.settings" . | fromYaml).device -}}
+{{- $tag := .Values.image.tag | default (printf "%s-%s" .Chart.AppVersion $device) -}}
+image: {{ printf "%s:%v" .Values.image.repository $tag | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end -}}
+
+{{- define "moesaic.unprivileged" -}}
+allowPrivilegeEscalation: false
+capabilities:
+  drop: [ALL]
+{{- end -}}
+
+{{- define "moesaic.serveConfig" -}}
+proxy_location: HeadOnly
+http_options:
+  host: 0.0.0.0
+  port: 8000
+grpc_options:
+  port: 9000
+  grpc_servicer_functions:
+    - moesaic.rpc.registration.add_inference_service
+    - grpc_health.v1.health_pb2_grpc.add_HealthServicer_to_server
+applications:
+  - name: moesaic
+    import_path: moesaic.cluster.app:build
+    args:
+      {{- include "moesaic.settings" . | nindent 6 }}
+{{- end -}}

@@ -1,0 +1,121 @@
+{{/* The pod template of the head or of a worker. Takes a list: the root, and whether it is the head. */}}
+{{- define "moesaic.pod" -}}
+{{- $root := first . -}}
+{{- $isHead := last . -}}
+{{- $values := $root.Values -}}
+{{- $own := ternary $values.head $values.workers $isHead -}}
+{{- $settings := include "moesaic.settings" $root | fromYaml -}}
+{{- $drain := $settings.drain_timeout | float64 | ceil | int -}}
+{{- $rdma := and (not $isHead) $values.rdma.enabled -}}
+{{- $imex := and (not $isHead) $values.flashinfer.imexClaimTemplate -}}
+
+{{- $resources := deepCopy ($own.resources | default dict) -}}
+{{- $limits := $resources.limits | default dict -}}
+{{- if and (not $isHead) (eq $settings.device "cuda") -}}
+{{- $_ := set $limits $own.gpuResource (int $own.ranksPerPod) -}}
+{{- end -}}
+{{- if $rdma -}}
+{{- $limits = merge $limits (required "rdma.resources must name your RDMA device resource" ($values.rdma.resources | default nil)) -}}
+{{- end -}}
+{{- $_ := set $resources "limits" $limits -}}
+{{- if $imex -}}
+{{- $_ := set $resources "claims" (list (dict "name" "imex")) -}}
+{{- end -}}
+
+{{- $env := dict "MOESAIC_LOG_FILE" "/proc/1/fd/1" "RAY_USAGE_STATS_ENABLED" "0" "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S" (add $drain 15) -}}
+{{- if $isHead -}}
+{{- $env = merge $env (dict "RAY_SERVE_ENABLE_HA_PROXY" "1" "RAY_SERVE_THROUGHPUT_OPTIMIZED" "1" "RAY_preload_python_modules" "moesaic.cluster.proxy") -}}
+{{- end -}}
+{{- range $more := list $values.env (ternary $values.rdma.env dict $rdma) -}}
+{{- range $name, $value := $more -}}
+{{- $_ := set $env $name $value -}}
+{{- end -}}
+{{- end -}}
+
+metadata:
+  labels:
+    {{- include "moesaic.pods" $root | nindent 4 }}
+  {{- with $own.annotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  terminationGracePeriodSeconds: {{ add $drain 30 }}
+  securityContext:
+    {{- toYaml $values.podSecurityContext | nindent 4 }}
+  {{- if not $isHead }}
+  automountServiceAccountToken: false
+  {{- end }}
+  {{- with $values.image.pullSecrets }}
+  imagePullSecrets:
+    {{- range . }}
+    - name: {{ quote . }}
+    {{- end }}
+  {{- end }}
+  {{- range $field := list "runtimeClassName" "nodeSelector" "tolerations" "affinity" }}
+  {{- with get $own $field }}
+  {{ $field }}:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+  {{- end }}
+  {{- if $imex }}
+  resourceClaims:
+    - name: imex
+      resourceClaimTemplateName: {{ quote $imex }}
+  {{- end }}
+  containers:
+    - name: ray
+      {{- include "moesaic.image" $root | nindent 6 }}
+      securityContext:
+        {{- include "moesaic.unprivileged" $root | nindent 8 }}
+          {{- if $rdma }}
+          add: [IPC_LOCK]
+          {{- end }}
+      resources:
+        {{- toYaml $resources | nindent 8 }}
+      {{- if $isHead }}
+      ports:
+        - {name: gcs-server, containerPort: 6379}
+        - {name: dashboard, containerPort: 8265}
+        - {name: serve, containerPort: 8000}
+        - {name: grpc, containerPort: 9000}
+      {{- end }}
+      env:
+        {{- range $name, $value := $env }}
+        - name: {{ quote $name }}
+          {{- /* toString would write a large number with an exponent. */}}
+          value: {{ ternary $value (toJson $value) (kindIs "string" $value) | quote }}
+        {{- end }}
+        {{- with $values.secrets.hubToken }}
+        - name: HF_TOKEN
+          valueFrom: {secretKeyRef: {name: {{ quote . }}, key: token}}
+        {{- end }}
+        {{- with and $isHead $values.secrets.apiKeys }}
+        - name: CLIENT_KEYS
+          valueFrom: {secretKeyRef: {name: {{ quote . }}, key: clients}}
+        - name: MONITOR_KEY
+          valueFrom: {secretKeyRef: {name: {{ quote . }}, key: monitor}}
+        - name: MOESAIC_API_KEYS
+          value: $(CLIENT_KEYS),$(MONITOR_KEY)
+        {{- end }}
+      {{- range $probe, $seconds := dict "startupProbe" $values.probes.startupSeconds "livenessProbe" $values.probes.unresponsiveSeconds "readinessProbe" 30 }}
+      {{ $probe }}:
+        httpGet: {path: /api/healthz, port: 52365}
+        periodSeconds: 5
+        timeoutSeconds: 5
+        failureThreshold: {{ div (add $seconds 4) 5 }}
+      {{- end }}
+      volumeMounts:
+        - {name: data, mountPath: /data}
+        - {name: shm, mountPath: /dev/shm}
+  volumes:
+    - name: shm
+      emptyDir: {medium: Memory, sizeLimit: {{ quote $values.sharedMemory }}}
+    - name: data
+      {{- if or $values.storage.existingClaim $values.storage.create }}
+      persistentVolumeClaim:
+        claimName: {{ $values.storage.existingClaim | default (include "moesaic.name" $root) | quote }}
+      {{- else }}
+      emptyDir: {}
+      {{- end }}
+{{- end -}}

@@ -1,0 +1,42 @@
+{{- $pods := include "moesaic.workerPods" . | fromYaml -}}
+{{- $onGpus := eq (include "moesaic.settings" . | fromYaml).device "cuda" -}}
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: {{ include "moesaic.name" . }}
+  labels:
+    {{- include "moesaic.labels" . | nindent 4 }}
+spec:
+  serveConfigV2: |
+    {{- include "moesaic.serveConfig" . | nindent 4 }}
+  rayClusterConfig:
+    rayVersion: "2.61.0"
+    {{- if .Values.rayTokenAuth }}
+    authOptions:
+      mode: token
+    {{- end }}
+    # On even with a fixed size, since switching it would replace the whole cluster.
+    enableInTreeAutoscaling: true
+    autoscalerOptions:
+      version: v2
+      idleTimeoutSeconds: 120
+      securityContext:
+        {{- include "moesaic.unprivileged" . | nindent 8 }}
+    headGroupSpec:
+      rayStartParams:
+        num-cpus: "0" # so that no rank runs here
+        num-gpus: "0"
+        object-store-memory: "100000000"
+      template:
+        {{- include "moesaic.pod" (list . true) | nindent 8 }}
+    workerGroupSpecs:
+      - groupName: ranks
+        replicas: {{ $pods.least }}
+        minReplicas: {{ $pods.least }}
+        maxReplicas: {{ $pods.most }}
+        rayStartParams:
+          num-cpus: {{ int .Values.workers.ranksPerPod | quote }} # places for ranks; no limit on cores
+          num-gpus: {{ ternary (int .Values.workers.ranksPerPod) 0 $onGpus | quote }}
+          object-store-memory: "100000000"
+        template:
+          {{- include "moesaic.pod" (list . false) | nindent 10 }}

@@ -1,0 +1,193 @@
+"""Writes the Grafana dashboards. With --check, only fails if they are stale."""
+
+import json
+import re
+
+from grafana_foundation_sdk.builders import dashboard, prometheus, timeseries
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+from grafana_foundation_sdk.models import dashboard as model
+
+from scripts.generated import ROOT, write_or_check
+
+SOURCE = model.DataSourceRef(type_val="prometheus", uid="${source}")
+
+
+def panel(title: str, unit: str, meaning: str, queries: dict[str, str]) -> timeseries.Panel:
+    """`queries` is by legend. In them `@name` stands for that metric of the chosen job."""
+    made = timeseries.Panel().title(title).description(meaning).unit(unit).min(0)
+    for ref, (legend, query) in zip("ABCDEF", queries.items(), strict=False):
+        query = re.sub(r"@(\w+)", r'moesaic_\1{job="$job"}', query)
+        made.with_target(prometheus.Dataquery().expr(query).legend_format(legend).ref_id(ref))
+    return made.datasource(SOURCE).span(8).height(8)
+
+
+def rate(counter: str, by: str = "") -> str:
+    return f"sum by ({by}) (rate(@{counter}[$__rate_interval]))"
+
+
+def quantiles(histogram: str) -> dict[str, str]:
+    buckets = rate(f"{histogram}_bucket", "le")
+    return {f"p{share}": f"histogram_quantile(0.{share}, {buckets})" for share in (50, 95, 99)}
+
+
+def busiest_over_mean(load: str, by: str) -> str:
+    return f"max by ({by}) ({load}) / avg by ({by}) ({load})"
+
+
+def service() -> list[timeseries.Panel]:
+    return [
+        panel(
+            "Requests",
+            "reqps",
+            "Generation requests, by how they ended.",
+            {"{{outcome}}": rate("requests_total", "outcome")},
+        ),
+        panel(
+            "Tokens a second",
+            "short",
+            "Counted as in each reply's usage.",
+            {kind: rate(f"{kind}_tokens_total") for kind in ("prompt", "output")},
+        ),
+        panel(
+            "Open work",
+            "short",
+            "Requests at the routers, and sequences at the shards.",
+            {
+                "requests": "sum(@requests_open)",
+                "running": "sum(@sequences_running)",
+                "waiting": "sum(@sequences_waiting)",
+            },
+        ),
+        panel("First token", "s", "With tokenising and queue.", quantiles("first_token_seconds")),
+        panel(
+            "Between tokens", "s", "A step, as streams see it.", quantiles("inter_token_seconds")
+        ),
+        panel("Queue", "s", "From reaching a shard to the first step.", quantiles("queue_seconds")),
+        panel(
+            "Cache use",
+            "percentunit",
+            "Pages that sequences hold, in each group's fullest shard.",
+            {"group {{group}}": "max by (group) (@cache_pages_used / @cache_pages)"},
+        ),
+        panel(
+            "Prefix hits",
+            "percentunit",
+            "The share of prompt tokens that came from the cache.",
+            {"hits": f"{rate('cached_tokens_total')} / {rate('prompt_tokens_total')}"},
+        ),
+        panel(
+            "Preemptions",
+            "ops",
+            "Sequences put back in the queue for lack of pages.",
+            {"group {{group}}": rate("preemptions_total", "group")},
+        ),
+        panel(
+            "Size",
+            "short",
+            "What serves now.",
+            {kind: f"sum(@{kind})" for kind in ("routers", "groups", "shards")},
+        ),
+        panel(
+            "Restarts",
+            "short",
+            "Groups that failed, in the 15 minutes before.",
+            {"restarts": "sum(increase(@group_restarts_total[15m]))"},
+        ),
+    ]
+
+
+def experts_and_graphs() -> list[timeseries.Panel]:
+    padding, real = rate("padding_tokens_total", "group"), rate("step_tokens_total", "group")
+    rows, steps = rate("all2all_rows_total", "group"), rate("steps_total", "group")
+    by_layer = busiest_over_mean(rate("expert_tokens_total", "group, layer, rank"), "group, layer")
+    accepted, drafted = (
+        rate(f"{kind}_tokens_total", "position") for kind in ("accepted_draft", "draft")
+    )
+    return [
+        panel(
+            "Steps",
+            "ops",
+            "Eager steps are those too large for a graph.",
+            {"{{mode}}": rate("steps_total", "mode"), "idle": rate("idle_steps_total")},
+        ),
+        panel(
+            "Padding",
+            "percentunit",
+            "The share of a step's tokens that only fill it to its bucket.",
+            {"group {{group}}": f"{padding} / ({padding} + {real})"},
+        ),
+        panel(
+            "Built while serving",
+            "short",
+            "Both should stay at 0.",
+            {kind: f"sum(@late_{kind}_total)" for kind in ("compiles", "captures")},
+        ),
+        panel(
+            "R",
+            "short",
+            "The mean rows that a rank may send in an all-to-all, and those that held a token.",
+            {
+                "R, group {{group}}": f"{rows} / {steps}",
+                "used, group {{group}}": f"{rate('all2all_tokens_total', 'group')} / {steps}",
+            },
+        ),
+        panel(
+            "Imbalance of sent tokens",
+            "short",
+            "The busiest shard's tokens over the mean. 1 is even.",
+            {
+                "group {{group}}": busiest_over_mean(
+                    rate("step_tokens_total", "group, shard"), "group"
+                )
+            },
+        ),
+        panel(
+            "Imbalance of expert work",
+            "short",
+            "The busiest rank's expert tokens over the mean. Needs expert parallelism.",
+            {
+                "mean layer, group {{group}}": f"avg by (group) ({by_layer})",
+                "worst layer, group {{group}}": f"max by (group) ({by_layer})",
+            },
+        ),
+        panel(
+            "Expert load",
+            "short",
+            "Tokens a second through each rank's experts. Needs expert parallelism.",
+            {"group {{group}}, rank {{rank}}": rate("expert_tokens_total", "group, rank")},
+        ),
+        panel(
+            "Expert moves",
+            "ops",
+            "Experts that balancing copied.",
+            {"group {{group}}": rate("expert_moves_total", "group")},
+        ),
+        panel(
+            "Draft acceptance",
+            "percentunit",
+            "By position in the draft. Needs speculation.",
+            {"position {{position}}": f"{accepted} / {drafted}"},
+        ),
+    ]
+
+
+def render(uid: str, title: str, panels: list[timeseries.Panel]) -> str:
+    job = dashboard.QueryVariable("job").datasource(SOURCE)
+    job.query("label_values(moesaic_groups, job)")
+    job.refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
+    board = dashboard.Dashboard(title).uid(uid).tags(["moesaic"]).refresh("30s")
+    board.time("now-1h", "now").tooltip(model.DashboardCursorSync.CROSSHAIR)
+    board.with_variable(dashboard.DatasourceVariable("source").type("prometheus"))
+    board.with_variable(job)
+    for number, each in enumerate(panels, 1):
+        board.with_panel(each.id(number))
+    return json.dumps(board.build(), cls=JSONEncoder, indent=1, sort_keys=True) + "\n"
+
+
+if __name__ == "__main__":
+    boards = {
+        "moesaic-service": ("Moesaic: service", service()),
+        "moesaic-experts": ("Moesaic: experts and graphs", experts_and_graphs()),
+    }
+    folder = ROOT / "helm" / "monitoring" / "dashboards"
+    write_or_check({folder / f"{uid}.json": render(uid, *board) for uid, board in boards.items()})

@@ -1,0 +1,92 @@
+"""The shipped cluster files and Serve configs, judged by Ray's own code."""
+
+import random
+from pkgutil import resolve_name
+
+import pytest
+import yaml
+from ray.autoscaler._private.util import prepare_config, validate_config
+from ray.serve.schema import ServeDeploySchema
+
+from moesaic.cluster.app import build
+from moesaic.cluster.preflight import check_model
+from moesaic.core.errors import StartupError
+from moesaic.core.settings import CLUSTER_SETTINGS, Settings
+from moesaic.rpc.public_service import SERVICER_FUNCTIONS
+from tests.support.ray_cluster import CLUSTER_FILES, SERVE_FILES, start_commands
+from tests.support.tools import EXAMPLES, ROOT
+
+
+def args_of(path):
+    config = yaml.safe_load(path.read_text())
+    return config.get("settings") or config["applications"][0]["args"]
+
+
+def named(paths):
+    return pytest.mark.parametrize(
+        "path", paths, ids=lambda path: f"{path.parent.name}/{path.stem}"
+    )
+
+
+@named(CLUSTER_FILES)
+def test_ray_accepts_the_cluster_file(path):
+    validate_config(prepare_config(yaml.safe_load(path.read_text())))
+    # So the test cluster, which starts from the first file, runs the commands of all.
+    assert start_commands(path) == start_commands(CLUSTER_FILES[0])
+
+
+@named(SERVE_FILES)
+def test_serve_accepts_the_config_and_ignores_none_of_it(path):
+    config = yaml.safe_load(path.read_text())
+    read = ServeDeploySchema.model_validate(config)
+    assert read.model_dump(mode="json", exclude_unset=True) == config
+    assert read.grpc_options.grpc_servicer_functions == SERVICER_FUNCTIONS
+    assert resolve_name(read.applications[0].import_path) is build
+    assert Settings.parse(args_of(path)).device != "auto"
+
+
+@named([each for each in SERVE_FILES + EXAMPLES if each.stem.endswith("-node")])
+def test_the_layout_suits_its_model(path):
+    settings = Settings.parse(args_of(path))
+    folder = ROOT.parent / "shared" / "model-configs" / settings.model.partition("/")[2].lower()
+    if not folder.exists():
+        pytest.skip(f"The model's config is not at {folder}")
+    check_model(settings, folder)
+    assert settings.layout.spreads_experts
+    assert settings.layout.size % 8 == 0
+
+
+@named(SERVE_FILES)
+@pytest.mark.parametrize("seed", range(5))
+def test_any_spelling_gives_the_same_settings(path, seed):
+    rng, typed = random.Random(seed), {"max-images": None}
+    for key, value in args_of(path).items():
+        key = rng.choice([key, key.replace("_", "-"), f"--{key.replace('_', '-')}"])
+        loud = str(value) if "model" in key else str(value).upper()
+        typed[key] = rng.choice([value, str(value), loud])
+    assert Settings.parse(typed) == Settings.parse(args_of(path))
+
+
+@pytest.mark.parametrize(
+    ("args", "said"),
+    [
+        ({"tensor_paralel_size": 2}, "the nearest is tensor_parallel_size"),
+        ({"maxNumSeqs": None}, "the nearest is max_num_seqs"),
+        ({8: 1}, "8: no such setting"),
+        ({"max-groups": 2, "max_groups": 3}, "max_groups: is given twice"),
+        ({"groups": True}, "groups: is not an on/off setting"),
+        ({"groups": 3, "max_groups": 2}, "max_groups is 2, below groups"),
+        ({"port": 8001}, "Set it in http_options"),
+        ({"grpc-port": 9001}, "Set it in grpc_options"),
+        ({"model": None}, "model: Field required"),
+        ({"model": __file__}, "is a file"),
+    ],
+)
+def test_wrong_args_are_refused_before_anything_is_replaced(args, said):
+    with pytest.raises(StartupError, match=said):
+        build({"model": "m"} | args)
+
+
+def test_the_docs_list_every_cluster_setting():
+    text = (ROOT / "docs" / "deployment.md").read_text()
+    assert [name for name in CLUSTER_SETTINGS if f"| `{name}` |" not in text] == []

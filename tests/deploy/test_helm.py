@@ -1,0 +1,207 @@
+"""The chart, against Helm and a real API server that holds KubeRay's CRD."""
+
+import json
+import re
+
+import pytest
+import yaml
+
+from moesaic import __version__
+from moesaic.core.settings import Settings
+from tests.support.kubernetes import kubernetes
+from tests.support.ray_cluster import CLUSTER_FILES, start_commands
+from tests.support.server import wait_until
+from tests.support.tools import CHART, EXAMPLES, ROOT, render, run, tool
+
+KUBERAY = ROOT.parent / "shared" / "kuberay" / "ray.io_rayservices.yaml"
+examples = pytest.mark.parametrize("values", EXAMPLES, ids=lambda path: path.stem)
+
+
+def open_crd(kind):
+    """Stands in for one of the Prometheus operator's, and accepts any fields."""
+    plural = f"{kind.lower()}s"
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{plural}.monitoring.coreos.com"},
+        "spec": {
+            "group": "monitoring.coreos.com",
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": plural},
+            "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
+        },
+    }
+
+
+@pytest.fixture(scope="module")
+def api(tmp_path_factory):
+    if not KUBERAY.exists():
+        pytest.skip(f"KubeRay's CRD is not at {KUBERAY}")
+    with kubernetes(tmp_path_factory.mktemp("kubernetes")) as api:
+        api.kubectl("apply", "--server-side", "-f", KUBERAY)
+        for kind in ("PodMonitor", "PrometheusRule"):
+            api.kubectl("apply", "-f", "-", input=json.dumps(open_crd(kind)))
+        wait_until(lambda: api.answers("get", "rayservices,podmonitors,prometheusrules"))
+        yield api
+
+
+def parts(service):
+    """Return the settings, the head's pod and the group of workers."""
+    cluster = service["spec"]["rayClusterConfig"]
+    args = yaml.safe_load(service["spec"]["serveConfigV2"])["applications"][0]["args"]
+    return (
+        Settings.parse(args),
+        cluster["headGroupSpec"]["template"],
+        cluster["workerGroupSpecs"][0],
+    )
+
+
+def rendered(*arguments):
+    return parts(render(*arguments)["RayService"][0])
+
+
+@examples
+def test_lint(values):
+    assert "0 chart(s) failed" in run(tool("helm"), "lint", "--strict", CHART, "-f", values)
+
+
+@examples
+def test_install_and_upgrade(api, values):
+    where = f"--namespace={values.stem}"
+    release = ("llm", CHART, "-f", values, where)
+    api.kubectl("create", "namespace", values.stem)
+    notes = api.helm("install", *release)
+    assert f"http://llm-moesaic-http.{values.stem}:8000" in notes
+
+    def stored():
+        return json.loads(api.kubectl("get", "rayservice", "llm-moesaic", where, "-o=json"))
+
+    before = stored()
+    api.helm("upgrade", *release, "--set=settings.max-model-len=1048576")
+    after = stored()
+    assert parts(after)[0].max_model_len == 1048576
+    # Otherwise KubeRay would replace the whole cluster.
+    assert after["spec"]["rayClusterConfig"] == before["spec"]["rayClusterConfig"]
+
+    manifest = api.helm("get", "manifest", "llm", where)
+    strictly = ("--dry-run=server", "--validate=strict", where, "-f", "-")
+    api.kubectl("apply", *strictly, input=manifest)
+    # The CRD checks only a pod's field names. As real pods, they face all the rules.
+    _, head, workers = parts(after)
+    level = "privileged" if "IPC_LOCK" in manifest else "restricted"
+    api.kubectl("label", "namespace", values.stem, f"pod-security.kubernetes.io/enforce={level}")
+    for pod in (head, workers["template"], render("-f", values)["Pod"][0]):
+        pod["metadata"]["name"] = "pod"
+        api.kubectl(
+            "create", *strictly, input=json.dumps(pod | {"apiVersion": "v1", "kind": "Pod"})
+        )
+
+
+def test_the_api_server_is_strict(api):
+    error = api.helm("install", "bad", CHART, "--set=workers.affinity.nodAffinity.a=1", fails=True)
+    assert "nodAffinity" in error
+
+
+def test_the_rarer_options_install_too(api):
+    options = (
+        "flashinfer.imexClaimTemplate=rack,workers.runtimeClassName=nvidia,image.pullSecrets={pull},"
+        "storage.existingClaim=models,service.type=NodePort,env.LARGE=2000000000,env.ON=true"
+    )
+    name = "a-release-whose-name-is-as-long-as-helm-will-allow-it"
+    api.helm("install", name, CHART, "--set", options)
+    [service] = json.loads(api.kubectl("get", "rayservices", "-o=json"))["items"]
+    assert len(service["metadata"]["name"]) <= 47
+    pod = parts(service)[2]["template"]
+    assert pod["spec"]["resourceClaims"] == [{"name": "imex", "resourceClaimTemplateName": "rack"}]
+    assert {"name": "LARGE", "value": "2000000000"} in pod["spec"]["containers"][0]["env"]
+    pod["metadata"]["name"] = "pod"
+    pod |= {"apiVersion": "v1", "kind": "Pod"}
+    del pod["spec"]["runtimeClassName"]  # admission would look it up
+    api.kubectl("create", "--dry-run=server", "-f", "-", input=json.dumps(pod))
+
+
+@pytest.mark.parametrize(
+    ("values", "least", "most"),
+    [
+        ("", 1, 2),
+        ("settings.max_surge_percent=0", 1, 1),
+        ("settings.groups=2,settings.max-groups=8", 2, 10),
+        ("settings.tensor_parallel_size=2,settings.groups=3,workers.ranksPerPod=4", 2, 2),
+        (
+            "settings.tensor-parallel-size=2,settings.data_parallel_size=16,workers.ranksPerPod=8",
+            4,
+            8,
+        ),
+    ],
+)
+def test_the_pods_follow_from_the_layout(values, least, most):
+    settings, head, workers = rendered(f"--set={values}")
+    assert (workers["minReplicas"], workers["maxReplicas"]) == (least, most)
+    pod = workers["template"]["spec"]
+    gpus = pod["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
+    assert gpus * least >= settings.groups * settings.layout.size
+    assert "nvidia.com/gpu" not in json.dumps(head)
+    assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "2Gi"}} in pod["volumes"]
+    assert pod["terminationGracePeriodSeconds"] > settings.drain_timeout
+
+
+def test_values_as_people_type_them_render_alike(tmp_path):
+    clean = CHART / "examples" / "multi-node.yaml"
+    text = re.sub(r"(_size|_percent|routers|PerPod): (\d+)", r'\1: "\2"', clean.read_text())
+    text = re.sub(r"(?m)^  [a-z_]+:", lambda key: key[0].replace("_", "-"), text)
+    (typed := tmp_path / "typed.yaml").write_text(text, "utf-8-sig", newline="\r\n")
+    assert 'tensor-parallel-size: "2"' in text
+    assert rendered("-f", typed) == rendered("-f", clean)
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ("settings.max_num_seq=8", "max_num_seq"),
+        ("settings.port=8001", "port"),
+        ("settings.groups=0", "groups"),
+        ("settings.device=auto", "device"),
+        ("settings.groups=2,settings.max_groups=1", "max_groups is 1"),
+        ("settings.max_groups=2,settings.max-groups=3", "given twice"),
+        ("settings.data_parallel_size=12,workers.ranksPerPod=8", "ranksPerPod is 8"),
+        ("rdma.enabled=true", "rdma.resources"),
+        ("secrets.tls=certificate", "ingress.http.host"),
+        ("worker.ranksPerPod=8", "worker"),
+    ],
+)
+def test_wrong_values_are_refused(values, named):
+    assert named in run(tool("helm"), "template", CHART, "--set", values, fails=True)
+
+
+def test_the_head_starts_as_in_the_cluster_files():
+    env = {
+        each["name"]: each.get("value") for each in rendered()[1]["spec"]["containers"][0]["env"]
+    }
+    wanted = dict(re.findall(r"(RAY_\w+)=(\S+)", start_commands(CLUSTER_FILES[0])[0]))
+    assert len(wanted) == 3
+    assert wanted.items() <= env.items()
+
+
+def test_only_the_apis_are_open_to_others():
+    [policy] = render()["NetworkPolicy"]
+    [rule] = [rule for rule in policy["spec"]["ingress"] if "from" not in rule]
+    ports = {each["name"]: each for each in rendered()[1]["spec"]["containers"][0]["ports"]}
+    assert {ports[each["port"]]["containerPort"] for each in rule["ports"]} == {8000, 9000}
+
+
+def test_the_rules_select_their_own_release(tmp_path):
+    objects = render("-f", CHART / "examples" / "one-node.yaml", "--namespace=team")
+    (rules := tmp_path / "rules.yaml").write_text(yaml.dump(objects["PrometheusRule"][0]["spec"]))
+    run(tool("promtool"), "check", "rules", rules)
+    assert set(re.findall(r'job=~?"[^"]*"', rules.read_text())) == {'job="team/llm-moesaic"'}
+    boards = {path.name: path.read_text() for path in CHART.glob("monitoring/dashboards/*")}
+    assert objects["ConfigMap"][0]["data"] == boards
+
+
+def test_the_versions_agree():
+    import ray
+
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == __version__
+    version = render()["RayService"][0]["spec"]["rayClusterConfig"]["rayVersion"]
+    assert version.split(".")[:2] == ray.__version__.split(".")[:2]

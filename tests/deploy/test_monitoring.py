@@ -1,0 +1,142 @@
+"""A real Prometheus, with the compose file's config, scrapes a server under load."""
+
+import json
+import os
+import re
+from urllib.parse import urlencode
+
+import pytest
+import yaml
+
+from tests.support.checkpoints import save_tiny_checkpoint
+from tests.support.server import Api, running, serve, wait_until
+from tests.support.tools import CHART, ROOT, run, tool
+from tests.support.traffic import PROMPT, TOKENS, traffic
+
+ALERTS = CHART / "monitoring" / "alerts.yaml"
+RULES = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
+FLAGS = (
+    "--device=cpu --served-model-name=tiny --routers=2 --gateway-metrics --log-format=json "
+    "--data-parallel-size=2 --enable-expert-parallel --max-num-seqs=4 --max-num-batched-tokens=48 "
+    "--speculative-tokens=1 --speculative-method=ngram --no-adaptive-speculation"
+)
+
+
+class Prometheus(Api):
+    def get(self, route, **parameters):
+        status, text = self.request("GET", f"/api/v1/{route}?{urlencode(parameters)}")
+        assert status == 200, text
+        return json.loads(text)["data"]
+
+    def values(self, query):
+        return [float(each["value"][1]) for each in self.get("query", query=query)["result"]]
+
+
+def dashboard_queries():
+    for path in CHART.glob("monitoring/dashboards/*.json"):
+        for panel in json.loads(path.read_text())["panels"]:
+            for target in panel["targets"]:
+                yield target["expr"].replace("$job", "moesaic").replace("$__rate_interval", "1m")
+
+
+@pytest.fixture(scope="module")
+def scraped(tmp_path_factory):
+    """Yield Prometheus, the server, and all that the clients received."""
+    program, folder = tool("prometheus"), tmp_path_factory.mktemp("monitoring")
+    model = save_tiny_checkpoint("qwen3_moe", folder / "model")
+    with serve(model, *FLAGS.split(), env=os.environ | {"MOESAIC_API_KEYS": "a,b"}) as server:
+        server.headers["Authorization"] = "Bearer a"
+        config = yaml.safe_load((ROOT / "docker" / "prometheus.yaml").read_text())
+        config |= {"global": {"scrape_interval": "500ms", "evaluation_interval": "1s"}}
+        config["rule_files"] = [str(ALERTS)]
+        config["scrape_configs"][0] |= {
+            "static_configs": [{"targets": [f"{server.host}:{server.port}"]}],
+            "authorization": {"credentials": "b"},
+        }
+        (folder / "prometheus.yaml").write_text(yaml.dump(config))
+        prometheus = Prometheus()
+        with running(
+            program,
+            f"--config.file={folder / 'prometheus.yaml'}",
+            f"--storage.tsdb.path={folder / 'data'}",
+            f"--web.listen-address=127.0.0.1:{prometheus.port}",
+        ) as process:
+            process.wait_for_line("Server is ready")
+            wait_until(lambda: prometheus.values("moesaic_output_tokens_total") == [0])
+            with traffic(server, "tiny", "a") as load:
+                load.wait_for_more(80)
+            wait_until(
+                lambda: prometheus.values("sum(moesaic_requests_total)") == [len(load.answers)]
+            )
+            yield prometheus, server, load.answers
+
+
+def test_the_counters_equal_what_the_clients_received(scraped):
+    prometheus, _, answers = scraped
+    expected = {
+        "moesaic_output_tokens_total": sum(map(len, answers)),
+        "moesaic_prompt_tokens_total": len(answers) * len(PROMPT),
+        'sum(moesaic_requests_total{outcome="ok"})': len(answers),
+        "moesaic_first_token_seconds_count": len(answers),
+        "sum(moesaic_queue_seconds_count)": len(answers),
+        "moesaic_routers": 2,
+        "moesaic_shards": 2,
+        "vllm:num_requests_running": 0,
+        "resets(moesaic_output_tokens_total[10m])": 0,  # though the routers took turns to answer
+    }
+    assert {len(answer) for answer in answers} == {TOKENS}
+    assert {query: prometheus.values(query) for query in expected} == {
+        query: [value] for query, value in expected.items()
+    }
+
+
+def test_the_shards_agree_on_r(scraped):
+    prometheus, *_ = scraped
+    wait_until(lambda: len(set(prometheus.values("moesaic_all2all_rows_total"))) == 1)
+    [rows], [used], [tokens] = (
+        prometheus.values(f"sum(moesaic_{name}_total)")
+        for name in ("all2all_rows", "all2all_tokens", "step_tokens")
+    )
+    assert rows > used == tokens
+    assert prometheus.values("sum(moesaic_padding_tokens_total)") == [rows - used]
+
+
+def test_every_dashboard_query_returns_numbers(scraped):
+    prometheus, *_ = scraped
+    queries = list(dashboard_queries())
+    assert len(queries) > 30
+    assert [query for query in queries if not prometheus.values(f"({query}) >= 0")] == []
+    assert prometheus.get("label/job/values", **{"match[]": "moesaic_groups"}) == ["moesaic"]
+
+
+def test_every_alert_reads_real_series(scraped):
+    prometheus, *_ = scraped
+    selectors = {each for rule in RULES for each in re.findall(r"\w+\{.*?\}", rule["expr"])}
+    assert len(selectors) >= len(RULES)
+    assert [each for each in selectors if not prometheus.values(each)] == []
+    assert prometheus.values('ALERTS{alertstate="firing"}') == []
+
+
+def test_promtool_accepts_the_page_and_the_docs_list_its_names(scraped):
+    _, server, _ = scraped
+    page = server.request("GET", "/metrics")[1]
+    own = "".join(line for line in page.splitlines(True) if "vllm:" not in line)  # not our names
+    run(tool("promtool"), "check", "metrics", input=own)
+    docs = (ROOT / "docs" / "monitoring.md").read_text()
+    names = re.findall(r"# TYPE (?:moesaic_)?(\S+)", page)
+    assert [name for name in names if not re.search(f"`{name}[`{{]", docs)] == []
+
+
+def test_the_whole_log_is_json(scraped):
+    messages = [json.loads(line)["message"] for line in scraped[1].log.splitlines()]
+    assert any(message.startswith("Memory plan") for message in messages)
+
+
+def test_each_alert_fires_when_it_should():
+    cases = ROOT / "tests" / "deploy" / "alert_cases.yaml"
+    assert "SUCCESS" in run(tool("promtool"), "test", "rules", cases)
+    docs = (ROOT / "docs" / "monitoring.md").read_text()
+    for rule in RULES:
+        assert f'alertname="{rule["alert"]}"' in cases.read_text()
+        assert rule["annotations"]["runbook"] == f"docs/monitoring.md#{rule['alert'].lower()}"
+        assert f"### {rule['alert']}\n" in docs

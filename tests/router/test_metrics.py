@@ -1,0 +1,140 @@
+import asyncio
+import random
+from dataclasses import fields
+
+import pytest
+
+from moesaic.core.shard import QUEUE_BUCKETS_S, ExpertLoad, ShardStats
+from moesaic.router.ledger import Ledger, Report
+from moesaic.router.metrics import Metrics
+from moesaic.rpc.v1 import inference_pb2 as pb
+from tests.support.router_stack import MODEL, RouterStack
+from tests.support.toy_tokenizer import END, GO, NOW
+
+
+@pytest.fixture
+def stack(empty_stack):
+    return empty_stack
+
+
+def test_metrics_count_requests_and_tokens(stack):
+    shard = stack.add_shard()
+    shard.say(GO, [NOW, GO], END)
+    shard.cached_tokens = 1
+    stack.complete(prompt="abc", n=2)
+    list(stack.grpc.GenerateStream(pb.GenerateRequest(text="ab")))
+    stack.request("/v1/completions", {"prompt": ""})
+    assert stack.metric("moesaic_requests_total") == 3
+    for api, outcome in [("http", "ok"), ("grpc", "ok"), ("http", "invalid")]:
+        assert stack.metric("moesaic_requests_total", api=api, outcome=outcome) == 1
+    expected = {
+        "moesaic_requests_open": 0,
+        "moesaic_prompt_tokens_total": 5,
+        "moesaic_cached_tokens_total": 2,
+        "moesaic_output_tokens_total": 12,
+        "moesaic_first_token_seconds_count": 3,
+        "moesaic_inter_token_seconds_count": 6,
+        "moesaic_shards": 1,
+    }
+    assert {name: stack.metric(name) for name in expected} == expected
+
+
+def test_metrics_show_every_statistic_of_every_shard(stack):
+    names = [field.name for field in fields(ShardStats) if field.default == 0]
+    values = {name: 100 + index for index, name in enumerate(names)}
+    stack.add_shard("busy").stats = ShardStats(**values)
+    stack.add_shard("idle")
+    lines = [line for line in stack.request("/metrics")[1].splitlines() if 'group="0"' in line]
+    shown = values | {"queue_microseconds": values["queue_microseconds"] / 1e6}
+    assert sorted(filter(None, (float(line.split()[-1]) for line in lines))) == sorted(
+        shown.values()
+    )
+    assert stack.metric("moesaic_late_compiles_total") == values["late_compiles"]
+    assert stack.metric("moesaic_preemptions_total") == values["preemptions"]
+    assert stack.metric("moesaic_steps_total", mode="piecewise") == values["piecewise_steps"]
+    assert stack.metric("moesaic_sequences_waiting", group="1") == 0
+    assert stack.metric("moesaic_idle_steps_total") == values["idle_steps"]
+    assert stack.metric("moesaic_expert_moves_total") == values["expert_moves"]
+    assert stack.metric("vllm:num_requests_waiting") is None
+
+
+def test_metrics_show_expert_load_by_shard_rank_and_layer(stack):
+    stack.add_shard("dense")
+    stack.add_shard("a").stats = ShardStats(expert_load=(ExpertLoad(0, 1, 7), ExpertLoad(1, 0, 0)))
+    stack.add_shard("b").stats = ShardStats(expert_load=(ExpertLoad(2, 1, 9),))
+    lines = stack.request("/metrics")[1].splitlines()
+    assert sorted(line for line in lines if line.startswith("moesaic_expert_tokens")) == [
+        'moesaic_expert_tokens_total{group="0",layer="0",rank="1",shard="0"} 0.0',
+        'moesaic_expert_tokens_total{group="0",layer="1",rank="0",shard="0"} 7.0',
+        'moesaic_expert_tokens_total{group="1",layer="1",rank="2",shard="0"} 9.0',
+    ]
+
+
+def test_queue_times_are_a_cumulative_histogram(stack):
+    counts = (2, *[0] * (len(QUEUE_BUCKETS_S) - 2), 3, 4)
+    stack.add_shard().stats = ShardStats(queue_counts=counts)
+    buckets = [stack.metric("moesaic_queue_seconds_bucket", le=le) for le in ("0.001", "120.0")]
+    assert [*buckets, stack.metric("moesaic_queue_seconds_count")] == [2, 5, 9]
+
+
+def test_gateways_get_one_series_for_all_shards(toy_folder):
+    with RouterStack(toy_folder, gateway_metrics=True) as stack:
+        assert stack.metric("vllm:kv_cache_usage_perc") == 1
+        stack.add_shard("a").stats = ShardStats(1, 2, used_pages=1, total_pages=4)
+        stack.add_shard("b").stats = ShardStats(10, 20, 0, 4, used_states=3, total_states=4)
+        lines = stack.request("/metrics")[1].splitlines()
+    assert [line for line in lines if line.startswith("vllm:")] == [
+        f'vllm:num_requests_waiting{{model_name="{MODEL}"}} 11.0',
+        f'vllm:num_requests_running{{model_name="{MODEL}"}} 22.0',
+        f'vllm:kv_cache_usage_perc{{model_name="{MODEL}"}} 0.5',
+    ]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_counts_add_up_as_routers_come_and_go_and_scrapes_are_cancelled(seed):
+    rng, ledger = random.Random(seed), Ledger()
+
+    async def slow_record(report):
+        await asyncio.sleep(0)
+        return await ledger.record(report)
+
+    async def simulate():
+        routers = [Metrics(slow_record, log_requests=False) for _ in range(3)]
+        sent = 0
+        for _ in range(60):
+            index = rng.randrange(3)
+            routers[index].output_tokens.inc(tokens := rng.randrange(100))
+            sent += tokens
+            if rng.random() < 0.4:
+                scrape = asyncio.create_task(routers[index].report([]))
+                await asyncio.sleep(0)
+                scrape.cancel()
+            elif rng.random() < 0.3:
+                await routers[index].report([])
+                routers[index] = Metrics(slow_record, log_requests=False)
+        for router in routers:
+            totals = await router.report([])
+        assert totals.counts["moesaic_output_tokens_total", ()] == sent
+
+    asyncio.run(simulate())
+
+
+def test_group_numbers_are_stable_and_reused_and_a_failure_counts_once():
+    now = 0
+    ledger = Ledger(lambda: now)
+
+    def record(router, groups, lost=(), open_requests=1):
+        report = Report(router, {}, open_requests, frozenset(groups), frozenset(lost))
+        return asyncio.run(ledger.record(report))
+
+    for number in range(200):
+        now += 40
+        record("old", {"steady", f"group {number}"}, lost=[f"group {number - 1}"])
+        totals = record("new", {"steady", f"group {number}"}, lost=[f"group {number - 1}"])
+        assert totals.group_numbers["steady"] == 1
+        assert len(set(totals.group_numbers.values())) == len(totals.group_numbers)
+        assert max(totals.group_numbers.values()) <= 2
+    assert (totals.restarts, totals.routers, totals.open_requests) == (200, 2, 2)
+    now += 10
+    totals = record("new", [], open_requests=5)
+    assert (totals.routers, totals.open_requests) == (1, 5)
