@@ -17,7 +17,8 @@ together() {
   local jobs=() failed=0 words
   for tests in "$@"; do
     read -ra words <<<"$tests"
-    (output=$(check "${words[@]}" 2>&1) && echo "$output" || { echo "$output" && false; }) &
+    # Each would start a thread for every core, and together they would crawl.
+    (output=$(OMP_NUM_THREADS=2 check "${words[@]}" 2>&1) && echo "$output" || { echo "$output" && false; }) &
     jobs+=($!)
   done
   for job in "${jobs[@]}"; do wait "$job" || failed=1; done

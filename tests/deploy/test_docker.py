@@ -5,6 +5,7 @@ import shutil
 import ssl
 import sys
 from pathlib import Path
+from resource import RLIMIT_NOFILE, RLIMIT_NPROC, getrlimit
 
 import pytest
 import yaml
@@ -52,7 +53,12 @@ def test_the_cpu_image_builds_and_answers(tmp_path, monkeypatch):
     if os.geteuid():
         pytest.skip("debootstrap needs root")
     # The chroot shares this machine's network, but buildah insists on finding a helper for it.
-    (conf := tmp_path / "containers.conf").write_text(f'[engine]\nhelper_binaries_dir=["{tmp_path}"]')
+    # Its default limits may be above what this process is allowed to set.
+    files, processes = (getrlimit(each)[1] for each in (RLIMIT_NOFILE, RLIMIT_NPROC))
+    (conf := tmp_path / "containers.conf").write_text(
+        f'[engine]\nhelper_binaries_dir=["{tmp_path}"]\n[containers]\n'
+        f'default_ulimits=["nofile={files}:{files}", "nproc={processes}:{processes}"]'
+    )
     (tmp_path / "netavark").symlink_to(tool("false"))
     monkeypatch.setenv("CONTAINERS_CONF", str(conf))
     store = (f"--root={tmp_path / 'images'}", f"--runroot={tmp_path / 'run'}")

@@ -117,11 +117,11 @@ def test_paged_attention_matches_the_reference(
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", [torch.device("cuda")])
-@pytest.mark.parametrize("hopper", [True, False], ids=["fa3", "fa2"])
-def test_flashinfer_matches_the_reference(mixed_step, device, hopper, monkeypatch):
+@pytest.mark.parametrize("version", ["fa3", "fa2"])
+def test_flashinfer_matches_the_reference(mixed_step, device, version, monkeypatch):
     from moesaic.kernels.flashinfer import FlashInferAttention
 
-    monkeypatch.setattr("moesaic.kernels.flashinfer.is_hopper", lambda _: hopper)
+    monkeypatch.setattr("moesaic.kernels.flashinfer.attention_backend", lambda _: version)
     inputs, host, _ = mixed_step
     config = SimpleNamespace(num_heads=32, num_kv_heads=8, head_dim=128, attention_scale=0.15)
     backend = FlashInferAttention(config, device, torch.bfloat16)

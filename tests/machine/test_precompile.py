@@ -16,13 +16,13 @@ import sys
 from flashinfer.jit import jit_spec_registry
 from moesaic.core.settings import Settings
 from moesaic.engine.engine import Engine
-from moesaic.kernels.flashinfer import build_all_to_all
+from flashinfer.moe_ep.backends.split.comm.nvlink_one_sided import kernels
 from moesaic.kernels.precompile import list_modules
 import torch
 
 Engine.load(Settings(model=sys.argv[1], enforce_eager=True, max_num_seqs=1, kv_cache_tokens=256,
                      max_num_batched_tokens=16))
-build_all_to_all()
+kernels.get_nvlink_one_sided_alltoall_module()  # a rank would, if the card had NVLink
 asked = set(jit_spec_registry.get_all_specs())
 modules = list_modules(torch.cuda.get_device_capability(), ["bfloat16"], [64])
 listed = {each.name for each in modules}
