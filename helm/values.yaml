@@ -13,13 +13,13 @@ image:
 head:
   resources:
     requests: {cpu: 4, memory: 8Gi}
-    limits: {memory: 8Gi}
+    limits: {}
   nodeSelector: {}
   tolerations: []
   affinity: {}
   annotations: {}
 
-# The chart works out how many there are from the layout, `groups`, `max_groups` and the surge.
+# Ray's autoscaler keeps as many as the groups need, in an update too.
 workers:
   ranksPerPod: 1 # each gets a GPU. NVLink joins only the ranks of one pod.
   gpuResource: nvidia.com/gpu
@@ -51,7 +51,7 @@ storage:
   create: false # the claim stays after `helm uninstall`
   size: 200Gi
   className: ""
-  accessMode: ReadWriteMany
+  accessMode: ReadWriteMany # every pod mounts it, so ReadWriteOnce suits only a single node
 
 # Names of Secrets that you have made.
 secrets:
@@ -84,11 +84,7 @@ disruptionBudget:
 networkPolicy:
   enabled: true
   clients: [] # peers that may reach the two APIs. Default: all. Include Prometheus and the ingress.
-  operator:
-    namespaceSelector: {} # any namespace. Narrow it to the operator's.
-    podSelector:
-      matchLabels:
-        app.kubernetes.io/name: kuberay-operator
+  operator: {} # KubeRay, as a peer. Default: pods named kuberay-operator, in any namespace.
 
 monitoring:
   podMonitor: false

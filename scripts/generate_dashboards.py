@@ -3,9 +3,10 @@
 import json
 import re
 
-from grafana_foundation_sdk.builders import dashboard, prometheus, timeseries
+from grafana_foundation_sdk.builders import common, dashboard, prometheus, timeseries
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models import dashboard as model
+from grafana_foundation_sdk.models.common import LegendDisplayMode, LegendPlacement
 
 from scripts.generated import ROOT, write_or_check
 
@@ -15,9 +16,11 @@ SOURCE = model.DataSourceRef(type_val="prometheus", uid="${source}")
 def panel(title: str, unit: str, meaning: str, queries: dict[str, str]) -> timeseries.Panel:
     """`queries` is by legend. In them `@name` stands for that metric of the chosen job."""
     made = timeseries.Panel().title(title).description(meaning).unit(unit).min(0)
-    for ref, (legend, query) in zip("ABCDEF", queries.items(), strict=False):
+    for ref, (name, query) in zip("ABCDEF", queries.items(), strict=False):
         query = re.sub(r"@(\w+)", r'moesaic_\1{job="$job"}', query)
-        made.with_target(prometheus.Dataquery().expr(query).legend_format(legend).ref_id(ref))
+        made.with_target(prometheus.Dataquery().expr(query).legend_format(name).ref_id(ref))
+    legend = common.VizLegendOptions().show_legend(True)
+    made.legend(legend.display_mode(LegendDisplayMode.LIST).placement(LegendPlacement.BOTTOM))
     return made.datasource(SOURCE).span(8).height(8)
 
 

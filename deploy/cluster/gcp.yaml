@@ -1,5 +1,5 @@
 # Set project_id. Then, from the root of a clone:  ray up deploy/cluster/gcp.yaml
-# Workers start when a Serve config asks for GPUs, and stop when it no longer does.
+# Workers start when a Serve config asks for GPUs, and end when it no longer does.
 cluster_name: moesaic
 max_workers: 4
 idle_timeout_minutes: 10
@@ -42,12 +42,18 @@ available_node_types:
           type: PERSISTENT
           initializeParams:
             diskSizeGb: 1500
-            diskType: pd-ssd
+            diskType: zones/us-central1-a/diskTypes/pd-ssd # in the zone above
             sourceImage: *image
 
-file_mounts:
-  ~/moesaic: . # this clone, with its .env if it has one
-rsync_exclude: [.git, .venv, .tools, __pycache__]
+file_mounts: # not the whole clone, since Ray reads every file of a mount, even an excluded one
+  ~/moesaic/deploy: deploy
+  ~/moesaic/scripts: scripts
+  ~/moesaic/service: service
+  ~/moesaic/LICENSE: LICENSE
+  ~/moesaic/Makefile: Makefile
+  ~/moesaic/README.md: README.md
+  ~/moesaic/pyproject.toml: pyproject.toml
+rsync_exclude: [__pycache__]
 
 setup_commands:
   - sudo apt-get -o DPkg::Lock::Timeout=600 update
@@ -60,16 +66,17 @@ worker_setup_commands:
   - make -C ~/moesaic install TARGET=cu12 # as the image's nvcc
   - ~/moesaic/.venv/bin/moesaic precompile --arch 9.0
 
+# Ray's newer autoscaler counts the head of own machines as a worker, and never starts the last one.
 head_start_ray_commands:
   - ray stop
   - >-
-    set -a; [ ! -f ~/moesaic/.env ] || . ~/moesaic/.env; ulimit -n 65536;
+    . ~/moesaic/deploy/load-env.sh; ulimit -n 65536; ulimit -l unlimited;
     RAY_SERVE_ENABLE_HA_PROXY=1 RAY_SERVE_THROUGHPUT_OPTIMIZED=1
-    RAY_preload_python_modules=moesaic.cluster.proxy
+    RAY_preload_python_modules=moesaic.cluster.proxy RAY_enable_autoscaler_v2=0
     ray start --head --port=6379 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop
   - >-
-    set -a; [ ! -f ~/moesaic/.env ] || . ~/moesaic/.env; ulimit -n 65536;
+    . ~/moesaic/deploy/load-env.sh; ulimit -n 65536; ulimit -l unlimited;
     ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats

@@ -12,25 +12,32 @@ auth:
   ssh_user: ubuntu
   ssh_private_key: ~/.ssh/id_ed25519
 
-file_mounts:
-  ~/moesaic: . # this clone, with its .env if it has one
-rsync_exclude: [.git, .venv, .tools, __pycache__]
+file_mounts: # not the whole clone, since Ray reads every file of a mount, even an excluded one
+  ~/moesaic/deploy: deploy
+  ~/moesaic/scripts: scripts
+  ~/moesaic/service: service
+  ~/moesaic/LICENSE: LICENSE
+  ~/moesaic/Makefile: Makefile
+  ~/moesaic/README.md: README.md
+  ~/moesaic/pyproject.toml: pyproject.toml
+rsync_exclude: [__pycache__]
 
 setup_commands:
   - grep -q moesaic/.venv ~/.bashrc || echo 'export PATH=~/moesaic/.venv/bin:$PATH' >> ~/.bashrc
   - make -C ~/moesaic install
   - ~/moesaic/.venv/bin/moesaic doctor || true # shows what to fix; a head needs no GPU
 
+# Ray's newer autoscaler counts the head of own machines as a worker, and never starts the last one.
 head_start_ray_commands:
   - ray stop
   - >-
-    set -a; [ ! -f ~/moesaic/.env ] || . ~/moesaic/.env; ulimit -n 65536;
+    . ~/moesaic/deploy/load-env.sh; ulimit -n 65536; ulimit -l unlimited;
     RAY_SERVE_ENABLE_HA_PROXY=1 RAY_SERVE_THROUGHPUT_OPTIMIZED=1
-    RAY_preload_python_modules=moesaic.cluster.proxy
+    RAY_preload_python_modules=moesaic.cluster.proxy RAY_enable_autoscaler_v2=0
     ray start --head --port=6379 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop
   - >-
-    set -a; [ ! -f ~/moesaic/.env ] || . ~/moesaic/.env; ulimit -n 65536;
+    . ~/moesaic/deploy/load-env.sh; ulimit -n 65536; ulimit -l unlimited;
     ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats

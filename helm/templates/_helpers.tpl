@@ -1,6 +1,7 @@
-{{/* KubeRay refuses a longer name than 47 characters. */}}
+{{/* KubeRay wants a letter first, no dot, and at most 47 characters. */}}
 {{- define "moesaic.name" -}}
 {{- $name := ternary .Release.Name (printf "%s-moesaic" .Release.Name) (contains "moesaic" .Release.Name) -}}
+{{- $name = regexReplaceAll "^[0-9]" (replace "." "-" $name) "m${0}" -}}
 {{- if gt (len $name) 47 -}}
 {{- printf "%s-%s" (trunc 38 $name | trimSuffix "-") (sha256sum $name | trunc 8) -}}
 {{- else -}}
@@ -44,7 +45,7 @@ moesaic/service: {{ include "moesaic.name" . }}
 {{- toYaml $given -}}
 {{- end -}}
 
-{{/* How many worker pods the layout needs: for one group, at least and at most. */}}
+{{/* How many worker pods the layout needs: for one group, and for `groups`. */}}
 {{- define "moesaic.workerPods" -}}
 {{- $settings := include "moesaic.settings" . | fromYaml -}}
 {{- $ranks := mul ($settings.tensor_parallel_size | default 1) ($settings.data_parallel_size | default 1) -}}
@@ -57,16 +58,20 @@ moesaic/service: {{ include "moesaic.name" . }}
 {{- if and (mod $ranks $perPod) (mod $perPod $ranks) -}}
 {{- fail (printf "workers.ranksPerPod is %d. It must divide a group's %d ranks, or be a multiple of them" $perPod $ranks) -}}
 {{- end -}}
-{{- $surge := div (add (mul $most (dig "max_surge_percent" 25 $settings)) 99) 100 -}}
-{{- range $key, $groups := dict "group" 1 "least" $least "most" (add $most $surge) }}
+{{- range $key, $groups := dict "group" 1 "least" $least }}
 {{ $key }}: {{ div (add (mul $groups $ranks) $perPod -1) $perPod }}
 {{- end -}}
+{{- end -}}
+
+{{/* toString would write a large number with an exponent. */}}
+{{- define "moesaic.text" -}}
+{{ ternary . (toJson .) (kindIs "string" .) }}
 {{- end -}}
 
 {{- define "moesaic.image" -}}
 {{- $device := (include "moesaic.settings" . | fromYaml).device -}}
 {{- $tag := .Values.image.tag | default (printf "%s-%s" .Chart.AppVersion $device) -}}
-image: {{ printf "%s:%v" .Values.image.repository $tag | quote }}
+image: {{ printf "%s:%s" .Values.image.repository (include "moesaic.text" $tag) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end -}}
 

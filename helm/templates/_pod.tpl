@@ -83,8 +83,7 @@ spec:
       env:
         {{- range $name, $value := $env }}
         - name: {{ quote $name }}
-          {{- /* toString would write a large number with an exponent. */}}
-          value: {{ ternary $value (toJson $value) (kindIs "string" $value) | quote }}
+          value: {{ include "moesaic.text" $value | quote }}
         {{- end }}
         {{- with $values.secrets.hubToken }}
         - name: HF_TOKEN

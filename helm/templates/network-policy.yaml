@@ -17,7 +17,14 @@ spec:
             matchLabels:
               {{- include "moesaic.pods" . | nindent 14 }}
     - from:
-        - {{ toJson .Values.networkPolicy.operator }}
+        {{- with .Values.networkPolicy.operator }}
+        - {{ toJson . }}
+        {{- else }}
+        - namespaceSelector: {}
+          podSelector:
+            matchLabels:
+              app.kubernetes.io/name: kuberay-operator
+        {{- end }}
       ports: [{port: dashboard}, {port: serve}]
     - ports: [{port: serve}, {port: grpc}]
       {{- with .Values.networkPolicy.clients }}

@@ -15,7 +15,6 @@ spec:
     authOptions:
       mode: token
     {{- end }}
-    # On even with a fixed size, since switching it would replace the whole cluster.
     enableInTreeAutoscaling: true
     autoscalerOptions:
       version: v2
@@ -32,8 +31,9 @@ spec:
     workerGroupSpecs:
       - groupName: ranks
         replicas: {{ $pods.least }}
-        minReplicas: {{ $pods.least }}
-        maxReplicas: {{ $pods.most }}
+        # KubeRay never passes a change of these on. The groups that Serve wants decide the number.
+        minReplicas: 1
+        maxReplicas: 1024
         rayStartParams:
           num-cpus: {{ int .Values.workers.ranksPerPod | quote }} # places for ranks; no limit on cores
           num-gpus: {{ ternary (int .Values.workers.ranksPerPod) 0 $onGpus | quote }}

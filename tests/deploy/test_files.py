@@ -1,5 +1,6 @@
 """The shipped cluster files and Serve configs, judged by Ray's own code."""
 
+import os
 import random
 from pkgutil import resolve_name
 
@@ -14,7 +15,7 @@ from moesaic.core.errors import StartupError
 from moesaic.core.settings import CLUSTER_SETTINGS, Settings
 from moesaic.rpc.public_service import SERVICER_FUNCTIONS
 from tests.support.ray_cluster import CLUSTER_FILES, SERVE_FILES, start_commands
-from tests.support.tools import EXAMPLES, ROOT
+from tests.support.tools import EXAMPLES, ROOT, run
 
 
 def args_of(path):
@@ -90,3 +91,39 @@ def test_wrong_args_are_refused_before_anything_is_replaced(args, said):
 def test_the_docs_list_every_cluster_setting():
     text = (ROOT / "docs" / "deployment.md").read_text()
     assert [name for name in CLUSTER_SETTINGS if f"| `{name}` |" not in text] == []
+
+
+@named(CLUSTER_FILES)
+def test_the_mounts_hold_all_that_a_node_installs(path, tmp_path):
+    mounts = yaml.safe_load(path.read_text())["file_mounts"]
+    for name in mounts.values():
+        (tmp_path / name).symlink_to((ROOT / name).resolve(strict=True))
+    assert "scripts/install.sh cpu" in run("make", "-n", "install", "TARGET=cpu", cwd=tmp_path)
+    assert {"README.md", "service", "deploy"} <= set(mounts.values())
+
+
+def load_env(home, text, **options):
+    (folder := home / "moesaic" / "deploy").mkdir(parents=True)
+    (folder / ".env").write_bytes(text.encode())
+    command = f". {ROOT / 'deploy' / 'load-env.sh'}; printenv MOESAIC_API_KEYS"
+    return run("bash", "-c", command, env={"HOME": str(home), "PATH": os.defpath}, **options)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "MOESAIC_API_KEYS=a$b, c=",
+        "\ufeffMOESAIC_API_KEYS=a$b, c=\r\nHF_TOKEN=x\r\n",
+        "# keys\n\n  export MOESAIC_API_KEYS = 'a$b, c=' # ours\n",
+        'MOESAIC_API_KEYS="a$b, c="\n',
+    ],
+)
+def test_an_env_file_in_any_spelling_sets_the_keys(tmp_path, text):
+    assert load_env(tmp_path, text) == "a$b, c=\n"
+
+
+@pytest.mark.parametrize("text", ["MOESAIC_API_KEYS: secret", "MOESAIC-API-KEYS=secret"])
+def test_a_wrong_env_file_stops_the_start(tmp_path, text):
+    error = load_env(tmp_path, text, fails=True)
+    assert "deploy/.env" in error
+    assert "secret" not in error

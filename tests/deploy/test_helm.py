@@ -78,7 +78,7 @@ def test_install_and_upgrade(api, values):
         return json.loads(api.kubectl("get", "rayservice", "llm-moesaic", where, "-o=json"))
 
     before = stored()
-    api.helm("upgrade", *release, "--set=settings.max-model-len=1048576")
+    api.helm("upgrade", *release, "--set=settings.max-model-len=1048576,settings.max_groups=9")
     after = stored()
     assert parts(after)[0].max_model_len == 1048576
     # Otherwise KubeRay would replace the whole cluster.
@@ -108,7 +108,7 @@ def test_the_rarer_options_install_too(api):
         "flashinfer.imexClaimTemplate=rack,workers.runtimeClassName=nvidia,image.pullSecrets={pull},"
         "storage.existingClaim=models,service.type=NodePort,env.LARGE=2000000000,env.ON=true"
     )
-    name = "a-release-whose-name-is-as-long-as-helm-will-allow-it"
+    name = "7b.release-whose-name-is-as-long-as-helm-will-allow"
     api.helm("install", name, CHART, "--set", options)
     [service] = json.loads(api.kubectl("get", "rayservices", "-o=json"))["items"]
     assert len(service["metadata"]["name"]) <= 47
@@ -122,22 +122,20 @@ def test_the_rarer_options_install_too(api):
 
 
 @pytest.mark.parametrize(
-    ("values", "least", "most"),
+    ("values", "least"),
     [
-        ("", 1, 2),
-        ("settings.max_surge_percent=0", 1, 1),
-        ("settings.groups=2,settings.max-groups=8", 2, 10),
-        ("settings.tensor_parallel_size=2,settings.groups=3,workers.ranksPerPod=4", 2, 2),
+        ("", 1),
+        ("settings.groups=2,settings.max-groups=8", 2),
+        ("settings.tensor_parallel_size=2,settings.groups=3,workers.ranksPerPod=4", 2),
         (
             "settings.tensor-parallel-size=2,settings.data_parallel_size=16,workers.ranksPerPod=8",
             4,
-            8,
         ),
     ],
 )
-def test_the_pods_follow_from_the_layout(values, least, most):
+def test_the_pods_follow_from_the_layout(values, least):
     settings, head, workers = rendered(f"--set={values}")
-    assert (workers["minReplicas"], workers["maxReplicas"]) == (least, most)
+    assert workers["replicas"] == least
     pod = workers["template"]["spec"]
     gpus = pod["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
     assert gpus * least >= settings.groups * settings.layout.size
@@ -167,6 +165,7 @@ def test_values_as_people_type_them_render_alike(tmp_path):
         ("settings.data_parallel_size=12,workers.ranksPerPod=8", "ranksPerPod is 8"),
         ("rdma.enabled=true", "rdma.resources"),
         ("secrets.tls=certificate", "ingress.http.host"),
+        ("storage.accessMode=ReadOnlyMany", "accessMode"),
         ("worker.ranksPerPod=8", "worker"),
     ],
 )
@@ -174,11 +173,23 @@ def test_wrong_values_are_refused(values, named):
     assert named in run(tool("helm"), "template", CHART, "--set", values, fails=True)
 
 
+def test_an_override_is_taken_as_it_is(tmp_path):
+    operator = {"podSelector": {"matchLabels": {"app": "mine"}}}
+    head = {"resources": {"requests": {"memory": "64Gi"}}}
+    values = {"image": {"tag": 20261225}, "head": head, "networkPolicy": {"operator": operator}}
+    (path := tmp_path / "values.yaml").write_text(yaml.dump(values))
+    [container] = rendered("-f", path)[1]["spec"]["containers"]
+    assert (container["image"], container["resources"]["limits"]) == ("moesaic:20261225", {})
+    assert render("-f", path)["NetworkPolicy"][0]["spec"]["ingress"][1]["from"] == [operator]
+
+
 def test_the_head_starts_as_in_the_cluster_files():
     env = {
         each["name"]: each.get("value") for each in rendered()[1]["spec"]["containers"][0]["env"]
     }
-    wanted = dict(re.findall(r"(RAY_\w+)=(\S+)", start_commands(CLUSTER_FILES[0])[0]))
+    wanted = dict(
+        re.findall(r"(RAY_(?:SERVE|preload)\w+)=(\S+)", start_commands(CLUSTER_FILES[0])[0])
+    )
     assert len(wanted) == 3
     assert wanted.items() <= env.items()
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -64,8 +65,8 @@ class RayCluster(Api):
         self.dashboard = f"http://127.0.0.1:{self._dashboard_port}"
         self.log_file = folder / "moesaic.log"
         (folder / "ray_bootstrap_config.yaml").write_text(yaml.dump(prepare_config(_BOOTSTRAP)))
-        (folder / "moesaic").mkdir()
-        (folder / "moesaic" / ".env").write_text(f"MOESAIC_API_KEYS={KEY}\n")
+        deploy = shutil.copytree(ROOT / "deploy", folder / "moesaic" / "deploy")
+        (deploy / ".env").write_text(f"MOESAIC_API_KEYS=another, {KEY}\n")
         ports = Settings(model="m", port=self.port, grpc_port=self.grpc_port)
         self._env = {
             **{name: value for name, value in os.environ.items() if not name.startswith("RAY_")},
