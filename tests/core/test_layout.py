@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from moesaic.cluster.reservation import bundle_sizes
+from moesaic.cluster.reservation import bundle_sizes, sizes_to_ask_for
 from moesaic.core.errors import StartupError
 from moesaic.core.layout import Layout
 from moesaic.core.model_config import ExpertsConfig, ModelConfig
@@ -73,3 +73,10 @@ def test_a_setting_for_spread_experts_needs_them(values):
 )
 def test_a_shard_stays_on_one_node_where_it_fits(layout, room, sizes):
     assert bundle_sizes(layout, room) == sizes
+
+
+@pytest.mark.parametrize(
+    ("room", "sizes"), [([], [8, 8]), ([0], [8, 8]), ([0, 4], [4] * 4), ([0, 16], [16])]
+)
+def test_an_autoscaler_is_asked_for_no_more_than_a_node_holds(room, sizes):
+    assert sizes_to_ask_for(Layout(tp=16), room) == sizes

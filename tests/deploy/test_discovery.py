@@ -66,6 +66,18 @@ def test_an_old_router_keeps_its_own_model_through_the_handover(rig, change):
     stopping.result(30)
 
 
+def test_a_new_router_is_ready_only_with_a_group_of_its_own_config(rig):
+    assert rig.watcher.has_own_group.is_set()
+    rig.announce("")
+    rig.watcher = ShardWatcher(rig.router, Settings(model=MODEL, served_model_name="new"))
+    rig.announce("a")
+    eventually(lambda: rig.in_use() == "a")
+    assert not rig.watcher.has_own_group.is_set()
+    rig.start("b", served_model_name="new")
+    rig.announce("ab")
+    eventually(rig.watcher.has_own_group.is_set)
+
+
 def test_a_group_that_failed_counts_as_a_restart(rig):
     rig.shards["a"].fail(RuntimeError())
     eventually(lambda: rig.in_use() == "")

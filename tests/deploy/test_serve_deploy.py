@@ -10,6 +10,8 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM
 
+from moesaic.rpc.v1 import inference_pb2 as pb
+from tests.support.clients import grpc_client
 from tests.support.ray_cluster import KEY, ROOT, ray_cluster
 from tests.support.served_models import SMOL
 from tests.support.server import Api
@@ -30,6 +32,23 @@ def greedy(model):
 
 def status(cluster):
     return yaml.safe_load(cluster.cli("status"))["applications"]["moesaic"]
+
+
+def running(cluster):
+    return sorted(s.value for s in cluster.metrics() if s.name == "moesaic_sequences_running")
+
+
+def open_stream(cluster, stack):
+    return stack.enter_context(closing(LongStream(cluster, 65000)))
+
+
+def fill_every_group(cluster, stack):
+    """A router sends a stream to its least busy group, and passing traffic only delays that."""
+    streams = [open_stream(cluster, stack) for _ in range(4)]
+    while min(running(cluster)[0] for _ in range(30)) == 0:
+        streams.pop(0).close()
+        streams.append(open_stream(cluster, stack))
+    return streams
 
 
 def test_updates_under_load_fail_no_request(cluster, tiny):
@@ -56,6 +75,8 @@ def test_updates_under_load_fail_no_request(cluster, tiny):
 
         with closing(LongStream(cluster, 8000)) as stream:
             cluster.deploy(CPU_CONFIG, max_model_len=4096, enforce_eager=True)
+            cluster.wait_for(lambda: cluster.replicas("Router", "RUNNING") - old_routers)
+            assert cluster.replicas("Group", "RUNNING") - {old_group}, "routers changed first"
             cluster.wait_for(lambda: old_group in cluster.replicas("Group", "STOPPING"))
             assert len(cluster.replicas("Group", "RUNNING")) == 1
             cluster.wait_for(lambda: not old_routers & cluster.replicas("Router", "RUNNING"))
@@ -85,30 +106,23 @@ def test_updates_under_load_fail_no_request(cluster, tiny):
 def test_load_alone_scales_up_and_down_and_long_streams_survive(cluster, tiny):
     cluster.deploy(CPU_CONFIG, **tiny, **QUICK_SCALING)
     cluster.wait_until_quiet()
-
-    def running():
-        samples = (s for s in cluster.metrics() if s.name == "moesaic_sequences_running")
-        return sorted(sample.value for sample in samples)
-
-    assert running() == [0]
+    assert running(cluster) == [0]
     with ExitStack() as stack:
-
-        def open_stream():
-            return stack.enter_context(closing(LongStream(cluster, 65000)))
-
-        first, *others = [open_stream() for _ in range(4)]
-        cluster.wait_for(lambda: running() == [0, 4])
-        cluster.wait_for(lambda: all(running() == [0, 4] for _ in range(4)))  # on either router
+        first, *others = [open_stream(cluster, stack) for _ in range(4)]
+        cluster.wait_for(lambda: running(cluster) == [0, 4])
+        cluster.wait_for(
+            lambda: all(running(cluster) == [0, 4] for _ in range(4))
+        )  # on either router
         others.pop().close()  # so that the next stream starts at once, wherever it lands
-        second = open_stream()
-        while running()[0] == 0:
+        second = open_stream(cluster, stack)
+        while running(cluster)[0] == 0:
             second.close()
-            second = open_stream()
+            second = open_stream(cluster, stack)
         for stream in others:
             stream.close()
 
         cluster.wait_for(lambda: cluster.replicas("Group", "STOPPING"))
-        cluster.wait_for(lambda: running() == [1])
+        cluster.wait_for(lambda: running(cluster) == [1])
         first.goes_on(500)
         second.goes_on(500)
         assert len(cluster.replicas("Group", "STOPPING")) == 1
@@ -123,6 +137,13 @@ def test_logs_are_json_with_the_request_id_and_no_prompt(cluster, tiny):
     client.headers = cluster.headers | {"X-Request-Id": 'my "id"'}
     reply = client.post("/v1/completions", {"prompt": [1, 2], "max_tokens": 1, "user": "a secret"})
     assert client.request("POST", "/v1/completions", {"prompt": "a secret"})[0] == 400
+    with grpc_client(cluster) as stub:
+        for key in (KEY, "a secret"):
+            call = stub.Generate.future(
+                pb.GenerateRequest(model="a secret", text="a secret"),
+                metadata=[("authorization", f"Bearer {key}")],
+            )
+            assert call.code().name == ("NOT_FOUND" if key == KEY else "UNAUTHENTICATED")
 
     def own_lines():
         lines = [line for line in cluster.log_file.read_text().splitlines() if "my " in line]
@@ -135,11 +156,12 @@ def test_logs_are_json_with_the_request_id_and_no_prompt(cluster, tiny):
     logs = cluster.all_logs()
     assert "a secret" not in logs
     assert KEY not in logs
+    assert "UnauthenticatedError" not in logs
 
 
 @pytest.mark.slow
 def test_a_full_cluster_and_a_node_that_shuts_down(tiny):
-    tiny = tiny | {"groups": 2, "placement_timeout": 3}
+    tiny = tiny | {"groups": 2, "max_num_seqs": 16, "placement_timeout": 2, "drain_timeout": 25}
     with ray_cluster() as cluster:
         worker = cluster.add_worker(cpus=1)
         cluster.add_worker(cpus=1)
@@ -147,24 +169,24 @@ def test_a_full_cluster_and_a_node_that_shuts_down(tiny):
         cluster.wait_until_quiet()
         old = cluster.replicas("Group")
         with traffic(cluster, SMOL, KEY) as load:
-            cluster.deploy(CPU_CONFIG, **tiny, max_model_len=60000)
+            # With another name, a router that came too early would refuse the traffic.
+            cluster.deploy(CPU_CONFIG, **tiny | {"served_model_name": "other"})
             cluster.wait_for_outcome("DEPLOY_FAILED")
             assert "set max_surge_percent to 0" in json.dumps(status(cluster))
             assert cluster.replicas("Group", "RUNNING") == old
 
-            tiny |= {"placement_timeout": 120, "max_surge_percent": 0}
-            cluster.deploy(CPU_CONFIG, **tiny, max_model_len=60000)
-            cluster.wait_until_quiet()
+            # Each old group drains for far longer than three placement timeouts.
+            with ExitStack() as stack:
+                streams = fill_every_group(cluster, stack)
+                cluster.deploy(CPU_CONFIG, **tiny | {"max_surge_percent": 0, "drain_timeout": 300})
+                cluster.wait_until_quiet()
+                assert all(b'"code":"unavailable"' in stream.end for stream in streams)
             assert not cluster.replicas("Group") & old
 
             cluster.add_worker(cpus=1)
             old = cluster.replicas("Group")
             with ExitStack() as stack:
-                streams = []
-                while not all(
-                    s.value > 1 for s in cluster.metrics() if s.name == "moesaic_sequences_running"
-                ):
-                    streams.append(stack.enter_context(closing(LongStream(cluster, 59000))))
+                streams = fill_every_group(cluster, stack)
                 worker.process.send_signal(signal.SIGTERM)  # as Kubernetes ends a pod
                 cluster.wait_for(lambda: cluster.replicas("Group", "STOPPING"))
                 for stream in streams:

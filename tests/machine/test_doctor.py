@@ -124,11 +124,14 @@ def test_one_node_needs_no_rdma(machine, capsys):
         ("aabb", True, 2 << 30, []),
         ("aaaa", False, 2 << 30, []),
         ("aabb", False, 2 << 30, ["On a: NCCL will fall back", "On b: NCCL will fall back"]),
+        ("ab", "unlocked", 2 << 30, ["On a: Only 64 KiB", "On b: Only 64 KiB"]),
         ("aab", True, 64 << 20, ["On a: /dev/shm has only 64 MiB"]),
     ],
 )
 def test_the_first_rank_warns_for_every_node(machine, nodes, rdma, free, expected):
     machine.shared_memory(free)
+    if rdma == "unlocked":
+        machine.locked_memory(64 << 10)
     if not rdma:
         machine.remove(PORT)
     store, ranks = HashStore(), range(len(nodes))

@@ -99,9 +99,9 @@ class LongStream:
         try:
             with closing(connection):
                 for line in filter(bytes.strip, connection.getresponse()):
-                    self.tokens += len(json.loads(line[6:])["choices"][0]["token_ids"])
-                    if self._closing:
+                    if self._closing or b'"choices"' not in line:
                         return
+                    self.tokens += len(json.loads(line[6:])["choices"][0]["token_ids"])
         finally:
             self.end = line or "cut"
 

@@ -1,16 +1,11 @@
 """Keeps a router connected to the shards of the groups that Serve is running."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-import ray
-from ray.serve._private.common import DeploymentTargetInfo
-from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
-from ray.serve._private.long_poll import LongPollClient, LongPollNamespace
-from ray.serve.handle import DeploymentHandle
-
+from moesaic.cluster.feed import Replicas
 from moesaic.core.errors import UnavailableError
 from moesaic.core.settings import Settings
 from moesaic.core.shard import ShardKey
@@ -22,7 +17,7 @@ _RECONNECT_S = 1.0
 
 def group_metadata(settings: Settings, addresses: Sequence[str]) -> dict[str, Any]:
     """What a group publishes through Serve once it is ready."""
-    return {"takes": _inputs(settings), "shards": list(addresses)}
+    return {"config": settings.model_dump_json(), "takes": _inputs(settings), "shards": addresses}
 
 
 def _inputs(settings: Settings) -> list[Any]:
@@ -38,37 +33,21 @@ class ShardWatcher:
     """
 
     def __init__(self, router: Router, settings: Settings) -> None:
-        self.has_connected = asyncio.Event()
+        self.has_own_group = asyncio.Event()  # one of its own config, and not of the last
         self._router = router
-        self._inputs = _inputs(settings)
+        self._config, self._inputs = settings.model_dump_json(), _inputs(settings)
         self._links: dict[ShardKey, asyncio.Task[None]] = {}
         self._reached: set[ShardKey] = set()
-        self._any_group = True
+        self._groups: Replicas = {}
 
-    def follow(self, groups: DeploymentHandle[Any]) -> None:
-        """Follow the feed that Serve's own handles follow, so the controller is never polled."""
-
-        def on_targets(targets: DeploymentTargetInfo) -> None:
-            running = targets.running_replicas
-            self.update({each.replica_id.unique_id: each.replica_metadata for each in running})
-
-        topic: Any = (LongPollNamespace.DEPLOYMENT_TARGETS, groups.deployment_id)
-        self._feed = LongPollClient(
-            ray.get_actor(SERVE_CONTROLLER_NAME, namespace=SERVE_NAMESPACE),
-            {topic: on_targets},
-            call_in_event_loop=asyncio.get_running_loop(),
-            client_id=f"shard-watcher-{ray.get_runtime_context().get_actor_id()}",
-        )
-
-    def update(self, groups: Mapping[str, Mapping[str, Any]]) -> None:
-        """Take the metadata of all the groups that run."""
+    def update(self, groups: Replicas) -> None:
+        self._groups = groups
         wanted = {
             ShardKey(group, index): address
             for group, metadata in groups.items()
             if metadata["takes"] == self._inputs
             for index, address in enumerate(metadata["shards"])
         }
-        self._any_group = bool(groups)
         for key in self._links.keys() - wanted.keys():
             self._links.pop(key).cancel()
             # A group that is stopped is still connected when it leaves. One that failed is not.
@@ -81,7 +60,7 @@ class ShardWatcher:
 
     def _let_go(self) -> None:
         connected = self._router.shard_keys
-        if not self._any_group or not connected.isdisjoint(self._links):
+        if not self._groups or not connected.isdisjoint(self._links):
             for key in connected - self._links.keys():
                 self._router.remove_shard(key)
 
@@ -92,6 +71,7 @@ class ShardWatcher:
                 with suppress(UnavailableError):
                     self._router.add_shard(key, await ShardClient.connect(address))
                     self._reached.add(key)
-                    self.has_connected.set()
+                    if self._groups[key.group]["config"] == self._config:
+                        self.has_own_group.set()
                     self._let_go()
             await asyncio.sleep(_RECONNECT_S)

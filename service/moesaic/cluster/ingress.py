@@ -10,8 +10,10 @@ from starlette.types import ASGIApp
 
 from moesaic.cluster import events
 from moesaic.cluster.discovery import ShardWatcher
+from moesaic.cluster.feed import Replicas, follow
 from moesaic.cluster.logs import forward_logs
 from moesaic.cluster.shared_ledger import SharedLedger
+from moesaic.cluster.timing import drain_s
 from moesaic.core.errors import UnavailableError
 from moesaic.core.settings import Settings
 from moesaic.router.http import create_app
@@ -27,17 +29,23 @@ class Ingress(PublicService):
         self, settings: Settings, groups: DeploymentHandle[Any], local: bool
     ) -> None:
         forward_logs(settings)
+        own = serve.get_replica_context().replica_id
         alone = local and settings.routers == 1
-        ledger = Ledger() if alone else SharedLedger(serve.get_replica_context().app_name)
+        ledger = Ledger() if alone else SharedLedger(own.deployment_id.app_name)
         with events.reporting_failure():
             folder = locate_model(settings.model, with_weights=False)
             self._router = Router(settings, folder, ledger.record)
         PublicService.__init__(self, self._router)
         self._http_app = create_app(self._router)
-        self._watcher = ShardWatcher(self._router, settings)
-        self._watcher.follow(groups)
+        self._id, self._drain_s = own.unique_id, drain_s(settings, local=local)
+        self._listed = False
+        self._ending: asyncio.Task[None] | None = None
+        watcher = ShardWatcher(self._router, settings)
+        self._feed = follow(
+            {groups.deployment_id: watcher.update, own.deployment_id: self._on_routers}
+        )
         if not local:  # once it is ready it gets traffic, and the routers that it replaces stop
-            await self._watcher.has_connected.wait()
+            await watcher.has_own_group.wait()
         self._reporting = asyncio.create_task(self._keep_reporting())
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
@@ -46,6 +54,19 @@ class Ingress(PublicService):
     async def __del__(self) -> None:
         if hasattr(self, "_reporting"):
             await self._report()
+
+    def _on_routers(self, running: Replicas) -> None:
+        """Leaving this list is the only sign that Serve is stopping this router."""
+        was_listed, self._listed = self._listed, self._id in running
+        if was_listed and not self._listed:
+            self._ending = asyncio.create_task(self._end_what_outlasts_the_drain())
+        elif self._listed and self._ending is not None:  # it was only being reconfigured
+            self._ending.cancel()
+
+    async def _end_what_outlasts_the_drain(self) -> None:
+        """Soon after, Serve kills the process, and a stream would be cut without an error."""
+        await asyncio.sleep(self._drain_s)
+        await self._router.close()
 
     async def _keep_reporting(self) -> None:
         while True:

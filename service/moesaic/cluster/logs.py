@@ -7,6 +7,7 @@ from contextlib import suppress
 from ray.serve.context import _get_serve_request_context
 
 from moesaic.cluster import events
+from moesaic.core.errors import MoesaicError, StartupError
 from moesaic.core.logs import details_of, formatter
 from moesaic.core.settings import Settings
 
@@ -28,6 +29,14 @@ def forward_logs(settings: Settings) -> None:
     logger.handlers = handlers
     logger.setLevel(logging.INFO)
     logger.propagate = False
+    logging.getLogger("ray.serve").addFilter(_is_no_refusal)
+
+
+def _is_no_refusal(record: logging.LogRecord) -> bool:
+    """A gRPC call is refused by raising, and Serve would log that with the text that it quotes."""
+    error = record.exc_info[1] if record.exc_info else None
+    error = getattr(error, "original_exception", error)
+    return isinstance(error, StartupError) or not isinstance(error, MoesaicError)
 
 
 def _add_request_id(record: logging.LogRecord) -> bool:

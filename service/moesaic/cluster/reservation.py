@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 import ray
+from ray import serve
 from ray._private.state import available_resources_per_node
 from ray.util.placement_group import PlacementGroup
 
@@ -19,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 ON_HEAD: dict[str, Any] = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.0001}}
 _LOOK_AGAIN_S = 10.0  # long enough for the group that this one replaces to have gone
+_USUAL_NODE = 8  # ranks
 
 
 def rank_resources(settings: Settings) -> dict[str, float]:
@@ -43,14 +45,19 @@ def bundle_sizes(layout: Layout, room: Iterable[int]) -> list[int] | None:
     return sizes
 
 
+def sizes_to_ask_for(layout: Layout, room: list[int]) -> list[int]:
+    """If the nodes that exist are too few, cut the ranks for more like the largest of them."""
+    more = [max(room, default=0) or _USUAL_NODE] * layout.size
+    return bundle_sizes(layout, room) or bundle_sizes(layout, more) or []
+
+
 async def reserve(settings: Settings) -> PlacementGroup:
     """Wait for room, since an autoscaler may be adding it, but not without end."""
     layout, needs = settings.layout, rank_resources(settings)
     deadline = time.monotonic() + settings.placement_timeout
 
-    def sizes_for(nodes: Iterable[Mapping[str, float]]) -> list[int] | None:
-        room = (int(min(node.get(name, 0) // needs[name] for name in needs)) for node in nodes)
-        return bundle_sizes(layout, room)
+    def room_on(nodes: Iterable[Mapping[str, float]]) -> list[int]:
+        return [int(min(node.get(name, 0) // needs[name] for name in needs)) for node in nodes]
 
     def ask(sizes: list[int]) -> PlacementGroup:
         bundles = [{name: size * amount for name, amount in needs.items()} for size in sizes]
@@ -58,26 +65,38 @@ async def reserve(settings: Settings) -> PlacementGroup:
         return placement
 
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-    sizes = sizes_for(nodes) or [layout.tp] * layout.dp
+    sizes = sizes_to_ask_for(layout, room_on(nodes))
     placement = ask(sizes)
     while True:
         with suppress(TimeoutError):
             patience = min(_LOOK_AGAIN_S, max(deadline - time.monotonic(), 1))
             await asyncio.wait_for(placement.ready(), patience)
             return placement
-        possible = sizes_for(available_resources_per_node().values())  # type: ignore[no-untyped-call]
+        free = available_resources_per_node().values()  # type: ignore[no-untyped-call]
+        possible = bundle_sizes(layout, room_on(free))
         if possible and possible != sizes:
             ray.util.remove_placement_group(placement)
             placement = ask(sizes := possible)
+        elif await asyncio.to_thread(_another_group_drains):  # its places will come free
+            deadline = time.monotonic() + settings.placement_timeout
         elif time.monotonic() < deadline:
             logger.warning("Waiting for room. %s", _shortfall(settings))
         else:
             ray.util.remove_placement_group(placement)
+            surge = "To update a cluster that is full, set max_surge_percent to 0. "
             raise StartupError(
                 f"{_shortfall(settings)} No room came in {settings.placement_timeout:g} s "
                 "(--placement-timeout). Add nodes, or choose a smaller layout or fewer groups. "
-                "To update a cluster that is full, set max_surge_percent to 0."
+                f"{surge * bool(settings.max_surge_percent)}"
+                "After three such failures, Serve tries again only for a changed config."
             )
+
+
+def _another_group_drains() -> bool:
+    own = serve.get_replica_context()
+    application = serve.status().applications.get(own.app_name)
+    groups = application.deployments.get(own.deployment) if application else None
+    return groups is not None and "STOPPING" in groups.replica_states
 
 
 def require_gpus(settings: Settings) -> None:

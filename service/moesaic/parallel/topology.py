@@ -93,10 +93,12 @@ def join(
 def warn_of_slow_transports(store: Store, seat: Seat, ranks: range) -> None:
     """Only a group's first rank logs, so it speaks for every node."""
     crowded = seat.ranks_on_node > 1 and transports.shared_memory_problem()
-    sockets = len({seat.nodes[rank] for rank in ranks}) > 1 and transports.rdma_problem()
-    if sockets:
-        sockets = f"NCCL will fall back to sockets between nodes, which is far slower. {sockets}"
-    said = _share(store, seat, "transports", [seat.host, crowded, sockets])
+    network = None
+    if len({seat.nodes[rank] for rank in ranks}) > 1:
+        network = transports.locked_memory_problem()
+        if why := transports.rdma_problem():
+            network = f"NCCL will fall back to sockets between nodes, which is far slower. {why}"
+    said = _share(store, seat, "transports", [seat.host, crowded, network])
     for host, problem in dict.fromkeys((host, each) for host, *both in said for each in both):
         if problem:
             logger.warning("On %s: %s", host, problem)

@@ -14,7 +14,7 @@ from typing import Protocol
 import grpc
 from grpc_health.v1 import health_pb2
 
-from moesaic.core.errors import InvalidRequestError, UnavailableError
+from moesaic.core.errors import InvalidRequestError, MoesaicError, UnavailableError
 from moesaic.router.errors import RequestTooLargeError, UnauthenticatedError, UnknownModelError
 from moesaic.router.request import GenerationRequest
 from moesaic.router.router import Router
@@ -103,7 +103,7 @@ class PublicService:
     ) -> health_pb2.HealthCheckResponse:
         if request.service not in ("", SERVICE.full_name):
             _set_status(grpc_context, grpc.StatusCode.NOT_FOUND, "service: no such service")
-            raise LookupError(request.service)
+            raise MoesaicError("no such service")
         status = "SERVING" if self.__router.ready else "NOT_SERVING"
         return health_pb2.HealthCheckResponse(status=status)
 
@@ -112,7 +112,7 @@ class PublicService:
     ) -> AsyncIterator[health_pb2.HealthCheckResponse]:
         """The health protocol tells clients to stop watching when they get UNIMPLEMENTED."""
         _set_status(grpc_context, grpc.StatusCode.UNIMPLEMENTED, "Use Check.")
-        raise NotImplementedError("grpc.health.v1.Health/Watch")
+        raise MoesaicError("grpc.health.v1.Health/Watch is not implemented")
         yield  # makes this a stream
 
     @contextmanager
