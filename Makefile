@@ -30,12 +30,12 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/python scripts/generate_protos.py --check
+	$(BIN)/python -m scripts.generate_protos --check
 	$(BIN)/python -m scripts.generate_dashboards --check
 	$(BIN)/python -m scripts.generate_values_schema --check
 
 generate: install
-	$(BIN)/python scripts/generate_protos.py
+	$(BIN)/python -m scripts.generate_protos
 	$(BIN)/python -m scripts.generate_dashboards
 	$(BIN)/python -m scripts.generate_values_schema
 

@@ -193,4 +193,5 @@ if __name__ == "__main__":
         "moesaic-experts": ("Moesaic: experts and graphs", experts_and_graphs()),
     }
     folder = ROOT / "helm" / "monitoring" / "dashboards"
-    write_or_check({folder / f"{uid}.json": render(uid, *board) for uid, board in boards.items()})
+    files = {folder / f"{uid}.json": render(uid, *board) for uid, board in boards.items()}
+    write_or_check(files, folder.iterdir())

@@ -1,6 +1,5 @@
 """Regenerate the gRPC code under service/moesaic/rpc from protos/, or check that it is current."""
 
-import argparse
 import re
 import subprocess
 import sys
@@ -8,7 +7,8 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+from scripts.generated import ROOT, write_or_check
+
 PROTOS = ROOT / "protos"
 TARGET = ROOT / "service" / "moesaic" / "rpc"
 # Generated code refuses runtimes older than its generator, so this is the oldest that we support.
@@ -37,25 +37,7 @@ def move_into_rpc(code: str) -> str:
     return re.sub(r"'moesaic\.([\w.]+_pb2)'", r"'moesaic.rpc.\1'", code)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--check", action="store_true", help="write nothing; fail if stale")
-    check = parser.parse_args().check
+if __name__ == "__main__":
     if version("grpcio-tools") != GENERATOR_VERSION:
         sys.exit(f"This needs grpcio-tools=={GENERATOR_VERSION}.")
-
-    wanted = generate()
-    present = {path: path.read_text() for path in TARGET.glob("*/*_pb2*")}
-    stale = sorted(path for path in wanted | present if wanted.get(path) != present.get(path))
-    if check and stale:
-        names = ", ".join(str(path.relative_to(ROOT)) for path in stale)
-        sys.exit(f"Stale: {names}. Run python scripts/generate_protos.py.")
-    for path in stale:
-        if path in wanted:
-            path.write_text(wanted[path])
-        else:
-            path.unlink()
-
-
-if __name__ == "__main__":
-    main()
+    write_or_check(generate(), TARGET.glob("*/*_pb2*"))

@@ -116,4 +116,5 @@ def values() -> Schema:
 
 
 if __name__ == "__main__":
-    write_or_check({ROOT / "helm" / "values.schema.json": json.dumps(values(), indent=1) + "\n"})
+    path = ROOT / "helm" / "values.schema.json"
+    write_or_check({path: json.dumps(values(), indent=1) + "\n"}, path.parent.glob(path.name))
