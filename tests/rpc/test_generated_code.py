@@ -10,8 +10,8 @@ ROOT = Path(__file__).parents[2]
 
 
 def check(root):
-    command = [sys.executable, root / "scripts/generate_protos.py", "--check"]
-    return subprocess.run(command, capture_output=True, text=True)
+    command = [sys.executable, "-m", "scripts.generate_protos", "--check"]
+    return subprocess.run(command, cwd=root, capture_output=True, text=True)
 
 
 def test_the_generated_code_is_current():
