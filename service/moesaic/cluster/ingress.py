@@ -12,6 +12,7 @@ from moesaic.cluster import events
 from moesaic.cluster.discovery import ShardWatcher
 from moesaic.cluster.feed import Replicas, follow
 from moesaic.cluster.logs import forward_logs
+from moesaic.cluster.request_logs import filter_request_logs
 from moesaic.cluster.shared_ledger import SharedLedger
 from moesaic.cluster.timing import drain_s
 from moesaic.core.errors import UnavailableError
@@ -29,6 +30,7 @@ class Ingress(PublicService):
         self, settings: Settings, groups: DeploymentHandle[Any], local: bool
     ) -> None:
         forward_logs(settings)
+        filter_request_logs()
         own = serve.get_replica_context().replica_id
         alone = local and settings.routers == 1
         ledger = Ledger() if alone else SharedLedger(own.deployment_id.app_name)

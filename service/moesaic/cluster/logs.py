@@ -4,15 +4,11 @@ import logging
 import os
 from contextlib import suppress
 
-from ray.serve.context import _get_serve_request_context
-
 from moesaic.cluster import events
-from moesaic.core.errors import MoesaicError, StartupError
-from moesaic.core.logs import details_of, formatter
+from moesaic.core.logs import formatter
 from moesaic.core.settings import Settings
 
 FILE_VARIABLE = "MOESAIC_LOG_FILE"
-_MAX_ID_CHARS = 128
 
 
 def forward_logs(settings: Settings) -> None:
@@ -24,26 +20,10 @@ def forward_logs(settings: Settings) -> None:
             handlers.append(logging.FileHandler(path))
     for handler in handlers:
         handler.setFormatter(formatter(settings.log_format))
-        handler.addFilter(_add_request_id)
     logger = logging.getLogger("moesaic")
     logger.handlers = handlers
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    logging.getLogger("ray.serve").addFilter(_is_no_refusal)
-
-
-def _is_no_refusal(record: logging.LogRecord) -> bool:
-    """A gRPC call is refused by raising, and Serve would log that with the text that it quotes."""
-    error = record.exc_info[1] if record.exc_info else None
-    error = getattr(error, "original_exception", error)
-    return isinstance(error, StartupError) or not isinstance(error, MoesaicError)
-
-
-def _add_request_id(record: logging.LogRecord) -> bool:
-    """Serve takes the id from the client or makes one, and returns it with the response."""
-    if request_id := _get_serve_request_context().request_id:
-        record.details = {"request_id": request_id[:_MAX_ID_CHARS]} | details_of(record)
-    return True
 
 
 class _EventHandler(logging.Handler):

@@ -353,9 +353,7 @@ class Settings(BaseModel):
             for detail in error.errors():
                 key, problem = str(detail["loc"][0]), detail["msg"]
                 if detail["type"] == "extra_forbidden":
-                    nearest = get_close_matches(_snake_case(key), cls.model_fields, n=1, cutoff=0)[
-                        0
-                    ]
+                    [nearest] = get_close_matches(_snake_case(key), cls.model_fields, n=1, cutoff=0)
                     problem = f"no such setting; the nearest is {nearest}"
                 problems.append(f"{key}: {problem}")
             raise StartupError("Invalid settings. " + "; ".join(problems)) from None
