@@ -7,11 +7,13 @@ TARGET ?= $(or $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: 12.*/c
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(TARGET)
 
-.PHONY: install tools run test test-slow test-gpu lint generate
+.PHONY: install tools eval-tools run test test-slow test-gpu lint generate
 
 install: $(INSTALLED)
 
 tools: .tools/installed
+
+eval-tools: .tools/eval/installed
 
 run: install
 	exec $(BIN)/moesaic serve $(MODEL) $(ARGS)
@@ -19,7 +21,7 @@ run: install
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
-test-slow: install
+test-slow: install eval-tools
 	$(BIN)/pytest -m slow $(ARGS)
 
 test-gpu: install
@@ -45,4 +47,10 @@ $(INSTALLED): pyproject.toml scripts/install.sh
 
 .tools/installed: scripts/install_tools.sh
 	bash scripts/install_tools.sh
+	touch $@
+
+# They pin other versions of our dependencies, so they get an environment of their own.
+.tools/eval/installed:
+	$(PYTHON) -m venv .tools/eval
+	.tools/eval/bin/pip install --quiet torch==2.13.0 accelerate guidellm 'lm-eval[api]'
 	touch $@

@@ -11,6 +11,7 @@ from moesaic.weights.config import read_config
 from tests.support.checkpoints import save_tiny_checkpoint, tiny_model
 from tests.support.real_shapes import config_folder
 from tests.support.server import MOESAIC, free_port, serve
+from tests.support.toy_tokenizer import save_toy_tokenizer
 
 WORK = ["--work", "3:20:6", "--work", "1:40:1", "--rounds", "1"]
 
@@ -78,4 +79,17 @@ def test_a_server(folder):
 def test_errors_name_their_cause(folder):
     assert "--max-model-len 518" in bench(folder, "--work", "1:510:8", exit_code=1)
     assert "--max-num-seqs 3" in bench(folder, "--max-num-seqs", "2", *WORK, exit_code=1)
+    assert "needs --faults" in bench(folder, "--groups", "2", exit_code=1)
     assert "No answer from" in bench(folder, "--url", f"127.0.0.1:{free_port()}", exit_code=1)
+
+
+@pytest.mark.parametrize(
+    ("faults", "work"), [(3, "8:16:48"), pytest.param(20, "32:64:64", marks=pytest.mark.slow)]
+)
+@pytest.mark.timeout(1800)
+def test_faults_lose_no_request_and_change_no_text(tmp_path, faults, work):
+    save_toy_tokenizer(save_tiny_checkpoint("qwen3_moe", tmp_path))
+    flags = "--device=cpu", "--enforce-eager", "--kv-cache-tokens=16384", "--step-timeout=6"
+    report = json.loads(bench(tmp_path, f"--faults={faults}", f"--work={work}", "--json", *flags))
+    assert (report["lost"], report["differing"]) == (0, 0)
+    assert report["requests"] > report["continued"] >= faults

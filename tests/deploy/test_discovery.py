@@ -6,7 +6,7 @@ from moesaic.cluster.discovery import ShardWatcher, group_metadata
 from moesaic.core.settings import Settings
 from moesaic.rpc.shard_server import ShardServer
 from tests.support.router_stack import MODEL, RouterStack, eventually
-from tests.support.scripted_shard import ScriptedShard
+from tests.support.scripted_shard import SECRET, ScriptedShard
 from tests.support.server import free_port
 from tests.support.toy_tokenizer import END, save_toy_tokenizer
 
@@ -21,9 +21,11 @@ class Rig(RouterStack):
         """The group answers with its name."""
         self.shards[name] = shard = ScriptedShard()
         shard.say(ord(name), END)
-        self.servers[name] = ShardServer(shard)
+        self.servers[name] = ShardServer(shard, SECRET)
         address = self.run(self.servers[name].start("127.0.0.1"))
-        self.metadata[name] = group_metadata(Settings(**{"model": MODEL} | settings), [address])
+        self.metadata[name] = group_metadata(
+            Settings(**{"model": MODEL} | settings), [address], SECRET
+        )
 
     def announce(self, names):
         self.call(self.watcher.update, {name: self.metadata[name] for name in names})
@@ -44,7 +46,7 @@ def rig(tmp_path):
 
 
 def test_a_successor_is_connected_before_the_old_group_is_let_go(rig):
-    rig.metadata["x"] = group_metadata(Settings(model=MODEL), [f"127.0.0.1:{free_port()}"])
+    rig.metadata["x"] = group_metadata(Settings(model=MODEL), [f"127.0.0.1:{free_port()}"], SECRET)
     rig.announce("x")
     assert rig.complete().choices[0].text == "a"
     rig.start("b", max_num_seqs=1)

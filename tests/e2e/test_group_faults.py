@@ -51,7 +51,12 @@ def replace_group(server, harm):
 
 @pytest.mark.parametrize("layout", ["dp2+ep", pytest.param("tp2", marks=pytest.mark.slow)])
 def test_a_rank_that_dies_or_stalls_is_named_and_its_group_replaced(folder, layout):
-    flags = (*QUICK_FLAGS, *layout_flags(layout), f"--step-timeout={STEP_TIMEOUT_S}")
+    flags = (
+        *QUICK_FLAGS,
+        *layout_flags(layout),
+        f"--step-timeout={STEP_TIMEOUT_S}",
+        "--max-retries=0",
+    )
     with serve(folder, *flags) as server:
         expected = server.post("/v1/completions", SHORT)["choices"]
         sockets = [

@@ -2,7 +2,6 @@
 
 import signal
 
-import grpc
 import pytest
 
 from moesaic.rpc.v1 import inference_pb2 as pb
@@ -73,9 +72,11 @@ def test_sigkill_leaves_nothing(tiny_checkpoint):
         assert_nothing_is_left(server)
 
 
-def test_a_dead_rank_fails_its_requests_and_is_replaced(tiny_checkpoint):
+def test_a_dead_rank_is_replaced_and_its_requests_go_on(tiny_checkpoint):
     with serve(tiny_checkpoint, *QUICK_FLAGS) as server, grpc_client(server) as stub:
         expected = server.post("/v1/completions", SHORT)["choices"]
+        request = pb.GenerateRequest(token_ids={"ids": [1]}, max_tokens=600, sampling={"seed": 1})
+        undisturbed = stub.Generate(request).choices[0].token_ids
 
         def kill_the_rank():
             [rank] = server.processes_named("ray::Rank")
@@ -83,18 +84,17 @@ def test_a_dead_rank_fails_its_requests_and_is_replaced(tiny_checkpoint):
             wait_until(lambda: not server.is_healthy())
 
         with (
-            open_request(server, ENDLESS, stream=True) as streamed,
-            open_request(server, ENDLESS, stream=False) as whole,
+            open_request(server, ENDLESS, stream=True),
+            open_request(server, 600, stream=False) as whole,
         ):
-            call = stub.GenerateStream(pb.GenerateRequest(token_ids={"ids": [1]}))
-            wait_for_sequences(server, 3)
+            wait_for_sequences(server, 2)
+            first = next(call := stub.GenerateStream(request))
             kill_the_rank()
-            assert_ends_in_an_error(streamed)
-            assert whole.getresponse().status == 503
-            with pytest.raises(grpc.RpcError) as caught:
-                list(call)
-            assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
-        wait_until(server.is_healthy)
+            choices = [choice for message in (first, *call) for choice in message.choices]
+            assert [id_ for choice in choices for id_ in choice.token_ids] == undisturbed
+            assert whole.getresponse().status == 200
+        assert server.metric("moesaic_continuations_total") >= 2
+        wait_for_sequences(server, 0)
 
         kill_the_rank()  # while idle: no request is needed to notice it
         wait_until(server.is_healthy)

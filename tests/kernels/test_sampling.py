@@ -114,3 +114,24 @@ def test_noise_depends_on_seed_choice_and_position_and_not_on_the_row():
     first, other, again = tokens([7, 8, 7])
     assert first == again
     assert len({first, other, *tokens([7], choice=1), *tokens([7], output=(1,))}) == 4
+
+
+@pytest.mark.parametrize("allowed", [1, 3, 2000])
+def test_a_mask_comes_before_the_filters_and_only_below_its_length(device, allowed):
+    rows, vocab, rng = 24, 151_665 if device.type == "cuda" else 9001, random.Random(allowed)
+    params, logits = [random_params(rng) for _ in range(rows)], 4 * torch.randn(rows, vocab)
+    kept = [{*rng.sample(range(vocab), allowed - 1), vocab - 1 - row} for row in range(rows)]
+    inputs, state = sampling_step(params, vocab, device)
+    words = torch.zeros(state.masks.shape, dtype=torch.int64, device="cpu")
+    for row, ids in enumerate(kept):
+        for id_ in ids:
+            words[rows + row, id_ // 32] |= 1 << id_ % 32
+    state.masks.copy_(words.int())
+    inputs.mask_rows.copy_(rows + torch.arange(rows))
+    inputs.masked_below.copy_(inputs.seq_lens + torch.arange(rows) % 2)
+    actual, expected = torch.zeros(2, rows, dtype=torch.int64)
+    sampling.sample(actual, logits, 1.0, inputs, state)
+    reference.sample(expected, logits, 1.0, inputs, state)
+    assert actual.tolist() == expected.tolist()
+    assert all(int(actual[row]) in kept[row] for row in range(1, rows, 2))
+    assert actual[::2].tolist() == draw(reference, logits, params, device)[::2].tolist()

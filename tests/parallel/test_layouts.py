@@ -67,9 +67,9 @@ def router_margins(runner):
         best = logits[last_tokens].topk(top_k + 1).values
         margins[-1] = margins[-1].minimum(best[:, -2] - best[:, -1])
 
-    def next_step(plan, shape):
+    def next_step(plan, shape, masks):
         margins.append(torch.full((plan.num_rows,), torch.inf))
-        return launch(plan, shape)
+        return launch(plan, shape, masks)
 
     with ExitStack() as stack:
         for each in runner.model.modules():

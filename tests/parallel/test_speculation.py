@@ -21,9 +21,9 @@ def run_and_watch(rank, script):
     """Also return each step's plan and shape. Shards vote at random in the later steps."""
     rng, steps, launch = random.Random(rank.topology.world.rank), [], rank.runner.launch
 
-    def watch(plan, shape):
+    def watch(plan, shape, masks):
         steps.append((plan, shape))
-        return launch(plan, shape)
+        return launch(plan, shape, masks)
 
     with (
         mock.patch.object(rank.runner, "launch", watch),

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.router_stack import RouterStack
+from tests.support.tool_chats import Talking, save_tagged_tokenizer
 from tests.support.toy_tokenizer import save_toy_tokenizer
 
 
@@ -28,7 +29,15 @@ def shard(stack):
 
 
 @pytest.fixture
-def empty_stack(toy_folder):
-    """A router of the test's own, with no shard yet."""
-    with RouterStack(toy_folder) as stack:
+def empty_stack(toy_folder, request):
+    """A router of the test's own, with no shard yet. Its parameter, if any, has the settings."""
+    with RouterStack(toy_folder, **getattr(request, "param", {})) as stack:
         yield stack
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """One that thinks and calls tools, and says what a test tells it to."""
+    tokenizer = save_tagged_tokenizer(folder := tmp_path_factory.mktemp("tagged"))
+    with RouterStack(folder) as stack:
+        yield Talking(stack, tokenizer)

@@ -7,10 +7,10 @@ import openai
 import pytest
 
 from moesaic.core.errors import InvalidRequestError
+from moesaic.router.chats import Chat, Message
 from moesaic.router.lanes import BIG_INPUT
 from moesaic.router.prompts import PromptEncoder
 from moesaic.router.quoting import TokenQuoter
-from moesaic.router.request import Chat, Message
 from moesaic.rpc.v1 import inference_pb2 as pb
 from tests.support.router_stack import PATIENCE_S, eventually
 from tests.support.toy_tokenizer import END

@@ -27,14 +27,21 @@ BAD_VALUES = {
     "logit_bias": [{"x": 1}, {"-1": 1}, {str(VOCAB_SIZE): 1}, {"1": 101}, {"1": "1"}, [1]],
     "stream": ["yes"],
     "model": [5],
-    "tools": [[{"type": "function", "function": {"name": "f"}}]],
+    "tools": [5],
     "tool_choice": ["required"],
-    "response_format": [{"type": "json_object"}],
-    "echo": [True],
+    "response_format": ["json"],
+    "echo": ["yes"],
+    "priority": [2**31, "high"],
+    "timeout": [0, math.nan, 10**400],
+    "cache_salt": [5, "\ud800"],
+    "prompt_logprobs": [-1, 21],
+    "guided_regex": ["(", "(?=a)b", "\ud800", "a" * (2**20 + 1)],
+    "guided_choice": [[], [1]],
+    "guided_json": ["{", "[]", 5, {"type": "stone"}, {"uniqueItems": True}, {"const": math.inf}],
     "best_of": [2],
-    "min_tokens": [1],
+    "min_tokens": [-1, 200],
     "length_penalty": [2],
-    "reasoning_effort": ["high"],
+    "reasoning_effort": [5],
     "spaces_between_special_tokens": [False],
     "temprature": [0],
 }
@@ -42,6 +49,10 @@ BAD_VALUES = {
 
 def user(content):
     return {"messages": [{"role": "user", "content": content}]}
+
+
+def tools(*names):
+    return {"tools": [{"type": "function", "function": {"name": name}} for name in names]}
 
 
 REFUSALS = [
@@ -59,28 +70,49 @@ REFUSALS = [
     (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs"),
     (CHAT, {"stream_options": {"include_usage": 1}}, "stream_options.include_usage"),
-    (COMPLETE, {"add_special_tokens": False}, "add_special_tokens"),
+    (CHAT, {"echo": True}, "echo"),
+    (CHAT, {"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice"),
+    (CHAT, {"structured_outputs": {"grammar": "a"}}, "structured_outputs.grammar"),
+    (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema"),
+    (
+        CHAT,
+        {"continue_final_message": True, "add_generation_prompt": True},
+        "continue_final_message",
+    ),
+    (CHAT, {"tools": [{"type": "web_search"}]}, "tools[0].type"),
+    (CHAT, tools("a b"), "tools[0]"),
+    (CHAT, tools("f", "f"), "tools[1]"),
+    (CHAT, tools(*map(str, range(1025))), "tools"),
+    (CHAT, tools("f") | {"tool_choice": {"function": {"name": "g"}}}, "tool_choice"),
     (CHAT, {"add_special_tokens": True}, "add_special_tokens"),
     (COMPLETE, {"chat_template_kwargs": {"a": 1}}, "chat_template_kwargs"),
     *(
         (CHAT, {"chat_template_kwargs": values}, "chat_template_kwargs")
         for values in [
             [1],
-            {"a": ["<end>"]},
+            {"a": ["\ud800"]},
             {"a": "\ud800"},
             *({name: "x"} for name in ("messages", "tools", "eos_token", "range", "chat_template")),
         ]
     ),
     (
         CHAT,
-        {"messages": [{"role": "assistant", "reasoning_content": "Hm."}]},
-        "messages[0].reasoning_content",
+        {"messages": [{"role": "user", "content": "Hi", "reasoning_content": "Hm."}]},
+        "messages[0]",
     ),
     (CHAT, {"messages": None}, "messages"),
     (CHAT, {"messages": []}, "messages"),
     (CHAT, {"messages": ["Hi"]}, "messages[0]"),
     (CHAT, {"messages": [{"role": "<end>", "content": "Hi"}]}, "messages[0].role"),
-    (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls"),
+    (
+        CHAT,
+        {
+            "messages": [
+                {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
+            ]
+        },
+        "messages[0].tool_calls[0].function.arguments",
+    ),
     (CHAT, user("x" * 5000), "messages"),
     (CHAT, user(None), "messages[0].content"),
     (CHAT, user("\ud83d"), "messages[0].content"),
@@ -118,6 +150,13 @@ def test_a_prompt_beyond_the_context_gets_both_lengths_even_when_streamed(stack)
 def test_a_body_that_is_no_json_object_is_refused(stack, body):
     status, text = stack.request(CHAT, body)
     assert (status, json.loads(text)["error"]["param"]) == (400, None)
+
+
+@pytest.mark.parametrize(("depth", "status"), [(100, 200), (101, 400)])
+def test_the_limit_on_nesting(stack, shard, depth, status):
+    shard.say(END)
+    nested = json.loads("[" * (depth - 1) + "]" * (depth - 1))
+    assert stack.request(CHAT, VALID[CHAT] | {"metadata": nested})[0] == status
 
 
 def test_harmless_fields_and_nulls_are_accepted(stack, shard):

@@ -34,7 +34,8 @@ class Client:
         body = {"chat_template_kwargs": values}
         reply = self.stack.chat(messages=messages, **options, extra_body=body)
         ids = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, **values)
-        ids, text = ids["input_ids"], reply.choices[0].message.content
+        message = reply.choices[0].message
+        ids, text = ids["input_ids"], message.content or message.reasoning
         assert reply.usage.prompt_tokens == len(ids)
         shared = max(sum(takewhile(bool, map(eq, ids, earlier))) for earlier in self._texts)
         self._texts.append([*ids, *text.encode()])

@@ -5,6 +5,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from moesaic.core.sequence import FinishReason, SequenceRequest, SequenceUpdate
 from moesaic.router.output import ChoiceOutput
+from moesaic.router.request import TextOptions
 from moesaic.router.vocabulary import Vocabulary
 from tests.support.scripted_shard import scored
 from tests.support.toy_tokenizer import ABAB, END, GO, NO, NOW, RTH, START, toy_tokenizer
@@ -16,14 +17,14 @@ VOCABULARY = Vocabulary(TOKENIZER)
 def run(steps, *, stop=(), max_tokens=1000, vocabulary=VOCABULARY):
     """Return the delta after each step."""
     request = SequenceRequest("id", [1], max_tokens, stop_token_ids=frozenset({END}))
-    choice = ChoiceOutput(0, request, stop, vocabulary)
+    choice = ChoiceOutput(0, request, TextOptions(tuple(stop)), vocabulary)
     deltas = []
     for step in steps:
         choice.add(SequenceUpdate("id", tuple(step), tuple(scored(id_, 1) for id_ in step)))
         deltas.append(choice.take())
         if choice.finish_reason:
             break
-    assert choice.num_tokens == sum(len(delta.token_ids) for delta in deltas)
+    assert len(choice.token_ids) == sum(len(delta.token_ids) for delta in deltas)
     return deltas
 
 
@@ -82,7 +83,7 @@ def test_special_tokens_and_ids_beyond_the_tokenizer_have_no_text():
 
 
 def test_the_shard_may_end_a_choice_early():
-    choice = ChoiceOutput(0, SequenceRequest("id", [1], 9), ["north"], VOCABULARY)
+    choice = ChoiceOutput(0, SequenceRequest("id", [1], 9), TextOptions(("north",)), VOCABULARY)
     choice.add(SequenceUpdate("id", (NO,), finish_reason=FinishReason.LENGTH))
     delta = choice.take()
     assert (delta.text, delta.finish_reason) == (" no", "length")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from statistics import mean
 
 from moesaic.core.sequence import SequenceRequest
+from moesaic.core.shard import ShardKey
 from moesaic.core.step import PAGE_SIZE, Capacity, StepResult
 from moesaic.router.shard_pool import ShardPool
 from moesaic.scheduling.scheduler import Scheduler
@@ -56,7 +57,7 @@ def simulate(by_prefix):
     pool = ShardPool(prefix_caching=by_prefix)
     shards = [SimulatedShard() for _ in range(SHARDS)]
     for index, shard in enumerate(shards):
-        pool.add(str(index), shard)
+        pool.add(ShardKey(str(index)), shard)
     users = {str(index): User(random.Random(index), speaks_at=index) for index in range(USERS)}
     prompt_lengths, prompt_tokens, cached_tokens, loads = {}, 0, 0, []
     for now in range(STEPS):

@@ -8,8 +8,8 @@ from tokenizers import Tokenizer, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from moesaic.core.errors import InvalidRequestError, StartupError
+from moesaic.router.chats import Chat, Message
 from moesaic.router.prompts import PromptEncoder
-from moesaic.router.request import Chat, Message
 from moesaic.router.sampling import read_sampling_defaults
 from moesaic.weights.hub import locate_model
 from tests.support.toy_tokenizer import END, START, chat_ids, save_toy_tokenizer, toy_tokenizer
@@ -96,7 +96,8 @@ def test_token_bytes_join_to_what_transformers_decodes(pair):
     encoder, reference = pair
     ids = list(range(len(reference)))
     random.Random(0).shuffle(ids)
-    text = b"".join(map(encoder.vocabulary.output_bytes, ids)).decode(errors="replace")
+    hidden = encoder.vocabulary.special_ids_except(())
+    text = encoder.vocabulary.decode(id_ for id_ in ids if id_ not in hidden)
     assert text == reference.decode(
         ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
     )

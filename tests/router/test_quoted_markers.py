@@ -29,13 +29,14 @@ def stack(tmp_path_factory):
 
 
 @pytest.mark.parametrize("images", [0, 1])
-def test_the_images_are_as_many_as_the_image_parts(stack, shard, images):
+@pytest.mark.parametrize("role", ["assistant", "tool"])
+def test_the_images_are_as_many_as_the_image_parts(stack, shard, role, images):
     shard.say(END)
-    quoting = {"role": "assistant", "content": MARKER}
+    quoting = {"role": role, "content": MARKER} | ({"tool_call_id": "a"} if role == "tool" else {})
     last = {"role": "user", "content": [{"type": "text", "text": "And?"}, *[PART] * images]}
     stack.chat(messages=[{"role": "user", "content": "Hi"}, quoting, last])
     [request] = shard.submitted
     ids, span = list(request.prompt_ids), [OPENS, *[IMAGE] * 6, CLOSES] * images
     assert [id_ for id_ in ids if id_ >= IMAGE] == span == ids[len(ids) - 2 - len(span) : -2]
     assert [image.start for image in request.images] == [len(ids) - 9] * images
-    assert f"assistant:{MARKER}".encode() in bytes(id_ for id_ in ids if id_ < 256)
+    assert MARKER.encode() in bytes(id_ for id_ in ids if id_ < 256)

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from moesaic.router.prompts import PromptEncoder
-from moesaic.router.request import GenerationRequest
+from moesaic.router.request import GenerationRequest, TextOptions
 from moesaic.router.vocabulary import Vocabulary
 from moesaic.rpc.v1 import inference_pb2 as pb
 from tests.support.router_stack import PATIENCE_S, eventually
@@ -85,7 +85,7 @@ def test_a_reader_that_lags_gets_the_waiting_tokens_in_one_delta(stack, shard):
 
     async def read_late():
         async with stack.router.generate(
-            GenerationRequest(("Hi",), stop=("north",)), {}
+            GenerationRequest(("Hi",), text=TextOptions(("north",))), {}
         ) as generation:
             while not shard.aborted:  # the stop string is found with nobody reading
                 await asyncio.sleep(0.002)
@@ -117,9 +117,9 @@ def test_a_long_prompt_is_tokenised_while_others_are_served(stack, shard, monkey
 
 
 def test_a_fault_in_one_requests_output_spares_the_others(stack, shard, monkeypatch):
-    healthy = Vocabulary(None).output_bytes
+    healthy = Vocabulary(None).token_bytes
     monkeypatch.setattr(
-        stack.router.vocabulary, "output_bytes", lambda id_: 1 / 0 if id_ == NO else healthy(id_)
+        stack.router.vocabulary, "token_bytes", lambda id_: 1 / 0 if id_ == NO else healthy(id_)
     )
     bystander = stack.complete(stream=True)
     eventually(lambda: shard.open)

@@ -66,7 +66,8 @@ def test_a_leaving_shard_finishes_its_streams_and_gets_no_more(stack, who):
         eventually(stopping.done)
 
 
-def test_a_failed_shard_ends_open_requests_with_errors_and_is_dropped(stack):
+@pytest.mark.parametrize("empty_stack", [{"max_retries": 0}], indirect=True)
+def test_without_retries_a_failed_shard_ends_open_requests_with_errors(stack):
     shard = stack.add_shard()
     shard.say(GO)
     http_stream = stack.chat(stream=True)

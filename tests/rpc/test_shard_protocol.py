@@ -13,25 +13,27 @@ from moesaic.core.sequence import (
     SequenceUpdate,
 )
 from moesaic.core.shard import ExpertLoad, ShardStats
-from moesaic.rpc import frames
+from moesaic.rpc import frames, shard_server
 from moesaic.rpc.internal import shard_pb2 as pb
 from moesaic.rpc.internal.shard_pb2_grpc import ShardServiceStub
 from moesaic.rpc.shard_client import ShardClient
 from moesaic.rpc.shard_server import ShardServer
 from tests.support.router_stack import PATIENCE_S, LoopThread, eventually
-from tests.support.scripted_shard import INFO, ScriptedShard, scored
+from tests.support.scripted_shard import INFO, SECRET, ScriptedShard, scored
+
+ROUTER = [("authorization", SECRET)]
 
 
 class Rig(LoopThread):
     def __init__(self):
         super().__init__()
         self.shard = ScriptedShard()
-        self.server = ShardServer(self.shard)
+        self.server = ShardServer(self.shard, SECRET)
         self.address = self.run(self.server.start("127.0.0.1"))
         self.clients = []
 
     def connect(self):
-        self.clients.append(self.run(ShardClient.connect(self.address)))
+        self.clients.append(self.run(ShardClient.connect(self.address, SECRET)))
         return self.clients[-1]
 
     def submit(self, client, *requests):
@@ -47,6 +49,9 @@ class Rig(LoopThread):
 
 class Inbox(SimpleQueue):
     on_update = on_error = SimpleQueue.put
+
+    def on_lost(self, *, planned):
+        self.put("stopped" if planned else "lost")
 
     def next(self):
         return self.get(timeout=PATIENCE_S)
@@ -85,7 +90,9 @@ def test_requests_arrive_unchanged_and_choices_share_their_prompt(rig):
     requests = [
         SequenceRequest("a", prompt, 4, sampling, 0, frozenset({0, 9})),
         SequenceRequest("b", prompt, 4, sampling, 1),
-        SequenceRequest("c", (8,), 1),
+        SequenceRequest("c", (8,), 1, grammar="start: /a/", prompt_logprobs=0, priority=-5),
+        SequenceRequest("d", (8,), 3, grammar="start: /a/", output_ids=(1, 2), min_tokens=2),
+        SequenceRequest("e", (8,), 1, cache_salt=b"salt"),
     ]
     rig.submit(rig.connect(), *requests)
     eventually(lambda: rig.shard.submitted)
@@ -98,11 +105,13 @@ def test_updates_survive_a_frame_and_cached_tokens_are_sent_once():
         SequenceUpdate("a", (1,)),
         SequenceUpdate("b", (2, 3), (scored(2, 2), scored(3, 0)), FinishReason.STOP),
         SequenceUpdate("c", (), finish_reason=FinishReason.LENGTH),
+        SequenceUpdate("e", (), prompt_logprobs=(scored(1, 2),)),
+        SequenceUpdate("f", (), grammar_error="too complex"),
         SequenceUpdate("d", (4,), cached_tokens=16),
     ]
-    told = dict.fromkeys("abcd", 0)
+    told = dict.fromkeys("abcdef", 0)
     assert list(frames.decode_step(frames.encode_step(updates, told).step)) == updates
-    assert not frames.encode_step(updates[3:], told).step.details
+    assert not frames.encode_step(updates[-1:], told).step.details
 
 
 def test_a_step_is_one_frame_with_only_that_routers_sequences(rig):
@@ -110,7 +119,7 @@ def test_a_step_is_one_frame_with_only_that_routers_sequences(rig):
     outgoing = SimpleQueue()
     outgoing.put(frames.encode_submit([SequenceRequest(str(i), (1,), 9) for i in range(50)]))
     with grpc.insecure_channel(rig.address) as channel:
-        incoming = ShardServiceStub(channel).Connect(iter(outgoing.get, None))
+        incoming = ShardServiceStub(channel).Connect(iter(outgoing.get, None), metadata=ROUTER)
         assert next(incoming).HasField("info")
         eventually(lambda: len(rig.shard.open) == 51)
         for token in (7, 8):
@@ -127,7 +136,7 @@ def test_a_router_that_leaves_loses_only_its_own_sequences(rig):
     leaving, staying = rig.connect(), rig.connect()
     lost, kept = rig.open(leaving, "lost"), rig.open(staying, "kept")
     rig.run(leaving.close())
-    assert isinstance(lost.next(), UnavailableError)
+    assert lost.next() == "lost"
     eventually(lambda: rig.shard.aborted == ["lost"])
     rig.shard.step({"kept": 7})
     assert kept.next().token_ids == (7,)
@@ -147,23 +156,23 @@ def test_a_rejected_submit_queues_nothing_and_disturbs_nobody(rig, bad, field):
     assert kept.next().token_ids == (7,)
 
 
-def test_a_failure_delivers_earlier_tokens_and_then_an_error(rig):
+def test_a_failure_delivers_earlier_tokens_and_then_the_loss(rig):
     client = rig.connect()
     inbox = rig.open(client, "a")
     failure = RuntimeError("out of memory")
     rig.shard.step({"a": 7})
     rig.shard.fail(failure)
     assert inbox.next() == SequenceUpdate("a", (7,))
-    assert isinstance(inbox.next(), UnavailableError)
+    assert inbox.next() == "lost"
     assert (rig.server.failure, client.accepting) == (failure, False)
     with pytest.raises(UnavailableError):
         rig.connect()
 
 
-def test_stop_ends_what_outlives_the_grace_with_an_error(rig):
+def test_stop_ends_what_outlives_the_grace(rig):
     inbox = rig.open(rig.connect(), "a")
     rig.run(rig.server.stop(0.05))
-    assert isinstance(inbox.next(), UnavailableError)
+    assert inbox.next() == "stopped"
     assert rig.shard.aborted == ["a"]
 
 
@@ -179,7 +188,7 @@ def test_a_submit_that_crosses_the_notice_to_drain_is_served(rig):
     outgoing = SimpleQueue()
     rig.shard.say(7)
     with grpc.insecure_channel(rig.address) as channel:
-        incoming = ShardServiceStub(channel).Connect(iter(outgoing.get, None))
+        incoming = ShardServiceStub(channel).Connect(iter(outgoing.get, None), metadata=ROUTER)
         next(incoming)
         stopping = rig.spawn(rig.server.stop(600))
         assert next(incoming).HasField("draining")
@@ -203,3 +212,33 @@ def test_an_abort_or_a_drain_may_cross_the_request_for_patches(rig):
     rig.call(submit_and_leave)
     eventually(lambda: "b" in rig.shard.open)
     assert [request.images for request in rig.shard.submitted] == images[1:]
+
+
+@pytest.mark.parametrize(
+    "metadata", [(), [("authorization", "")], [("authorization", SECRET[:-1])]]
+)
+def test_only_a_caller_with_the_secret_is_served(rig, metadata):
+    submit = frames.encode_submit([SequenceRequest("a", (1,), 1)])
+    with grpc.insecure_channel(rig.address) as channel:
+        stub = ShardServiceStub(channel)
+        calls = (
+            stub.Connect(iter([submit]), metadata=metadata),
+            stub.GetStats.future(pb.GetStatsRequest(), metadata=metadata),
+        )
+        assert [call.code() for call in calls] == [grpc.StatusCode.UNAUTHENTICATED] * 2
+    assert rig.shard.submitted == []
+
+
+def test_a_router_that_does_not_read_is_dropped_and_its_sequences_freed(rig, monkeypatch):
+    monkeypatch.setattr(shard_server, "MAX_UNSENT_FRAMES", 5)
+    outgoing, kept = SimpleQueue(), rig.open(rig.connect(), "kept")
+    outgoing.put(frames.encode_submit([SequenceRequest("stalled", (1,), 100)]))
+    with grpc.insecure_channel(rig.address) as channel:
+        call = ShardServiceStub(channel).Connect(iter(outgoing.get, None), metadata=ROUTER)
+        eventually(lambda: "stalled" in rig.shard.open)
+        big = [SequenceUpdate("stalled", (7,) * 2**16)]  # to fill the transport's own buffers
+        eventually(lambda: rig.call(rig.server._on_step, big) or rig.shard.aborted)
+        call.cancel()
+        outgoing.put(None)
+    rig.shard.step({"kept": 7})
+    assert (rig.shard.aborted, kept.next().token_ids) == (["stalled"], (7,))

@@ -32,6 +32,7 @@ class Generation:
     token_ids: list = field(default_factory=list)
     logits: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
     step_sizes: list = field(default_factory=list)
     cached_tokens: int = 0
     finish_reason: str | None = None
@@ -61,9 +62,9 @@ def run_all(engine, requests):
     runner, results = engine.rank.runner, defaultdict(Generation)
     launch, scale = runner.launch, runner.model.config.logit_scale
 
-    def keep_logits(plan, shape):
-        output = launch(plan, shape)
+    def keep_logits(plan, shape, masks):
         owners = {sequence.slot: sequence.request.id for sequence in engine.scheduler.running}
+        output = launch(plan, shape, masks)
         rows = [row for row in plan.decodes for _ in range(1 + plan.drafts)] + [*plan.prefills]
         tokens = output.result.wait().token_ids if plan.drafts else [0] * len(rows)
         for row, logits, token in zip(rows, output.logits, tokens, strict=True):
@@ -78,6 +79,7 @@ def run_all(engine, requests):
                 result = results[update.id]
                 result.token_ids += update.token_ids
                 result.step_sizes.append(len(update.token_ids))
+                result.prompt_logprobs += update.prompt_logprobs
                 result.logprobs += update.logprobs
                 result.cached_tokens = update.cached_tokens
                 result.finish_reason = update.finish_reason
@@ -149,11 +151,11 @@ def never_waiting(engine):
     """Fail any launch that waits for the GPU. Yields the plans launched so far."""
     launch, plans = engine.rank.runner.launch, []
 
-    def checked(plan, shape):
+    def checked(plan, shape, masks):
         plans.append(plan)
         torch.cuda.set_sync_debug_mode("error")
         try:
-            return launch(plan, shape)
+            return launch(plan, shape, masks)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 

@@ -29,9 +29,9 @@ def run_plans(rank, steps):
     runner, topology, results = rank.runner, rank.topology, []
     launch = runner.launch
 
-    def keep(plan, shape):
+    def keep(plan, shape, masks):
         before = topology.world.bytes_sent
-        output = launch(plan, shape)
+        output = launch(plan, shape, masks)
         logits = output.logits.to("cpu", torch.float32, copy=True)
         results.append(Stepped(shape, logits, topology.world.bytes_sent - before))
         return output

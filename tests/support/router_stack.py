@@ -27,7 +27,7 @@ from moesaic.rpc.public_service import SERVICER_FUNCTIONS, PublicService
 from moesaic.rpc.shard_client import ShardClient
 from moesaic.rpc.shard_server import ShardServer
 from moesaic.rpc.v1.inference_pb2_grpc import InferenceServiceStub
-from tests.support.scripted_shard import INFO, ScriptedShard
+from tests.support.scripted_shard import INFO, SECRET, ScriptedShard
 
 MODEL = "toy/model"
 PATIENCE_S = 30  # only a failing test waits this long
@@ -95,16 +95,19 @@ class _AsServeCallsIt:
 
 
 class RouterStack(LoopThread):
-    def __init__(self, model_folder, **settings):
+    def __init__(self, model_folder, local=False, **settings):
         super().__init__()
-        self.router = Router(Settings(model=MODEL, **settings), model_folder, Ledger().record)
+        self.router = Router(
+            Settings(model=MODEL, **settings), model_folder, Ledger().record, local=local
+        )
         self.servers = {}
         listener = socket.create_server(("127.0.0.1", 0))
         self.port = listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
         self._http = uvicorn.Server(uvicorn.Config(create_app(self.router), log_config=None))
         self._serving = self.spawn(self._http.serve([listener]))
-        self.channel = grpc.insecure_channel(self.run(self._start_grpc()))
+        self.grpc_address = self.run(self._start_grpc())
+        self.channel = grpc.insecure_channel(self.grpc_address)
         self.grpc = InferenceServiceStub(self.channel)
         client = openai.OpenAI(
             base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=PATIENCE_S
@@ -127,9 +130,13 @@ class RouterStack(LoopThread):
 
     def add_shard(self, key="shard-0", shard=None, **info):
         shard = shard or ScriptedShard(replace(INFO, **info))
-        self.servers[key] = ShardServer(shard)
+        self.servers[key] = ShardServer(shard, SECRET)
         address = self.run(self.servers[key].start("127.0.0.1"))
-        self.call(self.router.add_shard, ShardKey(key), self.run(ShardClient.connect(address)))
+        self.call(
+            self.router.add_shard,
+            ShardKey(*key) if isinstance(key, tuple) else ShardKey(key),
+            self.run(ShardClient.connect(address, SECRET)),
+        )
         return shard
 
     def request(self, path, body=None, headers=()):

@@ -7,6 +7,7 @@ from moesaic.core.sequence import FinishReason, SequenceUpdate, TokenLogprobs
 from moesaic.core.shard import ShardInfo, ShardStats
 from tests.support.toy_tokenizer import VOCAB_SIZE
 
+SECRET = "between us"
 INFO = ShardInfo(
     architecture="ToyForCausalLM",
     vocab_size=VOCAB_SIZE,
@@ -77,7 +78,9 @@ class ScriptedShard:
         self._thread.submit(self._on_failure, error)
 
     def _update(self, request, tokens):
-        length = self._lengths[request.id] = self._lengths.get(request.id, 0) + len(tokens)
+        length = self._lengths[request.id] = self._lengths.get(
+            request.id, len(request.output_ids)
+        ) + len(tokens)
         reason = None
         if request.stop_token_ids.intersection(tokens):
             reason = FinishReason.STOP

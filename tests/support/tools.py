@@ -22,6 +22,12 @@ def tool(name):
     pytest.skip(f"{name} is not installed. Run `make tools`.")
 
 
+def eval_tool(name):
+    if not (ROOT / ".tools/eval/installed").exists():
+        pytest.skip(f"{name} is not installed. Run `make eval-tools`.")
+    return ROOT / ".tools/eval/bin" / name
+
+
 def run(*command, fails=False, **options):
     """Return what it prints, or its errors if it is meant to fail."""
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)

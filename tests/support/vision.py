@@ -13,9 +13,9 @@ import transformers
 from PIL import Image
 
 from moesaic.core.sequence import SamplingParams, SequenceRequest
+from moesaic.router.chats import Chat, ImagePart, Message, join_parts
 from moesaic.router.images.patching import cut_up
 from moesaic.router.prompts import PromptEncoder
-from moesaic.router.request import Chat, ImagePart, Message, join_parts
 from moesaic.weights.vision_config import read_vision
 from tests.support.checkpoints import HYBRIDS, SHARED, randomize, save_hybrid, tiny_model
 from tests.support.engines import GREEDY
@@ -105,7 +105,7 @@ def request_for(folder, chat, name="0", max_tokens=8, sampling=GREEDY):
         for index, turn in enumerate(chat)
     )
     pictures = [cut_up(image, vision) for image in images_of(chat)]
-    ids, images = PromptEncoder.load(folder, vision).encode(Chat(messages), None, pictures)
+    ids, images, _ = PromptEncoder.load(folder, vision).encode(Chat(messages), None, pictures)
     return SequenceRequest(name, ids, max_tokens, sampling, images=images)
 
 

@@ -77,8 +77,10 @@ def run(args: argparse.Namespace) -> int:
     from moesaic.weights.config import read_config
     from moesaic.weights.hub import locate_model
 
-    folder = locate_model(settings.model, with_weights=False)
-    config = read_config(folder, language_model_only=settings.language_model_only)
+    folder = locate_model(settings.model, settings.revision, with_weights=False)
+    config = read_config(
+        folder, settings.hf_overrides, language_model_only=settings.language_model_only
+    )
     settings.context_within(config.max_positions)
     gib, *rates = _CARDS[args.gpu]
     memory_bytes = int((args.gpu_memory or gib) * 2**30)

@@ -2,16 +2,16 @@
 
 import gc
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
-from typing import Any
 from urllib.parse import urlsplit
 
 import torch
 
 from moesaic.bench import engine_driver, floors, server_driver
 from moesaic.bench.floors import Ceilings
+from moesaic.bench.table import Report
 from moesaic.bench.workload import Percentiles, Timing, Workload, measure
 from moesaic.core.model_config import ModelConfig
 from moesaic.core.settings import Settings
@@ -22,8 +22,6 @@ from moesaic.weights.config import read_config
 from moesaic.weights.hub import locate_model
 
 logger = logging.getLogger(__name__)
-
-Report = dict[str, Any]
 
 
 def bench_engine(
@@ -59,12 +57,13 @@ def bench_engine(
 def bench_server(
     settings: Settings,
     url: str,
+    headers: Mapping[str, str],
     workloads: Sequence[Workload],
     rounds: int,
     ceilings: Ceilings | None,
 ) -> Report:
     config, device, dtype = _describe(settings)
-    run_round = partial(server_driver.run_round, url, settings.model_name)
+    run_round = partial(server_driver.run_round, url, headers, settings.model_name)
     timings = [measure(run_round, work, config.vocab_size, rounds) for work in workloads]
     # Only a server on this machine has this machine's ceilings.
     if ceilings is None and urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1"):
@@ -79,17 +78,9 @@ def bench_server(
     return {"model": settings.model, "url": url, **_ceiling_figures(ceilings), "workloads": rows}
 
 
-def as_table(report: Report) -> str:
-    """One line a figure, and one column a workload."""
-    rows = report["workloads"]
-    lines = [f"{key:<28}{_cell(value)}" for key, value in report.items() if key != "workloads"]
-    lines.append("")
-    lines += [f"{key:<28}" + "".join(f"{_cell(row[key]):>12}" for row in rows) for key in rows[0]]
-    return "\n".join(lines)
-
-
 def _describe(settings: Settings) -> tuple[ModelConfig, torch.device, torch.dtype]:
-    config = read_config(locate_model(settings.model, with_weights=False), language_model_only=True)
+    folder = locate_model(settings.model, settings.revision, with_weights=False)
+    config = read_config(folder, settings.hf_overrides, language_model_only=True)
     device = choose_device(settings)
     return config, device, choose_dtype(settings, config, device)
 
@@ -133,7 +124,3 @@ def _ceiling_figures(ceilings: Ceilings | None) -> Report:
         "copy_tb_per_s": ceilings and ceilings.copy_bytes_per_s / 1e12,
         "matmul_tflops": ceilings and ceilings.matmul_flops / 1e12,
     }
-
-
-def _cell(value: object) -> str:
-    return "-" if value is None else f"{value:,.2f}" if isinstance(value, float) else str(value)

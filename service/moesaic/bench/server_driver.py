@@ -3,13 +3,16 @@
 import asyncio
 import json
 import time
+from collections.abc import Mapping
 
 import aiohttp
 
 from moesaic.core.errors import UnavailableError
 
 
-def run_round(url: str, model: str, prompts: list[list[int]], output_len: int) -> list[list[float]]:
+def run_round(
+    url: str, headers: Mapping[str, str], model: str, prompts: list[list[int]], output_len: int
+) -> list[list[float]]:
     route = url.rstrip("/").removesuffix("/v1") + "/v1/completions"
     options = {"model": model, "max_tokens": output_len, "temperature": 0, "stream": True}
     options |= {"ignore_eos": True, "return_token_ids": True}
@@ -31,7 +34,9 @@ def run_round(url: str, model: str, prompts: list[list[int]], output_len: int) -
 
     async def all_streams() -> list[list[float]]:
         connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(sock_connect=10)
-        async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
+        async with aiohttp.ClientSession(
+            connector=connector, timeout=timeout, headers=headers
+        ) as session:
             start = time.perf_counter()
             return await asyncio.gather(*(stream(session, ids, start) for ids in prompts))
 

@@ -1,6 +1,7 @@
 """The Serve application. Its import path is `moesaic.cluster.app:build`."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -14,6 +15,7 @@ from moesaic.cluster.scaling import replica_options
 from moesaic.cluster.timing import HEALTH_PERIOD_S, drain_s, stop_s
 from moesaic.core.errors import StartupError
 from moesaic.core.settings import SERVE_OPTIONS, Settings
+from moesaic.router.chat_template import given_template
 from moesaic.weights.hub import locate_model
 
 GROUP = "Group"
@@ -27,7 +29,12 @@ def build(args: Mapping[str, Any]) -> serve.Application:
     settings = Settings.parse(args)
     for key in sorted(settings.model_fields_set & SERVE_OPTIONS.keys()):
         raise StartupError(f"{key} has no effect among the args. Set it in {SERVE_OPTIONS[key]}.")
-    check_model(settings, locate_model(settings.model, with_weights=False))
+    folder = locate_model(settings.model, settings.revision, with_weights=False)
+    check_model(settings, folder)
+    if not Path(settings.model).expanduser().is_dir():  # a group added later gets this commit too
+        settings = settings.model_copy(update={"revision": folder.name})
+    if settings.chat_template is not None:
+        settings = settings.model_copy(update={"chat_template": given_template(settings)})
     return bind(settings, local=False)
 
 

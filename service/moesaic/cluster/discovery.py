@@ -15,14 +15,24 @@ from moesaic.rpc.shard_client import ShardClient
 _RECONNECT_S = 1.0
 
 
-def group_metadata(settings: Settings, addresses: Sequence[str]) -> dict[str, Any]:
+def group_metadata(settings: Settings, addresses: Sequence[str], secret: str) -> dict[str, Any]:
     """What a group publishes through Serve once it is ready."""
-    return {"config": settings.model_dump_json(), "takes": _inputs(settings), "shards": addresses}
+    return {
+        "config": settings.model_dump_json(),
+        "takes": _inputs(settings),
+        "shards": addresses,
+        "secret": secret,
+    }
 
 
 def _inputs(settings: Settings) -> list[Any]:
     """What decides the meaning of tokens and patches. In an update, old and new run together."""
-    return [settings.model, settings.language_model_only, settings.max_image_tokens]
+    return [
+        settings.model,
+        settings.revision,
+        settings.language_model_only,
+        settings.max_image_tokens,
+    ]
 
 
 class ShardWatcher:
@@ -69,7 +79,8 @@ class ShardWatcher:
         while True:
             if key not in self._router.shard_keys:
                 with suppress(UnavailableError):
-                    self._router.add_shard(key, await ShardClient.connect(address))
+                    secret = self._groups[key.group]["secret"]
+                    self._router.add_shard(key, await ShardClient.connect(address, secret))
                     self._reached.add(key)
                     if self._groups[key.group]["config"] == self._config:
                         self.has_own_group.set()

@@ -34,6 +34,7 @@ class Group:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
         forward_logs(settings)
         self._settings = settings
+        self._secret = secrets.token_hex(16)  # which routers learn through Serve
         self._placement: PlacementGroup | None = None
         self._ranks: list[Any] = []
         self._watches: list[asyncio.Task[str]] = []  # each ends with why the group must go
@@ -41,7 +42,7 @@ class Group:
             with events.reporting_failure():
                 self._placement = await reserve(settings)
                 self._ranks = _create_ranks(settings, self._placement)
-                self._addresses, nodes = await _start_in_time(self._ranks, settings)
+                self._addresses, nodes = await _start_in_time(self._ranks, settings, self._secret)
         except BaseException:
             self._release()
             raise
@@ -50,7 +51,7 @@ class Group:
         self._watches = list(map(asyncio.create_task, watches))
 
     async def record_replica_metadata(self) -> dict[str, Any]:
-        return group_metadata(self._settings, self._addresses)
+        return group_metadata(self._settings, self._addresses, self._secret)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         leaders = self._ranks[:: self._settings.layout.tp]
@@ -100,10 +101,12 @@ def _create_ranks(settings: Settings, placement: PlacementGroup) -> list[Any]:
     ]
 
 
-async def _start_in_time(ranks: list[Any], settings: Settings) -> tuple[list[str], set[str]]:
+async def _start_in_time(
+    ranks: list[Any], settings: Settings, shard_secret: str
+) -> tuple[list[str], set[str]]:
     try:
         async with asyncio.timeout(settings.startup_timeout) as limit:
-            return await _start(ranks, settings)
+            return await _start(ranks, settings, shard_secret)
     except TimeoutError:
         if not limit.expired():
             raise
@@ -112,7 +115,9 @@ async def _start_in_time(ranks: list[Any], settings: Settings) -> tuple[list[str
         ) from None
 
 
-async def _start(ranks: list[Any], settings: Settings) -> tuple[list[str], set[str]]:
+async def _start(
+    ranks: list[Any], settings: Settings, shard_secret: str
+) -> tuple[list[str], set[str]]:
     """Return the gRPC address of each shard, and the group's nodes."""
     sites: list[Site] = await _from_all(rank.site.remote() for rank in ranks)
     store = (sites[0].host, await ranks[0].open_store.remote()) if len(ranks) > 1 else ("", 0)
@@ -126,8 +131,15 @@ async def _start(ranks: list[Any], settings: Settings) -> tuple[list[str], set[s
         # Ray shows a rank only its own GPU, but NVLink needs its neighbours' too.
         gpus = list(dict.fromkeys(other.gpu for other in sites if other.node == site.node))
         seat = Seat(index, nodes, site.host, store, secret, gpus.index(site.gpu))
-        starts.append(rank.start.remote(seat, ",".join(gpus)))
-    return [address for address in await _from_all(starts) if address], set(nodes)
+        starts.append(rank.start.remote(seat, ",".join(gpus), shard_secret))
+    addresses = [address for address in await _from_all(starts) if address]
+    if settings.groups > 1 or len(ranks) > 1:
+        details = {
+            "rank_hosts": [site.host for site in sites],
+            "rank_pids": [site.pid for site in sites],
+        }
+        logger.info("A group is ready", extra={"details": details})
+    return addresses, set(nodes)
 
 
 async def _from_all(calls: Iterable[Awaitable[T]]) -> list[T]:

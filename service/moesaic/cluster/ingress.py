@@ -35,8 +35,8 @@ class Ingress(PublicService):
         alone = local and settings.routers == 1
         ledger = Ledger() if alone else SharedLedger(own.deployment_id.app_name)
         with events.reporting_failure():
-            folder = locate_model(settings.model, with_weights=False)
-            self._router = Router(settings, folder, ledger.record)
+            folder = locate_model(settings.model, settings.revision, with_weights=False)
+            self._router = Router(settings, folder, ledger.record, local=local)
         PublicService.__init__(self, self._router)
         self._http_app = create_app(self._router)
         self._id, self._drain_s = own.unique_id, drain_s(settings, local=local)

@@ -3,11 +3,10 @@
 from pathlib import Path
 
 from moesaic.core.settings import Settings
-from moesaic.weights.config import read_config
+from moesaic.weights.config import config_for
 
 
 def check_model(settings: Settings, folder: Path) -> None:
-    config = read_config(folder, language_model_only=settings.language_model_only)
-    config = settings.model_to_run(config)
+    config = config_for(settings, folder)
     settings.context_within(config.max_positions)
     settings.layout.check(config)

@@ -44,3 +44,11 @@ edit_template(
         "{{ healthz_rules|safe }}": _NOT_WITHOUT_A_ROUTER + "{{ healthz_rules|safe }}",
     }
 )
+if path := os.environ.get("MOESAIC_TLS_FILE"):  # a certificate chain and its key, as PEM
+    tls = f"ssl crt '{path}' ssl-min-ver TLSv1.2 alpn"
+    edit_template(
+        {
+            ":{{ config.frontend_port }}\n": f":{{{{ config.frontend_port }}}} {tls} http/1.1\n",
+            " proto h2\n    mode http": f" {tls} h2\n    mode http",
+        }
+    )

@@ -27,6 +27,7 @@ class Site(NamedTuple):
     node: str
     host: str
     gpu: str  # as CUDA_VISIBLE_DEVICES names it; empty on the CPU
+    pid: int
 
 
 class Rank:
@@ -41,14 +42,14 @@ class Rank:
     async def site(self) -> Site:
         host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         gpu = "".join(map(str, ray.get_gpu_ids()))
-        return Site(ray.get_runtime_context().get_node_id(), host, gpu)
+        return Site(ray.get_runtime_context().get_node_id(), host, gpu, os.getpid())
 
     async def open_store(self) -> int:
         """Listen for the other ranks, and return the port."""
         self._store_socket = listen((await self.site()).host)
         return int(self._store_socket.getsockname()[1])
 
-    async def start(self, seat: Seat, visible_gpus: str) -> str | None:
+    async def start(self, seat: Seat, visible_gpus: str, shard_secret: str) -> str | None:
         """Load the model. A shard's first rank returns the shard's gRPC address."""
         os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus
         _share_all_cores(seat.ranks_on_node)
@@ -56,7 +57,7 @@ class Rank:
             logging.getLogger("moesaic").setLevel(logging.ERROR)
         if (shard := await asyncio.to_thread(self._load, seat)) is None:
             return None
-        self._shard, self._server = shard, ShardServer(shard)
+        self._shard, self._server = shard, ShardServer(shard, shard_secret)
         return await self._server.start(seat.host)
 
     async def pulse(self) -> Reading:

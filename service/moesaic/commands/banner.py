@@ -1,41 +1,47 @@
 """What `moesaic serve` prints once it is ready. Its commands must work as they are pasted."""
 
 import json
+import os
 import shlex
 import shutil
 import sys
 from pathlib import Path
 
 from moesaic.cluster.local.ports import reachable_host
-from moesaic.core.json_files import read_optional_json
 from moesaic.core.settings import Settings
 from moesaic.router.chat_template import read_template_source
+from moesaic.router.keys import CLIENT_KEY_VARIABLE, KEYS_VARIABLE
 
 
 def banner(settings: Settings, model_folder: Path, seconds: float) -> str:
-    url = f"http://{reachable_host(settings.host)}:{settings.port}"
-    prompt = _example_prompt(model_folder)
+    scheme = "https" if settings.ssl_certfile else "http"
+    url = f"{scheme}://{reachable_host(settings.host)}:{settings.port}"
+    prompt = _example_prompt(model_folder, has_template=settings.chat_template is not None)
     request = {"model": settings.model_name, **prompt, "max_tokens": 64}
     chats = "messages" in prompt
     route = "/v1/chat/completions" if chats else "/v1/completions"
     chat = f"\n  {_own_command()} chat --url {url}\n" if chats else ""
+    key = note = ""
+    if KEYS_VARIABLE in os.environ:
+        key = f' -H "Authorization: Bearer ${CLIENT_KEY_VARIABLE}"'
+        note = f", with a key in {CLIENT_KEY_VARIABLE}"
     return f"""
 Serving {settings.model_name}, ready in {seconds:.1f} s
 
-  HTTP  http://{settings.host}:{settings.port}
+  HTTP  {scheme}://{settings.host}:{settings.port}
   gRPC  {settings.host}:{settings.grpc_port}
 
-Try it:
+Try it{note}:
 
-  curl {url}{route} -H 'Content-Type: application/json' \\
+  curl {url}{route} -H 'Content-Type: application/json'{key} \\
     -d {shlex.quote(json.dumps(request))}
 {chat}"""
 
 
-def _example_prompt(folder: Path) -> dict[str, object]:
+def _example_prompt(folder: Path, *, has_template: bool) -> dict[str, object]:
     if not (folder / "tokenizer.json").exists():
         return {"prompt": [1, 2, 3], "return_token_ids": True}
-    if read_template_source(folder, read_optional_json(folder / "tokenizer_config.json")) is None:
+    if not has_template and read_template_source(folder) is None:
         return {"prompt": "Once upon a time"}
     return {"messages": [{"role": "user", "content": "Hello!"}]}
 

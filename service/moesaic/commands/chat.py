@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from typing import Any
 
 from moesaic.commands.chat_client import ChatClient, RefusedError
+from moesaic.router.keys import CLIENT_KEY_VARIABLE, client_headers
 
 _PIPE_WAIT_S = 3
 
@@ -20,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Send this, then what is piped in, and exit. With neither, start a conversation.",
     )
     parser.add_argument("--url", default="http://127.0.0.1:8000", help="Default: %(default)s.")
+    parser.add_argument("--api-key", metavar="KEY", help=f"Default: ${CLIENT_KEY_VARIABLE}.")
     parser.add_argument("--model", help="Default: the model that the server lists.")
     parser.add_argument("--system", metavar="TEXT", help="A system message.")
     parser.add_argument("--temperature", type=float, metavar="X", help="0 is greedy.")
@@ -28,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    chat = _Conversation(ChatClient(args.url), args)
+    chat = _Conversation(ChatClient(args.url, client_headers(args.api_key)), args)
     if args.message:
         chat.say("\n\n".join(filter(None, [" ".join(args.message), _input_if_any()])))
     elif not sys.stdin.isatty():
@@ -66,13 +68,17 @@ class _Conversation:
         self._turns: list[dict[str, Any]] = []
 
     def say(self, text: str) -> None:
-        """Print the reply as it comes. A turn that does not finish is forgotten."""
+        """Print the reply as it comes, and reasoning to stderr. A turn cut short is forgotten."""
         turn = {"role": "user", "content": text}
         request = {"model": self.model, "messages": [*self._opening, *self._turns, turn]}
-        reply = ""
+        reply, thought = "", False
         try:
             with closing(self._client.stream(request | self._options)) as pieces:
-                for piece in pieces:
+                for reasoning, piece in pieces:
+                    print(reasoning, end="", file=sys.stderr, flush=True)
+                    if piece and thought and not reply:
+                        print("\n", file=sys.stderr)
+                    thought |= bool(reasoning)
                     print(piece, end="", flush=True)
                     reply += piece
         finally:

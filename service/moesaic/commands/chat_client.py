@@ -1,7 +1,7 @@
 """The little of OpenAI's API that `moesaic chat` needs."""
 
 import json
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from typing import Any
@@ -15,8 +15,9 @@ class RefusedError(MoesaicError):
 
 
 class ChatClient:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, headers: Mapping[str, str]) -> None:
         self._url = url
+        self._headers = {"Content-Type": "application/json", **headers}
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
             self._host, self._port = parts.hostname or "", parts.port
@@ -29,8 +30,8 @@ class ChatClient:
         with self._request("GET", "/models") as response:
             return str(json.load(response)["data"][0]["id"])
 
-    def stream(self, request: dict[str, Any]) -> Generator[str, None, None]:
-        """Yield the reply's text in pieces."""
+    def stream(self, request: dict[str, Any]) -> Generator[tuple[str, str], None, None]:
+        """Yield the reply in pieces, each with its reasoning and its text."""
         body = json.dumps(request | {"stream": True})
         with self._request("POST", "/chat/completions", body) as response:
             for line in response:
@@ -43,15 +44,15 @@ class ChatClient:
                 if "error" in chunk:
                     raise RefusedError(_error_message(data))
                 for choice in chunk["choices"]:
-                    yield choice["delta"].get("content") or ""
+                    delta = choice["delta"]
+                    yield delta.get("reasoning") or "", delta.get("content") or ""
         raise MoesaicError(f"The server at {self._url} ended the reply early.")
 
     @contextmanager
     def _request(self, method: str, path: str, body: str | None = None) -> Iterator[HTTPResponse]:
         try:
             with closing(self._connection_type(self._host, self._port)) as connection:
-                headers = {"Content-Type": "application/json"}
-                connection.request(method, self._prefix + path, body, headers)
+                connection.request(method, self._prefix + path, body, self._headers)
                 response = connection.getresponse()
                 if response.status != 200:
                     message = _error_message(response.read())

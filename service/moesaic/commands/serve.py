@@ -2,23 +2,34 @@
 
 import argparse
 import logging
+import os
 import time
 from pathlib import Path
 
 from moesaic.core.flags import add_settings_flags, settings_from_flags
 from moesaic.core.logs import formatter
 from moesaic.core.settings import CLUSTER_SETTINGS, Settings
+from moesaic.router.keys import KEYS_VARIABLE
 
 logger = logging.getLogger("moesaic")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings_flags(parser, Settings.model_fields.keys() - CLUSTER_SETTINGS)
+    parser.add_argument(
+        "--api-key",
+        action="extend",
+        nargs="+",
+        metavar="KEY",
+        help=f"Keys that clients must send. Others can see a flag, so prefer {KEYS_VARIABLE}.",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     started = time.monotonic()
     settings = settings_from_flags(args)
+    if args.api_key:
+        os.environ[KEYS_VARIABLE] = " ".join(args.api_key)
     _show_progress(settings)
     # These are too slow to import for --help.
     from moesaic.cluster.local.supervisor import serve_locally

@@ -43,13 +43,15 @@ def settings_from_flags(args: argparse.Namespace, **overrides: Any) -> Settings:
 def _metavar(field: FieldInfo) -> str:
     if get_origin(field.annotation) is Literal:
         return "{" + ",".join(get_args(field.annotation)) + "}"
+    if get_origin(field.annotation) is dict:
+        return "JSON"
     kind: Any = next(iter(get_args(field.annotation)), field.annotation)  # T of `T | None`
     return _METAVARS.get(kind, "VALUE")
 
 
 def _help(field: FieldInfo) -> str:
     text = (field.description or "").replace("%", "%%")
-    if field.default in (None, ()):
+    if field.default in (None, (), {}):
         return text
     if isinstance(field.default, bool):
         return f"{text} Default: {'on' if field.default else 'off'}."

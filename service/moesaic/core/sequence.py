@@ -30,24 +30,24 @@ class SamplingParams:
     logprobs: int | None = None
 
     def __post_init__(self) -> None:
-        _require_range("temperature", self.temperature, 0, 100)
-        _require_range("top_k", self.top_k, 0, 2**31 - 1)
-        _require_range("top_p", self.top_p, 0, 1)
-        _require_range("min_p", self.min_p, 0, 1)
-        _require_range("presence_penalty", self.presence_penalty, -2, 2)
-        _require_range("frequency_penalty", self.frequency_penalty, -2, 2)
-        _require_range("repetition_penalty", self.repetition_penalty, 0.01, 100)
-        _require_range("seed", self.seed, -(2**63), 2**64 - 1)
-        _require_range("logprobs", self.logprobs or 0, 0, MAX_TOP_LOGPROBS)
+        require_range("temperature", self.temperature, 0, 100)
+        require_range("top_k", self.top_k, 0, 2**31 - 1)
+        require_range("top_p", self.top_p, 0, 1)
+        require_range("min_p", self.min_p, 0, 1)
+        require_range("presence_penalty", self.presence_penalty, -2, 2)
+        require_range("frequency_penalty", self.frequency_penalty, -2, 2)
+        require_range("repetition_penalty", self.repetition_penalty, 0.01, 100)
+        require_range("seed", self.seed, -(2**63), 2**64 - 1)
+        require_range("logprobs", self.logprobs or 0, 0, MAX_TOP_LOGPROBS)
         for _, bias in self.logit_bias:
-            _require_range("logit_bias", bias, -100, 100)
+            require_range("logit_bias", bias, -100, 100)
 
     @property
     def has_penalties(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
-def _require_range(field: str, value: float, low: float, high: float) -> None:
+def require_range(field: str, value: float, low: float, high: float) -> None:
     if not low <= value <= high:  # also true of NaN
         shown = "NaN" if isinstance(value, float) and math.isnan(value) else value
         raise InvalidRequestError(field, f"must be from {low} to {high}, got {shown}")
@@ -85,6 +85,13 @@ class SequenceRequest:
     # Lengths of the prompt at which later prompts are likely to part from it.
     boundaries: Sequence[int] = ()
     images: Sequence[Image] = ()  # in order
+    # What it has produced on an earlier shard. These count towards min_tokens and max_tokens.
+    output_ids: Sequence[int] = ()
+    min_tokens: int = 0  # no stop token is sampled until there are this many
+    grammar: str = ""  # in llguidance's Lark
+    prompt_logprobs: int | None = None  # as `sampling.logprobs`, for all but the first token
+    priority: int = 0  # lower runs first
+    cache_salt: bytes = b""  # up to 16 bytes. Only equal salts share a prefix.
 
     def check(self, vocab_size: int, max_model_len: int) -> None:
         """Raise InvalidRequestError unless a model with these limits can run this."""
@@ -100,8 +107,15 @@ class SequenceRequest:
                 f"{self.max_tokens} after a prompt of {length} tokens "
                 f"exceeds the context of {max_model_len}",
             )
-        _require_token_ids("prompt", self.prompt_ids, vocab_size)
-        _require_token_ids("logit_bias", [id_ for id_, _ in self.sampling.logit_bias], vocab_size)
+        if not 0 <= self.min_tokens <= self.max_tokens:
+            raise InvalidRequestError(
+                "min_tokens", f"must be from 0 to max_tokens, {self.max_tokens} here"
+            )
+        if len(self.output_ids) >= self.max_tokens:
+            raise InvalidRequestError("max_tokens", "is already reached")
+        require_token_ids("prompt", self.prompt_ids, vocab_size)
+        require_token_ids("prompt", self.output_ids, vocab_size)
+        require_token_ids("logit_bias", [id_ for id_, _ in self.sampling.logit_bias], vocab_size)
 
     def check_images(self, max_tokens: int, token_bytes: int) -> None:
         """Raise InvalidRequestError unless a tower with these sizes can encode its images."""
@@ -125,7 +139,7 @@ def require_room(tokens: int, context: int) -> None:
         )
 
 
-def _require_token_ids(field: str, ids: Sequence[int], vocab_size: int) -> None:
+def require_token_ids(field: str, ids: Sequence[int], vocab_size: int) -> None:
     for extreme in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= extreme < vocab_size:
             raise InvalidRequestError(
@@ -136,6 +150,7 @@ def _require_token_ids(field: str, ids: Sequence[int], vocab_size: int) -> None:
 class FinishReason(StrEnum):
     STOP = "stop"
     LENGTH = "length"
+    TOOL_CALLS = "tool_calls"  # a stop after calls, which only a router can tell
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,3 +170,10 @@ class SequenceUpdate:
     logprobs: tuple[TokenLogprobs, ...] = ()  # one a token, if asked for
     finish_reason: FinishReason | None = None
     cached_tokens: int = 0  # prompt tokens that came from the prefix cache
+    # Of the prompt's next tokens. An update may have these and no token.
+    prompt_logprobs: tuple[TokenLogprobs, ...] = ()
+    grammar_error: str = ""  # which ends the sequence
+
+    @property
+    def is_last(self) -> bool:
+        return bool(self.finish_reason or self.grammar_error)

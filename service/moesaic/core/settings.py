@@ -1,5 +1,6 @@
 """The one settings model behind the command line and the Serve application's arguments."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -22,8 +23,15 @@ DTYPE_ALIASES = {
     "float": "float32",
     "fp32": "float32",
 }
-# On a cluster, these belong in this part of the Serve config.
-SERVE_OPTIONS = {"host": "http_options", "port": "http_options", "grpc_port": "grpc_options"}
+TLS_VARIABLE = "MOESAIC_TLS_FILE"
+# On a cluster, these belong in this part of the Serve config, or elsewhere.
+SERVE_OPTIONS = {
+    "host": "http_options",
+    "port": "http_options",
+    "grpc_port": "grpc_options",
+    "ssl_certfile": f"the head's environment, as {TLS_VARIABLE}",
+    "ssl_keyfile": f"the head's environment, as part of {TLS_VARIABLE}",
+}
 # These need a Ray cluster, so `moesaic serve` has no flags for them.
 CLUSTER_SETTINGS = frozenset(
     {
@@ -45,6 +53,11 @@ SERVER_SETTINGS = CLUSTER_SETTINGS | {
     "max_request_mib",
     "max_images",
     "allowed_media_domains",
+    "chat_template",
+    "tool_call_parser",
+    "max_queued_seqs",
+    "max_retries",
+    "recovery_timeout",
 }
 GROUP_SETTINGS = frozenset(
     {
@@ -74,9 +87,29 @@ class Settings(BaseModel):
     served_model_name: str | None = Field(
         default=None, min_length=1, description="The model's name in the APIs. Default: MODEL."
     )
+    revision: str | None = Field(
+        default=None, min_length=1, description="A branch, tag or commit on the hub. Default: main."
+    )
+    hf_overrides: dict[str, Any] = Field(
+        default={}, description="A JSON object, whose values replace those of config.json."
+    )
+    chat_template: str | None = Field(
+        default=None,
+        min_length=1,
+        description="A Jinja file, or the template itself. Default: the model's.",
+    )
+    tool_call_parser: Literal["auto", "hermes", "qwen3_coder", "granite", "llama3_json"] = Field(
+        default="auto", description="How the model writes tool calls. auto reads its template."
+    )
     host: str = Field(default="127.0.0.1", description="The address that both APIs listen on.")
     port: int = Field(default=8000, ge=1, le=65535, description="The HTTP port.")
     grpc_port: int = Field(default=9000, ge=1, le=65535, description="The gRPC port.")
+    ssl_certfile: str | None = Field(
+        default=None, min_length=1, description="A PEM certificate chain. Both APIs then need TLS."
+    )
+    ssl_keyfile: str | None = Field(
+        default=None, min_length=1, description="Its private key. Default: in the same file."
+    )
     routers: int = Field(
         default=1, ge=1, le=64, description="Processes that tokenise and stream, on a core each."
     )
@@ -99,6 +132,21 @@ class Settings(BaseModel):
         ge=1,
         le=1024,
         description="The largest request, in MiB. Default: 16, or 64 if the model takes images.",
+    )
+    max_queued_seqs: int = Field(
+        default=1024,
+        ge=0,
+        description="Sequences that may wait for each shard, beyond --max-num-seqs. "
+        "Further requests are refused.",
+    )
+    max_retries: int = Field(
+        default=3,
+        ge=0,
+        le=100,
+        description="How often a request may continue after its group has failed. 0 is off.",
+    )
+    recovery_timeout: float = Field(
+        default=600, ge=0, description="Seconds that such a request waits for another group."
     )
     device: Literal["auto", "cuda", "cpu"] = Field(
         default="auto", description="auto takes a GPU if there is one."
@@ -258,6 +306,7 @@ class Settings(BaseModel):
         "log_format",
         "speculative_method",
         "all2all_backend",
+        "tool_call_parser",
         mode="before",
     )
     @classmethod
@@ -265,6 +314,14 @@ class Settings(BaseModel):
         if not isinstance(value, str):
             return value
         return DTYPE_ALIASES.get(value.lower(), value.lower())
+
+    @field_validator("hf_overrides", mode="before")
+    @classmethod
+    def _from_json(cls, value: Any) -> Any:
+        try:
+            return json.loads(value) if isinstance(value, str) else value
+        except ValueError as error:
+            raise ValueError(f"is not valid JSON: {error}") from None
 
     @field_validator("allowed_media_domains", mode="before")
     @classmethod
@@ -292,6 +349,12 @@ class Settings(BaseModel):
             raise StartupError(
                 f"--speculative-method needs --speculative-tokens, from 1 to {MAX_DRAFTS}."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _key_has_a_certificate(self) -> Self:
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise StartupError("--ssl-keyfile needs --ssl-certfile.")
         return self
 
     @model_validator(mode="after")

@@ -26,6 +26,7 @@ class ShardInfo:
     eos_token_ids: tuple[int, ...]  # of the model's configs; the router adds the tokenizer's
     dtype: str
     device: str  # "cpu", or the card's name
+    revision: str = ""  # equal on the shards that can continue each other's sequences
 
 
 class ExpertLoad(NamedTuple):

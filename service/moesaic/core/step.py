@@ -92,6 +92,8 @@ class Admission(NamedTuple):
     state: int = 0  # its recurrent state
     snapshot: int | None = None  # the state to copy into that first, after a prefix hit
     images: Sequence[Image] = ()  # without their patches
+    min_length: int = 0  # until it has this many tokens, it samples none of `held_back`
+    held_back: Sequence[int] = ()
 
 
 class Snapshot(NamedTuple):
@@ -131,6 +133,14 @@ class Merge(NamedTuple):
     pages: Sequence[int]
 
 
+class Score(NamedTuple):
+    """Asks for the logprobs of `targets`, each after one token of the step from `step_token` on."""
+
+    step_token: int
+    targets: Sequence[int]
+    top: int
+
+
 class Demand(NamedTuple):
     """All that other shards need to know of a plan."""
 
@@ -152,6 +162,8 @@ class StepPlan:
     drafts: int = 0  # for each decode
     encode: Encode | None = None
     merges: tuple[Merge, ...] = ()
+    scores: tuple[Score, ...] = ()
+    guided: tuple[int, ...] = ()  # the rows that sample under a grammar's mask
 
     @property
     def slots(self) -> list[int]:
@@ -211,3 +223,4 @@ class StepResult:
 
     token_ids: Sequence[int]
     logprobs: Mapping[int, TokenLogprobs]  # by row, for the rows that asked
+    scores: Sequence[tuple[TokenLogprobs, ...]] = ()  # for each of the plan's

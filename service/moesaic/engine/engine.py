@@ -2,15 +2,18 @@
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from moesaic.core.sequence import SequenceRequest, SequenceUpdate
 from moesaic.core.settings import Settings
 from moesaic.core.shard import ShardInfo, ShardStats
 from moesaic.core.step import PAGE_SIZE, GraphMode, StepPlan, StepShape
+from moesaic.engine.grammars import Grammars, Guide
 from moesaic.engine.rank import AGREEING, ReadyRank
 from moesaic.engine.startup import start_rank
 from moesaic.parallel.agree import agree, announce
@@ -49,7 +52,11 @@ class Engine:
             eos_token_ids=config.eos_token_ids,
             dtype=str(runner.model.embedding.dtype).removeprefix("torch."),
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+            revision=rank.revision,
         )
+        self.grammars = Grammars(rank.folder, runner.real_tokens, config.eos_token_ids)
+        self._guides: dict[str, Guide] = {}
+        self._updates: list[SequenceUpdate] = []  # that the next call of `step` returns
         self._running: _Launched | None = None
         self._drafts = 0  # the most that the group allows in the next plan
         self._last_result_at = 0.0
@@ -73,23 +80,33 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return self.scheduler.has_work
+        return self.scheduler.has_work or bool(self._updates)
 
-    def add(self, requests: Sequence[SequenceRequest]) -> None:
-        """Queue sequences that have passed `SequenceRequest.check`."""
+    def add(
+        self, requests: Sequence[SequenceRequest], guides: Mapping[str, Guide] | None = None
+    ) -> None:
+        """Queue sequences that have passed `SequenceRequest.check`.
+
+        Their grammars are compiled now, unless `guides` has been made on another thread.
+        """
+        guides = self.grammars.compile(requests) if guides is None else guides
         for request in requests:
             self.scheduler.add(request)
+            if request.grammar:
+                self._guides[request.id] = guides[request.id]
+                self._end_if_stuck(request.id)
 
     def abort(self, ids: Sequence[str]) -> None:
         for sequence_id in ids:
             self.scheduler.abort(sequence_id)
+            self._guides.pop(sequence_id, None)
 
     def step(self) -> list[SequenceUpdate]:
         """Launch the next step, then wait for the one before it and return its tokens.
 
         Every call is one round of agreement, so the group's other shards must call this too.
         """
-        previous, self._running = self._running, None
+        launched = None
         topology, plan = self.rank.topology, self.scheduler.plan(self._drafts) or _IDLE
         vote = self.policy.vote(len(self.scheduler.running), self._steps.total())
         topology.pulse.exchanges = AGREEING
@@ -98,16 +115,44 @@ class Engine:
         else:
             announce(plan, shape, topology.links.followers)
             began = time.perf_counter() if self._only_decodes(plan, shape) else None
-            launched = _Launched(topology.pulse.step, plan, self.rank.launch(plan, shape), began)
+            number, result = topology.pulse.step, self.rank.launch(plan, shape, self._masks)
             self._count(plan, shape)
             self._drafts = shape.next_drafts
             if plan is _IDLE:
                 self._idle_steps += 1
-            elif launched.result.overlaps:
-                self._running = launched
             else:
-                return self._commit(launched)
-        return self._commit(previous) if previous else []
+                launched = _Launched(number, plan, result, began)
+        self._commit_running()
+        self._running = launched
+        if launched is not None and not launched.result.overlaps:
+            self._commit_running()
+        updates, self._updates = self._updates, []
+        return updates
+
+    def _masks(self, decode_tokens: Callable[[], list[int]]) -> NDArray[np.int32]:
+        """The device is running this step's model. The masks follow from the last step's tokens."""
+        guided = [each for each in self.scheduler.samplers if each[0].request.grammar]
+        self._commit_running()
+        tokens = decode_tokens() if any(span > 1 for _, _, span in guided) else []
+        # A released sequence's id may be another's by now.
+        rows = [
+            (
+                each,
+                None if each.released else self._guides[each.request.id],
+                tokens[row + 1 : row + span],
+            )
+            for each, row, span in guided
+        ]
+        masks = self.grammars.masks(rows)
+        for sequence, guide, _ in rows:
+            if guide is not None:
+                self._end_if_stuck(sequence.request.id)
+        return masks
+
+    def _end_if_stuck(self, sequence_id: str) -> None:
+        if error := self._guides[sequence_id].error:
+            self.abort([sequence_id])
+            self._updates.append(SequenceUpdate(sequence_id, (), grammar_error=error))
 
     def _count(self, plan: StepPlan, shape: StepShape) -> None:
         tokens, layout = plan.num_tokens, self.rank.topology.layout
@@ -123,7 +168,10 @@ class Engine:
         plain = shape.mode is GraphMode.DECODE or not (self.buckets.decode or plan.prefills)
         return plain and shape.drafts == plan.drafts and not plan.encode
 
-    def _commit(self, step: _Launched) -> list[SequenceUpdate]:
+    def _commit_running(self) -> None:
+        step, self._running = self._running, None
+        if step is None:
+            return
         pulse = self.rank.topology.pulse
         pulse.awaited = step.number
         result, now = step.result.wait(), time.perf_counter()
@@ -132,7 +180,10 @@ class Engine:
         seconds = step.began and now - max(step.began, self._last_result_at)
         self._last_result_at = now
         self.policy.note(step.plan, result.token_ids, seconds)
-        return self.scheduler.commit(result)
+        self._updates += (updates := self.scheduler.commit(result))
+        for update in updates if self._guides else ():
+            if update.finish_reason:
+                self._guides.pop(update.id, None)
 
     def stats(self) -> ShardStats:
         scheduler, pool, balancer = self.scheduler, self.scheduler.pool, self.rank.balancer

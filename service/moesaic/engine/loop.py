@@ -4,6 +4,7 @@ import os
 import selectors
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from queue import SimpleQueue
 
@@ -12,6 +13,7 @@ import torch
 from moesaic.core.sequence import SequenceRequest, SequenceUpdate
 from moesaic.core.shard import ShardInfo, ShardStats
 from moesaic.engine.engine import Engine
+from moesaic.engine.grammars import Guide
 from moesaic.engine.rank import ReadyRank
 
 
@@ -23,6 +25,8 @@ class EngineLoop:
         self.stats: ShardStats = engine.stats()
         self._engine = engine
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._compiler = ThreadPoolExecutor(2, "grammars")
+        self._compiling: set[str] = set()  # ids. An abort takes its own out.
         self._doorbell = os.eventfd(0)
         self._wakers = selectors.DefaultSelector()
         self._wakers.register(self._doorbell, selectors.EVENT_READ)
@@ -43,10 +47,23 @@ class EngineLoop:
         for request in requests:
             request.check(self.info.vocab_size, self.info.max_model_len)
             request.check_images(*sizes)
-        self._post(partial(self._engine.add, requests))
+        if any(request.grammar for request in requests):  # which can take a second to compile
+            self._compiling.update(request.id for request in requests)
+            self._compiler.submit(self._compile, requests)
+        else:
+            self._post(partial(self._engine.add, requests))
 
     def abort(self, ids: Sequence[str]) -> None:
+        self._compiling.difference_update(ids)
         self._post(partial(self._engine.abort, ids))
+
+    def _compile(self, requests: Sequence[SequenceRequest]) -> None:
+        wanted = [request for request in requests if request.id in self._compiling]
+        self._post(partial(self._add_compiled, wanted, self._engine.grammars.compile(wanted)))
+
+    def _add_compiled(self, requests: Sequence[SequenceRequest], guides: dict[str, Guide]) -> None:
+        self._engine.add([each for each in requests if each.id in self._compiling], guides)
+        self._compiling.difference_update(request.id for request in requests)
 
     def _post(self, command: Callable[[], None]) -> None:
         self._inbox.put(command)

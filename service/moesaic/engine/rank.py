@@ -1,6 +1,7 @@
 """A rank that is ready to serve, and what it does in every step."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from moesaic.core.step import StepPlan, StepShape
 from moesaic.kernels.backends import CompileCounter
@@ -9,7 +10,7 @@ from moesaic.parallel.topology import Topology
 from moesaic.runner.balancer import Balancer
 from moesaic.runner.memory import MemoryPlan
 from moesaic.runner.results import PendingResult
-from moesaic.runner.runner import Runner
+from moesaic.runner.runner import MaskSource, Runner
 from moesaic.runner.warmup import WarmupReport
 
 # What `Pulse.exchanges` reads before a step's first collective.
@@ -24,11 +25,15 @@ class ReadyRank:
     memory: MemoryPlan
     warmup: WarmupReport
     compiles: CompileCounter
+    folder: Path
+    revision: str
 
-    def launch(self, plan: StepPlan, shape: StepShape) -> PendingResult:
+    def launch(
+        self, plan: StepPlan, shape: StepShape, masks: MaskSource | None = None
+    ) -> PendingResult:
         pulse = self.topology.pulse
         pulse.exchanges = LAUNCHING
-        result = self.runner.launch(plan, shape).result
+        result = self.runner.launch(plan, shape, masks).result
         if self.balancer is not None:
             self.balancer.after_launch()
         pulse.next_step()

@@ -2,6 +2,7 @@
 
 import logging
 import socket
+from pathlib import Path
 
 import torch
 
@@ -22,9 +23,10 @@ from moesaic.runner.memory import MemoryPlan, plan_memory
 from moesaic.runner.runner import Runner
 from moesaic.runner.warmup import warm_up
 from moesaic.weights.checkpoint import Checkpoint
-from moesaic.weights.config import count_real_tokens, read_config
+from moesaic.weights.config import config_for, count_real_tokens, read_config
 from moesaic.weights.hub import locate_model
 from moesaic.weights.loading import load_weights, randomize_weights
+from moesaic.weights.revision import fingerprint
 
 logger = logging.getLogger(__name__)
 
@@ -36,9 +38,8 @@ def start_rank(
 
     All the ranks of a group call this together. Rank 0 brings the socket at `seat.store`.
     """
-    folder = locate_model(settings.model, with_weights=False)
-    config = read_config(folder, language_model_only=settings.language_model_only)
-    config = settings.model_to_run(config)
+    folder = locate_model(settings.model, settings.revision, with_weights=False)
+    config = config_for(settings, folder)
     settings.layout.check(config)
     if len(seat.nodes) != settings.layout.size:
         raise StartupError(f"{settings.layout} needs a group of ranks. `moesaic serve` starts one.")
@@ -69,9 +70,17 @@ def start_rank(
         model = Decoder(config, slices).allocate(device, dtype)
         if settings.load_format == "dummy":
             randomize_weights(model)
+            paths = []
         else:
-            load_weights(model, Checkpoint(locate_model(settings.model, with_weights=True)))
-        return _make_ready(model, settings, topology, memory, real_tokens)
+            checkpoint = Checkpoint(
+                locate_model(settings.model, settings.revision, with_weights=True)
+            )
+            load_weights(model, checkpoint)
+            paths = checkpoint.paths
+            del checkpoint  # unmaps the files
+        published = read_config(folder, settings.hf_overrides, language_model_only=True)
+        revision = fingerprint(published, folder, paths)
+        return _make_ready(model, settings, topology, memory, real_tokens, folder, revision)
     except torch.OutOfMemoryError:
         raise StartupError(
             f"The GPU ran out of memory under this plan: {memory} Lower --gpu-memory-utilization."
@@ -79,7 +88,13 @@ def start_rank(
 
 
 def _make_ready(
-    model: Decoder, settings: Settings, topology: Topology, memory: MemoryPlan, real_tokens: int
+    model: Decoder,
+    settings: Settings,
+    topology: Topology,
+    memory: MemoryPlan,
+    real_tokens: int,
+    folder: Path,
+    revision: str,
 ) -> ReadyRank:
     experts, like, layout = model.config.experts, model.embedding, topology.layout
     compiles = CompileCounter(like.device)
@@ -96,7 +111,7 @@ def _make_ready(
         interval = settings.eplb_step_interval if layout.balances else None
         balancer = Balancer(model, placement, topology, interval)
     topology.pulse.exchanges = 0
-    return ReadyRank(runner, topology, balancer, memory, warmup, compiles)
+    return ReadyRank(runner, topology, balancer, memory, warmup, compiles, folder, revision)
 
 
 def choose_device(settings: Settings, index: int = 0) -> torch.device:

@@ -65,6 +65,9 @@ class StepInputs(NamedTuple):
     top_k: Annotated[Tensor, _row(torch.int64, 0)]
     penalized: Annotated[Tensor, _row(torch.int64, 0)]
     biased: Annotated[Tensor, _row(torch.int64, 0)]
+    # While the row is shorter than `masked_below`, it samples under this row of the masks.
+    mask_rows: Annotated[Tensor, _row(torch.int64, 0)]
+    masked_below: Annotated[Tensor, _row(torch.int64, 0)]
     temperature: Annotated[Tensor, _row(torch.float32, 0)]
     top_p: Annotated[Tensor, _row(torch.float32, 1)]
     min_p: Annotated[Tensor, _row(torch.float32, 0)]
@@ -90,6 +93,10 @@ class StepInputs(NamedTuple):
     embeddings: Annotated[Tensor, Buffer(None, (Dim.TOKENS, Dim.HIDDEN), 0)]
 
 
+def mask_words(vocab_size: int) -> int:
+    return -(-vocab_size // 32)
+
+
 class SlotState(NamedTuple):
     """What the device keeps about each running sequence from step to step."""
 
@@ -98,6 +105,9 @@ class SlotState(NamedTuple):
     # [slots, vocab] int32: twice the count in the output, plus 1 if in the prompt.
     occurrences: Tensor  # valid only in the slots of penalized rows
     biases: Tensor  # [slots, vocab] float32, valid only in the slots of biased rows
+    # [slots + rows, vocab / 32] int32, a bit for each token that may be sampled. First come the
+    # slots' own, for min_tokens, and then those of this step's rows under a grammar.
+    masks: Tensor
 
 
 class HostRows(NamedTuple):

@@ -19,6 +19,7 @@ from moesaic.core.step import (
     Merge,
     PageGrant,
     PrefillRow,
+    Score,
     Snapshot,
     StepPlan,
     StepShape,
@@ -59,30 +60,34 @@ def announce(plan: StepPlan, shape: StepShape, followers: Sequence[Link]) -> Non
         admissions.append((each.slot, _sampling_values(each.sampling), *each[2:]))
     decodes = [row.slot for row in plan.decodes]
     rows = (decodes, plan.prefills, admissions, plan.grants, plan.snapshots, plan.drafts)
-    message = msgpack.packb((_pack_shape(shape), *rows, plan.encode, plan.merges), default=list)
+    extras = plan.encode, plan.merges, plan.scores, plan.guided
+    message = msgpack.packb((_pack_shape(shape), *rows, *extras), default=list)
     for follower in followers:
         follower.send(message)
 
 
 def await_step(leader: Link) -> tuple[StepPlan, StepShape]:
     message = msgpack.unpackb(leader.receive(), use_list=False)
-    shape, decodes, prefills, admissions, grants, snapshots, drafts, encode, merges = message
+    shape, decodes, prefills, admissions, grants, snapshots, drafts, *extras = message
+    encode, merges, scores, guided = extras
     plan = StepPlan(
         tuple(map(_decode_row, decodes)),
         tuple(map(PrefillRow._make, prefills)),
-        tuple(
-            Admission(slot, SamplingParams(*params), *rest)._replace(
-                images=tuple(map(Image._make, images))
-            )
-            for slot, params, *rest, images in admissions
-        ),
+        tuple(_unpack_admission(*each) for each in admissions),
         tuple(map(PageGrant._make, grants)),
         tuple(map(Snapshot._make, snapshots)),
         drafts,
         encode and _unpack_encode(*encode),
         tuple(map(Merge._make, merges)),
+        tuple(map(Score._make, scores)),
+        guided,
     )
     return plan, _unpack_shape(*shape)
+
+
+def _unpack_admission(slot: int, params: Any, *rest: Any) -> Admission:
+    admission = Admission(slot, SamplingParams(*params), *rest)
+    return admission._replace(images=tuple(map(Image._make, admission.images)))
 
 
 def _unpack_encode(first_layer: int, end_layer: int, images: Any) -> Encode:

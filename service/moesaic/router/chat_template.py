@@ -2,6 +2,7 @@
 
 import json
 import re
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -11,11 +12,14 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from moesaic.core.errors import InvalidRequestError, StartupError
 from moesaic.core.json_files import read_optional_json
-from moesaic.router.request import Scalar
+from moesaic.core.settings import Settings
+
+Objects = Sequence[Mapping[str, Any]]
 
 # {% generation %} only marks text for training, so it becomes a block that is always rendered.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
-_FIXED_VALUES = {"tools": None, "documents": None, "add_generation_prompt": True}
+_OUR_VALUES = ("messages", "tools", "add_generation_prompt")
+_JINJA = re.compile(r"\{[{%]")
 # Elsewhere these are options of the renderer, so as mere values they would be silently ignored.
 _RENDERER_OPTIONS = ("chat_template", "continue_final_message", "tokenize")
 
@@ -29,9 +33,9 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         names = {"raise_exception": _refuse, "strftime_now": _strftime_now, **named_tokens}
+        self.source = source
         self._reserved = {
-            "messages",
-            *_FIXED_VALUES,
+            *_OUR_VALUES,
             *_RENDERER_OPTIONS,
             *names,
             *environment.globals,
@@ -41,31 +45,52 @@ class ChatTemplate:
                 lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], source
             )
             self._template = environment.from_string(source, globals=names)
-            self._render([{"role": "user", "content": "Hello"}], {})
+            self._render([{"role": "user", "content": "Hello"}], None, True, {})
         except InvalidRequestError:
             pass  # it works, and wants another kind of chat
         except Exception as error:  # a template can raise anything
             raise StartupError(f"The model's chat template is broken: {error}") from None
 
-    def render(self, messages: Sequence[Mapping[str, Any]], values: Mapping[str, Scalar]) -> str:
+    def render(
+        self, messages: Objects, tools: Objects | None, opens_reply: bool, values: Mapping[str, Any]
+    ) -> str:
         if reserved := self._reserved.intersection(values):
             raise InvalidRequestError("chat_template_kwargs", f"{min(reserved)} is a reserved name")
         try:
-            return self._render(messages, values)
+            return self._render(messages, tools, opens_reply, values)
         except InvalidRequestError:
             raise
         except Exception as error:
             _refuse(error)
 
-    def _render(self, messages: Sequence[Mapping[str, Any]], values: Mapping[str, Scalar]) -> str:
-        return self._template.render({**values, **_FIXED_VALUES, "messages": messages})
+    def _render(
+        self, messages: Objects, tools: Objects | None, opens_reply: bool, values: Mapping[str, Any]
+    ) -> str:
+        ours = dict(zip(_OUR_VALUES, (messages, tools, opens_reply), strict=True))
+        return self._template.render({"documents": None, **values, **ours})
 
 
-def read_template_source(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | None:
-    path = folder / "chat_template.jinja"
-    if path.exists():
-        return path.read_text(encoding="utf-8")
-    source = tokenizer_config.get("chat_template")
+def given_template(settings: Settings) -> str | None:
+    """Return the text of --chat-template, which may name a file."""
+    if (given := settings.chat_template) is None or _JINJA.search(given):
+        return given
+    if not _JINJA.search(source := _read(Path(given).expanduser())):
+        raise StartupError(f"The chat template {given} holds no Jinja.")
+    return source
+
+
+def _read(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        return data.decode("utf-16" if data[:2] in (BOM_UTF16_LE, BOM_UTF16_BE) else "utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise StartupError(f"Cannot read the chat template {path}: {error}") from None
+
+
+def read_template_source(folder: Path) -> str | None:
+    if (path := folder / "chat_template.jinja").exists():
+        return _read(path)
+    source = read_optional_json(folder / "tokenizer_config.json").get("chat_template")
     source = source or read_optional_json(folder / "chat_template.json").get("chat_template")
     if isinstance(source, list):
         source = {entry["name"]: entry["template"] for entry in source}.get("default")

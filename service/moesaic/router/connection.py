@@ -8,12 +8,15 @@ from moesaic.core.shard import ShardInfo, ShardStats
 
 
 class SequenceListener(Protocol):
-    """Both methods must be quick and must not raise, since all requests share the connection."""
+    """Its methods must be quick and must not raise, since all requests share the connection."""
 
     def on_update(self, update: SequenceUpdate) -> None: ...
 
     def on_error(self, error: Exception) -> None:
-        """A sequence was rejected, or its shard is gone."""
+        """A sequence was rejected."""
+
+    def on_lost(self, *, planned: bool) -> None:
+        """The shard is gone, with all of the listener's sequences. If `planned`, it had drained."""
 
 
 class ShardConnection(Protocol):
@@ -32,7 +35,7 @@ class ShardConnection(Protocol):
     def closed(self) -> bool: ...
 
     def submit(self, requests: Sequence[SequenceRequest], listener: SequenceListener) -> None:
-        """Each sequence ends with a finish reason, an error or `abort`."""
+        """Each sequence ends with a finish reason, an error, a loss or `abort`."""
 
     def abort(self, ids: Sequence[str]) -> None:
         """The listener hears no more of these. Ids that have ended are ignored."""
@@ -44,4 +47,4 @@ class ShardConnection(Protocol):
         """Accept nothing new, and close when the open sequences have ended."""
 
     async def close(self) -> None:
-        """Close now. Open sequences get an error."""
+        """Close now. Open sequences are lost."""

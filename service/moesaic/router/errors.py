@@ -1,6 +1,6 @@
-"""The invalid requests that have a status of their own."""
+"""The failures that have a status of their own."""
 
-from moesaic.core.errors import InvalidRequestError
+from moesaic.core.errors import InvalidRequestError, MoesaicError
 
 
 class UnknownModelError(InvalidRequestError):
@@ -22,3 +22,28 @@ class UnauthenticatedError(InvalidRequestError):
 
     def __init__(self) -> None:
         super().__init__("authorization", "must be 'Bearer' and a valid API key")
+
+
+class OverloadedError(MoesaicError):
+    """HTTP 429, or gRPC RESOURCE_EXHAUSTED."""
+
+    retry_after_s = 1
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(f"The queue is full, at {limit} sequences. Try again soon.")
+
+
+class DeadlineError(MoesaicError):
+    """HTTP 504, or gRPC DEADLINE_EXCEEDED."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"timeout: the reply was not complete after {seconds:g} s")
+
+
+class AbandonedError(MoesaicError):
+    """HTTP 500, or gRPC ABORTED. Clients should not send it again by themselves."""
+
+    def __init__(self, groups: int) -> None:
+        super().__init__(
+            f"{groups} groups failed while they held this request, so it is not tried again."
+        )

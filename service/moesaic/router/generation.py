@@ -2,13 +2,20 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from moesaic.core.errors import InvalidRequestError, UnavailableError
 from moesaic.core.sequence import SequenceUpdate
-from moesaic.router.connection import ShardConnection
+from moesaic.router.admission import Ticket
+from moesaic.router.assignment import Assignment, Owner
 from moesaic.router.metrics import Metrics
 from moesaic.router.output import ChoiceOutput, Delta
+
+KEEP_ALIVE_S = 5.0
+# A stream whose reader is this far behind leaves its shard, and continues once it is read.
+MAX_UNREAD_TOKENS, UNREAD_TOKENS_A_CHOICE = 4096, 64
+MAX_UNREAD_S = 300.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +23,7 @@ class Usage:
     prompt_tokens: int  # each prompt counts once, however many choices it has
     completion_tokens: int
     cached_tokens: int
+    reasoning_tokens: int
 
 
 class Generation:
@@ -25,22 +33,28 @@ class Generation:
         self,
         id_: str,
         choices: Sequence[ChoiceOutput],
-        connection: ShardConnection,
+        assign: Callable[[Owner], Assignment],
+        ticket: Ticket,
         metrics: Metrics,
         arrived_at: float,
+        grammar_field: str,
     ) -> None:
         self.id = id_
-        self._choices = choices
-        self._connection = connection
-        self._metrics = metrics
-        self._arrived_at = arrived_at
-        self._open = {choice.request.id: choice for choice in choices}
+        self.choices = choices
+        self._ticket, self._metrics = ticket, metrics
+        self._arrived_at, self._grammar_field = arrived_at, grammar_field
+        self._open = len(choices)
         self._unread: dict[int, ChoiceOutput] = {}
+        self._unread_tokens = 0
+        self._suspended_at: float | None = None
         self._last_token_at: dict[int, float] = {}
-        self._cached_tokens: dict[int, int] = {}
+        self.cached_tokens = 0
         self._error: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
-        self._wake_for_tokens = False
+        self._ticking: asyncio.TimerHandle | None = None  # once it is read as a stream
+        self._quiet = self._keep_alive_due = False
+        self._assignment = assign(self)
+        self._assignment.start(choices)
 
     @property
     def finished(self) -> bool:
@@ -49,22 +63,28 @@ class Generation:
 
     @property
     def usage(self) -> Usage:
-        firsts = [choice for choice in self._choices if choice.request.choice == 0]
+        firsts = [choice for choice in self.choices if choice.request.choice == 0]
         return Usage(
             prompt_tokens=sum(len(choice.request.prompt_ids) for choice in firsts),
-            completion_tokens=sum(choice.num_tokens for choice in self._choices),
-            cached_tokens=sum(self._cached_tokens.values()),
+            completion_tokens=sum(len(choice.token_ids) for choice in self.choices),
+            cached_tokens=self.cached_tokens,
+            reasoning_tokens=sum(choice.reasoning_tokens for choice in self.choices),
         )
 
-    def prompt_ids(self, choice_index: int) -> Sequence[int]:
-        return self._choices[choice_index].request.prompt_ids
-
     async def next_deltas(self) -> list[Delta]:
-        """All that has arrived since the last call, one delta a choice. Empty after the end."""
-        self._wake_for_tokens = True
-        while self._open and not self._unread:
+        """All that has arrived since the last call, one delta a choice.
+
+        Empty if nothing has for some seconds, so that the caller can send a keep-alive.
+        """
+        if self._ticking is None:
+            self._tick()
+        while self._open and not self._unread and not self._keep_alive_due:
             await self._wait()
-        unread, self._unread = self._unread, {}
+        unread, self._unread, self._unread_tokens = self._unread, {}, 0
+        self._quiet = self._keep_alive_due = False
+        if self._suspended_at is not None and self._error is None:
+            self._suspended_at = None
+            self._assignment.resume()
         return [choice.take() for choice in unread.values()]
 
     async def whole(self) -> list[Delta]:
@@ -72,35 +92,49 @@ class Generation:
         while self._open:
             await self._wait()
         self._unread.clear()
-        return [choice.take() for choice in self._choices]
+        return [choice.take() for choice in self.choices]
 
     def abort(self) -> None:
-        self._connection.abort(list(self._open))
+        self._assignment.suspend()
+        self._ticket.release(len(self.choices))
+        if self._ticking is not None:
+            self._ticking.cancel()
 
-    def on_update(self, update: SequenceUpdate) -> None:
+    def on_update(self, choice: ChoiceOutput, update: SequenceUpdate) -> None:
         try:
-            self._add(update)
+            self._add(choice, update)
         except Exception as error:  # fails this request alone
             self.on_error(error)
 
     def on_error(self, error: Exception) -> None:
-        if self._error is None:
+        if self._error is None and self._open:
             self._error = error
             self.abort()
             self._wake()
 
-    def _add(self, update: SequenceUpdate) -> None:
-        choice = self._open[update.id]
-        before = choice.num_tokens
+    def on_continued(self) -> None:
+        self._metrics.continuations.inc()
+
+    def _add(self, choice: ChoiceOutput, update: SequenceUpdate) -> None:
+        if update.grammar_error:
+            problem = f"cannot be enforced: {update.grammar_error}"
+            raise InvalidRequestError(self._grammar_field, problem)
+        before = len(choice.token_ids)
         choice.add(update)
-        self._measure(choice, choice.num_tokens - before, update.cached_tokens)
+        if not update.token_ids:
+            return
+        self._measure(choice, len(choice.token_ids) - before, update.cached_tokens * (not before))
         self._unread[choice.index] = choice
+        self._unread_tokens += len(update.token_ids)
         if choice.finish_reason:
-            del self._open[update.id]
-            if not update.finish_reason:
-                self._connection.abort([update.id])
-        if self._wake_for_tokens or not self._open:
+            self._open -= 1
+            self._ticket.release(1)
+        if self._ticking is not None or not self._open:
             self._wake()
+        most = MAX_UNREAD_TOKENS + UNREAD_TOKENS_A_CHOICE * len(self.choices)
+        if self._unread_tokens > most and self._ticking is not None and self._open:
+            self._suspended_at = time.monotonic()
+            self._assignment.suspend()
 
     def _measure(self, choice: ChoiceOutput, new_tokens: int, cached_tokens: int) -> None:
         metrics, now = self._metrics, time.monotonic()
@@ -110,9 +144,18 @@ class Generation:
         else:
             metrics.inter_token_seconds.observe(now - previous)
         self._last_token_at[choice.index] = now
-        if cached_tokens and choice.request.choice == 0 and choice.index not in self._cached_tokens:
-            self._cached_tokens[choice.index] = cached_tokens
+        if cached_tokens and choice.request.choice == 0:
+            self.cached_tokens += cached_tokens
             metrics.cached_tokens.inc(cached_tokens)
+
+    def _tick(self) -> None:
+        """One timer a stream, since a time-out on every wait would cost one a token."""
+        self._ticking = asyncio.get_running_loop().call_later(KEEP_ALIVE_S / 2, self._tick)
+        self._keep_alive_due, self._quiet = self._quiet, True
+        if self._keep_alive_due:
+            self._wake()
+        if self._suspended_at is not None and time.monotonic() - self._suspended_at > MAX_UNREAD_S:
+            self.on_error(UnavailableError(f"The reply was not read for {MAX_UNREAD_S:g} s."))
 
     async def _wait(self) -> None:
         if self._error is not None:

@@ -1,8 +1,12 @@
-"""The HTTP application: OpenAI's routes, health and metrics."""
+"""The HTTP application: the APIs' routes, health and metrics."""
 
+import asyncio
 import time
+from functools import cache
+from importlib.resources import files
 from typing import Any
 
+import yaml
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -13,13 +17,15 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from moesaic.core.errors import MoesaicError
+from moesaic.router.anthropic.requests import count_tokens, read_message
 from moesaic.router.errors import UnauthenticatedError
 from moesaic.router.keys import ApiKeys
-from moesaic.router.openai.endpoint import GenerationEndpoint
-from moesaic.router.openai.errors import describe_error, error_body
-from moesaic.router.openai.replies import ChatReply, CompletionReply
 from moesaic.router.openai.requests import read_chat, read_completion
+from moesaic.router.openai.response_requests import read_response
+from moesaic.router.openai.tokens import detokenize, tokenize
 from moesaic.router.router import Router
+from moesaic.router.web.endpoint import GenerationEndpoint, QueryEndpoint
+from moesaic.router.web.errors import Failure, shape_for
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -51,20 +57,35 @@ def create_app(router: Router) -> Starlette:
     async def metrics(request: Request) -> Response:
         return Response(await router.render_metrics(), media_type=_METRICS_TYPE)
 
-    chat = GenerationEndpoint(router, read_chat, ChatReply)
-    completion = GenerationEndpoint(router, read_completion, CompletionReply)
+    async def openapi(request: Request) -> Response:
+        return JSONResponse(await asyncio.to_thread(_read_openapi))
+
+    posts = {
+        "/v1/chat/completions": GenerationEndpoint(router, read_chat),
+        "/v1/completions": GenerationEndpoint(router, read_completion),
+        "/v1/responses": GenerationEndpoint(router, read_response),
+        "/v1/messages": GenerationEndpoint(router, read_message),
+        "/v1/messages/count_tokens": QueryEndpoint(router, count_tokens),
+        "/tokenize": QueryEndpoint(router, tokenize),
+        "/detokenize": QueryEndpoint(router, detokenize),
+    }
     return Starlette(
         routes=[
-            Route("/v1/chat/completions", chat, methods=["POST"]),
-            Route("/v1/completions", completion, methods=["POST"]),
+            *(Route(path, endpoint, methods=["POST"]) for path, endpoint in posts.items()),
             Route("/v1/models", list_models),
             Route("/v1/models/{name:path}", get_model),
             Route("/health", health),
             Route("/metrics", metrics),
+            Route("/openapi.json", openapi),
         ],
         middleware=[Middleware(_Gate, router.keys)],
         exception_handlers={HTTPException: _error_response, MoesaicError: _error_response},
     )
+
+
+@cache
+def _read_openapi() -> Any:
+    return yaml.safe_load(files("moesaic.router.web").joinpath("openapi.yaml").read_bytes())
 
 
 class _Gate:
@@ -77,18 +98,18 @@ class _Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] == "http" and scope["path"] != scope.get("root_path", "") + "/health":
+            headers = Headers(scope=scope)
             try:
-                self._keys.check(Headers(scope=scope).get("authorization", ""))
+                self._keys.check(headers.get("authorization", ""), headers.get("x-api-key", ""))
             except UnauthenticatedError as error:
-                status, body = describe_error(error)
-                app = Response(body, status, {"WWW-Authenticate": "Bearer"}, "application/json")
+                app = Failure.of(error).response(shape_for(scope["path"]))
         await app(scope, receive, send)
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        message = f"{error.detail}: {request.method} {request.url.path}"
-        status, headers = error.status_code, error.headers
-        return Response(error_body(status, message), status, headers, "application/json")
-    status, body = describe_error(error)
-    return Response(body, status, media_type="application/json")
+        message = f"{error.detail}: {request.method} {request.scope['path']}"
+        failure = Failure(error.status_code, message, headers=error.headers)
+    else:
+        failure = Failure.of(error)
+    return failure.response(shape_for(request.scope["path"]))

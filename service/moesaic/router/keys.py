@@ -3,11 +3,13 @@
 import hashlib
 import hmac
 import os
+from itertools import product
 
-from moesaic.core.errors import StartupError
+from moesaic.core.errors import MoesaicError, StartupError
 from moesaic.router.errors import UnauthenticatedError
 
 KEYS_VARIABLE = "MOESAIC_API_KEYS"
+CLIENT_KEY_VARIABLE = "MOESAIC_API_KEY"
 
 
 class ApiKeys:
@@ -22,16 +24,26 @@ class ApiKeys:
             raise StartupError(f"{KEYS_VARIABLE} must be ASCII, since a key travels in a header.")
         self._digests = [_digest(key) for key in keys]
 
-    def check(self, authorization: str) -> None:
+    def check(self, authorization: str, bare_key: str = "") -> None:
         """Compares digests, and all of them, so that the time tells nothing about any key."""
         if not self._digests:
             return
         scheme, _, key = authorization.strip().partition(" ")
-        given = _digest(key.strip())
-        matches = sum(hmac.compare_digest(given, digest) for digest in self._digests)
-        if not matches or scheme.lower() != "bearer":
+        given = (
+            _digest(key.strip() if scheme.lower() == "bearer" else ""),
+            _digest(bare_key.strip()),
+        )
+        if not sum(hmac.compare_digest(*pair) for pair in product(given, self._digests)):
             raise UnauthenticatedError
 
 
 def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="replace")).digest()
+
+
+def client_headers(key: str | None) -> dict[str, str]:
+    """For our own commands. Never OPENAI_API_KEY, which is meant for someone else."""
+    key = (key or os.environ.get(CLIENT_KEY_VARIABLE, "")).strip()
+    if not (key.isascii() and key.isprintable()):
+        raise MoesaicError("An API key must be one line of ASCII.")
+    return {"Authorization": f"Bearer {key}"} if key else {}

@@ -16,6 +16,7 @@ class Lanes:
     def __init__(self) -> None:
         # One at a time also bounds memory: tokenising takes hundreds of bytes a token.
         self._big = ThreadPoolExecutor(1, "big-inputs")
+        self._grammars = ThreadPoolExecutor(2, "grammars")  # their cost does not follow their size
 
     async def read(self, size: int, work: Callable[[], T]) -> T:
         return work() if size < BIG_INPUT else await self._run_big(work)
@@ -25,7 +26,11 @@ class Lanes:
             return work()
         return await (asyncio.to_thread(work) if characters < BIG_INPUT else self._run_big(work))
 
+    async def compile(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._grammars, work)
+
     def close(self) -> None:
+        self._grammars.shutdown(wait=False)
         self._big.shutdown(wait=False)
 
     async def _run_big(self, work: Callable[[], T]) -> T:

@@ -14,6 +14,7 @@ from prometheus_client.core import Metric
 from prometheus_client.samples import Sample
 
 from moesaic.core.errors import InvalidRequestError, UnavailableError
+from moesaic.router.errors import DeadlineError, OverloadedError
 from moesaic.router.ledger import Report, Series, Totals
 
 logger = logging.getLogger(__name__)
@@ -21,7 +22,14 @@ logger = logging.getLogger(__name__)
 Record = Callable[[Report], Awaitable[Totals]]
 
 _APIS = ("http", "grpc")
-_OUTCOMES = ("ok", "invalid", "unavailable", "cancelled", "error")
+_FAILURES = (
+    ("invalid", InvalidRequestError),
+    ("overloaded", OverloadedError),
+    ("unavailable", UnavailableError),
+    ("timeout", DeadlineError),
+    ("cancelled", asyncio.CancelledError | GeneratorExit),
+)
+_OUTCOMES = ("ok", *(name for name, _ in _FAILURES), "error")
 _FIRST_TOKEN_BUCKETS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 120)
 _INTER_TOKEN_BUCKETS = (0.002, 0.004, 0.006, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 1, 5)
 
@@ -49,6 +57,9 @@ class Metrics:
         self.output_tokens = Counter(
             "moesaic_output_tokens", "Tokens generated.", registry=registry
         )
+        self.continuations = Counter(
+            "moesaic_continuations", "Requests kept after losing their shard.", registry=registry
+        )
         self.first_token_seconds = Histogram(
             "moesaic_first_token_seconds",
             "From a validated request to each choice's first token.",
@@ -71,14 +82,8 @@ class Metrics:
         try:
             yield details
             outcome = "ok"
-        except InvalidRequestError:
-            outcome = "invalid"
-            raise
-        except UnavailableError:
-            outcome = "unavailable"
-            raise
-        except (asyncio.CancelledError, GeneratorExit):
-            outcome = "cancelled"
+        except BaseException as error:
+            outcome = next((name for name, kind in _FAILURES if isinstance(error, kind)), "error")
             raise
         finally:
             self._open_requests -= 1

@@ -21,10 +21,10 @@ def routing_ids(prompt: tuple[int, ...], images: Sequence[Image]) -> tuple[int, 
     return tuple(ids)
 
 
-def block_keys(prompt: tuple[int, ...]) -> list[int]:
+def block_keys(prompt: tuple[int, ...], salt: bytes = b"") -> list[int]:
     """Name each full block by its tokens and all before them."""
     keys = []
-    key = 0
+    key = hash(salt)
     for end in range(BLOCK_TOKENS, len(prompt) + 1, BLOCK_TOKENS):
         key = hash((key, prompt[end - BLOCK_TOKENS : end]))  # a collision only costs a miss
         keys.append(key)

@@ -1,35 +1,38 @@
 """Turns prompts into token ids."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+import secrets
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress, count
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import Tokenizer
 
 from moesaic.core.errors import InvalidRequestError, StartupError
-from moesaic.core.json_files import read_optional_json
 from moesaic.core.sequence import Image, require_room
 from moesaic.core.vision_config import Tiling, VisionConfig
 from moesaic.router.chat_template import ChatTemplate, read_template_source
+from moesaic.router.chats import Chat
 from moesaic.router.images.markers import expand_markers, mark_parts
 from moesaic.router.images.patching import Picture
 from moesaic.router.lengths import refuse_far_too_long
 from moesaic.router.quoting import QUOTE_CHARS, TokenQuoter
-from moesaic.router.request import Chat, Message, Prompt
+from moesaic.router.request import Prompt
+from moesaic.router.template_inputs import TemplateInputs
+from moesaic.router.tools.choosing import choose_format, lists_tools
+from moesaic.router.tools.reply_parser import END_THINK, THINK, Thinking
 from moesaic.router.vocabulary import Vocabulary
+from moesaic.weights.tokenizer import read_tokenizer
 
 logger = logging.getLogger(__name__)
-
-_OTHER_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.model", "vocab.json")
-_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class Encoded(NamedTuple):
     ids: tuple[int, ...]
     images: tuple[Image, ...] = ()
+    thinking: Thinking = Thinking.NO
 
 
 class PromptEncoder:
@@ -41,66 +44,80 @@ class PromptEncoder:
         template: ChatTemplate | None = None,
         eos_token_ids: frozenset[int] = frozenset(),
         vision: VisionConfig | None = None,
+        tool_call_parser: str = "auto",
     ) -> None:
         self.vocabulary = Vocabulary(tokenizer)
         self.eos_token_ids = eos_token_ids
+        self.tool_format = choose_format(tool_call_parser, template.source) if template else None
         self._tokenizer = tokenizer
         self._template = template
         self._vision = vision
         self._marker = _image_marker(tokenizer, vision)
         self._quoter = None if tokenizer is None else TokenQuoter(tokenizer, self._marker)
+        self.tag_ids = self._quoter.tag_ids if self._quoter else {}
+        self._thinks = template is not None and END_THINK in template.source
+        if template and self._quoter:
+            self._inputs = TemplateInputs(
+                self._quoter,
+                self.tool_format,
+                lists_tools=lists_tools(template.source),
+                writes_calls="tool_calls" in template.source,
+                as_parts=vision is not None and isinstance(vision.sizing, Tiling),
+            )
         tokens = () if tokenizer is None else tokenizer.get_vocab()
         self._longest_token = max([QUOTE_CHARS, *map(len, tokens)])
 
     @classmethod
-    def load(cls, folder: Path, vision: VisionConfig | None = None) -> Self:
-        if not (folder / "tokenizer.json").exists():
-            if any((folder / name).exists() for name in _OTHER_TOKENIZER_FILES):
-                raise StartupError(
-                    f"{folder} has a tokenizer, but no tokenizer.json. To write that file, "
-                    "load the tokenizer with transformers and call save_pretrained."
-                )
+    def load(
+        cls,
+        folder: Path,
+        vision: VisionConfig | None = None,
+        template_source: str | None = None,
+        tool_call_parser: str = "auto",
+    ) -> Self:
+        if (loaded := read_tokenizer(folder)) is None:
             logger.warning("%s has no tokenizer, so prompts must be token ids.", folder)
             return cls()
-        config = read_optional_json(folder / "special_tokens_map.json")
-        config |= read_optional_json(folder / "tokenizer_config.json")
         try:
-            named_tokens = _named_tokens(config)
-            tokenizer = _read_tokenizer(folder, config)
-            source = read_template_source(folder, config)
-        except Exception as error:  # tokenizers raises plain Exception
-            raise StartupError(f"The tokenizer in {folder} is broken: {error}") from None
-        eos_id = tokenizer.token_to_id(named_tokens.get("eos_token", ""))
-        return cls(
-            tokenizer,
-            None if source is None else ChatTemplate(source, named_tokens),
-            frozenset(() if eos_id is None else (eos_id,)),
-            vision,
-        )
+            source = template_source or read_template_source(folder)
+        except (LookupError, TypeError) as error:
+            raise StartupError(f"The chat templates in {folder} are broken: {error}") from None
+        template = None if source is None else ChatTemplate(source, loaded.named_tokens)
+        return cls(loaded.tokenizer, template, loaded.eos_token_ids, vision, tool_call_parser)
 
     @property
     def has_tokenizer(self) -> bool:
         return self._tokenizer is not None
 
     def encode(
-        self, prompt: Prompt, context: int | None = None, pictures: Sequence[Picture] = ()
+        self,
+        prompt: Prompt,
+        context: int | None = None,
+        pictures: Sequence[Picture] = (),
+        add_special_tokens: bool = True,
     ) -> Encoded:
         """`pictures` are a chat's images. Given a context, refuse a prompt that does not fit it."""
         if isinstance(prompt, tuple):
             return Encoded(prompt)
-        text, encode = self._prepare(prompt)
+        encode: Callable[[str], Sequence[int]]
+        if isinstance(prompt, str):
+            text, thinking = prompt, Thinking.NO
+            encode = partial(self._encode_text, add_special_tokens=add_special_tokens)
+        else:
+            text, encode = self._render(prompt)
+            thinking = self._thinking_after(text, prompt)
         if pictures:
             if self._vision is None or self._marker is None:
                 raise InvalidRequestError("messages", "the tokenizer has no token for images")
             text = mark_parts(text, self._marker, pictures, self._vision)
         if context is not None:
             refuse_far_too_long(text, context, self._longest_token, encode)
-        encoded = Encoded(tuple(encode(text)))
+        ids, images = tuple(encode(text)), tuple[Image, ...]()
         if pictures and self._vision:
-            encoded = Encoded(*expand_markers(encoded.ids, self._vision.image_token_id, pictures))
+            ids, images = expand_markers(ids, self._vision.image_token_id, pictures)
         if context is not None:
-            require_room(len(encoded.ids), context)
-        return encoded
+            require_room(len(ids), context)
+        return Encoded(ids, images, thinking)
 
     def _encode_text(self, text: str, *, add_special_tokens: bool) -> tuple[int, ...]:
         if self._tokenizer is None:
@@ -111,25 +128,34 @@ class PromptEncoder:
         )
         return tuple(encoding.ids)
 
-    def _prepare(self, prompt: str | Chat) -> tuple[str, Callable[[str], Sequence[int]]]:
+    def _render(self, chat: Chat) -> tuple[str, Callable[[str], Sequence[int]]]:
         """Return the whole text, and what encodes it."""
-        if isinstance(prompt, str):
-            return prompt, partial(self._encode_text, add_special_tokens=True)
         if self._quoter is None:
             raise InvalidRequestError("messages", "the model has no tokenizer; send token ids")
         if self._template is None:
             raise InvalidRequestError("messages", "the model has no chat template; send a prompt")
-        # Idefics3's published templates render a plain string as nothing.
-        as_parts = self._vision is not None and isinstance(self._vision.sizing, Tiling)
-        messages = [_for_template(each, self._quoter, as_parts) for each in prompt.messages]
-        values = {
-            name: self._quoter.quote(value) if isinstance(value, str) else value
-            for name, value in prompt.template_values.items()
-        }
-        text = self._template.render(messages, values)
+        if chat.callable_tools and self.tool_format is None:
+            raise InvalidRequestError(
+                "tools", "this model's format is not known; the server needs --tool-call-parser"
+            )
+        marker = f"{secrets.randbits(64):020d}" if chat.ending == "open" else ""
+        messages, tools = self._inputs.values(chat, marker)
+        values = self._quoter.quote_all(chat.template_values)
+        text = self._template.render(messages, tools, chat.ending == "reply", values)
+        if marker:
+            text, found, _ = text.rpartition(marker)
+            if not found:
+                raise InvalidRequestError("messages", "the chat template drops the last one")
         if self._quoter.has_quotes(text):
             return text, self._quoter.encode
         return text, partial(self._encode_text, add_special_tokens=False)
+
+    def _thinking_after(self, text: str, chat: Chat) -> Thinking:
+        end = text[-64:].rstrip()
+        if self._thinks and end.endswith(THINK):
+            return Thinking.BEGUN
+        may_begin = self._thinks and chat.ending == "reply" and not end.endswith(END_THINK)
+        return Thinking.MAY_BEGIN if may_begin else Thinking.NO
 
 
 def message_ends(chat_ids: Sequence[int], end_ids: frozenset[int]) -> tuple[int, ...]:
@@ -143,47 +169,8 @@ def message_ends(chat_ids: Sequence[int], end_ids: frozenset[int]) -> tuple[int,
     return tuple(sorted({*ends[:1], *ends[-2:]}))
 
 
-def _for_template(message: Message, quoter: TokenQuoter, as_parts: bool) -> dict[str, Any]:
-    role = "system" if message.role == "developer" else message.role  # OpenAI's newer name
-    values: dict[str, Any] = {"role": role}
-    if isinstance(message.content, str) and not as_parts:
-        values["content"] = quoter.quote(message.content)
-    else:
-        values["content"] = [
-            {"type": "text", "text": quoter.quote(part)}
-            if isinstance(part, str)
-            else {"type": "image"}
-            for part in message.parts
-        ]
-    if message.name is not None:
-        values["name"] = quoter.quote(message.name)
-    return values
-
-
 def _image_marker(tokenizer: Tokenizer | None, vision: VisionConfig | None) -> str | None:
     if tokenizer is None or vision is None:
         return None
     token = tokenizer.get_added_tokens_decoder().get(vision.image_token_id)
     return None if token is None else str(token.content)
-
-
-def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
-    """bos_token, eos_token and the like."""
-    return {
-        name: token if isinstance(token, str) else token["content"]
-        for name, token in config.items()
-        if name.endswith("_token") and isinstance(token, str | dict)
-    }
-
-
-def _read_tokenizer(folder: Path, config: Mapping[str, Any]) -> Tokenizer:
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    # Some checkpoints list added tokens only in tokenizer_config.json.
-    known = tokenizer.get_added_tokens_decoder()
-    listed = {int(id_): token for id_, token in config.get("added_tokens_decoder", {}).items()}
-    for id_ in sorted(listed.keys() - known.keys()):
-        flags = {flag: listed[id_][flag] for flag in _TOKEN_FLAGS if flag in listed[id_]}
-        tokenizer.add_tokens([AddedToken(listed[id_]["content"], **flags)])
-    return tokenizer

@@ -2,7 +2,8 @@
 
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -16,9 +17,15 @@ class TokenQuoter:
         self._added = tokenizer.get_added_tokens_decoder()
         self._added_ids = {token.content: id_ for id_, token in self._added.items()}
         self._added_pattern = _any_of(self._added_ids)
-        self._special_pattern = _any_of(
+        specials = [
             t.content for t in self._added.values() if t.special or t.content == image_marker
-        )
+        ]
+        self._special_pattern = _any_of(specials)
+        # Tags such as <tool_call> are often added tokens that do not count as special.
+        self.tag_ids = {
+            text: id_ for text, id_ in self._added_ids.items() if text[0] + text[-1] == "<>"
+        }
+        self._tag_pattern = _any_of({*specials, *self.tag_ids})
         # Digits pass unchanged through a template's filters, and users cannot guess these.
         self._marker = f"{secrets.randbits(64):020d}"
         self._marker_pattern = re.compile(self._marker + r"([0-9]{8})")
@@ -29,10 +36,18 @@ class TokenQuoter:
         if tokenizer.pre_tokenizer is not None:
             self._plain.pre_tokenizer = tokenizer.pre_tokenizer
 
-    def quote(self, text: str) -> str:
-        return self._special_pattern.sub(
+    def quote(self, text: str, *, tags_too: bool = False) -> str:
+        return (self._tag_pattern if tags_too else self._special_pattern).sub(
             lambda token: f"{self._marker}{self._added_ids[token[0]]:08d}", text
         )
+
+    def quote_all(self, value: Any) -> Any:
+        """Quote every string in a JSON value."""
+        if isinstance(value, Mapping):
+            return {self.quote(key): self.quote_all(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return list(map(self.quote_all, value))
+        return self.quote(value) if isinstance(value, str) else value
 
     def has_quotes(self, text: str) -> bool:
         return self._marker in text

@@ -1,10 +1,14 @@
 """The one request that every API builds. Building it checks all that needs no model."""
 
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass, field
-from itertools import groupby
+from hashlib import blake2b
+from typing import Any
 
 from moesaic.core.errors import InvalidRequestError
+from moesaic.core.sequence import MAX_TOP_LOGPROBS, require_range
+from moesaic.router.chats import Chat
+from moesaic.router.json_values import as_text, require_unicode
 from moesaic.router.sampling import SamplingOptions
 
 MAX_REQUEST_BYTES = 16 * 2**20  # by default
@@ -13,69 +17,74 @@ MAX_CHOICES = 128
 MAX_SEQUENCES = 1024  # prompts times choices
 MAX_STOPS = 32  # strings, and also token ids
 MAX_STOP_CHARS = 256
-ROLES = ("system", "developer", "user", "assistant")
-
-Scalar = str | int | float | bool
-
-
-@dataclass(frozen=True, slots=True)
-class ImagePart:
-    field: str  # what the client calls it, for errors
-    source: bytes | str  # a file, or a URL
-
-
-Content = str | tuple[str | ImagePart, ...]
-
-
-def join_parts(parts: Iterable[str | ImagePart]) -> Content:
-    """Neighbouring texts become the lines of one, so that no special token can span two."""
-    joined: list[str | ImagePart] = []
-    for is_text, group in groupby(parts, lambda part: isinstance(part, str)):
-        run = list(group)
-        joined += ["\n".join(map(str, run))] if is_text else run
-    has_images = any(isinstance(part, ImagePart) for part in joined)
-    return tuple(joined) if has_images else "".join(map(str, joined))
-
-
-@dataclass(frozen=True, slots=True)
-class Message:
-    role: str
-    content: Content
-    name: str | None = None
-
-    @property
-    def parts(self) -> tuple[str | ImagePart, ...]:
-        return (self.content,) if isinstance(self.content, str) else self.content
-
-
-@dataclass(frozen=True, slots=True)
-class Chat:
-    messages: tuple[Message, ...]
-    template_values: Mapping[str, Scalar] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        if not self.messages:
-            raise InvalidRequestError("messages", "must not be empty")
-        for index, message in enumerate(self.messages):
-            if message.role not in ROLES:
-                raise InvalidRequestError(
-                    f"messages[{index}].role", f"must be one of {', '.join(ROLES)}"
-                )
-            for part in message.parts:
-                if isinstance(part, str):
-                    _require_unicode(f"messages[{index}].content", part)
-            _require_unicode(f"messages[{index}].name", message.name or "")
-        for value in self.template_values.values():
-            if isinstance(value, str):
-                _require_unicode("chat_template_kwargs", value)
-
-    @property
-    def images(self) -> list[ImagePart]:
-        parts = (part for message in self.messages for part in message.parts)
-        return [part for part in parts if isinstance(part, ImagePart)]
-
+MAX_CONSTRAINT_CHARS = 2**20
+MAX_PROMPT_LOGPROBS = 2**22  # entries, over all choices
+MAX_TIMEOUT_S = 7 * 86400
 
 Prompt = str | Chat | tuple[int, ...]
+
+
+def _require_few(name: str, stops: Sized) -> None:
+    if len(stops) > MAX_STOPS:
+        raise InvalidRequestError(name, f"may have at most {MAX_STOPS} entries")
+
+
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    """What the answer must match. Exactly one of a schema, a regex and choices is set."""
+
+    field: str  # what the client calls it, for errors
+    schema: Mapping[str, Any] | None = None
+    regex: str | None = None
+    choices: tuple[str, ...] | None = None
+    strict: bool = True  # if not, a schema's keywords that cannot be enforced are ignored
+
+    def __post_init__(self) -> None:
+        if len(as_text(self.field, [self.schema, self.regex, self.choices])) > MAX_CONSTRAINT_CHARS:
+            raise InvalidRequestError(self.field, f"is over {MAX_CONSTRAINT_CHARS} characters")
+        if self.choices == ():
+            raise InvalidRequestError(self.field, "must list at least one choice")
+
+    @classmethod
+    def any_object(cls, field: str) -> "Constraint":
+        return cls(field, schema={"type": "object"})
+
+
+@dataclass(frozen=True, slots=True)
+class TextOptions:
+    """How a choice's tokens become its text."""
+
+    stop: tuple[str, ...] = ()
+    include_stop: bool = False
+    skip_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        _require_few("stop", self.stop)
+        for stop in self.stop:
+            require_unicode("stop", stop)
+            if not 1 <= len(stop) <= MAX_STOP_CHARS:
+                raise InvalidRequestError(
+                    "stop", f"each string must have 1 to {MAX_STOP_CHARS} characters"
+                )
+
+
+@dataclass(frozen=True, slots=True)
+class Handling:
+    """When a request runs, and whose cache it shares. None of it changes the answer."""
+
+    priority: int = 0  # lower runs first
+    timeout: float | None = None  # seconds
+    cache_salt: str = ""
+
+    def __post_init__(self) -> None:
+        require_range("priority", self.priority, -(2**31), 2**31 - 1)
+        if self.timeout is not None:
+            require_range("timeout", self.timeout, 0.001, MAX_TIMEOUT_S)
+        require_unicode("cache_salt", self.cache_salt)
+
+    @property
+    def salt(self) -> bytes:
+        return blake2b(self.cache_salt.encode(), digest_size=16).digest() * bool(self.cache_salt)
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,41 +97,35 @@ class GenerationRequest:
     max_tokens: int | None = None
     # Applies without max_tokens, and is cut to fit the context. None fills the context.
     default_max_tokens: int | None = None
-    stop: tuple[str, ...] = ()
+    min_tokens: int = 0
+    text: TextOptions = TextOptions()
     stop_token_ids: frozenset[int] = frozenset()
     ignore_eos: bool = False
+    constraint: Constraint | None = None
+    prompt_logprobs: int | None = None
+    echo: bool = False  # like prompt_logprobs, it gives a meaning to a max_tokens of 0
+    add_special_tokens: bool = True  # to a text. A chat's template adds its own.
+    handling: Handling = Handling()
 
     def __post_init__(self) -> None:
         if not 1 <= self.n <= MAX_CHOICES:
             raise InvalidRequestError("n", f"must be from 1 to {MAX_CHOICES}, got {self.n}")
         if not self.prompts:
             raise InvalidRequestError("prompt", "must not be empty")
-        if len(self.prompts) * self.n > MAX_SEQUENCES:
+        if self.sequences > MAX_SEQUENCES:
             raise InvalidRequestError(
                 "prompt", f"the number of prompts times n may be at most {MAX_SEQUENCES}"
             )
         for prompt in self.prompts:
             if isinstance(prompt, str):
-                _require_unicode("prompt", prompt)
+                require_unicode("prompt", prompt)
         _require_few("stop_token_ids", self.stop_token_ids)
-        _require_few("stop", self.stop)
-        for stop in self.stop:
-            _require_unicode("stop", stop)
-            if not 1 <= len(stop) <= MAX_STOP_CHARS:
-                raise InvalidRequestError(
-                    "stop", f"each string must have 1 to {MAX_STOP_CHARS} characters"
-                )
+        require_range("prompt_logprobs", self.prompt_logprobs or 0, 0, MAX_TOP_LOGPROBS)
 
+    @property
+    def sequences(self) -> int:
+        return len(self.prompts) * self.n
 
-def _require_few(name: str, stops: Sized) -> None:
-    if len(stops) > MAX_STOPS:
-        raise InvalidRequestError(name, f"may have at most {MAX_STOPS} entries")
-
-
-def _require_unicode(name: str, text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InvalidRequestError(
-            name, f"has a lone surrogate at character {error.start}"
-        ) from None
+    @property
+    def wants_only_prompt(self) -> bool:
+        return self.max_tokens == 0 and (self.echo or self.prompt_logprobs is not None)

@@ -3,20 +3,27 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import asdict, replace
+from functools import partial
+from itertools import starmap
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from moesaic.core.errors import InvalidRequestError, StartupError
-from moesaic.core.sequence import SequenceRequest
+from moesaic.core.sequence import SequenceRequest, require_token_ids
 from moesaic.core.settings import Settings
-from moesaic.core.shard import ShardInfo, ShardKey
+from moesaic.core.shard import ShardInfo, ShardKey, ShardStats
+from moesaic.router.admission import Admission, Ticket
+from moesaic.router.assignment import Assignment, RetryPolicy
+from moesaic.router.chat_template import given_template
+from moesaic.router.chats import Chat
 from moesaic.router.connection import ShardConnection
-from moesaic.router.errors import RequestTooLargeError, UnknownModelError
+from moesaic.router.errors import DeadlineError, RequestTooLargeError, UnknownModelError
 from moesaic.router.exposition import render
 from moesaic.router.generation import Generation
+from moesaic.router.grammars import build_grammar, field_to_blame, needs_grammar
 from moesaic.router.images.patching import Picture
 from moesaic.router.images.reader import ImageReader
 from moesaic.router.keys import ApiKeys
@@ -24,23 +31,31 @@ from moesaic.router.lanes import Lanes
 from moesaic.router.metrics import Metrics, Record
 from moesaic.router.output import ChoiceOutput
 from moesaic.router.prefixes import routing_ids
-from moesaic.router.prompts import Encoded, PromptEncoder, message_ends
+from moesaic.router.prompts import Encoded, PromptEncoder
 from moesaic.router.request import (
     MAX_REQUEST_BYTES,
     MAX_REQUEST_BYTES_WITH_IMAGES,
-    Chat,
     GenerationRequest,
     Prompt,
 )
 from moesaic.router.sampling import read_sampling_defaults
+from moesaic.router.sequences import make_sequences
 from moesaic.router.shard_pool import ShardPool
+from moesaic.router.tools.reply_parser import ReplyParser, Thinking
 from moesaic.weights.vision_config import read_vision
+
+T = TypeVar("T")
+
+MAX_TOKENIZED = 2**20  # or the context, if that is longer
 
 
 class Router:
     """May be built on any thread. After that, use it on one event loop."""
 
-    def __init__(self, settings: Settings, model_folder: Path, record: Record) -> None:
+    def __init__(
+        self, settings: Settings, model_folder: Path, record: Record, *, local: bool = False
+    ) -> None:
+        self.settings, self.model_folder = settings, model_folder
         self.model_name = settings.model_name
         self.metrics = Metrics(record, log_requests=settings.log_requests)
         self._gateway_model = self.model_name if settings.gateway_metrics else None
@@ -48,8 +63,10 @@ class Router:
         self.lanes = Lanes()
         tower = None  # even one that is left out decides how chats are rendered
         with suppress(StartupError) if settings.language_model_only else nullcontext():
-            tower = read_vision(model_folder)
-        self._encoder = PromptEncoder.load(model_folder, tower)
+            tower = read_vision(model_folder, settings.hf_overrides)
+        self._encoder = PromptEncoder.load(
+            model_folder, tower, given_template(settings), settings.tool_call_parser
+        )
         vision = settings.vision_to_run(tower)
         usual = MAX_REQUEST_BYTES_WITH_IMAGES if vision else MAX_REQUEST_BYTES
         self.max_request_bytes = (settings.max_request_mib or 0) * 2**20 or usual
@@ -58,8 +75,10 @@ class Router:
         if settings.language_model_only:
             self._no_images = "the server takes no images, since it has --language-model-only"
         self.vocabulary = self._encoder.vocabulary
-        self._sampling_defaults = read_sampling_defaults(model_folder)
+        self.sampling_defaults = read_sampling_defaults(model_folder)
         self._shards = ShardPool(prefix_caching=settings.enable_prefix_caching)
+        self.admission = Admission(self._shards, settings.max_queued_seqs, settings.routers)
+        self._retries = RetryPolicy(settings.max_retries, settings.recovery_timeout, not local)
 
     def add_shard(self, key: ShardKey, connection: ShardConnection) -> None:
         """The router now owns the connection. It drains any earlier one with this key."""
@@ -88,8 +107,7 @@ class Router:
     @property
     def info(self) -> ShardInfo:
         """A shard's, with all the end-of-sequence ids. Raises UnavailableError without one."""
-        info = self._shards.info
-        return replace(info, eos_token_ids=tuple(sorted(self._eos_token_ids(info))))
+        return self._with_all_ends(self._shards.info)
 
     @property
     def context(self) -> int:
@@ -115,15 +133,31 @@ class Router:
         # Expert load can be hundreds of series a shard, and streams must not wait for them.
         return await asyncio.to_thread(render, traffic, totals, shards, self._gateway_model)
 
-    async def tokenize(
-        self, prompts: Sequence[Prompt], context: int | None = None
-    ) -> list[Encoded]:
-        """Given a context, refuse the first prompt that does not fit it."""
-        pairs = [(prompt, await self._read_images(prompt)) for prompt in prompts]
-        return await self.lanes.tokenize(
-            sum(map(_count_characters, prompts)),
-            lambda: [self._encoder.encode(prompt, context, pictures) for prompt, pictures in pairs],
-        )
+    async def fetch_stats(self) -> dict[ShardKey, ShardStats]:
+        return await self._shards.fetch_stats()
+
+    async def read(self, size: int, work: Callable[[], T]) -> T:
+        """Parse a request of this many bytes, unless there is no room even for an urgent one."""
+        self.check_size(size)
+        with self.admission.admit(1, urgent=True):
+            return await self.lanes.read(size, work)
+
+    async def tokenize(self, prompt: Prompt, *, add_special_tokens: bool = True) -> Encoded:
+        """For a client that counts tokens, so it may pass the context."""
+        with self.admission.admit(1, urgent=False):
+            most = max(MAX_TOKENIZED, self.context if self.ready else 0)
+            [encoded] = await self._encode([prompt], most, add_special_tokens, b"")
+            return encoded
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        if not self._encoder.has_tokenizer:
+            raise InvalidRequestError("tokens", "the model has no tokenizer")
+        if len(token_ids) > max(MAX_TOKENIZED, self.context):
+            raise InvalidRequestError("tokens", f"may be at most {MAX_TOKENIZED}")
+        require_token_ids("tokens", token_ids, self.info.vocab_size)
+        with self.admission.admit(1, urgent=False):
+            decode = partial(self.vocabulary.decode, token_ids)
+            return await self.lanes.tokenize(len(token_ids), decode)
 
     @asynccontextmanager
     async def generate(
@@ -133,85 +167,80 @@ class Router:
 
         `log` gets the fields for the request's line in the log.
         """
-        arrived_at = time.monotonic()
-        if request.stop and not self._encoder.has_tokenizer:
-            raise InvalidRequestError("stop", "the model has no tokenizer; use stop_token_ids")
-        prompts = await self.tokenize(request.prompts, self.context)
-        # Nothing waits from here to the submit, so the shard cannot begin to drain in between.
-        route = self._shards.pick([routing_ids(*prompt) for prompt in prompts], request.n)
-        connection = route.connection
-        id_ = secrets.token_hex(8)
-        sequences = self._make_sequences(id_, request, prompts, connection.info)
-        choices = [
-            ChoiceOutput(index, sequence, request.stop, self.vocabulary)
-            for index, sequence in enumerate(sequences)
-        ]
-        generation = Generation(id_, choices, connection, self.metrics, arrived_at)
-        connection.submit(sequences, generation)
-        try:
-            route.mark_sent()
-            self.metrics.prompt_tokens.inc(sum(len(prompt.ids) for prompt in prompts))
-            yield generation
-        finally:
-            generation.abort()
-            log.update(reply_id=id_, **asdict(generation.usage))
+        handling, loop = request.handling, asyncio.get_running_loop()
+        late = DeadlineError(handling.timeout or 0)
+        deadline = handling.timeout and loop.time() + handling.timeout
+        with self.admission.admit(request.sequences, urgent=handling.priority < 0) as ticket:
+            try:
+                async with asyncio.timeout_at(deadline):
+                    generation = await self._start(request, ticket)
+            except TimeoutError:
+                raise late from None
+            timer = loop.call_at(deadline, generation.on_error, late) if deadline else None
+            try:
+                yield generation
+            finally:
+                if timer is not None:
+                    timer.cancel()
+                generation.abort()
+                log.update(reply_id=generation.id, **asdict(generation.usage))
 
-    async def _read_images(self, prompt: Prompt) -> list[Picture]:
+    async def _start(self, request: GenerationRequest, ticket: Ticket) -> Generation:
+        arrived_at, salt = time.monotonic(), request.handling.salt
+        if not self._encoder.has_tokenizer and (request.text.stop or request.constraint):
+            field = request.constraint.field if request.constraint else "stop"
+            raise InvalidRequestError(field, "cannot work, as the model has no tokenizer")
+        prompts = await self._encode(
+            request.prompts, self.context, request.add_special_tokens, salt
+        )
+        chat = request.prompts[0] if isinstance(request.prompts[0], Chat) else None
+        thinking, tool_format, grammar = prompts[0].thinking, self._encoder.tool_format, ""
+        if needs_grammar(request.constraint, chat):
+            demands = request.constraint, chat, thinking, tool_format, self._encoder.tag_ids
+            grammar = await self.lanes.compile(partial(build_grammar, *demands))
+        # Nothing waits from here to the submit, so the shard cannot begin to drain in between.
+        ids = [routing_ids(prompt.ids, prompt.images) for prompt in prompts]
+        route, id_ = self._shards.pick(ids, request.n, salt), secrets.token_hex(8)
+        info = self._with_all_ends(route.connection.info)
+        sequences = make_sequences(id_, request, prompts, grammar, info, self.sampling_defaults)
+
+        def output(index: int, sequence: SequenceRequest) -> ChoiceOutput:
+            parser = None
+            if chat is not None and (thinking is not Thinking.NO or chat.callable_tools):
+                parser = ReplyParser(chat, thinking, tool_format)
+            shared = request.text, self.vocabulary, parser
+            return ChoiceOutput(index, sequence, *shared, only_prompt=request.wants_only_prompt)
+
+        choices = list(starmap(output, enumerate(sequences)))
+        assign = partial(Assignment, self._shards, self._retries, route)
+        blamed = field_to_blame(request.constraint)
+        generation = Generation(id_, choices, assign, ticket, self.metrics, arrived_at, blamed)
+        self.metrics.prompt_tokens.inc(sum(len(prompt.ids) for prompt in prompts))
+        return generation
+
+    async def _encode(
+        self, prompts: Sequence[Prompt], context: int, add_special_tokens: bool, salt: bytes
+    ) -> list[Encoded]:
+        pairs = [(prompt, await self._read_images(prompt, salt)) for prompt in prompts]
+        encode = self._encoder.encode
+        return await self.lanes.tokenize(
+            sum(map(_count_characters, prompts)),
+            lambda: [encode(each, context, images, add_special_tokens) for each, images in pairs],
+        )
+
+    async def _read_images(self, prompt: Prompt, salt: bytes) -> list[Picture]:
         if not isinstance(prompt, Chat) or not (parts := prompt.images):
             return []
         if self._images is None:
             raise InvalidRequestError(parts[0].field, self._no_images)
-        return await self._images.read(parts, self._shards.info)
+        return await self._images.read(parts, self._shards.info, salt)
 
-    def _eos_token_ids(self, info: ShardInfo) -> frozenset[int]:
-        return self._encoder.eos_token_ids.union(info.eos_token_ids)
-
-    def _make_sequences(
-        self,
-        id_: str,
-        request: GenerationRequest,
-        prompts: Sequence[Encoded],
-        info: ShardInfo,
-    ) -> list[SequenceRequest]:
-        stop_token_ids = request.stop_token_ids
-        if not all(0 <= token_id < info.vocab_size for token_id in stop_token_ids):
-            raise InvalidRequestError("stop_token_ids", f"must be from 0 to {info.vocab_size - 1}")
-        if not request.ignore_eos:
-            stop_token_ids |= self._eos_token_ids(info)
-        sequences: list[SequenceRequest] = []
-        for prompt, (prompt_ids, images) in zip(request.prompts, prompts, strict=True):
-            chat = isinstance(prompt, Chat)
-            boundaries = message_ends(prompt_ids, self._eos_token_ids(info)) if chat else ()
-            max_tokens = request.max_tokens
-            if max_tokens is None:
-                room = info.max_model_len - len(prompt_ids)
-                max_tokens = min(room, request.default_max_tokens or room)
-            sampling = request.sampling.complete(self._sampling_defaults)
-            for choice in range(request.n):
-                sequence_id = f"{id_}-{len(sequences)}"
-                sequences.append(
-                    SequenceRequest(
-                        sequence_id,
-                        prompt_ids,
-                        max_tokens,
-                        sampling,
-                        choice,
-                        stop_token_ids,
-                        boundaries,
-                        images,
-                    )
-                )
-            sequences[-1].check(info.vocab_size, info.max_model_len)
-        return sequences
+    def _with_all_ends(self, info: ShardInfo) -> ShardInfo:
+        ends = self._encoder.eos_token_ids.union(info.eos_token_ids)
+        return replace(info, eos_token_ids=tuple(sorted(ends)))
 
 
 def _count_characters(prompt: Prompt) -> int:
     if isinstance(prompt, Chat):
-        values = sum(len(name) + len(str(value)) for name, value in prompt.template_values.items())
-        return values + sum(
-            len(text)
-            for message in prompt.messages
-            for text in (message.role, message.name, *message.parts)
-            if isinstance(text, str)
-        )
+        return prompt.characters
     return len(prompt) if isinstance(prompt, str) else 0

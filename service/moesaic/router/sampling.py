@@ -11,7 +11,7 @@ from moesaic.core.sequence import SamplingParams
 
 MAX_LOGIT_BIASES = 1024
 
-_MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _seeds = random.SystemRandom()
 
 
@@ -49,7 +49,7 @@ class SamplingOptions:
 def read_sampling_defaults(model_folder: Path) -> SamplingParams:
     path = model_folder / "generation_config.json"
     config = read_optional_json(path)
-    values = {name: config[name] for name in _MODEL_DEFAULTS if config.get(name) is not None}
+    values = {name: config[name] for name in MODEL_DEFAULTS if config.get(name) is not None}
     try:
         for name, value in values.items():
             if not isinstance(value, int if name == "top_k" else int | float):

@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from heapq import nlargest
+from typing import NamedTuple
 
 from moesaic.core.errors import UnavailableError
 from moesaic.core.shard import ShardInfo, ShardKey, ShardStats
@@ -18,6 +19,7 @@ _MATCHED_PROMPTS = 8
 
 @dataclass(frozen=True, slots=True)
 class Route:
+    group: str
     connection: ShardConnection
     record: PrefixRecord
     blocks: Sequence[Sequence[int]]  # each prompt's keys
@@ -28,17 +30,28 @@ class Route:
             self.record.add(keys)
 
 
+class Needs(NamedTuple):
+    """What a request that has begun asks of its next shard."""
+
+    revision: str
+    context: int
+    avoided_groups: Container[str]  # unless there is no other
+
+
 class ShardPool:
     def __init__(self, *, prefix_caching: bool) -> None:
         self._prefix_caching = prefix_caching
         self._active: dict[ShardKey, ShardConnection] = {}  # the least recently picked is first
         self._records: dict[ShardKey, PrefixRecord] = {}
         self._draining: list[ShardConnection] = []
+        self._changed = asyncio.Event()
+        self._closed = False
 
     def add(self, key: ShardKey, connection: ShardConnection) -> None:
         self.remove(key)
         self._active[key] = connection
         self._records[key] = PrefixRecord(connection.info.cache_tokens)
+        self._changed.set()
 
     def remove(self, key: ShardKey) -> None:
         if (connection := self._active.pop(key, None)) is not None:
@@ -61,11 +74,41 @@ class ShardPool:
             raise UnavailableError("No shard of the model is ready. Try again soon.")
         return active
 
-    def pick(self, prompts: Sequence[tuple[int, ...]], n: int) -> Route:
-        """One shard for all choices. Equals take turns, or idle routers would all pick the same."""
+    async def wait_for_any(self) -> None:
+        while not self.accepting():
+            if self._closed:
+                raise UnavailableError("The request's router has stopped.")
+            self._changed.clear()
+            await self._changed.wait()
+
+    def pick(self, prompts: Sequence[tuple[int, ...]], n: int, salt: bytes = b"") -> Route:
+        """One shard for all choices."""
         active = self._require_shards()
         by_prefix = self._prefix_caching and len(active) > 1
-        blocks = [block_keys(prompt) for prompt in prompts] if by_prefix else []
+        blocks = [block_keys(prompt, salt) for prompt in prompts] if by_prefix else []
+        return self._choose(active, blocks, len(prompts) * n)
+
+    def pick_again(self, last: Route, sequences: int, needs: Needs) -> Route:
+        able = {
+            key: shard
+            for key, shard in self._require_shards().items()
+            if shard.info.revision == needs.revision and shard.info.max_model_len >= needs.context
+        }
+        if not able:
+            raise UnavailableError(
+                "The request's shard is gone, and the others have another revision of the model "
+                "or a shorter context."
+            )
+        fresh = {key: shard for key, shard in able.items() if key.group not in needs.avoided_groups}
+        return self._choose(fresh or able, last.blocks, sequences)
+
+    def _choose(
+        self,
+        shards: Mapping[ShardKey, ShardConnection],
+        blocks: Sequence[Sequence[int]],
+        sequences: int,
+    ) -> Route:
+        """Equals take turns, or idle routers would all pick the same."""
         longest = nlargest(_MATCHED_PROMPTS, blocks, key=len)
         candidates = [
             Candidate(
@@ -74,11 +117,11 @@ class ShardPool:
                 room=shard.info.max_num_seqs - shard.load,
                 hit=sum(map(self._records[key].match, longest)),
             )
-            for key, shard in active.items()
+            for key, shard in shards.items()
         ]
-        key = choose_shard(candidates, len(prompts) * n)
-        active[key] = active.pop(key)
-        return Route(active[key], self._records[key], blocks)
+        key = choose_shard(candidates, sequences)
+        self._active[key] = self._active.pop(key)
+        return Route(key.group, self._active[key], self._records[key], blocks)
 
     async def fetch_stats(self) -> dict[ShardKey, ShardStats]:
         """Leaves out shards that do not answer."""
@@ -94,4 +137,6 @@ class ShardPool:
     async def close(self) -> None:
         connections = [*self._active.values(), *self._draining]
         self._active, self._records, self._draining = {}, {}, []
+        self._closed = True
+        self._changed.set()
         await asyncio.gather(*(connection.close() for connection in connections))

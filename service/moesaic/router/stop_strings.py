@@ -1,29 +1,24 @@
-"""Finds stop strings in text that arrives in pieces."""
+"""Finds strings in text that arrives in pieces."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 
-class StopScanner:
-    """Holds back the end of the text for as long as it could begin a stop string."""
+class Scan(NamedTuple):
+    before: str  # text that is no part of a match
+    match: str | None
+    rest: str  # what follows the match. Without one, the end of the text, which may begin one.
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self.held = ""
-        self._stops = stops
-        self._initials = {stop[0] for stop in stops}
 
-    def scan(self, text: str) -> tuple[str, bool]:
-        """Return the text that is now safe to send, and whether a stop string follows it."""
-        text, self.held = self.held + text, ""
-        if self._initials.isdisjoint(text):
-            return text, False
-        # The first to end wins, so the answer is the same wherever the pieces were cut.
-        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if found:
-            return text[: min(found)[1]], True
-        for at, character in enumerate(text):
-            if character in self._initials:
-                tail = text[at:]
-                if any(stop.startswith(tail) for stop in self._stops):
-                    self.held = tail
-                    return text[:at], False
-        return text, False
+def scan(text: str, wanted: Sequence[str]) -> Scan:
+    initials = {each[0] for each in wanted}
+    if initials.isdisjoint(text):
+        return Scan(text, None, "")
+    # The first to end wins, so the answer is the same wherever the pieces were cut.
+    if found := [(at + len(each), at) for each in wanted if (at := text.find(each)) >= 0]:
+        end, start = min(found)
+        return Scan(text[:start], text[start:end], text[end:])
+    for at in range(max(len(text) - max(map(len, wanted)), 0), len(text)):
+        if text[at] in initials and any(each.startswith(text[at:]) for each in wanted):
+            return Scan(text[:at], None, text[at:])
+    return Scan(text, None, "")

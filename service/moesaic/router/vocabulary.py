@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from functools import cache
 
 from tokenizers import Tokenizer
@@ -29,17 +30,23 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
-        self._special_ids: set[int] = set()
+        self._special_ids: dict[int, str] = {}
         self._decoders: set[str] = set()
         if tokenizer is not None:
             added = tokenizer.get_added_tokens_decoder()
-            self._special_ids = {id_ for id_, token in added.items() if token.special}
+            self._special_ids = {
+                id_: token.content for id_, token in added.items() if token.special
+            }
             if tokenizer.decoder is not None:
                 decoder = json.loads(tokenizer.decoder.__getstate__())
                 self._decoders = {part["type"] for part in decoder.get("decoders", [decoder])}
         # Filled on demand, which keeps start-up quick.
         self.token_bytes = cache(self._token_bytes)
-        self.output_bytes = cache(self._output_bytes)
+        self.special_ids_except = cache(self._special_ids_except)
+
+    def decode(self, token_ids: Iterable[int]) -> str:
+        """Special tokens are kept."""
+        return b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
 
     def label(self, token_id: int) -> str:
         """How logprobs name a token. Part of a character is spelt as OpenAI spells it."""
@@ -49,8 +56,8 @@ class Vocabulary:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
-    def _output_bytes(self, token_id: int) -> bytes:
-        return b"" if token_id in self._special_ids else self.token_bytes(token_id)
+    def _special_ids_except(self, tags: tuple[str, ...]) -> frozenset[int]:
+        return frozenset(id_ for id_, text in self._special_ids.items() if text not in tags)
 
     def _token_bytes(self, token_id: int) -> bytes:
         if self._tokenizer is None:

@@ -73,6 +73,7 @@ def encode_submit(requests: Sequence[SequenceRequest]) -> pb.RouterFrame:
             and request.prompt_ids is previous.prompt_ids
             and request.images is previous.images
         )
+        grammar = None if previous and previous.grammar == request.grammar else request.grammar
         previous, images = request, () if repeats else request.images
         frame.submit.sequences.add(
             id=request.id,
@@ -87,6 +88,12 @@ def encode_submit(requests: Sequence[SequenceRequest]) -> pb.RouterFrame:
                 pb.Image(start=start, rows=rows, columns=columns, digest=digest)
                 for start, rows, columns, digest, _ in images
             ],
+            grammar=grammar,
+            output_ids=request.output_ids,
+            min_tokens=request.min_tokens,
+            prompt_logprobs=request.prompt_logprobs,
+            priority=request.priority,
+            cache_salt=request.cache_salt,
         )
     return frame
 
@@ -95,7 +102,10 @@ def decode_submit(message: pb.Submit, patches: Mapping[bytes, bytes]) -> list[Se
     requests = []
     prompt_ids: tuple[int, ...] = ()
     images: tuple[Image, ...] = ()
+    grammar = ""
     for sequence in message.sequences:
+        grammar = sequence.grammar if sequence.HasField("grammar") else grammar
+        scores = sequence.prompt_logprobs if sequence.HasField("prompt_logprobs") else None
         if not sequence.repeats_previous_prompt:
             prompt_ids = tuple(sequence.prompt_ids)
             images = tuple(
@@ -112,6 +122,12 @@ def decode_submit(message: pb.Submit, patches: Mapping[bytes, bytes]) -> list[Se
                 stop_token_ids=frozenset(sequence.stop_token_ids),
                 boundaries=tuple(sequence.boundaries),
                 images=images,
+                grammar=grammar,
+                output_ids=tuple(sequence.output_ids),
+                min_tokens=sequence.min_tokens,
+                prompt_logprobs=scores,
+                priority=sequence.priority,
+                cache_salt=sequence.cache_salt,
             )
         )
     return requests
@@ -143,6 +159,7 @@ def encode_step(updates: Sequence[SequenceUpdate], cached_tokens: dict[str, int]
         if (
             update.finish_reason
             or update.logprobs
+            or not update.token_ids
             or update.cached_tokens != cached_tokens[update.id]
         ):
             cached_tokens[update.id] = update.cached_tokens
@@ -151,6 +168,8 @@ def encode_step(updates: Sequence[SequenceUpdate], cached_tokens: dict[str, int]
                 finish_reason=update.finish_reason or "",
                 cached_tokens=update.cached_tokens,
                 logprobs=[_encode_logprobs(logprobs) for logprobs in update.logprobs],
+                prompt_logprobs=map(_encode_logprobs, update.prompt_logprobs),
+                grammar_error=update.grammar_error,
             )
     return frame
 
@@ -171,6 +190,8 @@ def decode_step(step: pb.Step) -> Iterator[SequenceUpdate]:
                 tuple(_decode_logprobs(logprobs) for logprobs in detail.logprobs),
                 FinishReason(detail.finish_reason) if detail.finish_reason else None,
                 detail.cached_tokens,
+                tuple(map(_decode_logprobs, detail.prompt_logprobs)),
+                detail.grammar_error,
             )
 
 

@@ -1,4 +1,4 @@
-"""Registers the public service. Unlike the generated code, it lets a method refuse bad bytes."""
+"""Registers the public services. Unlike the generated code, it lets a method refuse bad bytes."""
 
 from functools import partial
 from typing import Any
@@ -7,6 +7,7 @@ import grpc
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
+from moesaic.rpc import vllm_engine
 from moesaic.rpc.v1 import inference_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["InferenceService"]
@@ -16,20 +17,40 @@ class Malformed:
     """Takes the place of a request that does not parse, as only a method can set a status."""
 
 
+class _Handlers(grpc.GenericRpcHandler):  # type: ignore[misc]
+    """Serve finds a method by the last part of its key here, so two services need a prefix."""
+
+    def __init__(self, servicer: object, service: Any, names: list[str], prefix: str = "") -> None:
+        path = f"/{service.full_name}/"
+        self._keys = {path + name: path + prefix + name for name in names}
+        self._method_handlers = {
+            path + prefix + name: _handler(
+                getattr(servicer, prefix + name), service.methods_by_name[name]
+            )
+            for name in names
+        }
+
+    def service(self, details: Any) -> Any:
+        return self._method_handlers.get(self._keys.get(details.method, ""))
+
+
 def add_inference_service(servicer: object, server: Any) -> None:
-    handlers = {}
-    for method in SERVICE.methods:
-        streams = method.server_streaming
-        make = (
-            grpc.unary_stream_rpc_method_handler if streams else grpc.unary_unary_rpc_method_handler
-        )
-        handlers[method.name] = make(
-            getattr(servicer, method.name),
-            request_deserializer=partial(_parse, GetMessageClass(method.input_type)),
-            response_serializer=GetMessageClass(method.output_type).SerializeToString,
-        )
-    generic = grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
-    server.add_generic_rpc_handlers((generic,))
+    """And VllmEngine, if its definition is installed."""
+    server.add_generic_rpc_handlers((_Handlers(servicer, SERVICE, list(SERVICE.methods_by_name)),))
+    if vllm_engine.is_installed():
+        service = vllm_engine.messages().DESCRIPTOR.services_by_name["VllmEngine"]
+        handlers = _Handlers(servicer, service, vllm_engine.METHODS, "Engine")
+        server.add_generic_rpc_handlers((handlers,))
+
+
+def _handler(function: Any, method: Any) -> Any:
+    streams = method.server_streaming
+    make = grpc.unary_stream_rpc_method_handler if streams else grpc.unary_unary_rpc_method_handler
+    return make(
+        function,
+        request_deserializer=partial(_parse, GetMessageClass(method.input_type)),
+        response_serializer=GetMessageClass(method.output_type).SerializeToString,
+    )
 
 
 def _parse(kind: Any, data: bytes) -> object:

@@ -18,6 +18,7 @@ from moesaic.rpc.internal import shard_pb2_grpc
 
 logger = logging.getLogger(__name__)
 
+_Metadata = tuple[tuple[str, str], ...]
 _STATS_TIMEOUT_S = 2.0
 _OPTIONS = (
     *frames.CHANNEL_OPTIONS,
@@ -29,7 +30,11 @@ _OPTIONS = (
 class ShardClient:
     """The gRPC `ShardConnection`. Use it on the event loop that connected it."""
 
-    def __init__(self, channel: grpc.aio.Channel, stub: Any, call: Any, info: ShardInfo) -> None:
+    def __init__(
+        self, channel: grpc.aio.Channel, stub: Any, call: Any, info: ShardInfo, metadata: _Metadata
+    ) -> None:
+        self._metadata = metadata
+        self._told_of_drain = False
         self.info = info
         self.accepting = True
         self._channel = channel
@@ -40,12 +45,13 @@ class ShardClient:
         self._reader = asyncio.create_task(self._read())
 
     @classmethod
-    async def connect(cls, address: str, timeout_s: float = 10.0) -> Self:
+    async def connect(cls, address: str, secret: str, timeout_s: float = 10.0) -> Self:
         """Connect to a ShardServer at "host:port", or raise UnavailableError."""
         channel = grpc.aio.insecure_channel(address, options=_OPTIONS)
         make_stub: Callable[..., Any] = shard_pb2_grpc.ShardServiceStub
         stub = make_stub(channel)
-        call = stub.Connect()
+        metadata = (("authorization", secret),)
+        call = stub.Connect(metadata=metadata)
         try:
             greeting = await asyncio.wait_for(call.read(), timeout_s)
         except BaseException as error:
@@ -53,7 +59,7 @@ class ShardClient:
             if isinstance(error, grpc.aio.AioRpcError | TimeoutError):
                 raise UnavailableError(f"The shard at {address} does not answer.") from error
             raise
-        return cls(channel, stub, call, frames.decode_info(greeting.info))
+        return cls(channel, stub, call, frames.decode_info(greeting.info), metadata)
 
     @property
     def load(self) -> int:
@@ -77,7 +83,9 @@ class ShardClient:
 
     async def fetch_stats(self) -> ShardStats:
         async def ask() -> Any:
-            return await self._stub.GetStats(pb.GetStatsRequest(), timeout=_STATS_TIMEOUT_S)
+            return await self._stub.GetStats(
+                pb.GetStatsRequest(), timeout=_STATS_TIMEOUT_S, metadata=self._metadata
+            )
 
         # A channel that closes cancels its calls, and that must not cancel our caller.
         [stats] = await asyncio.gather(ask(), return_exceptions=True)
@@ -100,13 +108,11 @@ class ShardClient:
 
     async def _read(self) -> None:
         writer = asyncio.create_task(self._write())
-        cause = "the connection was closed"
         try:
             while (frame := await self._call.read()) is not grpc.aio.EOF:
                 self._dispatch(frame)
                 self._hang_up_if_drained()
         except grpc.aio.AioRpcError as error:
-            cause = "the connection broke"
             logger.warning("Lost a shard: %s", error.details())
         except Exception:
             logger.exception("Dropping a shard whose frame could not be handled")
@@ -114,8 +120,8 @@ class ShardClient:
             self.accepting = False
             writer.cancel()
             listeners, self._listeners = self._listeners, {}
-            for listener, _ in listeners.values():
-                listener.on_error(UnavailableError(f"The request's shard is gone: {cause}."))
+            for listener in dict.fromkeys(listener for listener, _ in listeners.values()):
+                listener.on_lost(planned=self._told_of_drain)
             await self._channel.close()
 
     async def _write(self) -> None:
@@ -133,7 +139,7 @@ class ShardClient:
                     # An aborted sequence may have had a frame on the way.
                     if update.id in listeners:
                         listener, _ = listeners[update.id]
-                        if update.finish_reason:
+                        if update.is_last:
                             del listeners[update.id]
                         listener.on_update(update)
             case "rejection":
@@ -148,4 +154,4 @@ class ShardClient:
                     self._outbox.put_nowait(frames.encode_patches(requests, set(digests)))
                     self._outbox.put_nowait([frames.encode_submit(requests)])
             case "draining":
-                self.accepting = False
+                self.accepting, self._told_of_drain = False, True

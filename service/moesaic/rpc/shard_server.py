@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import hmac
 import logging
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,25 @@ logger = logging.getLogger(__name__)
 
 _FLUSH_S = 1.0  # for the last frames and statuses to leave
 PATCH_CACHE_BYTES = 256 * 2**20
+MAX_UNSENT_FRAMES = 8192  # a router this far behind is dropped, and continues its sequences later
+
+
+class _OnlyRouters(grpc.aio.ServerInterceptor):  # type: ignore[misc]
+    """Refuses a call without the secret, before any of its messages is read."""
+
+    def __init__(self, secret: str) -> None:
+        self._secret = secret.encode()
+
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Any]], details: Any
+    ) -> Any:
+        given = dict(details.invocation_metadata).get("authorization", "")
+        if hmac.compare_digest(given.encode(errors="replace"), self._secret):
+            return await continuation(details)
+        return grpc.stream_stream_rpc_method_handler(self._refuse)
+
+    async def _refuse(self, requests: object, context: Any) -> None:
+        await context.abort(grpc.StatusCode.UNAUTHENTICATED, "Only routers may call a shard.")
 
 
 class _RouterLink:
@@ -35,7 +55,8 @@ class _RouterLink:
 class ShardServer:
     """All state lives on the event loop that calls `start`. The shard's thread only posts to it."""
 
-    def __init__(self, shard: Shard) -> None:
+    def __init__(self, shard: Shard, secret: str) -> None:
+        self._secret = secret
         self.failure: BaseException | None = None
         self._shard = shard
         self._server: grpc.aio.Server | None = None
@@ -49,7 +70,10 @@ class ShardServer:
 
     async def start(self, host: str) -> str:
         """Start the shard, listen on a free port of `host`, and return "host:port"."""
-        server = grpc.aio.server(options=(*frames.CHANNEL_OPTIONS, ("grpc.so_reuseport", 0)))
+        server = grpc.aio.server(
+            interceptors=[_OnlyRouters(self._secret)],
+            options=(*frames.CHANNEL_OPTIONS, ("grpc.so_reuseport", 0)),
+        )
         register: Callable[..., None] = shard_pb2_grpc.add_ShardServiceServicer_to_server
         register(self, server)
         if ":" in host:
@@ -65,7 +89,7 @@ class ShardServer:
         return f"{host}:{port}"
 
     async def stop(self, grace_s: float, handover_s: float = 0) -> None:
-        """Let open sequences finish for `grace_s`, and end the rest with an error.
+        """Let open sequences finish for `grace_s`, and hang up on the rest.
 
         For the first `handover_s` of that, routers are not told, and may go on sending.
         The shard steps on, since the other shards of its group may still need its experts.
@@ -176,12 +200,15 @@ class ShardServer:
             self._no_links.set()
 
     def _on_step(self, updates: list[SequenceUpdate]) -> None:
-        for link in self._links:
+        for link in list(self._links):
             if own := [update for update in updates if update.id in link.cached_tokens]:
                 link.outbox.put_nowait(frames.encode_step(own, link.cached_tokens))
                 for update in own:
-                    if update.finish_reason:
+                    if update.is_last:
                         self._release(update.id, link)
+                if link.outbox.qsize() > MAX_UNSENT_FRAMES:
+                    logger.warning("Dropping a router that does not read its frames")
+                    self._drop(link)
 
     def _on_failure(self, error: BaseException) -> None:
         self.failure = error

@@ -70,6 +70,9 @@ class StepBuffers:
         known, page_counts = slots.rows[row_slots], slots.page_counts[row_slots]
         for name in known.dtype.names or ():
             fields[name][:rows] = known[name]
+        if guided := list(plan.guided):
+            fields["mask_rows"][guided] = len(slots.rows) + np.arange(len(guided))
+            fields["masked_below"][guided] = np.iinfo(np.int64).max
         fields["room"][:rows] = page_counts * PAGE_SIZE
         for name in ("decodes", "query_lens", "samples"):
             fields[name][:decodes] = 1

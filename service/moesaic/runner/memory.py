@@ -237,6 +237,7 @@ def _fixed_parts(
         "weights": weights,
         "buffers": tokens * 2 * (hidden + own.num_heads * own.head_dim) * itemsize
         + rows * vocab * (8 + itemsize)  # penalties, biases and logits
+        + rows * vocab // 4  # masks
         + capacity.max_model_len * own.rotary_dim * 4  # the rotary table
         + rows * pages_for(capacity.max_model_len) * 4,
         "activations": activations(tokens, rows, 3),

@@ -1,6 +1,10 @@
 """A step's tokens and logprobs, on their way to the host."""
 
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -11,19 +15,42 @@ from moesaic.runner.host_copies import HostCopies
 from moesaic.runner.slots import NO_LOGPROBS
 
 
+class Logprobs(NamedTuple):
+    """For some rows of logits: one token's logprob, and the likeliest tokens with theirs."""
+
+    chosen: Tensor
+    top_ids: Tensor
+    top_values: Tensor
+
+    @classmethod
+    def of(cls, logits: Tensor, scale: float, tokens: Tensor, top: int) -> Self:
+        logprobs = finite(logits.float() * scale).log_softmax(1).clamp_(min=LOWEST_LOGPROB)
+        likeliest = logprobs.topk(min(top, logits.shape[1]))
+        # A rejected row has no token, and a prompt may hold ids that are never sampled.
+        known = tokens.clamp(0, logits.shape[1] - 1)
+        chosen = logprobs.gather(1, known[:, None])[:, 0]
+        chosen.masked_fill_(known != tokens, LOWEST_LOGPROB)
+        return cls(chosen, likeliest.indices, likeliest.values)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Logprobs"]) -> Self:
+        return cls._make(map(torch.cat, zip(*parts, strict=True)))
+
+
 class PendingResult:
     def __init__(
-        self, sampled: Tensor, logits: Tensor, scale: float, wanted: NDArray[np.int64]
+        self,
+        sampled: Tensor,
+        logits: Tensor,
+        scale: float,
+        wanted: NDArray[np.int64],
+        scores: Sequence[Logprobs] = (),
     ) -> None:
         """`wanted` is each row's number of top logprobs, or NO_LOGPROBS."""
-        self._wanted = wanted
-        results = [sampled]
-        if (wanted != NO_LOGPROBS).any():
-            logprobs = finite(logits.float() * scale).log_softmax(1).clamp_(min=LOWEST_LOGPROB)
-            top = logprobs.topk(min(MAX_TOP_LOGPROBS, logits.shape[1]))
-            tokens = sampled.clamp(min=0)[:, None]  # a rejected row has none
-            results += [logprobs.gather(1, tokens)[:, 0], top.indices, top.values]
-        self._copies = HostCopies(*results)
+        self._wanted, self._any_wanted = wanted, bool((wanted != NO_LOGPROBS).any())
+        if self._any_wanted:
+            scores = [*scores, Logprobs.of(logits, scale, sampled, MAX_TOP_LOGPROBS)]
+        self._copies = HostCopies(sampled, *(column for each in scores for column in each))
 
     @property
     def overlaps(self) -> bool:
@@ -32,9 +59,15 @@ class PendingResult:
 
     def wait(self) -> StepResult:
         token_ids, *columns = (copy.tolist() for copy in self._copies.wait())
-        logprobs = {}
-        for row, (sampled, ids, values) in enumerate(zip(*columns, strict=True)):
-            if (count := self._wanted[row]) != NO_LOGPROBS:
-                top = tuple(zip(ids[:count], values[:count], strict=True))
-                logprobs[row] = TokenLogprobs(sampled, top)
-        return StepResult(token_ids, logprobs)
+        tables = [zip(*columns[at : at + 3], strict=True) for at in range(0, len(columns), 3)]
+        logprobs = {
+            row: _entry(chosen, ids[:count], values[:count])
+            for row, (chosen, ids, values) in enumerate(tables.pop() if self._any_wanted else ())
+            if (count := self._wanted[row]) != NO_LOGPROBS
+        }
+        scores = [tuple(_entry(*row) for row in table) for table in tables]
+        return StepResult(token_ids, logprobs, scores)
+
+
+def _entry(chosen: float, ids: list[int], values: list[float]) -> TokenLogprobs:
+    return TokenLogprobs(chosen, tuple(zip(ids, values, strict=True)))

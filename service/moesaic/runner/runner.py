@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from moesaic.core.step import Capacity, GraphMode, StepPlan, StepShape
+from moesaic.core.step import Capacity, GraphMode, Score, StepPlan, StepShape
 from moesaic.graphs.cpu import CpuRecorder
 from moesaic.graphs.cuda import CudaRecorder
 from moesaic.graphs.recorder import Call, GraphBreak, Recorder, call_now
@@ -20,11 +22,15 @@ from moesaic.parallel.collectives import Collectives
 from moesaic.parallel.dispatch import Dispatcher
 from moesaic.runner.buffers import StepBuffers
 from moesaic.runner.drafters import Drafter, HeadDrafter, TextDrafter
+from moesaic.runner.host_copies import HostCopies, upload
 from moesaic.runner.image_encoder import ImageEncoder
-from moesaic.runner.results import PendingResult
+from moesaic.runner.results import Logprobs, PendingResult
 from moesaic.runner.slots import Slots
 
 Pass = Callable[[Tensor, StepContext], None]  # takes the buffer for its hidden states
+# Called with the model already queued, for the masks of the plan's guided rows. It is given a call
+# that waits for the tokens of the decode rows, drafts included.
+MaskSource = Callable[[Callable[[], list[int]]], NDArray[np.int32]]
 
 
 class StepOutput(NamedTuple):
@@ -55,7 +61,8 @@ class Runner:
         self._shard, self._dispatcher = shard, dispatcher
         self._recorder: Recorder = CudaRecorder() if like.is_cuda else CpuRecorder()
         self._replays: dict[tuple[Pass, GraphMode, int], Call] = {}
-        self._real_tokens = real_tokens
+        self.real_tokens = real_tokens
+        self._place_masks: Call | None = None  # of the step being launched
         # Outputs are static and shared, or each graph would keep a copy of its own alive.
         self._hidden = like.new_empty((capacity.max_step_tokens, config.hidden_size))
         self._logits = like.new_empty((capacity.max_rows, model.slices.padded_vocab_size))
@@ -74,8 +81,17 @@ class Runner:
         return self._recorder.captures
 
     @torch.inference_mode()
-    def launch(self, plan: StepPlan, shape: StepShape, *, capture: bool = False) -> StepOutput:
+    def launch(
+        self,
+        plan: StepPlan,
+        shape: StepShape,
+        masks: MaskSource | None = None,
+        *,
+        capture: bool = False,
+    ) -> StepOutput:
         """Queue one step on the device, drafts first, without waiting for it.
+
+        Only a shard's first rank has `masks`.
 
         With `capture`, graphs are recorded instead, and the output means nothing. They are the
         drafter's if the shape has drafts, and otherwise the model's.
@@ -86,6 +102,7 @@ class Runner:
         if shape.draft_shape is not None:
             self._draft(plan, shape.draft_shape, shape.drafts, capture)
         inputs, host = self.buffers.fill(plan, shape, self.slots)
+        self._place_masks = self._mask_placer(plan, inputs, masks) if plan.guided else None
         self.model.embed(inputs.embeddings, inputs.token_ids, self._shard)
         if self.encoder is not None and plan.merges:
             self.encoder.merge(inputs.embeddings, plan.merges)
@@ -93,16 +110,17 @@ class Runner:
         if self.recurrent is not None:
             self.recurrent.prepare(inputs, host)
         self._run(self._forward, inputs, shape, capture and not shape.drafts)
+        scores = [self._score(score) for score in plan.scores]
         if shape.mode is not GraphMode.DECODE and plan.num_rows and not capture:
             # How many rows there are is no part of the shape, so no graph can hold this.
-            self._finish(self._hidden.index_select(0, inputs.query_ends - 1), inputs)
+            self._finish(self._hidden.index_select(0, inputs.query_ends - 1), inputs, call_now)
             if self.drafter is not None:
                 self.drafter.save(self._hidden, host)
 
         rows, tokens = plan.num_rows, plan.num_tokens
-        logits = self._logits[:rows, : self._real_tokens]
-        wanted = self.slots.logprobs[plan.slots]
-        result = PendingResult(self._sampled[:rows], logits, self.model.config.logit_scale, wanted)
+        logits = self._logits[:rows, : self.real_tokens]
+        scale, wanted = self.model.config.logit_scale, self.slots.logprobs[plan.slots]
+        result = PendingResult(self._sampled[:rows], logits, scale, wanted, scores)
         return StepOutput(inputs.embeddings[:tokens], self._hidden[:tokens], logits, result)
 
     def _follow(self, plan: StepPlan) -> None:
@@ -141,19 +159,50 @@ class Runner:
         if self.drafter is not None:
             self.drafter.remember(hidden, ctx)
         if ctx.shape.mode is GraphMode.DECODE:
-            self._finish(hidden, ctx.inputs)
+            self._finish(hidden, ctx.inputs, ctx.graph_break)
 
-    def _finish(self, last_hidden: Tensor, inputs: StepInputs) -> None:
+    def _finish(self, last_hidden: Tensor, inputs: StepInputs, graph_break: GraphBreak) -> None:
         """Sample, accept and commit."""
+        graph_break(self._before_sampling)
         ops.advance(self.slots.state, self._sample(last_hidden, inputs), inputs)
         if self.recurrent is not None:
             self.recurrent.commit(inputs)
         if self.drafter is not None:
             self.drafter.commit(self._hidden, inputs)
 
+    def _before_sampling(self) -> None:
+        if self._place_masks is not None:
+            self._place_masks()
+
+    def _mask_placer(self, plan: StepPlan, inputs: StepInputs, source: MaskSource | None) -> Call:
+        first = self.capacity.max_sequences
+        target = self.slots.state.masks[first : first + len(plan.guided)]
+        # Queued ahead of the model, so the host has the drafts while the device verifies them.
+        drafts = HostCopies(inputs.token_ids[: plan.num_decode_rows])
+
+        def place() -> None:
+            if source is None:
+                target.zero_()
+            else:
+                upload(target, source(lambda: drafts.wait()[0].tolist()))
+            self._shard.all_reduce(target)
+
+        return place
+
+    def _score(self, score: Score) -> Logprobs:
+        """A few rows at a time, since a whole chunk's logits are in no memory plan."""
+        targets = self._sampled.new_empty(len(score.targets))
+        upload(targets, np.array(score.targets, np.int64))
+        hidden, size = self._hidden[score.step_token :][: len(targets)], len(self._logits)
+        scale, parts = self.model.config.logit_scale, []
+        for rows, tokens in zip(hidden.split(size), targets.split(size), strict=True):
+            self.model.project(logits := self._logits[: len(rows)], rows, self._shard)
+            parts.append(Logprobs.of(logits[:, : self.real_tokens], scale, tokens, score.top))
+        return Logprobs.joined(parts)
+
     def _sample(self, hidden: Tensor, inputs: StepInputs) -> Tensor:
         logits, sampled = self._logits[: len(hidden)], self._sampled[: len(hidden)]
         self.model.project(logits, hidden, self._shard)
         scale, state = self.model.config.logit_scale, self.slots.state
-        ops.sample(sampled, logits[:, : self._real_tokens], scale, inputs, state)
+        ops.sample(sampled, logits[:, : self.real_tokens], scale, inputs, state)
         return sampled

@@ -1,14 +1,15 @@
 """What a rank knows about the sequence in each slot."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from hashlib import blake2b
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from moesaic.core.sequence import Image
 from moesaic.core.step import Admission, Capacity, StepPlan, pages_for
-from moesaic.kernels.inputs import SlotState
+from moesaic.kernels.inputs import SlotState, mask_words
 from moesaic.runner.host_copies import upload
 from moesaic.runner.patches import position_shift
 
@@ -19,6 +20,7 @@ NO_LOGPROBS = -1
 _ROW = np.dtype(
     [(name, np.int64) for name in ("states", "position_shift")]
     + [(name, np.int64) for name in ("noise_key", "top_k", "penalized", "biased")]
+    + [(name, np.int64) for name in ("mask_rows", "masked_below")]
     + [(name, np.float32) for name in ("temperature", "top_p", "min_p")]
     + [(f"{kind}_penalty", np.float32) for kind in ("presence", "frequency", "repetition")]
 )
@@ -43,6 +45,11 @@ class Slots:
             next_tokens=torch.zeros((count, span), dtype=torch.int64, device=device),
             occurrences=torch.empty((count, real_tokens), dtype=torch.int32, device=device),
             biases=torch.empty((count, real_tokens), dtype=torch.float32, device=device),
+            masks=torch.empty(
+                (count + capacity.max_rows, mask_words(real_tokens)),
+                dtype=torch.int32,
+                device=device,
+            ),
         )
 
     def follow(self, plan: StepPlan) -> None:
@@ -64,6 +71,8 @@ class Slots:
             params.top_k,
             params.has_penalties,
             bool(params.logit_bias),
+            slot,
+            admission.min_length,
             params.temperature if params.temperature >= _GREEDY_BELOW else 0,
             params.top_p,
             params.min_p,
@@ -84,6 +93,18 @@ class Slots:
                 if token_id < size:
                     biases[token_id] = bias
             upload(self.state.biases[slot], biases)
+        if admission.min_length:
+            mask = np.full(mask_words(size), -1, np.int32)
+            upload(self.state.masks[slot], without(mask, admission.held_back))
+
+
+def without(mask: NDArray[np.int32], token_ids: Iterable[int]) -> NDArray[np.int32]:
+    """Return a copy of the mask that does not allow these tokens."""
+    words = mask.view(np.uint32).copy()
+    for token_id in token_ids:
+        if token_id < 32 * len(words):
+            words[token_id >> 5] &= ~np.uint32(1 << (token_id & 31))
+    return words.view(np.int32)
 
 
 def _noise_key(seed: int, choice: int) -> int:

@@ -18,6 +18,7 @@ from moesaic.core.step import (
     Merge,
     PageGrant,
     PrefillRow,
+    Score,
     StepPlan,
     StepShape,
     pages_for,
@@ -89,6 +90,7 @@ def _build_kernels(runner: Runner) -> None:
     if capacity.max_drafting:
         plans += [_plan(capacity, size, 0, drafts=1) for size in _halving(capacity.max_drafting)]
     plans += [_plan(capacity, most_decodes, room), StepPlan()]
+    plans.append(replace(_plan(capacity, 0, 1), scores=(Score(0, [0], 1),), guided=(0,)))
     if images := capacity.images:
         # A first and a last layer reach an image's peak. All of them could take seconds.
         largest, depth = images.max_patches, images.vision.depth

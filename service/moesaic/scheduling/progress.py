@@ -9,11 +9,16 @@ from moesaic.scheduling.states import Use
 class Progress:
     """Planning runs ahead of results, so `planned` can pass the tokens that the host has seen."""
 
-    def __init__(self, request: SequenceRequest, arrived_at: float = 0) -> None:
+    def __init__(self, request: SequenceRequest, arrived_at: float = 0, number: int = 0) -> None:
         self.request = request
         self.arrived_at = arrived_at
-        self.token_ids = list(request.prompt_ids)
-        self.final_length = len(self.token_ids) + request.max_tokens
+        # Lower goes first. A sequence that has lost its shard has had its wait.
+        self.rank = request.priority, not request.output_ids, number
+        self.token_ids = [*request.prompt_ids, *request.output_ids]
+        self.final_length = len(request.prompt_ids) + request.max_tokens
+        # The positions whose logits no planned step has yet turned into prompt logprobs.
+        scores = request.prompt_logprobs is not None
+        self.unscored = range(len(request.prompt_ids) - 1 if scores else 0)
         self.samples_in_flight = 0
         self.cached_tokens: int | None = None  # of its first admission
         self.released = False
@@ -49,7 +54,7 @@ class Progress:
         """Return the prefix cache's key for a page whose tokens are all known."""
         while len(self._keys) <= index:
             start = len(self._keys) * PAGE_SIZE
-            parent = self._keys[-1] if self._keys else b""
+            parent = self._keys[-1] if self._keys else self.request.cache_salt
             content = self.token_ids[start : start + PAGE_SIZE], self._images.get(start, b"")
             self._keys.append(page_key(parent, *content))
         return self._keys[index]

@@ -6,9 +6,12 @@ fills it is planned.
 """
 
 import time
-from bisect import bisect_left
+from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Callable
+from itertools import count
+from operator import attrgetter
+from typing import NamedTuple
 
 from moesaic.core.sequence import SequenceRequest, SequenceUpdate
 from moesaic.core.shard import QUEUE_BUCKETS_S
@@ -20,6 +23,7 @@ from moesaic.core.step import (
     DecodeRow,
     PageGrant,
     PrefillRow,
+    Score,
     StepPlan,
     StepResult,
     pages_for,
@@ -29,9 +33,16 @@ from moesaic.scheduling.pages import PagePool
 from moesaic.scheduling.progress import Progress
 from moesaic.scheduling.snapshots import Snapshots
 
+_RANK = attrgetter("rank")
+
+
+class _InFlight(NamedTuple):
+    samplers: list[tuple[Progress, int, int]]  # each with its first row and its number of rows
+    scored: list[Progress]  # one for each of the plan's scores
+
 
 class Scheduler:
-    """First come, first served. `plan` may be called again before the last plan's `commit`."""
+    """By priority, then arrival. `plan` may be called again before the last plan's `commit`."""
 
     def __init__(
         self,
@@ -45,7 +56,7 @@ class Scheduler:
         self.snapshots = Snapshots(states, enabled=prefix_caching) if states else None
         self.images = ImagePlanner(capacity.images) if capacity.images else None
         self.waiting: deque[Progress] = deque()
-        self.running: list[Progress] = []  # oldest first
+        self.running: list[Progress] = []  # by rank, like those that wait
         self.preemptions = 0
         self.queue_seconds = 0.0
         self.queue_counts = [0] * (len(QUEUE_BUCKETS_S) + 1)
@@ -54,18 +65,23 @@ class Scheduler:
         self._prefix_caching = prefix_caching
         self._open: dict[str, Progress] = {}
         self._free_slots = list(reversed(range(capacity.max_sequences)))
-        # For each plan not yet committed: each sequence that samples, and its rows.
-        self._in_flight: deque[list[tuple[Progress, int, int]]] = deque()
+        self._in_flight: deque[_InFlight] = deque()  # the plans not yet committed
+        self._arrivals = count()
 
     @property
     def has_work(self) -> bool:
         return bool(self._open or self._in_flight)
 
+    @property
+    def samplers(self) -> list[tuple[Progress, int, int]]:
+        """The sequences that sample in the latest plan, each with its first row and its rows."""
+        return self._in_flight[-1].samplers
+
     def add(self, request: SequenceRequest) -> None:
         if request.id in self._open:
             raise ValueError(f"sequence {request.id!r} is already open")
-        self._open[request.id] = sequence = Progress(request, self._clock())
-        self.waiting.append(sequence)
+        self._open[request.id] = sequence = Progress(request, self._clock(), next(self._arrivals))
+        insort(self.waiting, sequence, key=_RANK)
 
     def abort(self, sequence_id: str) -> None:
         if (sequence := self._open.get(sequence_id)) is not None:
@@ -80,6 +96,7 @@ class Scheduler:
         samplers = [(sequence, index * span, span) for index, sequence in enumerate(decoding)]
         prefills: list[PrefillRow] = []
         admissions: list[Admission] = []
+        scores: dict[Progress, Score] = {}
         budget = self._capacity.max_step_tokens - span * len(decoding)
         begun = deque(sequence for sequence in self.running if not sequence.decoding)
         encoder_busy = False
@@ -88,11 +105,14 @@ class Scheduler:
             if sequence is None:
                 break
             end = wanted = min(sequence.planned + budget, len(sequence.token_ids))
+            step_token = self._capacity.max_step_tokens - budget
             if self.images and sequence.request.images:
-                end = self.images.plan_chunk(sequence, end, self._capacity.max_step_tokens - budget)
+                end = self.images.plan_chunk(sequence, end, step_token)
                 encoder_busy = end < wanted
                 if end == sequence.planned:
                     continue
+            if sequence.unscored and end > sequence.unscored.start:
+                scores[sequence] = _plan_score(sequence, end, step_token)
             row = self._plan_chunk(sequence, end)
             if row.samples:
                 samplers.append((sequence, span * len(decoding) + len(prefills), 1))
@@ -101,18 +121,30 @@ class Scheduler:
         encode, merges = self.images.end_plan() if self.images else (None, ())
         if not decoding and not prefills and not encode:
             return None
-        self._in_flight.append(samplers)
+        self._in_flight.append(_InFlight(samplers, list(scores)))
+        guided = tuple(
+            row
+            for sequence, first, rows in samplers
+            if sequence.request.grammar
+            for row in range(first, first + rows)
+        )
         decodes = tuple(DecodeRow(sequence.slot) for sequence in decoding)
         snapshots = self.snapshots.end_plan() if self.snapshots else ()
         drafts = span - 1 if decodes else 0
         rows = decodes, tuple(prefills), tuple(admissions), tuple(grants)
-        return StepPlan(*rows, snapshots, drafts, encode, merges)
+        return StepPlan(*rows, snapshots, drafts, encode, merges, tuple(scores.values()), guided)
 
     def commit(self, result: StepResult) -> list[SequenceUpdate]:
         """Take the result of the oldest plan that is not yet committed."""
-        return [
+        samplers, scored = self._in_flight.popleft()
+        prompts = [
+            SequenceUpdate(sequence.request.id, (), prompt_logprobs=logprobs)
+            for sequence, logprobs in zip(scored, result.scores, strict=True)
+            if not sequence.released
+        ]
+        return prompts + [
             self._extend(sequence, result, row, span)
-            for sequence, row, span in self._in_flight.popleft()
+            for sequence, row, span in samplers
             if not sequence.released
         ]
 
@@ -123,10 +155,10 @@ class Scheduler:
         sequence.samples_in_flight -= 1
         if sequence.decoding:  # or it has been preempted since
             sequence.planned -= span - len(token_ids)
-        for count, token_id in enumerate(token_ids, 1):
+        for kept, token_id in enumerate(token_ids, 1):
             sequence.token_ids.append(token_id)
             if (reason := sequence.finish_reason) is not None:
-                token_ids = token_ids[:count]
+                token_ids = token_ids[:kept]
                 break
         self._publish(sequence)
         if self.snapshots:
@@ -142,13 +174,13 @@ class Scheduler:
         self, due: list[Progress], span: int, grants: list[PageGrant]
     ) -> list[Progress]:
         decoding = []
-        # Preemption takes the youngest, so only sequences that this loop has yet to plan.
+        # Preemption takes the last, so only sequences that this loop has yet to plan.
         for sequence in due:
             # Drafts past a sequence's end get no page. The device treats them as padding.
             reach = min(sequence.planned + span, sequence.final_length)
             if sequence.pages and reach > len(sequence.pages) * PAGE_SIZE:
                 while self.pool.num_free == 0 and sequence.pages:
-                    self._preempt_youngest()
+                    self._preempt_last()
                 if sequence.pages:
                     page = self.pool.allocate()
                     grants.append(PageGrant(sequence.slot, len(sequence.pages), (page,)))
@@ -183,8 +215,9 @@ class Scheduler:
         if encoder_busy and sequence.request.images:
             return None
         length = len(sequence.token_ids)
-        # The last token always runs, since its logits are needed.
-        reusable = (length - 1) // PAGE_SIZE if self._prefix_caching else 0
+        # Tokens whose logits are needed always run.
+        first_needed = sequence.unscored.start if sequence.unscored else length - 1
+        reusable = first_needed // PAGE_SIZE if self._prefix_caching else 0
         hits = self.pool.match(map(sequence.key, range(reusable)))
         matched = len(hits)
         if self.snapshots:
@@ -207,14 +240,19 @@ class Scheduler:
             waited = self._clock() - sequence.arrived_at
             self.queue_seconds += waited
             self.queue_counts[bisect_left(QUEUE_BUCKETS_S, waited)] += 1
-        self.running.append(self.waiting.popleft())
+        insort(self.running, self.waiting.popleft(), key=_RANK)
 
         request, slot = sequence.request, sequence.slot
         snapshot = self.snapshots.admit(sequence, matched) if self.snapshots else None
         text = request.prompt_ids, sequence.token_ids[len(request.prompt_ids) :]
         images = tuple(image._replace(patches=b"") for image in request.images)
         sampling = request.sampling, request.choice
-        admissions.append(Admission(slot, *sampling, *text, sequence.state, snapshot, images))
+        admission = Admission(slot, *sampling, *text, sequence.state, snapshot, images)
+        # A grammar's masks hold the stop tokens back by themselves.
+        if request.min_tokens and request.stop_token_ids and not request.grammar:
+            least = len(request.prompt_ids) + request.min_tokens
+            admission = admission._replace(min_length=least, held_back=[*request.stop_token_ids])
+        admissions.append(admission)
         grants.append(PageGrant(slot, 0, tuple(sequence.pages)))
         return sequence
 
@@ -227,10 +265,10 @@ class Scheduler:
                 self.pool.publish(sequence.pages[index], sequence.key(index))
                 sequence.published += 1
 
-    def _preempt_youngest(self) -> None:
+    def _preempt_last(self) -> None:
         sequence = self.running.pop()
         self._vacate(sequence)
-        self.waiting.appendleft(sequence)
+        insort(self.waiting, sequence, key=_RANK)
         self.preemptions += 1
 
     def _release(self, sequence: Progress) -> None:
@@ -253,3 +291,12 @@ class Scheduler:
         sequence.pages = []
         sequence.planned = sequence.published = 0
         sequence.decoding = False
+
+
+def _plan_score(sequence: Progress, end: int, step_token: int) -> Score:
+    """Cover what is unscored in the chunk that begins at `step_token`."""
+    first, last = sequence.unscored.start, sequence.unscored.stop
+    end = min(end, last)
+    sequence.unscored = range(end, last)
+    targets, top = sequence.token_ids[first + 1 : end + 1], sequence.request.prompt_logprobs
+    return Score(step_token + first - sequence.planned, targets, top or 0)

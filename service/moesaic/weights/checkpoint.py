@@ -17,7 +17,8 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self._files: dict[str, Any] = {}  # by tensor name
-        for path in _weight_files(folder):
+        self.paths = _weight_files(folder)
+        for path in self.paths:
             try:
                 file = safe_open(path, framework="pt")
             except (SafetensorError, OSError) as error:

@@ -1,7 +1,7 @@
 """The one reader of config.json. It refuses the options that the model does not implement."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -26,6 +26,8 @@ from moesaic.core.model_config import (
     RopeScaling,
     YarnScaling,
 )
+from moesaic.core.settings import Settings
+from moesaic.weights.overrides import overridden
 from moesaic.weights.schema import architecture_of, validate
 from moesaic.weights.vision_config import read_vision
 
@@ -232,8 +234,17 @@ _LLAMA_DEFAULTS = {
 }
 
 
-def read_config(folder: Path, *, language_model_only: bool = False) -> ModelConfig:
-    values = read_json(folder / "config.json")
+def config_for(settings: Settings, folder: Path) -> ModelConfig:
+    """Return the model as these settings run it."""
+    only_text, overrides = settings.language_model_only, settings.hf_overrides
+    return settings.model_to_run(read_config(folder, overrides, language_model_only=only_text))
+
+
+def read_config(
+    folder: Path, overrides: Mapping[str, Any] | None = None, *, language_model_only: bool = False
+) -> ModelConfig:
+    overrides = overrides or {}
+    values = overridden(read_json(folder / "config.json"), overrides)
     if (architecture := architecture_of(values)) not in _FAMILIES:
         raise StartupError(
             f"The architecture {architecture} in config.json is not supported. "
@@ -246,6 +257,7 @@ def read_config(folder: Path, *, language_model_only: bool = False) -> ModelConf
             nested = _LLAMA_DEFAULTS | nested
         # The head belongs to the outer model, and so does the choice to tie it.
         values |= nested | {key: values[key] for key in ("tie_word_embeddings",) if key in values}
+        values = overridden(values, overrides)  # or the nested value would silently win
     if not architecture.startswith("Qwen3_5Moe"):
         values.pop("shared_expert_intermediate_size", None)
     raw = validate(_Raw, values, "config.json")
@@ -281,7 +293,7 @@ def read_config(folder: Path, *, language_model_only: bool = False) -> ModelConf
         attention_scale=max(head_dim, 1) ** -0.5,
         qkv_bias=raw.attention_bias,
         attention_out_bias=raw.attention_bias,
-        vision=None if language_model_only else read_vision(folder),
+        vision=None if language_model_only else read_vision(folder, overrides),
     )
     config = _FAMILIES[architecture](raw, common)
     if config.num_heads % config.num_kv_heads:

@@ -16,10 +16,10 @@ _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _WEIGHT_FILES = ["model*.safetensors"]
 
 # A process asks for a model's latest commit once, so all its files are of that commit.
-_commits: dict[str, str] = {}
+_commits: dict[tuple[str, str | None], str] = {}
 
 
-def locate_model(model: str, *, with_weights: bool) -> Path:
+def locate_model(model: str, revision: str | None = None, *, with_weights: bool) -> Path:
     """Return the model's folder, downloading what is missing if `model` is a hub name."""
     folder = Path(model).expanduser()
     if folder.is_dir():
@@ -28,7 +28,7 @@ def locate_model(model: str, *, with_weights: bool) -> Path:
         raise StartupError(f"{model} is a file. Name the folder that holds config.json.")
     patterns = _TEXT_FILES + (_WEIGHT_FILES if with_weights else [])
     try:
-        folder = _download(model, patterns)
+        folder = _download(model, _commits.get((model, revision), revision), patterns)
     except HFValidationError:
         raise StartupError(f"{model} is neither a folder nor a valid hub name.") from None
     except GatedRepoError:
@@ -40,16 +40,16 @@ def locate_model(model: str, *, with_weights: bool) -> Path:
         raise StartupError(
             f"{model} is not a folder, and could not be downloaded from the hub: {cause}"
         ) from None
-    _commits[model] = folder.name
+    _commits[model, revision] = folder.name
     return folder
 
 
-def _download(model: str, patterns: list[str]) -> Path:
+def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
     """Look first, because a download draws its bars even when it has nothing to fetch."""
     fetch = partial(
         snapshot_download,
         model,
-        revision=_commits.get(model),
+        revision=revision,
         allow_patterns=patterns,
         ignore_patterns=["*/*"],
     )

@@ -1,16 +1,17 @@
 """Reads a vision tower's config, and its image processor's."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
 from moesaic.core.errors import StartupError
 from moesaic.core.json_files import read_optional_json
 from moesaic.core.vision_config import Scaling, Tiling, VisionConfig
+from moesaic.weights.overrides import overridden
 from moesaic.weights.schema import architecture_of, validate
 
 _CLIP_MEAN, _CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
@@ -161,8 +162,8 @@ _TOWERS: dict[str, tuple[Callable[[_Model, _Processor], VisionConfig], tuple[int
 }
 
 
-def read_vision(folder: Path) -> VisionConfig | None:
-    values = read_optional_json(folder / "config.json")
+def read_vision(folder: Path, overrides: Mapping[str, Any] | None = None) -> VisionConfig | None:
+    values = overridden(read_optional_json(folder / "config.json"), overrides or {})
     architecture, tower = architecture_of(values), values.get("vision_config")
     if architecture not in _TOWERS or not isinstance(tower, dict):
         return None

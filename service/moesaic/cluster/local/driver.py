@@ -5,6 +5,7 @@ The supervisor writes a line to its input for each stage: first "deploy", then "
 
 import http.client
 import os
+import ssl
 import sys
 import threading
 import time
@@ -110,7 +111,11 @@ def _wait_until_healthy(settings: Settings) -> None:
 
 
 def _is_healthy(settings: Settings) -> bool:
-    connection = http.client.HTTPConnection(reachable_host(settings.host), settings.port, timeout=1)
+    address = reachable_host(settings.host), settings.port
+    connection = http.client.HTTPConnection(*address, timeout=1)
+    if settings.ssl_certfile:  # it asks its own server, whose certificate may have any name
+        context = ssl._create_unverified_context()
+        connection = http.client.HTTPSConnection(*address, timeout=1, context=context)
     with closing(connection), suppress(OSError, http.client.HTTPException):
         connection.request("GET", "/health")
         return connection.getresponse().status == http.client.OK

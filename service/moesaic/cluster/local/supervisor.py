@@ -16,10 +16,12 @@ from moesaic.cluster.events import PATH_VARIABLE, Event, EventReader
 from moesaic.cluster.local.environment import ray_environment
 from moesaic.cluster.local.ports import require_free_ports, resolve_host
 from moesaic.cluster.local.processes import adopt_orphans, kill_descendants
+from moesaic.cluster.local.tls import write_tls_file
 from moesaic.cluster.preflight import check_model
 from moesaic.cluster.timing import drain_s, stop_s
 from moesaic.core.errors import MoesaicError, StartupError
-from moesaic.core.settings import Settings
+from moesaic.core.settings import TLS_VARIABLE, Settings
+from moesaic.router.chat_template import given_template
 from moesaic.router.keys import ApiKeys
 from moesaic.weights.hub import locate_model
 
@@ -33,7 +35,8 @@ def serve_locally(settings: Settings, on_ready: Callable[[Settings, Path], None]
     """Serve until a signal comes. Raise StartupError if the server cannot start."""
     if sys.platform != "linux":
         raise StartupError("Moesaic serves on Linux only.")
-    settings = settings.model_copy(update={"host": resolve_host(settings.host)})
+    settled = {"host": resolve_host(settings.host), "chat_template": given_template(settings)}
+    settings = settings.model_copy(update=settled)
     require_free_ports(settings)
     ApiKeys()  # refuses a malformed variable now, and not after Ray has started
     with suppress(_StoppedError):
@@ -67,10 +70,11 @@ class _Supervisor:
                 kill_descendants()
 
     def _serve(self, folder: Path, model_folder: Path) -> None:
+        tls_file = write_tls_file(self._settings, folder)
         logger.info("Starting Ray, with its logs in %s until the server stops", folder)
         # The actors get the folder, so that none of them asks the hub again.
         names = {"model": str(model_folder), "served_model_name": self._settings.model_name}
-        driver = _Driver(folder, self._settings.model_copy(update=names))
+        driver = _Driver(folder, self._settings.model_copy(update=names), tls_file)
         if self._settings.load_format != "dummy":
             self._locate(with_weights=True, meanwhile=lambda: self._watch(driver))
         driver.tell("deploy")
@@ -115,7 +119,11 @@ class _Supervisor:
 
         def download() -> None:
             try:
-                outcome.append(locate_model(self._settings.model, with_weights=with_weights))
+                outcome.append(
+                    locate_model(
+                        self._settings.model, self._settings.revision, with_weights=with_weights
+                    )
+                )
             except Exception as error:
                 outcome.append(error)
 
@@ -135,15 +143,16 @@ class _Supervisor:
 
 
 class _Driver:
-    def __init__(self, folder: Path, settings: Settings) -> None:
+    def __init__(self, folder: Path, settings: Settings, tls_file: Path | None) -> None:
         self.model_folder = Path(settings.model)
         self.events = EventReader(folder / "events")
         self._output = folder / "driver.log"
         module = [sys.executable, "-P", "-m", "moesaic.cluster.local.driver"]
+        own = {PATH_VARIABLE: str(folder / "events"), TLS_VARIABLE: str(tls_file or "")}
         with self._output.open("wb") as output:
             self._process = subprocess.Popen(
                 [*module, folder, settings.model_dump_json()],
-                env=ray_environment(settings, folder) | {PATH_VARIABLE: str(folder / "events")},
+                env=ray_environment(settings, folder) | own,
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,

@@ -15,8 +15,8 @@ def sample(
 ) -> None:
     """Pick a token from each row of `scale * logits`. Padding rows get 0.
 
-    The order is bias, penalties, temperature, top-k, top-p, min-p. A filter keeps or drops equal
-    scores together. The drafts up to a row count as output.
+    The order is bias, penalties, mask, temperature, top-k, top-p, min-p. A filter keeps or drops
+    equal scores together. The drafts up to a row count as output.
     """
     sampled.zero_()
     for row, slot in enumerate(inputs.slots.tolist()):
@@ -29,6 +29,10 @@ def sample(
             drafts = state.next_tokens[slot, 1 : 1 + int(inputs.draft_index[row])]
             drafted = drafts.bincount(minlength=len(scores))[: len(scores)]
             scores = _penalize(scores, state.occurrences[slot] + 2 * drafted, inputs, row)
+        if inputs.seq_lens[row] < inputs.masked_below[row]:
+            ids = torch.arange(len(scores), device=scores.device)
+            allowed = state.masks[inputs.mask_rows[row]][ids >> 5] >> (ids & 31) & 1
+            scores.masked_fill_(allowed == 0, -torch.inf)
         if inputs.temperature[row] > 0:
             scores /= inputs.temperature[row]
             kept = scores >= _lowest_kept(scores, inputs, row)

@@ -78,12 +78,15 @@ def _score(
         counts = occurrences >> 1
         presence = tl.where(counts > 0, tl.load(inputs.presence_penalty + row), 0.0)
         x -= tl.load(inputs.frequency_penalty + row) * counts + presence
+    position = tl.load(inputs.seq_lens + row)
+    if position < tl.load(inputs.masked_below + row):
+        mask = state.masks + tl.load(inputs.mask_rows + row) * ((VOCAB + 31) // 32)
+        inside &= ((tl.load(mask + (ids >> 5), inside, 0) >> (ids & 31)) & 1) == 1
     temperature = tl.load(inputs.temperature + row)
     draw = x
     if temperature > 0:
         x /= temperature
-        key, position = tl.load(inputs.noise_key + row), tl.load(inputs.seq_lens + row)
-        draw = x + _gumbel_noise(key, position, ids)
+        draw = x + _gumbel_noise(tl.load(inputs.noise_key + row), position, ids)
     x, draw = tl.where(inside, x, _LOW), tl.where(inside, draw, _LOW)
 
     at = row * tl.num_programs(1) + block

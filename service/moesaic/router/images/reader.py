@@ -14,10 +14,10 @@ from moesaic.core.heap import return_large_blocks_when_freed
 from moesaic.core.settings import Settings
 from moesaic.core.shard import ShardInfo
 from moesaic.core.vision_config import Scaling, VisionConfig
+from moesaic.router.chats import ImagePart
 from moesaic.router.images.decoding import BadImageError, decode, open_image
 from moesaic.router.images.patching import Picture, count_tokens, cut_up
 from moesaic.router.images.urls import Downloads, is_data_url, read_data_url
-from moesaic.router.request import ImagePart
 
 T = TypeVar("T")
 
@@ -32,6 +32,7 @@ class _File(NamedTuple):
     digest: bytes
     tokens: int
     config: VisionConfig
+    salt: bytes
 
 
 class ImageReader:
@@ -51,8 +52,13 @@ class ImageReader:
     def close(self) -> None:
         self._threads.shutdown(wait=False)
 
-    async def read(self, parts: Sequence[ImagePart], shard: ShardInfo) -> list[Picture]:
-        """Decode nothing until the headers show that all the images can be served."""
+    async def read(
+        self, parts: Sequence[ImagePart], shard: ShardInfo, salt: bytes = b""
+    ) -> list[Picture]:
+        """Decode nothing until the headers show that all the images can be served.
+
+        Every digest takes in `salt`, so that no cache of images is shared across salts.
+        """
         if len(parts) > (most := self._settings.max_images):
             raise InvalidRequestError(
                 parts[most].field, f"is image {most + 1} of {len(parts)}; the limit is {most}"
@@ -60,7 +66,7 @@ class ImageReader:
         config = self._on_cpu if shard.device == "cpu" else self._config
         # All downloads come first, or waiting for a thread would use up their time.
         with_files = await self._download(parts)
-        files = await _map(self._open, ((part, config) for part in with_files))
+        files = await _map(self._open, ((part, config, salt) for part in with_files))
         tokens = 0
         for part, file in zip(parts, files, strict=True):
             if (tokens := tokens + file.tokens) >= shard.max_model_len:
@@ -88,12 +94,13 @@ class ImageReader:
         finally:
             await downloads.close()
 
-    async def _open(self, part: ImagePart, config: VisionConfig) -> _File:
+    async def _open(self, part: ImagePart, config: VisionConfig, salt: bytes) -> _File:
         def inspect() -> _File:
             data = read_data_url(part.source) if isinstance(part.source, str) else part.source
             tokens = count_tokens(open_image(data).size, config)
-            digest = blake2b(data, digest_size=16, salt=str(config.max_tokens).encode()).digest()
-            return _File(data, digest, tokens, config)
+            size = str(config.max_tokens).encode()
+            digest = blake2b(data, digest_size=16, salt=size, key=salt).digest()
+            return _File(data, digest, tokens, config, salt)
 
         with _blaming(part):
             return await self._in_thread(inspect)
@@ -105,6 +112,9 @@ class ImageReader:
                 picture = await self._in_thread(
                     lambda: cut_up(decode(open_image(file.data)), file.config)
                 )
+            if file.salt:
+                parts = (each._replace(digest=each.digest + file.salt) for each in picture.parts)
+                picture = picture._replace(parts=tuple(parts))
             with suppress(ValueError):  # larger than the whole cache
                 self._pictures[file.digest] = picture
         return picture

@@ -1,67 +1,77 @@
-"""Writes replies, whole or as server-sent events."""
+"""Writes the replies of /v1/chat/completions and /v1/completions, whole or as events."""
 
-import json
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from itertools import accumulate
+from typing import Any, ClassVar, NamedTuple
 
 from moesaic.router.generation import Generation
-from moesaic.router.openai.requests import Call
+from moesaic.router.json_values import to_json
 from moesaic.router.output import Delta, ScoredToken
+from moesaic.router.request import GenerationRequest
+from moesaic.router.tools.parts import Call, Part
 from moesaic.router.vocabulary import Vocabulary
-
-Json = dict[str, Any]
-
-to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+from moesaic.router.web.calls import Json, Reply
+from moesaic.router.web.errors import Failure, openai_error
 
 
-class Reply(ABC):
+class Wishes(NamedTuple):
+    request: GenerationRequest  # as the client put it
+    stream: bool
+    include_usage: bool
+    continuous_usage: bool
+    return_token_ids: bool
+
+
+class _ChoicesReply(Reply):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
     def __init__(
-        self, call: Call, generation: Generation, model_name: str, vocabulary: Vocabulary
+        self, wishes: Wishes, generation: Generation, model_name: str, vocabulary: Vocabulary
     ) -> None:
-        self._call = call
-        self._generation = generation
-        self._vocabulary = vocabulary
+        super().__init__(generation, model_name, vocabulary)
+        self._wishes = wishes
         self._started: set[int] = set()
         self._head: Json = {
             "id": self.id_prefix + generation.id,
-            "object": self.chunk_object if call.stream else self.whole_object,
+            "object": self.chunk_object if wishes.stream else self.whole_object,
             "created": int(time.time()),
             "model": model_name,
         }
         # All of a chunk but its choice is the same for every token, so it is encoded once.
-        usage: Json = {"usage": None} if call.include_usage and not call.continuous_usage else {}
+        usage_last = wishes.include_usage and not wishes.continuous_usage
+        usage: Json = {"usage": None} if usage_last else {}
         empty_chunk: Json = self._head | usage | {"choices": []}
         self._chunk_opening = "data: " + to_json(empty_chunk).removesuffix("]}")
 
-    def whole(self, choices: Sequence[Delta]) -> bytes:
+    def whole(self, choices: Sequence[Delta]) -> Json:
         body = self._head | {"choices": [self._choice(choice, first=True) for choice in choices]}
-        return to_json(body | {"usage": self._usage()} | self._prompt_fields()).encode()
+        return body | {"usage": self._usage()} | self._reply_fields()
 
-    def events(self, deltas: Sequence[Delta]) -> bytes:
-        """One write's events. After the last delta come the usage and [DONE]."""
+    def events(self, deltas: Sequence[Delta]) -> str:
         events = []
-        fields = {"usage": self._usage()} if self._call.continuous_usage else {}
+        fields = {"usage": self._usage()} if self._wishes.continuous_usage else {}
         for delta in deltas:
             if delta.choice_index in self._started:
                 events.append(self._event(self._choice(delta, first=False), fields))
                 continue
-            prompt = {} if self._started else self._prompt_fields()
+            once = {} if self._started else self._reply_fields()
             self._started.add(delta.choice_index)
             first, *rest = self._opening_choices(delta)
-            events.append(self._event(first, fields | prompt))
+            events.append(self._event(first, fields | once))
             events += [self._event(choice, fields) for choice in rest]
         if self._generation.finished:
-            if self._call.include_usage:
+            if self._wishes.include_usage:
                 usage = self._head | {"choices": [], "usage": self._usage()}
                 events.append(f"data: {to_json(usage)}\n\n")
             events.append("data: [DONE]\n\n")
-        return "".join(events).encode()
+        return "".join(events)
+
+    def failure(self, failure: Failure) -> str:
+        return f"data: {to_json(openai_error(failure))}\n\n"
 
     def _event(self, choice: Json, fields: Json) -> str:
         closing = "," + to_json(fields)[1:] if fields else "}"
@@ -74,60 +84,99 @@ class Reply(ABC):
     def _choice(self, delta: Delta, *, first: bool) -> Json:
         choice = self._content(delta, first)
         choice["index"] = delta.choice_index
-        choice["logprobs"] = self._logprobs(delta.scored_tokens) if delta.scored_tokens else None
         choice["finish_reason"] = delta.finish_reason
-        if self._call.return_token_ids:
+        if self._wishes.return_token_ids:
             choice["token_ids"] = delta.token_ids
         return choice
 
     def _usage(self) -> Json:
         usage = self._generation.usage
-        return {
+        body: Json = {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         }
+        if usage.reasoning_tokens:
+            body["completion_tokens_details"] = {"reasoning_tokens": usage.reasoning_tokens}
+        return body
 
-    def _prompt_fields(self) -> Json:
-        """What the reply, or its first chunk, says about the prompt."""
+    def _prompt_fields(self, choice_index: int) -> Json:
+        """As vLLM has them."""
+        choice, fields = self._generation.choices[choice_index], dict[str, Any]()
+        if self._wishes.return_token_ids:
+            fields["prompt_token_ids"] = choice.request.prompt_ids
+        if (top := self._wishes.request.prompt_logprobs) is not None:
+            ranked = (self._ranked(token, top) for token in self._scored_prompt(choice_index))
+            fields["prompt_logprobs"] = [None, *ranked]
+        return fields
+
+    def _scored_prompt(self, choice_index: int) -> list[ScoredToken]:
+        """All but its first token, which nothing predicts."""
+        choice, token_bytes = self._generation.choices[choice_index], self._vocabulary.token_bytes
+        ids = choice.request.prompt_ids
+        ends = accumulate(sum(byte >> 6 != 2 for byte in token_bytes(id_)) for id_ in ids)
+        return [
+            ScoredToken(id_, each.sampled, each.top, offset)
+            for id_, each, offset in zip(ids[1:], choice.prompt_logprobs, ends, strict=False)
+        ]
+
+    def _ranked(self, token: ScoredToken, top: int) -> Json:
+        ranks = {id_: rank for rank, (id_, _) in enumerate(token.top, 1)}
+        label = self._vocabulary.label
+        return {
+            str(id_): {"logprob": logprob, "rank": ranks.get(id_), "decoded_token": label(id_)}
+            for id_, logprob in ((token.id, token.logprob), *token.top[:top])
+        }
+
+    def _reply_fields(self) -> Json:
+        """What the reply, or its first chunk, has beside its choices."""
         return {}
 
     @abstractmethod
-    def _content(self, delta: Delta, first: bool) -> Json: ...
-
-    @abstractmethod
-    def _logprobs(self, tokens: Sequence[ScoredToken]) -> Json: ...
+    def _content(self, delta: Delta, first: bool) -> Json:
+        """The text and the logprobs."""
 
 
-class ChatReply(Reply):
+class ChatReply(_ChoicesReply):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
     def _opening_choices(self, delta: Delta) -> list[Json]:
         # The openai package's stream helper can count a choice's first chunk twice.
-        role = self._choice(Delta(delta.choice_index, "", [], [], None), first=True)
+        role = self._choice(Delta(delta.choice_index, [], [], [], None), first=True)
         role.pop("token_ids", None)
         return [role, self._choice(delta, first=False)]
 
-    def _prompt_fields(self) -> Json:
-        if not self._call.return_token_ids:
-            return {}
-        return {"prompt_token_ids": self._generation.prompt_ids(0)}
+    def _reply_fields(self) -> Json:
+        return self._prompt_fields(0)
 
     def _content(self, delta: Delta, first: bool) -> Json:
-        message = {"role": "assistant", "content": delta.text} if first else {"content": delta.text}
-        return {"delta" if self._call.stream else "message": message}
+        message: Json = {"role": "assistant"} if first else {}
+        message["content"] = text = delta.text
+        if reasoning := delta.reasoning:  # clients know it by either name
+            message["reasoning"] = message["reasoning_content"] = reasoning
+        if calls := [self._call(part, part.call) for part in delta.parts if part.call]:
+            message["tool_calls"] = calls
+            message["content"] = text or None
+        logprobs = (
+            {"content": list(map(self._scored, delta.scored_tokens))}
+            if delta.scored_tokens
+            else None
+        )
+        return {"delta" if self._wishes.stream else "message": message, "logprobs": logprobs}
 
-    def _logprobs(self, tokens: Sequence[ScoredToken]) -> Json:
-        return {
-            "content": [
-                self._token(token.id, token.logprob)
-                | {"top_logprobs": [self._token(*entry) for entry in token.top]}
-                for token in tokens
-            ]
-        }
+    def _call(self, part: Part, call: Call) -> Json:
+        body: Json = {"function": {"arguments": part.text}}
+        if part.opens:
+            function = {"name": call.name, "arguments": part.text}
+            body = {"id": call.id, "type": "function", "function": function}
+        return {"index": call.position} | body if self._wishes.stream else body
+
+    def _scored(self, token: ScoredToken) -> Json:
+        top = [self._token(*entry) for entry in token.top]
+        return self._token(token.id, token.logprob) | {"top_logprobs": top}
 
     def _token(self, token_id: int, logprob: float) -> Json:
         return {
@@ -137,25 +186,40 @@ class ChatReply(Reply):
         }
 
 
-class CompletionReply(Reply):
+class CompletionReply(_ChoicesReply):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
-    def _content(self, delta: Delta, first: bool) -> Json:
-        content: Json = {"text": delta.text}
-        if first and self._call.return_token_ids:
-            content["prompt_token_ids"] = self._generation.prompt_ids(delta.choice_index)
-        return content
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._echoed: dict[int, int] = {}  # characters, by choice
 
-    def _logprobs(self, tokens: Sequence[ScoredToken]) -> Json:
+    def _content(self, delta: Delta, first: bool) -> Json:
+        index, request = delta.choice_index, self._wishes.request
+        text, logprobs = delta.text, None
+        if echoes := first and request.echo:
+            prompt_ids = self._generation.choices[index].request.prompt_ids
+            prompt = request.prompts[index // request.n]
+            echo = prompt if isinstance(prompt, str) else self._vocabulary.decode(prompt_ids)
+            text, self._echoed[index] = echo + text, len(echo)
+        if (top := request.sampling.logprobs) is not None:
+            logprobs = self._logprobs(delta.scored_tokens, top, self._echoed.get(index, 0))
+            if echoes:
+                scored = self._logprobs(self._scored_prompt(index), top, 0)
+                opening = self._vocabulary.label(prompt_ids[0]), None, None, 0
+                for name, value in zip(logprobs, opening, strict=True):
+                    logprobs[name] = [value, *scored[name], *logprobs[name]]
+        return {"text": text, "logprobs": logprobs} | (self._prompt_fields(index) if first else {})
+
+    def _logprobs(self, tokens: Sequence[ScoredToken], top: int, offset: int) -> Json:
         label = self._vocabulary.label
         return {
             "tokens": [label(token.id) for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
             # This API always lists the sampled token too.
             "top_logprobs": [
-                {label(id_): logprob for id_, logprob in (*token.top, (token.id, token.logprob))}
+                {label(id_): value for id_, value in (*token.top[:top], (token.id, token.logprob))}
                 for token in tokens
             ],
-            "text_offset": [token.text_offset for token in tokens],
+            "text_offset": [offset + token.text_offset for token in tokens],
         }

@@ -47,7 +47,7 @@ class Image(_message.Message):
     def __init__(self, start: _Optional[int] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ..., digest: _Optional[bytes] = ...) -> None: ...
 
 class Sequence(_message.Message):
-    __slots__ = ("id", "prompt_ids", "repeats_previous_prompt", "max_tokens", "sampling", "choice", "stop_token_ids", "boundaries", "images")
+    __slots__ = ("id", "prompt_ids", "repeats_previous_prompt", "max_tokens", "sampling", "choice", "stop_token_ids", "boundaries", "images", "output_ids", "min_tokens", "grammar", "prompt_logprobs", "priority", "cache_salt")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
     REPEATS_PREVIOUS_PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -57,6 +57,12 @@ class Sequence(_message.Message):
     STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     BOUNDARIES_FIELD_NUMBER: _ClassVar[int]
     IMAGES_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_IDS_FIELD_NUMBER: _ClassVar[int]
+    MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     id: str
     prompt_ids: _containers.RepeatedScalarFieldContainer[int]
     repeats_previous_prompt: bool
@@ -66,7 +72,13 @@ class Sequence(_message.Message):
     stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
     boundaries: _containers.RepeatedScalarFieldContainer[int]
     images: _containers.RepeatedCompositeFieldContainer[Image]
-    def __init__(self, id: _Optional[str] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., repeats_previous_prompt: bool = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., choice: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., boundaries: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ...) -> None: ...
+    output_ids: _containers.RepeatedScalarFieldContainer[int]
+    min_tokens: int
+    grammar: str
+    prompt_logprobs: int
+    priority: int
+    cache_salt: bytes
+    def __init__(self, id: _Optional[str] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., repeats_previous_prompt: bool = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., choice: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., boundaries: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., output_ids: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ..., grammar: _Optional[str] = ..., prompt_logprobs: _Optional[int] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[bytes] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "seed", "logprobs")
@@ -120,7 +132,7 @@ class ShardFrame(_message.Message):
     def __init__(self, info: _Optional[_Union[Info, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., rejection: _Optional[_Union[Rejection, _Mapping]] = ..., draining: _Optional[_Union[Draining, _Mapping]] = ..., patches_wanted: _Optional[_Union[PatchesWanted, _Mapping]] = ...) -> None: ...
 
 class Info(_message.Message):
-    __slots__ = ("architecture", "vocab_size", "max_model_len", "max_num_seqs", "cache_tokens", "eos_token_ids", "dtype", "device")
+    __slots__ = ("architecture", "vocab_size", "max_model_len", "max_num_seqs", "cache_tokens", "eos_token_ids", "dtype", "device", "revision")
     ARCHITECTURE_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
@@ -129,6 +141,7 @@ class Info(_message.Message):
     EOS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
     architecture: str
     vocab_size: int
     max_model_len: int
@@ -137,7 +150,8 @@ class Info(_message.Message):
     eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
     dtype: str
     device: str
-    def __init__(self, architecture: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ...) -> None: ...
+    revision: str
+    def __init__(self, architecture: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., revision: _Optional[str] = ...) -> None: ...
 
 class Step(_message.Message):
     __slots__ = ("ids", "token_counts", "token_ids", "details")
@@ -152,16 +166,20 @@ class Step(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[str]] = ..., token_counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., details: _Optional[_Iterable[_Union[RowDetail, _Mapping]]] = ...) -> None: ...
 
 class RowDetail(_message.Message):
-    __slots__ = ("row", "finish_reason", "cached_tokens", "logprobs")
+    __slots__ = ("row", "finish_reason", "cached_tokens", "logprobs", "prompt_logprobs", "grammar_error")
     ROW_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_ERROR_FIELD_NUMBER: _ClassVar[int]
     row: int
     finish_reason: str
     cached_tokens: int
     logprobs: _containers.RepeatedCompositeFieldContainer[Logprobs]
-    def __init__(self, row: _Optional[int] = ..., finish_reason: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ...) -> None: ...
+    prompt_logprobs: _containers.RepeatedCompositeFieldContainer[Logprobs]
+    grammar_error: str
+    def __init__(self, row: _Optional[int] = ..., finish_reason: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., grammar_error: _Optional[str] = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("sampled", "top_ids", "top_logprobs")

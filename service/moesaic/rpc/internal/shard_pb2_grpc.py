@@ -30,7 +30,8 @@ if _version_not_supported:
 
 
 class ShardServiceStub(object):
-    """Missing associated documentation comment in .proto file."""
+    """Every call carries the group's secret, as the metadata `authorization`.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -51,7 +52,8 @@ class ShardServiceStub(object):
 
 
 class ShardServiceServicer(object):
-    """Missing associated documentation comment in .proto file."""
+    """Every call carries the group's secret, as the metadata `authorization`.
+    """
 
     def Connect(self, request_iterator, context):
         """One stream for all of a router's sequences. When it ends, those still open are aborted.
@@ -89,7 +91,8 @@ def add_ShardServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ShardService(object):
-    """Missing associated documentation comment in .proto file."""
+    """Every call carries the group's secret, as the metadata `authorization`.
+    """
 
     @staticmethod
     def Connect(request_iterator,

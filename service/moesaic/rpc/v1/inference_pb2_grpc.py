@@ -55,6 +55,11 @@ class InferenceServiceStub(object):
                 request_serializer=moesaic_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
                 response_deserializer=moesaic_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
                 _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/moesaic.v1.InferenceService/Detokenize',
+                request_serializer=moesaic_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=moesaic_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
         self.GetModelInfo = channel.unary_unary(
                 '/moesaic.v1.InferenceService/GetModelInfo',
                 request_serializer=moesaic_dot_v1_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
@@ -76,6 +81,7 @@ class InferenceServiceServicer(object):
 
     def GenerateStream(self, request, context):
         """Each message holds what is new since the last one. The final one has the usage.
+        A message with no choices is a keep-alive.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -83,6 +89,13 @@ class InferenceServiceServicer(object):
 
     def Tokenize(self, request, context):
         """Returns the ids that Generate would give the model for the same prompt.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Returns the text of some ids, special tokens included.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -111,6 +124,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.Tokenize,
                     request_deserializer=moesaic_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
                     response_serializer=moesaic_dot_v1_dot_inference__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=moesaic_dot_v1_dot_inference__pb2.DetokenizeRequest.FromString,
+                    response_serializer=moesaic_dot_v1_dot_inference__pb2.DetokenizeResponse.SerializeToString,
             ),
             'GetModelInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetModelInfo,
@@ -201,6 +219,33 @@ class InferenceService(object):
             '/moesaic.v1.InferenceService/Tokenize',
             moesaic_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
             moesaic_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesaic.v1.InferenceService/Detokenize',
+            moesaic_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+            moesaic_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 from moesaic.core.errors import InvalidRequestError
+from moesaic.router.json_values import parse_json
 
 T = TypeVar("T")
 
@@ -24,17 +25,13 @@ class Fields:
     def __init__(self, value: object, path: str = "") -> None:
         if not isinstance(value, dict):
             raise InvalidRequestError(path or "request", "must be a JSON object")
-        self._unread: dict[str, Any] = value
+        self.name = path
+        self._unread: dict[str, Any] = dict(value)
         self._prefix = f"{path}." if path else ""
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
-        try:
-            return cls(json.loads(body))
-        except ValueError as error:
-            raise InvalidRequestError("request", f"is not valid JSON: {error}") from None
-        except RecursionError:
-            raise InvalidRequestError("request", "is nested too deeply") from None
+        return cls(parse_json("request", body))
 
     def path(self, name: str) -> str:
         return self._prefix + name
@@ -42,6 +39,10 @@ class Fields:
     def is_null(self, name: str) -> bool:
         """Whether it is present, as a null."""
         return self._unread.get(name, False) is None
+
+    def peek(self, name: str, kind: type | None = None) -> Any:
+        value = self._unread.get(name)
+        return value if value is None or kind is None else expect(self.path(name), value, kind)
 
     def take_any(self, name: str) -> Any:
         return self._unread.pop(name, None)
@@ -55,6 +56,24 @@ class Fields:
             raise InvalidRequestError(self.path(name), "is required")
         return value
 
+    def choose(self, name: str, *options: str, required: bool = False) -> str:
+        """The first is the default."""
+        value = self.require(name, str) if required else self.take(name, str)
+        if value is not None and value not in options:
+            *others, last = options
+            raise InvalidRequestError(
+                self.path(name), f"must be {', '.join(others)}{' or ' * bool(others)}{last}"
+            )
+        return value or options[0]
+
+    def nested(self, name: str) -> "Fields":
+        """One that is absent counts as empty."""
+        return Fields(self.take(name, dict) or {}, self.path(name))
+
+    def objects(self, name: str, *, required: bool = False) -> list["Fields"]:
+        values = self.require(name, list) if required else self.take(name, list) or []
+        return [Fields(each, f"{self.path(name)}[{n}]") for n, each in enumerate(values)]
+
     def finish(
         self, harmless: Sequence[str] = (), neutral: Mapping[str, Sequence[object]] | None = None
     ) -> None:
@@ -66,6 +85,7 @@ class Fields:
                 if allowed:
                     problem += ", except as " + " or ".join(map(json.dumps, allowed))
                 raise InvalidRequestError(self.path(name[:200]), problem)
+        self._unread.clear()
 
 
 def expect(path: str, value: Any, kind: type[T]) -> T:

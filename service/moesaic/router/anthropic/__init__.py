@@ -1,0 +1,1 @@
+"""Anthropic's JSON, to and from the router's values."""

@@ -1,0 +1,107 @@
+"""Writes the reply of /v1/messages, whole or as events."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from moesaic.core.errors import InvalidRequestError
+from moesaic.core.sequence import FinishReason
+from moesaic.router.generation import Generation
+from moesaic.router.json_values import as_text, parse_object
+from moesaic.router.output import Delta
+from moesaic.router.vocabulary import Vocabulary
+from moesaic.router.web.blocks import Block, Blocks, Change
+from moesaic.router.web.calls import Json, Reply, named_event
+from moesaic.router.web.errors import Failure, anthropic_error
+
+_STOP_REASONS = {
+    FinishReason.STOP: "end_turn",
+    FinishReason.LENGTH: "max_tokens",
+    FinishReason.TOOL_CALLS: "tool_use",
+}
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class MessageReply(Reply):
+    keep_alive = named_event({"type": "ping"}).encode()
+
+    def __init__(self, generation: Generation, model_name: str, vocabulary: Vocabulary) -> None:
+        super().__init__(generation, model_name, vocabulary)
+        self._blocks = Blocks()
+        self._opened = False
+
+    def whole(self, choices: Sequence[Delta]) -> Json:
+        changes = self._blocks.add(choices[0])
+        content = [_content(block) for change, block in changes if change == "close"]
+        return self._message() | _ending(choices[0]) | {"content": content}
+
+    def events(self, deltas: Sequence[Delta]) -> str:
+        [delta], events = deltas, list[Json]()
+        if not self._opened:
+            self._opened = True
+            events.append({"type": "message_start", "message": self._message()})
+        events += [_event(*each) for each in self._blocks.add(delta)]
+        if delta.finish_reason:
+            events.append(
+                {"type": "message_delta", "delta": _ending(delta), "usage": self._usage()}
+            )
+            events.append({"type": "message_stop"})
+        return "".join(map(named_event, events))
+
+    def failure(self, failure: Failure) -> str:
+        return named_event(anthropic_error(failure))
+
+    def _message(self) -> Json:
+        return {
+            "id": f"msg_{self._generation.id}",
+            "type": "message",
+            "role": "assistant",
+            "model": self._model_name,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": self._usage(),
+        }
+
+    def _usage(self) -> Json:
+        usage = self._generation.usage
+        return {
+            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+            "cache_read_input_tokens": usage.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": usage.completion_tokens,
+        }
+
+
+def _ending(delta: Delta) -> Json:
+    if delta.finish_reason is FinishReason.STOP and isinstance(delta.stopped_by, str):
+        return {"stop_reason": "stop_sequence", "stop_sequence": delta.stopped_by}
+    return {
+        "stop_reason": _STOP_REASONS[delta.finish_reason or FinishReason.STOP],
+        "stop_sequence": None,
+    }
+
+
+def _event(change: Change, block: Block) -> Json:
+    place = {"index": block.position}
+    if change == "open":
+        return {"type": "content_block_start", **place, "content_block": _content(block)}
+    if change == "close":
+        return {"type": "content_block_stop", **place}
+    kind, key = _DELTAS[block.kind]
+    return {"type": "content_block_delta", **place, "delta": {"type": kind, key: block.pieces[-1]}}
+
+
+def _content(block: Block) -> Json:
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": block.text, "signature": ""}
+    if block.call is None:
+        return {"type": "text", "text": block.text}
+    arguments: Json = {}
+    with suppress(InvalidRequestError):  # the model's mistake, or it was cut short
+        as_text("input", parsed := parse_object("input", block.text))
+        arguments = parsed
+    return {"type": "tool_use", "id": block.call.id, "name": block.call.name, "input": arguments}

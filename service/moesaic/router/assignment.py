@@ -1,0 +1,130 @@
+"""Keeps a request's open choices running on a shard, and moves them when that shard is lost."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Protocol
+
+from moesaic.core.errors import UnavailableError
+from moesaic.core.sequence import SequenceUpdate
+from moesaic.router.errors import AbandonedError
+from moesaic.router.output import ChoiceOutput
+from moesaic.router.shard_pool import Needs, Route, ShardPool
+
+# A request that has yet to gain a token may be what brought its group down. It goes last, so that
+# the others have gained one by then, and it is given up at the second such failure.
+_SUSPECT_DELAY_S = 0.25
+_MAX_FRUITLESS = 2
+
+
+@dataclass(frozen=True, slots=True)
+class RetryPolicy:
+    max_retries: int
+    wait_s: float
+    # False on one machine, where a group stops on purpose only with the whole server.
+    stopped_groups_return: bool
+
+
+class Owner(Protocol):
+    def on_update(self, choice: ChoiceOutput, update: SequenceUpdate) -> None: ...
+
+    def on_error(self, error: Exception) -> None: ...
+
+    def on_continued(self) -> None: ...
+
+
+class Assignment:
+    """The listener of a request's sequences. Each stay on a shard has ids of its own."""
+
+    def __init__(self, shards: ShardPool, policy: RetryPolicy, route: Route, owner: Owner) -> None:
+        self._shards, self._policy, self._route, self._owner = shards, policy, route, owner
+        self._open: dict[str, ChoiceOutput] = {}
+        self._stays = count(1)
+        self._moving: asyncio.Task[None] | None = None
+        self._failed_groups: set[str] = set()
+        self._fruitless = 0  # failures in a row, with no token between them
+        self._stalled_at: float | None = None  # of the first loss since the last token
+        self._gained = False  # a token, on this stay
+
+    def start(self, choices: Sequence[ChoiceOutput]) -> None:
+        self._open = {choice.request.id: choice for choice in choices}
+        self._route.connection.submit([choice.request for choice in choices], self)
+        self._route.mark_sent()
+
+    def suspend(self) -> None:
+        """Free the shard. The choices stay open, for `resume`."""
+        if self._moving is not None:
+            self._moving.cancel()
+        self._route.connection.abort(list(self._open))
+
+    def resume(self, delay_s: float = 0, *, wait: bool = True) -> None:
+        self._moving = asyncio.create_task(self._move(delay_s, wait))
+
+    def on_update(self, update: SequenceUpdate) -> None:
+        choice = self._open[update.id]
+        if update.token_ids and not self._gained:
+            self._gained, self._fruitless, self._stalled_at = True, 0, None
+        self._owner.on_update(choice, update)
+        if choice.finish_reason:
+            del self._open[update.id]
+            self._route.connection.abort([update.id])
+
+    def on_error(self, error: Exception) -> None:
+        self._owner.on_error(error)
+
+    def on_lost(self, *, planned: bool) -> None:
+        policy, group, now = self._policy, self._route.group, time.monotonic()
+        # A group's other shards may outlive the first by a moment. That is one failure.
+        if not planned and group not in self._failed_groups:
+            self._failed_groups.add(group)
+            self._fruitless += not self._gained
+        failures = len(self._failed_groups)
+        if not policy.max_retries:
+            self.on_error(UnavailableError("The request's shard is gone."))
+        elif failures > policy.max_retries or self._fruitless >= _MAX_FRUITLESS:
+            self.on_error(AbandonedError(failures))
+        elif self._stalled_at is not None and now - self._stalled_at > policy.wait_s:
+            self.on_error(self._no_shard())
+        else:
+            self._stalled_at = self._stalled_at or now
+            delay_s = 0 if self._gained or planned else _SUSPECT_DELAY_S
+            self.resume(delay_s, wait=policy.stopped_groups_return or not planned)
+            self._owner.on_continued()
+
+    async def _move(self, delay_s: float, wait: bool) -> None:
+        requests = [choice.request for choice in self._open.values()]
+        needs = Needs(
+            self._route.connection.info.revision,
+            max(len(request.prompt_ids) + request.max_tokens for request in requests),
+            self._failed_groups,
+        )
+        try:
+            await asyncio.sleep(delay_s)
+            async with asyncio.timeout(self._policy.wait_s * wait):
+                await self._shards.wait_for_any()
+            self._submit(self._shards.pick_again(self._route, len(requests), needs))
+        except TimeoutError:
+            self.on_error(self._no_shard() if wait else UnavailableError("The server has stopped."))
+        except Exception as error:
+            self.on_error(error)
+
+    def _submit(self, route: Route) -> None:
+        stay, requests = next(self._stays), []
+        for choice in (choices := list(self._open.values())):
+            request = replace(choice.request, id=f"{choice.request.id}-{stay}")
+            if choice.token_ids:
+                request = replace(request, output_ids=(*choice.token_ids,), prompt_logprobs=None)
+            else:
+                choice.prompt_logprobs.clear()
+            requests.append(request)
+        self._open = {request.id: choice for request, choice in zip(requests, choices, strict=True)}
+        self._route, self._gained = route, False
+        route.connection.submit(requests, self)
+        route.mark_sent()
+
+    def _no_shard(self) -> UnavailableError:
+        return UnavailableError(
+            f"The request's shard is gone, and no other took it over in {self._policy.wait_s:g} s."
+        )

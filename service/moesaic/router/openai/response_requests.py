@@ -1,0 +1,134 @@
+"""Reads the body of /v1/responses. Nothing is stored, so each request brings its whole history."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from moesaic.core.errors import InvalidRequestError
+from moesaic.router.chats import (
+    Chat,
+    Content,
+    ImagePart,
+    Message,
+    ToolCall,
+    join_parts,
+    thinking_values,
+)
+from moesaic.router.lengths import require_few_messages
+from moesaic.router.openai.chats import read_arguments, read_tool, read_tool_choice
+from moesaic.router.openai.formats import read_format
+from moesaic.router.openai.response_replies import ResponseReply
+from moesaic.router.request import GenerationRequest
+from moesaic.router.web.calls import Call
+from moesaic.router.web.fields import Fields
+from moesaic.router.web.options import HARMLESS, read_handling, read_sampling, read_template_values
+
+# The reply repeats these, with these defaults.
+_REPEATED: dict[str, object] = {
+    "instructions": None,
+    "max_output_tokens": None,
+    "parallel_tool_calls": True,
+    "temperature": None,
+    "tool_choice": "auto",
+    "tools": [],
+    "top_p": None,
+}
+_NEUTRAL: dict[str, Sequence[object]] = {
+    "background": [False],
+    "include": [[], ["reasoning.encrypted_content"]],  # reasoning is returned as plain text
+    "top_logprobs": [0],
+    "truncation": ["disabled"],
+}
+_HARMLESS_IN_ITEM = ("id", "status", "phase", "parsed_arguments", "encrypted_content")
+_FIELD_NAMES = {"prompt": "input", "messages": "input", "max_tokens": "max_output_tokens"}
+
+
+def read_response(body: Fields, context: int) -> Call:
+    for name in ("previous_response_id", "conversation"):
+        if body.peek(name) is not None:
+            raise InvalidRequestError(name, "nothing is stored here; send the history as input")
+    given = {name: body.peek(name) for name in _REPEATED}
+    repeated = _REPEATED | {name: value for name, value in given.items() if value is not None}
+    reasoning, text = body.nested("reasoning"), body.nested("text")
+    chat = Chat(
+        _read_input(body, context),
+        thinking_values(reasoning.take("effort", str)) | read_template_values(body),
+        tuple(map(read_tool, body.objects("tools"))),
+        read_tool_choice(body),
+    )
+    request = GenerationRequest(
+        prompts=(chat,),
+        sampling=read_sampling(body),
+        max_tokens=body.take("max_output_tokens", int),
+        constraint=read_format(text.nested("format")),
+        handling=read_handling(body),
+    )
+    stream = bool(body.take("stream", bool))
+    reasoning.finish(["summary", "generate_summary"])
+    text.finish(["verbosity"])
+    body.finish([*HARMLESS, "stream_options", "client_metadata"], _NEUTRAL)
+    return Call(request, stream, partial(ResponseReply, repeated), _FIELD_NAMES)
+
+
+def _read_input(body: Fields, context: int) -> tuple[Message, ...]:
+    instructions = body.take("instructions", str)
+    messages = [Message("system", instructions)] if instructions else []
+    if isinstance(body.peek("input"), str):
+        return (*messages, Message("user", body.require("input", str)))
+    require_few_messages(body.peek("input", list) or (), context)
+    for item in body.objects("input", required=True):
+        message = _read_item(item)
+        item.finish(_HARMLESS_IN_ITEM)
+        if messages and _is_one_turn(messages[-1], message):
+            message = _joined(messages.pop(), message)
+        messages.append(message)
+    return tuple(messages)
+
+
+def _read_item(item: Fields) -> Message:
+    match item.choose("type", "message", "function_call", "function_call_output", "reasoning"):
+        case "function_call":
+            call = ToolCall(
+                item.require("call_id", str), item.require("name", str), read_arguments(item)
+            )
+            return Message("assistant", "", tool_calls=(call,))
+        case "function_call_output":
+            return Message(
+                "tool", _read_content(item, "output"), tool_call_id=item.require("call_id", str)
+            )
+        case "reasoning":
+            summary, content = item.objects("summary"), item.objects("content")
+            texts = (part.require("text", str) for part in content or summary)
+            return Message("assistant", "", reasoning="\n".join(texts) or None)
+    role = item.choose("role", "user", "assistant", "system", "developer", required=True)
+    return Message("system" if role == "developer" else role, _read_content(item, "content"))
+
+
+def _is_one_turn(first: Message, second: Message) -> bool:
+    """A reply is several items, and templates want one message. Some allow one system message."""
+    return first.role == second.role and first.role in ("assistant", "system")
+
+
+def _joined(first: Message, second: Message) -> Message:
+    return replace(
+        first,
+        content=join_parts(filter(None, (*first.parts, *second.parts))),
+        reasoning="\n".join(filter(None, (first.reasoning, second.reasoning))) or None,
+        tool_calls=first.tool_calls + second.tool_calls,
+    )
+
+
+def _read_content(item: Fields, name: str) -> Content:
+    if isinstance(item.peek(name), list):
+        return join_parts(map(_read_part, item.objects(name)))
+    return item.require(name, str)
+
+
+def _read_part(part: Fields) -> str | ImagePart:
+    read: str | ImagePart
+    if part.choose("type", "input_text", "output_text", "input_image") == "input_image":
+        read = ImagePart(part.path("image_url"), part.require("image_url", str))
+    else:
+        read = part.require("text", str)
+    part.finish(["annotations", "logprobs", "parsed", "detail"])
+    return read

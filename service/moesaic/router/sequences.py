@@ -1,0 +1,58 @@
+"""Turns a request and its encoded prompts into the sequences that a shard runs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from moesaic.core.errors import InvalidRequestError
+from moesaic.core.sequence import SamplingParams, SequenceRequest
+from moesaic.core.shard import ShardInfo
+from moesaic.router.chats import Chat
+from moesaic.router.prompts import Encoded, message_ends
+from moesaic.router.request import MAX_PROMPT_LOGPROBS, GenerationRequest
+
+
+def make_sequences(
+    id_: str,
+    request: GenerationRequest,
+    prompts: Sequence[Encoded],
+    grammar: str,
+    info: ShardInfo,
+    defaults: SamplingParams,
+) -> list[SequenceRequest]:
+    """`info` has all the end-of-sequence ids."""
+    stop_token_ids, eos_token_ids = request.stop_token_ids, frozenset(info.eos_token_ids)
+    if not all(0 <= token_id < info.vocab_size for token_id in stop_token_ids):
+        raise InvalidRequestError("stop_token_ids", f"must be from 0 to {info.vocab_size - 1}")
+    if grammar or not request.ignore_eos:  # a grammar that has ended allows nothing else
+        stop_token_ids |= eos_token_ids
+    if request.prompt_logprobs is not None:
+        tokens = request.n * sum(len(prompt.ids) for prompt in prompts)
+        if tokens * (1 + request.prompt_logprobs) > MAX_PROMPT_LOGPROBS:
+            raise InvalidRequestError(
+                "prompt_logprobs", f"would be over {MAX_PROMPT_LOGPROBS} entries in all"
+            )
+    sequences: list[SequenceRequest] = []
+    for prompt, encoded in zip(request.prompts, prompts, strict=True):
+        max_tokens = 1 if request.wants_only_prompt else request.max_tokens
+        if max_tokens is None:
+            room = info.max_model_len - len(encoded.ids)
+            max_tokens = min(room, max(request.default_max_tokens or room, request.min_tokens))
+        first = SequenceRequest(
+            f"{id_}-{len(sequences)}",
+            encoded.ids,
+            max_tokens,
+            request.sampling.complete(defaults),
+            stop_token_ids=stop_token_ids,
+            boundaries=message_ends(encoded.ids, eos_token_ids) if isinstance(prompt, Chat) else (),
+            images=encoded.images,
+            min_tokens=request.min_tokens,
+            grammar=grammar,
+            prompt_logprobs=request.prompt_logprobs,
+            priority=request.handling.priority,
+            cache_salt=request.handling.salt,
+        )
+        first.check(info.vocab_size, info.max_model_len)
+        sequences.append(first)
+        for choice in range(1, request.n):
+            sequences.append(replace(first, id=f"{id_}-{len(sequences)}", choice=choice))
+    return sequences

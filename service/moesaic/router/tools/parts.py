@@ -1,0 +1,79 @@
+"""The pieces that a reply is made of."""
+
+import secrets
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+Kind = Literal["text", "reasoning", "call"]
+
+
+class Call(NamedTuple):
+    position: int  # among the choice's calls
+    id: str
+    name: str
+
+
+class Part(NamedTuple):
+    """More text, more reasoning, or more of a call's arguments."""
+
+    kind: Kind
+    text: str
+    call: Call | None = None
+    opens: bool = False  # the first part of its call
+
+
+class Trimmed:
+    """Holds back blanks at the end of a text, until it is known whether more text follows."""
+
+    def __init__(self, emit: Callable[[str], None], blanks: str, *, also_first: bool) -> None:
+        self._emit, self._blanks, self._at_start = emit, blanks, also_first
+        self._held = ""
+
+    def write(self, text: str) -> None:
+        if self._at_start:
+            text = text.lstrip(self._blanks)
+            self._at_start = not text
+        if body := text.rstrip(self._blanks):
+            self.flush()
+            self._emit(body)
+        self._held += text[len(body) :]
+
+    def flush(self) -> None:
+        self._emit(self._held)
+        self.drop()
+
+    def drop(self) -> None:
+        self._held = ""
+
+
+class PartWriter:
+    def __init__(self, blanks_before_a_call: str) -> None:
+        self.answer = Trimmed(
+            lambda text: self._add("text", text), blanks_before_a_call, also_first=False
+        )
+        self.reasoning = Trimmed(lambda text: self._add("reasoning", text), "\n", also_first=True)
+        self.calls_begun = self.calls_ended = 0
+        self._call: Call | None = None
+        self._runs: list[tuple[Part, list[str]]] = []  # each with the texts that it will have
+
+    def begin_call(self, name: str) -> None:
+        self.answer.drop()
+        self._call = Call(self.calls_begun, f"call_{secrets.token_hex(12)}", name)
+        self.calls_begun += 1
+        self._runs.append((Part("call", "", self._call, opens=True), []))
+
+    def add_arguments(self, text: str) -> None:
+        self._add("call", text)
+
+    def end_call(self) -> None:
+        self.calls_ended += 1
+
+    def take(self) -> list[Part]:
+        runs, self._runs = self._runs, []
+        return [part._replace(text="".join(texts)) for part, texts in runs]
+
+    def _add(self, kind: Kind, text: str) -> None:
+        if text:
+            if not self._runs or self._runs[-1][0].kind != kind:
+                self._runs.append((Part(kind, "", self._call if kind == "call" else None), []))
+            self._runs[-1][1].append(text)

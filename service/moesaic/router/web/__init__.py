@@ -1,0 +1,1 @@
+"""What all the HTTP APIs share: reading JSON, running a request, and errors."""

@@ -1,0 +1,48 @@
+"""What an API's adapter makes of a body, and what it must make of the output."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from moesaic.router.generation import Generation
+from moesaic.router.json_values import to_json
+from moesaic.router.output import Delta
+from moesaic.router.request import GenerationRequest
+from moesaic.router.vocabulary import Vocabulary
+from moesaic.router.web.errors import Failure
+
+Json = dict[str, Any]
+
+
+class Reply(ABC):
+    keep_alive = b": keep-alive\n\n"
+
+    def __init__(self, generation: Generation, model_name: str, vocabulary: Vocabulary) -> None:
+        self._generation, self._model_name, self._vocabulary = generation, model_name, vocabulary
+
+    @abstractmethod
+    def whole(self, choices: Sequence[Delta]) -> Json: ...
+
+    @abstractmethod
+    def events(self, deltas: Sequence[Delta]) -> str:
+        """One write's server-sent events. After the last delta come those that end the stream."""
+
+    @abstractmethod
+    def failure(self, failure: Failure) -> str:
+        """The end of a stream that has failed. No client may take it for complete."""
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A request, and how its client wants the reply."""
+
+    request: GenerationRequest
+    stream: bool
+    reply: Callable[[Generation, str, Vocabulary], Reply]
+    # What the client called the fields that the router knows by other names.
+    field_names: Mapping[str, str] = field(default_factory=dict)
+
+
+def named_event(data: Json) -> str:
+    return f"event: {data['type']}\ndata: {to_json(data)}\n\n"

@@ -1,0 +1,125 @@
+"""Converts the public API's requests to the router's values."""
+
+from typing import Any
+
+from moesaic.core.errors import InvalidRequestError
+from moesaic.core.sequence import require_room
+from moesaic.router.chats import Chat, ImagePart, Message, Tool, ToolCall, ToolChoice, join_parts
+from moesaic.router.json_values import parse_object
+from moesaic.router.lengths import require_few_messages
+from moesaic.router.request import Constraint, GenerationRequest, Handling, Prompt, TextOptions
+from moesaic.router.sampling import SamplingOptions
+from moesaic.rpc.v1 import inference_pb2 as pb
+
+_ENDINGS: dict[int, Any] = {
+    pb.CHAT_ENDING_UNSPECIFIED: "reply",
+    pb.CHAT_ENDING_CLOSED: "closed",
+    pb.CHAT_ENDING_OPEN: "open",
+}
+_TOOL_MODES: dict[int, Any] = {
+    pb.TOOL_MODE_UNSPECIFIED: "auto",
+    pb.TOOL_MODE_NONE: "none",
+    pb.TOOL_MODE_REQUIRED: "required",
+}
+
+
+def optional(message: Any, name: str) -> Any:
+    return getattr(message, name) if message.HasField(name) else None
+
+
+def decode_request(request: pb.GenerateRequest, context: int) -> GenerationRequest:
+    require_room(len(request.token_ids.ids), context)
+    # ListFields gives only the fields that are set.
+    sampling: dict[str, Any] = {field.name: value for field, value in request.sampling.ListFields()}
+    sampling["logit_bias"] = dict(request.sampling.logit_bias)
+    sampling["logprobs"] = optional(request, "logprobs")
+    stop = tuple(filter(None, request.stop))
+    return GenerationRequest(
+        prompts=(decode_prompt(request, context),),
+        sampling=SamplingOptions(**sampling),
+        n=request.n if request.HasField("n") else 1,
+        max_tokens=optional(request, "max_tokens"),
+        min_tokens=request.min_tokens,
+        text=TextOptions(stop, request.include_stop_string, not request.keep_special_tokens),
+        stop_token_ids=frozenset(request.stop_token_ids),
+        ignore_eos=request.ignore_eos,
+        constraint=decode_constraint(request),
+        prompt_logprobs=optional(request, "prompt_logprobs"),
+        echo=request.echo,
+        add_special_tokens=not request.no_special_tokens_added,
+        handling=Handling(request.priority, None, request.cache_salt),  # gRPC keeps the deadline
+    )
+
+
+def decode_constraint(message: Any) -> Constraint | None:
+    """From the oneof `constraint`, which VllmEngine has too."""
+    match kind := message.WhichOneof("constraint"):
+        case None:
+            return None
+        case "json_object":
+            return Constraint.any_object(kind) if message.json_object else None
+        case "json_schema":
+            return Constraint(kind, parse_object(kind, message.json_schema))
+        case "regex":
+            return Constraint(kind, regex=message.regex)
+        case "choices":
+            return Constraint(kind, choices=tuple(message.choices.texts))
+        case "choice":
+            return Constraint(kind, choices=tuple(message.choice.choices))
+    raise InvalidRequestError(kind, "is not supported")
+
+
+def decode_prompt(request: pb.GenerateRequest | pb.TokenizeRequest, context: int) -> Prompt:
+    if request.HasField("text"):
+        return request.text
+    if request.HasField("chat"):
+        return _decode_chat(request.chat, context)
+    if isinstance(request, pb.GenerateRequest) and request.HasField("token_ids"):
+        return tuple(request.token_ids.ids)
+    raise InvalidRequestError("prompt", "is required")
+
+
+def _decode_chat(chat: pb.Chat, context: int) -> Chat:
+    require_few_messages(chat.messages, context)
+    choice = chat.tool_choice
+    if chat.ending not in _ENDINGS or choice.mode not in _TOOL_MODES:
+        name = "ending" if chat.ending not in _ENDINGS else "tool_choice.mode"
+        raise InvalidRequestError(name, "has a value that this server does not know")
+    mode: Any = "required" if choice.name else _TOOL_MODES[choice.mode]
+    return Chat(
+        tuple(_decode_message(each, f"messages[{n}]") for n, each in enumerate(chat.messages)),
+        parse_object("template_kwargs_json", chat.template_kwargs_json),
+        tuple(_decode_tool(each, f"tools[{n}]") for n, each in enumerate(chat.tools)),
+        ToolChoice(mode, choice.name or None, not choice.at_most_one_call),
+        _ENDINGS[chat.ending],
+    )
+
+
+def _decode_tool(tool: pb.Tool, path: str) -> Tool:
+    schema = tool.parameters_json
+    parameters = parse_object(f"{path}.parameters_json", schema) if schema else None
+    return Tool(tool.name, optional(tool, "description"), parameters, tool.strict)
+
+
+def _decode_message(message: pb.ChatMessage, path: str) -> Message:
+    if message.content and message.parts:
+        raise InvalidRequestError(path, "may have content or parts, but not both")
+    parts = (_decode_part(part, f"{path}.parts[{n}]") for n, part in enumerate(message.parts))
+    calls = (
+        ToolCall(call.id, call.name, parse_object(f"{path}.tool_calls[{n}]", call.arguments_json))
+        for n, call in enumerate(message.tool_calls)
+    )
+    return Message(
+        message.role,
+        message.content or join_parts(parts),
+        message.name or None,
+        message.reasoning or None,
+        tuple(calls),
+        message.tool_call_id or None,
+    )
+
+
+def _decode_part(part: pb.ContentPart, path: str) -> str | ImagePart:
+    if (kind := part.WhichOneof("kind")) is None:
+        raise InvalidRequestError(path, "must have a text, an image or an image_url")
+    return part.text if kind == "text" else ImagePart(f"{path}.{kind}", getattr(part, kind))

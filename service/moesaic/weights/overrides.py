@@ -1,0 +1,22 @@
+"""Applies --hf-overrides to the values of a config.json."""
+
+from collections.abc import Mapping
+from typing import Any
+
+_ROPE_TYPES = ("type", "rope_type")
+
+
+def overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Objects are merged key by key, and any other value is replaced."""
+    merged = dict(values)
+    # Otherwise the file's other spelling of the same thing would win.
+    if "rope_parameters" in overrides:
+        merged.pop("rope_scaling", None)
+    if "rope_theta" in overrides and isinstance(rope := merged.get("rope_parameters"), dict):
+        merged["rope_parameters"] = rope | {"rope_theta": overrides["rope_theta"]}
+    if any(key in overrides for key in _ROPE_TYPES):
+        merged = {key: value for key, value in merged.items() if key not in _ROPE_TYPES}
+    for key, value in overrides.items():
+        nested = isinstance(merged.get(key), dict) and isinstance(value, dict)
+        merged[key] = overridden(merged[key], value) if nested else value
+    return merged

@@ -1,0 +1,56 @@
+"""Reads a model's tokenizer, for the router's text and for a shard's grammars."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tokenizers import AddedToken, Tokenizer
+
+from moesaic.core.errors import StartupError
+from moesaic.core.json_files import read_optional_json
+
+_OTHER_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.model", "vocab.json")
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+class LoadedTokenizer(NamedTuple):
+    tokenizer: Tokenizer
+    named_tokens: dict[str, str]  # bos_token, eos_token and the like
+    eos_token_ids: frozenset[int]
+
+
+def read_tokenizer(folder: Path) -> LoadedTokenizer | None:
+    """None if the folder has no tokenizer at all."""
+    if not (folder / "tokenizer.json").exists():
+        if any((folder / name).exists() for name in _OTHER_TOKENIZER_FILES):
+            raise StartupError(
+                f"{folder} has a tokenizer, but no tokenizer.json. To write that file, "
+                "load the tokenizer with transformers and call save_pretrained."
+            )
+        return None
+    config = read_optional_json(folder / "special_tokens_map.json")
+    config |= read_optional_json(folder / "tokenizer_config.json")
+    try:
+        named_tokens = {
+            name: token if isinstance(token, str) else token["content"]
+            for name, token in config.items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+        tokenizer = _read(folder, config)
+    except Exception as error:  # tokenizers raises plain Exception
+        raise StartupError(f"The tokenizer in {folder} is broken: {error}") from None
+    eos_id = tokenizer.token_to_id(named_tokens.get("eos_token", ""))
+    return LoadedTokenizer(tokenizer, named_tokens, frozenset(() if eos_id is None else (eos_id,)))
+
+
+def _read(folder: Path, config: Mapping[str, Any]) -> Tokenizer:
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    # Some checkpoints list added tokens only in tokenizer_config.json.
+    known = tokenizer.get_added_tokens_decoder()
+    listed = {int(id_): token for id_, token in config.get("added_tokens_decoder", {}).items()}
+    for id_ in sorted(listed.keys() - known.keys()):
+        flags = {flag: listed[id_][flag] for flag in _TOKEN_FLAGS if flag in listed[id_]}
+        tokenizer.add_tokens([AddedToken(listed[id_]["content"], **flags)])
+    return tokenizer

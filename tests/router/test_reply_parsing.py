@@ -1,0 +1,247 @@
+"""Reasoning, text and tool calls come out the same, however a reply is cut into tokens."""
+
+import json
+import random
+from itertools import pairwise
+
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+
+from moesaic.core.sequence import SequenceRequest, SequenceUpdate
+from moesaic.router.chats import Chat, Message, Tool, ToolCall, ToolChoice
+from moesaic.router.grammars import build_grammar
+from moesaic.router.output import ChoiceOutput
+from moesaic.router.request import Constraint, TextOptions
+from moesaic.router.tools.choosing import choose_format
+from moesaic.router.tools.reply_parser import ReplyParser, Thinking
+from tests.support.tool_chats import CLOCK, WEATHER, save_tagged_tokenizer
+from tests.support.toy_tokenizer import END
+
+FORMATS = "hermes", "qwen3_coder", "granite", "llama3_json"
+OSLO = ("weather", {"city": "Oslo"})
+HERMES = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+
+
+def chat_with(strict=False, **choice):
+    tools = tuple(Tool(**tool, strict=strict) for tool in (WEATHER, CLOCK))
+    return Chat((Message("user", "Hi"),), {}, tools, ToolChoice(**choice))
+
+
+class Pieces:
+    """A vocabulary whose tokens are the pieces of one reply."""
+
+    def __init__(self, pieces):
+        self.token_bytes = pieces.__getitem__
+
+    def special_ids_except(self, tags):
+        return frozenset()
+
+
+def parse_pieces(pieces, name, rng, thinking=Thinking.MAY_BEGIN, stop=(), ends=True, **choice):
+    parser = ReplyParser(chat_with(**choice), thinking, choose_format(name, ""))
+    count = len(pieces)
+    request = SequenceRequest("id", [1], count + ends, stop_token_ids=frozenset({count}))
+    output = ChoiceOutput(0, request, TextOptions(stop), Pieces(pieces), parser)
+    ids, parts = list(range(count + ends)), []
+    while ids and not output.finish_reason:
+        step, ids = ids[: (size := rng.randint(1, 4))], ids[size:]
+        output.add(SequenceUpdate("id", tuple(step)))
+        parts += output.take().parts if rng.random() < 0.7 or output.finish_reason else ()
+    calls = [
+        (first.call.name, "".join(part.text for part in parts if part.call == first.call))
+        for first in parts
+        if first.opens
+    ]
+    reasoning, text = ("".join(p.text for p in parts if p.kind == k) for k in ("reasoning", "text"))
+    return reasoning, text, calls, output.finish_reason
+
+
+def parse(text, name="hermes", splits=12, **options):
+    data, rng = text.encode(), random.Random(text)
+    whole = parse_pieces([data], name, rng, **options)
+    for share in (1, *(rng.random() for _ in range(splits))):
+        cuts = [0, *(at for at in range(1, len(data)) if rng.random() < share), len(data)]
+        pieces = [data[start:end] for start, end in pairwise(cuts)]
+        assert parse_pieces(pieces, name, rng, **options) == whole, pieces
+    return whole
+
+
+def decoded(calls):
+    return [(name, json.loads(arguments)) for name, arguments in calls]
+
+
+@pytest.mark.parametrize(
+    ("name", "reply", "text", "calls"),
+    [
+        ("hermes", f"Yes.\n{HERMES}\n{HERMES}\n", "Yes.", [OSLO, OSLO]),
+        ("hermes", '<tool_call>{"arguments": {"city": "Oslo"}, "name": "weather"}', "", [OSLO]),
+        ("hermes", '<tool_call>{"name": "clock"}</tool_call>Done', "Done", [("clock", {})]),
+        (
+            "hermes",
+            '<tool_call>{"name":"f","arguments":"{\\"a\\":1}"}</tool_call>',
+            "",
+            [("f", {"a": 1})],
+        ),
+        (
+            "hermes",
+            HERMES.replace("Oslo", '}\\"</tool_call>'),
+            "",
+            [("weather", {"city": '}"</tool_call>'})],
+        ),
+        ("hermes", "a <tool_call> is a tag \n", "a <tool_call> is a tag \n", []),
+        ("hermes", '<tool_call>{"name": 5}</tool_call>', '<tool_call>{"name": 5}</tool_call>', []),
+        (
+            "granite",
+            '<|tool_call|>[{"name": "weather", "arguments": {"city": "Oslo"}}, '
+            '{"name": "clock", "arguments": {}}]',
+            "",
+            [OSLO, ("clock", {})],
+        ),
+        ("granite", '<tool_call>[{"arguments": {"city": "Oslo"}, "name": "weather"}]', "", [OSLO]),
+        ("llama3_json", '{"name": "weather", "parameters": {"city": "Oslo"}}', "", [OSLO]),
+        (
+            "llama3_json",
+            '<|python_tag|>{"type": "function", "name": "clock", "parameters": {}}',
+            "",
+            [("clock", {})],
+        ),
+        (
+            "llama3_json",
+            '{"name": "Ann", "parameters": {}}',
+            '{"name": "Ann", "parameters": {}}',
+            [],
+        ),
+        (
+            "qwen3_coder",
+            'So:\n\n<tool_call>\n<function=weather>\n<parameter=city>\n5\n"</b>\n\n</parameter>\n'
+            "<parameter=days>\n5\n</parameter>\n<parameter=exact>\nTrue\n</parameter>\n"
+            "<parameter=more>\n[1]\n</parameter>\n</function>\n</tool_call>",
+            "So:",
+            [("weather", {"city": '5\n"</b>\n', "days": 5, "exact": True, "more": [1]})],
+        ),
+        (
+            "qwen3_coder",
+            "<tool_call>\n<function=weather>\n<parameter=days>\nNaN\n</parameter></function>",
+            "",
+            [("weather", {"days": "NaN"})],
+        ),
+    ],
+)
+def test_known_replies(name, reply, text, calls):
+    reasoning, actual_text, actual_calls, reason = parse(
+        f"<think>\nHm {HERMES}\n</think>\n\n{reply}", name
+    )
+    assert (reasoning, actual_text, decoded(actual_calls)) == (f"Hm {HERMES}", text, calls)
+    assert reason == ("tool_calls" if calls else "stop")
+
+
+def test_reasoning_follows_the_prompt():
+    assert parse("a\n</think>\n\nb", thinking=Thinking.BEGUN)[:2] == ("a", "b")
+    assert parse("never ends\n", thinking=Thinking.BEGUN)[:2] == ("never ends", "")
+    assert parse("<think>a</think>", thinking=Thinking.NO)[:2] == ("", "<think>a</think>")
+    assert parse("<thi")[:2] == ("", "<thi")
+
+
+def test_a_call_that_is_cut_short_does_not_count_as_made():
+    assert parse(HERMES[:52], ends=False) == ("", "", [("weather", '{"city"')], "length")
+    assert parse(HERMES, stop=("Oslo",)) == ("", "", [("weather", '{"city": "')], "stop")
+
+
+def test_tool_choice_none_leaves_calls_as_text():
+    assert parse(HERMES, mode="none") == ("", HERMES, [], "stop")
+
+
+def random_call(rng):
+    city = "".join(
+        rng.choices(['"', "\\", "\n", "{", "}", "<", "é", "😀", " ", "</para", "7"], k=6)
+    )
+    arguments = {"city": city, "days": rng.randrange(9), "exact": rng.choice([True, None])}
+    weather = ToolCall("", "weather", dict(list(arguments.items())[: rng.randint(1, 3)]))
+    return rng.choice([weather, weather, ToolCall("", "clock", {})])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_calls_that_are_written_are_read_back(name):
+    rng = random.Random(name)
+    for _ in range(25):
+        calls = [random_call(rng) for _ in range(rng.randint(1, 3))]
+        text, expected = (
+            choose_format(name, "").write(calls),
+            [(c.name, c.arguments) for c in calls],
+        )
+        _, rest, actual, reason = parse(text, name, 3)
+        assert (rest, decoded(actual), reason) == ("", expected, "tool_calls")
+        assert decoded(parse(text, name, 3, parallel=False)[2]) == expected[:1]
+
+
+SCRAPS = [
+    *("<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>"),
+    *("<function=weather>", "</function>", "<parameter=city>", "<parameter=days>", "</parameter>"),
+    *('{"name": "clock", "arguments": {', '{"name": "clock"}', '"name"', "STOP", "ST", "é😀"),
+    *'{}[]",;\\<> \n\n1',
+]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_any_split_of_any_reply_gives_the_same_result(name):
+    rng, with_calls = random.Random(name), 0
+    for _ in range(250):
+        scraps = [*SCRAPS, *[choose_format(name, "").write([random_call(rng)])] * 4]
+        text = "".join(rng.choices(scraps, k=rng.randint(1, 12)))
+        options = {"thinking": rng.choice(list(Thinking)), "parallel": rng.random() < 0.7}
+        with_calls += bool(parse(text, name, 3, stop=("STOP", "T1"), **options)[2])
+    assert with_calls > 10
+
+
+@pytest.fixture(scope="module", params=["tags are tokens", "tags are text"])
+def accepts(request, tmp_path_factory):
+    tokenizer = save_tagged_tokenizer(tmp_path_factory.mktemp("tagged"))
+    tags = {token.content: id_ for id_, token in tokenizer.get_added_tokens_decoder().items()}
+    guide, as_tokens = LLTokenizer(tokenizer.to_str(), eos_token=END), "tokens" in request.param
+
+    def accepts(text, name, chat, constraint=None, thinking=Thinking.NO):
+        grammar = build_grammar(
+            constraint, chat, thinking, choose_format(name, ""), tags if as_tokens else {}
+        )
+        ids = [*(tokenizer.encode(text).ids if as_tokens else text.encode()), END]
+        return LLMatcher(guide, grammar, log_level=0).consume_tokens(ids)
+
+    return accepts
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_grammar_allows_just_the_calls_that_were_asked_for(accepts, name):
+    write, rng = choose_format(name, "").write, random.Random(0)
+    oslo, clock = ToolCall("", *OSLO), ToolCall("", "clock", {})
+    required, strict = chat_with(mode="required"), chat_with(strict=True)
+    for _ in range(10):
+        assert accepts(write([random_call(rng), random_call(rng)]), name, required)
+    for wrong in ({}, {"city": "Oslo", "days": "two"}):
+        assert not accepts(write([ToolCall("", "weather", wrong)]), name, required)
+        assert not accepts(write([ToolCall("", "weather", wrong)]), name, strict)
+    assert not accepts(write([ToolCall("", "other", {})]), name, required)
+    assert (accepts("Hello", name, required), accepts("Hello", name, strict)) == (False, True)
+    assert accepts(write([oslo]), name, strict)
+    assert not accepts(write([oslo, clock]), name, chat_with(mode="required", parallel=False))
+    named = chat_with(mode="required", name="clock")
+    assert (accepts(write([clock]), name, named), accepts(write([oslo]), name, named)) == (
+        True,
+        False,
+    )
+    answer = Constraint("f", choices=("yes",))
+    assert [accepts(text, name, chat_with(), answer) for text in ("yes", "no", write([oslo]))] == [
+        1,
+        0,
+        1,
+    ]
+
+
+def test_reasoning_is_free_and_the_answer_is_not(accepts):
+    def check(text, thinking):
+        return accepts(text, "hermes", None, Constraint("f", regex="[0-9]+"), thinking)
+
+    assert check("any {thing\n</think>\n\n42", Thinking.BEGUN)
+    assert not check("any</think>\n\nthing", Thinking.BEGUN)
+    assert check("<think>any</think>\n\n42", Thinking.MAY_BEGIN)
+    assert check("42", Thinking.MAY_BEGIN)
+    assert not check("<think>any</think>\n\n42", Thinking.NO)

@@ -1,0 +1,66 @@
+"""Priorities, continued sequences and salts."""
+
+import random
+from collections import defaultdict
+from dataclasses import replace
+
+import pytest
+
+from moesaic.core.sequence import SequenceRequest
+from moesaic.core.step import Capacity
+from moesaic.scheduling.scheduler import Scheduler
+from tests.support.toy_device import ToyDevice, expected_output
+
+
+def run(scheduler, device, requests):
+    """Return the updates in order."""
+    for request in requests:
+        scheduler.add(request)
+    updates = []
+    while scheduler.has_work:
+        updates += scheduler.commit(device.run(scheduler.plan()))
+    return updates
+
+
+def new_scheduler(sequences=1, pages=20):
+    scheduler = Scheduler(Capacity(sequences, 64, 128, pages), prefix_caching=True)
+    return scheduler, ToyDevice(random.Random(0), False)
+
+
+def test_the_queue_goes_by_priority_then_what_was_cut_off_then_arrival():
+    requests = [
+        SequenceRequest("late", [1], 2, priority=3),
+        SequenceRequest("first", [1], 2),
+        SequenceRequest("second", [1], 2),
+        SequenceRequest("continued", [1], 2, output_ids=[5]),
+        SequenceRequest("urgent", [1], 2, priority=-1),
+    ]
+    ended = [update.id for update in run(*new_scheduler(), requests) if update.finish_reason]
+    assert ended == ["urgent", "continued", "first", "second", "late"]
+
+
+def test_the_least_urgent_is_preempted_even_if_it_came_first():
+    scheduler, device = new_scheduler(sequences=2, pages=7)
+    scheduler.add(SequenceRequest("old", [1], 100, priority=1))
+    scheduler.commit(device.run(scheduler.plan()))
+    updates = run(scheduler, device, [SequenceRequest("urgent", [2], 100)])
+    assert scheduler.preemptions > 0
+    assert [update.id for update in updates if update.finish_reason] == ["urgent", "old"]
+
+
+@pytest.mark.parametrize("done", [1, 15, 16, 39])
+def test_a_continued_sequence_gives_just_the_rest(done):
+    request = SequenceRequest("a", list(range(17)), 40)
+    whole, tokens = expected_output(request), defaultdict(list)
+    for update in run(*new_scheduler(), [replace(request, output_ids=whole[:done])]):
+        tokens[update.id] += update.token_ids
+    assert tokens["a"] == whole[done:]
+
+
+def test_a_prefix_is_shared_only_within_one_salt():
+    salts = [b"", b"a" * 16, b"b" * 16, b"a" * 16, b""]
+    requests = [
+        SequenceRequest(str(n), [1] * 40, 1, cache_salt=salt) for n, salt in enumerate(salts)
+    ]
+    cached = [update.cached_tokens for update in run(*new_scheduler(), requests)]
+    assert cached == [0, 0, 0, 32, 32]
