@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Every GPU check, then every benchmark in docs/performance.md. Needs a Hopper card of 80 GB.
-#   scripts/gpu_checks.sh [checks] [groups] [shapes] [benchmarks]
-# `groups` gives each of up to four ranks a card if there are enough, and else shares the first.
+#   scripts/gpu_checks.sh [checks] [groups] [faults] [shapes] [benchmarks]
+# `groups` and `faults` give each of up to four ranks a card if there are enough, or share the first.
 # MODEL_CONFIGS is a folder with the config.json of each model named below, in a folder of that name.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -26,13 +26,17 @@ together() {
 }
 
 checks() {
-  together tests/kernels tests/engine/test_{design_rules,generation,speculation,images}.py \
+  together tests/kernels tests/engine/test_{design_rules,generation,speculation,images,grammars}.py \
     "tests/gpu/test_whole_path.py -k alone" tests/machine
 }
 
 groups() {
-  together tests/parallel/test_{layouts,speculation}.py "tests/gpu/test_whole_path.py -k group-" \
+  together tests/parallel/test_{layouts,speculation,masks}.py "tests/gpu/test_whole_path.py -k group-" \
     "tests/parallel/test_engines.py tests/parallel/test_images.py tests/e2e/test_images.py"
+}
+
+faults() {
+  check tests/gpu/test_faults.py
 }
 
 shapes() {
@@ -55,11 +59,12 @@ benchmarks() {
   "$python" scripts/bench_agree.py
   "$python" scripts/bench_delta_prefill.py
   "$python" -m scripts.bench_images
+  "$python" -m scripts.bench_grammars "$MODEL_CONFIGS/llama-3.1-8b"
 }
 
-for part in ${*:-checks groups shapes benchmarks}; do
+for part in ${*:-checks groups faults shapes benchmarks}; do
   case $part in
-  checks | groups | shapes | benchmarks) "$part" ;;
-  *) echo "usage: $0 [checks] [groups] [shapes] [benchmarks]" >&2 && exit 2 ;;
+  checks | groups | faults | shapes | benchmarks) "$part" ;;
+  *) echo "usage: $0 [checks] [groups] [faults] [shapes] [benchmarks]" >&2 && exit 2 ;;
   esac
 done

@@ -111,3 +111,24 @@ def test_lm_eval_scores_as_its_transformers_back_end_does(smol, offline, tmp_pat
     assert ours == pytest.approx(theirs, rel=1e-4)
     assert len(ours) == 5
     assert 0 < ours["say", "exact_match,none"] < 1
+
+
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/completions", "/v1/responses"])
+def test_guidellm_counts_the_tokens_that_we_count(smol, offline, tmp_path, route):
+    model, environment = offline
+    before = smol.metric("moesaic_output_tokens_total")
+    options = {
+        "backend": f"kind=openai_http,target={smol.url},request_format={route}",
+        "profile": "kind=concurrent,streams=2",
+        "constraint": "kind=max_requests,count=6",
+        "tokenizer": f"kind=huggingface_auto,model={model}",
+        "data": "kind=synthetic_text,prompt_tokens=24,output_tokens=8",
+        "output": f"kind=json,path={tmp_path / 'report.json'}",
+    }
+    flags = (f"--{name}={value}" for name, value in options.items())
+    run(eval_tool("guidellm"), "run", *flags, "--disable-console", env=environment, cwd=tmp_path)
+    [benchmark] = json.loads((tmp_path / "report.json").read_text())["benchmarks"]
+    requests = benchmark["requests"]
+    assert (len(requests["successful"]), requests["errored"]) == (6, [])
+    assert smol.metric("moesaic_output_tokens_total") - before == 6 * 8
+    assert [each["output_tokens"] for each in requests["successful"]] == [8] * 6

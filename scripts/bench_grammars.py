@@ -1,0 +1,72 @@
+"""Times a decode step with and without a JSON schema: python -m scripts.bench_grammars CONFIG
+
+CONFIG is a folder with a config.json. The weights are random, and the tokenizer is Granite's.
+"""
+
+import os
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from itertools import pairwise
+from pathlib import Path
+
+from moesaic.bench.workload import Workload
+from moesaic.core.sequence import SamplingParams, SequenceRequest
+from moesaic.core.settings import Settings
+from moesaic.engine.engine import Engine
+from moesaic.router.tools.lark import Lark
+from moesaic.weights.hub import locate_model
+
+GRANITE = os.environ.get("GRANITE_FILES", "ibm-granite/granite-3.1-1b-a400m-instruct")
+FIELDS = {
+    "name": {"type": "string", "maxLength": 40},
+    "age": {"type": "integer", "minimum": 0, "maximum": 120},
+    "kind": {"enum": ["cat", "dog"]},
+}
+RECORD = {
+    "type": "object",
+    "properties": FIELDS,
+    "required": list(FIELDS),
+    "additionalProperties": False,
+}
+
+
+def step_ms(engine, streams, grammar):
+    """The mean over the steps in which all streams decode."""
+    prompts = Workload(streams, 1024, 128).prompts(engine.rank.runner.real_tokens)
+    engine.add(
+        [
+            SequenceRequest(str(n), prompt, 128, SamplingParams(seed=n), grammar=grammar)
+            for n, prompt in enumerate(prompts)
+        ]
+    )
+    times = []
+    while engine.has_work:
+        updates = engine.step()
+        assert not any(update.grammar_error for update in updates)
+        times += [time.perf_counter()] * (len(updates) == streams)
+    return 1e3 * statistics.mean(later - earlier for earlier, later in pairwise(times[1:]))
+
+
+def main(config):
+    lark = Lark({})
+    grammar = lark.grammar(
+        lark.json({"type": "array", "items": RECORD, "minItems": 99}, strict=True)
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copy(config / "config.json", folder)
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copy(locate_model(GRANITE, with_weights=False) / name, folder)
+        engine = Engine.load(Settings(model=folder, load_format="dummy", language_model_only=True))
+        for streams in (1, 64):
+            free, guided = (
+                statistics.median(step_ms(engine, streams, each) for _ in range(3))
+                for each in ("", grammar)
+            )
+            print(f"{streams} streams: {free:.2f} ms free, {guided:.2f} ms under the schema")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
