@@ -45,7 +45,7 @@ def step_ms(engine, streams, grammar):
     times = []
     while engine.has_work:
         updates = engine.step()
-        assert not any(update.grammar_error for update in updates)
+        assert not any(update.grammar_error for update in updates), updates
         times += [time.perf_counter()] * (len(updates) == streams)
     return 1e3 * statistics.mean(later - earlier for earlier, later in pairwise(times[1:]))
 

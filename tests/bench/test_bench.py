@@ -91,5 +91,6 @@ def test_faults_lose_no_request_and_change_no_text(tmp_path, faults, work):
     save_toy_tokenizer(save_tiny_checkpoint("qwen3_moe", tmp_path))
     flags = "--device=cpu", "--enforce-eager", "--kv-cache-tokens=16384", "--step-timeout=6"
     report = json.loads(bench(tmp_path, f"--faults={faults}", f"--work={work}", "--json", *flags))
+    print(report)
     assert (report["lost"], report["differing"]) == (0, 0)
     assert report["requests"] > report["continued"] >= faults

@@ -14,7 +14,7 @@ from moesaic.runner.results import PendingResult
 from tests.support.checkpoints import save_tiny_checkpoint, tiny_model
 from tests.support.engines import GREEDY, random_prompts, reference_logits, run_all, tiny_engine
 from tests.support.guided import ENDS, PATTERN, guided, text_of
-from tests.support.toy_tokenizer import END, START, VOCAB_SIZE, save_toy_tokenizer
+from tests.support.toy_tokenizer import ABAB, END, START, VOCAB_SIZE, save_toy_tokenizer
 
 TIGHT = {"max_num_seqs": 4, "max_num_batched_tokens": 32, "kv_cache_tokens": 128}
 
@@ -156,3 +156,15 @@ def test_prompt_logprobs_are_transformers_in_chunks_and_despite_the_cache(engine
         for token, scored, row in zip(prompt[1:], result.prompt_logprobs, expected, strict=True):
             assert scored.sampled == pytest.approx(row[token].item(), abs=1e-3)
             assert [id_ for id_, _ in scored.top] == row.topk(3).indices.tolist()
+
+
+def test_a_draft_of_an_id_that_has_no_token_is_just_wrong(tmp_path):
+    folder = save_toy_tokenizer(save_tiny_checkpoint("llama", tmp_path))
+    options = {
+        "speculative_tokens": 2,
+        "speculative_method": "ngram",
+        "adaptive_speculation": False,
+    }
+    prompt = [id_ for letter in b"abcdef" for id_ in (letter, 300)] + [ABAB, 300]
+    [result] = run_all(tiny_engine(folder, enforce_eager=True, **options), [guided("a", prompt)])
+    assert result.finish_reason == "stop"

@@ -139,11 +139,13 @@ def test_every_event_has_the_shape_that_the_package_declares(model):
 
 def test_errors_have_anthropics_shape(ask):
     with pytest.raises(anthropic.BadRequestError) as caught:
-        ask(messages=[{"role": "user", "content": [{"type": "document"}]}])
+        ask(messages=[{"role": "user", "content": [{"type": "video"}]}])
     error = {
         "type": "invalid_request_error",
-        "message": "messages[0].content[0].type: must be text or image",
+        "message": "messages[0].content[0].type: must be text, image or document",
     }
     assert caught.value.body == {"type": "error", "error": error}
+    with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
+        ask(system="x" * 5000)
     with pytest.raises(anthropic.NotFoundError, match="not_found_error"):
         ask(model="another")

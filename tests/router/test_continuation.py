@@ -140,22 +140,44 @@ def test_a_groups_other_shard_is_the_last_resort_and_its_death_the_same_failure(
     assert (read(stream), spared.submitted) == (("Go now", "stop"), [])
 
 
+def test_requests_that_only_waited_beside_a_poisonous_one_are_spared(stack):
+    first, poison = stack.add_shard("a"), (6, 6, 6)
+    prompts = (1,), poison, (2,), (3,)
+    calls = [
+        stack.grpc.Generate.future(pb.GenerateRequest(token_ids={"ids": ids})) for ids in prompts
+    ]
+    eventually(lambda: len(first.open) == 4)
+    first.fail(DEATH)
+    eventually(lambda: stack.metric("moesaic_continuations_total") == 4)
+    second = type(first)()
+    second.script = lambda request: [GO, END] * (request.prompt_ids != poison)
+    stack.add_shard("b", second)
+    eventually(lambda: poison in [each.prompt_ids for each in second.submitted])
+    third = type(first)()
+    third.say(GO, END)
+    stack.add_shard("c", third)
+    assert second.submitted[-1].prompt_ids == poison  # the rest wait for its outcome
+    second.fail(DEATH)
+    assert [call.code().name for call in calls] == ["OK", "ABORTED", "OK", "OK"]
+
+
 @pytest.mark.parametrize("other", [{"revision": "newer"}, {"max_model_len": 51}])
-def test_it_never_moves_to_another_revision_or_too_short_a_context(stack, other):
+def test_it_passes_over_another_revision_and_too_short_a_context(stack, other):
     first, stream = begin(stack, GO)
     unfit = stack.add_shard("unfit", **other)
     first.fail(DEATH)
-    assert next(stream).choices[0].finish_reason is None
-    with pytest.raises(openai.APIError, match="another revision"):
-        next(stream)
-    assert unfit.submitted == []
+    eventually(lambda: stack.metric("moesaic_continuations_total") == 1)
+    fit = type(first)()
+    fit.say(NOW, END)
+    stack.add_shard("fit", fit)
+    assert (read(stream), unfit.submitted) == (("Go now", "stop"), [])
 
 
 @pytest.mark.parametrize("empty_stack", [{"recovery_timeout": 0.05}], indirect=True)
 def test_the_wait_for_a_group_ends_in_an_error(stack):
     first, stream = begin(stack, GO)
     first.fail(DEATH)
-    with pytest.raises(openai.APIError, match=r"no other took it over in 0\.05 s"):
+    with pytest.raises(openai.APIError, match=r"took it over in 0\.05 s"):
         list(stream)
 
 
@@ -190,10 +212,10 @@ def test_on_one_machine_a_stopped_group_is_not_waited_for(toy_folder):
             list(stream)
 
 
+@pytest.mark.parametrize("empty_stack", [{"max_retries": 0}], indirect=True)
 def test_a_failed_stream_never_ends_as_if_complete(stack):
     first = stack.add_shard()
     first.say(GO)
-    stack.add_shard("unfit", revision="newer")
     body = {"input": "Hi", "stream": True}
     with stack.post_without_reading("/v1/responses", body) as connection:
         eventually(lambda: stack.metric("moesaic_output_tokens_total") == 1)

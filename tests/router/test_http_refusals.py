@@ -70,7 +70,6 @@ REFUSALS = [
     (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs"),
     (CHAT, {"stream_options": {"include_usage": 1}}, "stream_options.include_usage"),
-    (CHAT, {"echo": True}, "echo"),
     (CHAT, {"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice"),
     (CHAT, {"structured_outputs": {"grammar": "a"}}, "structured_outputs.grammar"),
     (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema"),
@@ -108,7 +107,7 @@ REFUSALS = [
         CHAT,
         {
             "messages": [
-                {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
+                {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": 5}}]}
             ]
         },
         "messages[0].tool_calls[0].function.arguments",
@@ -138,13 +137,37 @@ def test_too_many_logit_biases_are_refused(stack):
 
 
 def test_a_prompt_beyond_the_context_gets_both_lengths_even_when_streamed(stack):
-    with pytest.raises(openai.BadRequestError, match=r"130 tokens.* 128"):
+    with pytest.raises(openai.BadRequestError, match=r"130 tokens.* 128") as caught:
         stack.complete(prompt=[1] * 130, stream=True)
+    assert caught.value.code == "context_length_exceeded"
+
+
+def chain(length):
+    links = {
+        f"d{n}": {"type": "array", "items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(length)
+    }
+    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "null"}}}
+
+
+@pytest.mark.parametrize("body", [{"guided_json": chain(3000)}, {"guided_regex": "a?" * 100_000}])
+def test_a_grammar_that_would_crash_its_compiler_is_refused(stack, shard, body):
+    shard.say(GO, END)
+    with pytest.raises(openai.BadRequestError, match="too complex"):
+        stack.complete(extra_body=body)
+    assert stack.complete(extra_body={"guided_json": chain(20)}).choices[0].text == "Go"
 
 
 @pytest.mark.parametrize(
     "body",
-    [b"", b"{", b"[]", b"\xff\xfe\xfd", b"[" * 100_000, b'{"n":' + b"9" * 5000 + b"}"],
+    [
+        b"",
+        b"{",
+        b"[]",
+        b"\xff\xfe\xfd",
+        b"[" * 100_000,
+        b'{"n":' + b"9" * 5000 + b"}",
+        b'{"a":[' + b"[]," * 2**19 + b"0]}",
+    ],
     ids=len,
 )
 def test_a_body_that_is_no_json_object_is_refused(stack, body):

@@ -317,3 +317,17 @@ def test_the_published_templates_give_transformers_prompts(tmp_path, name):
     chat = five_turns()[-1]
     expected = transformers_inputs(tmp_path, chat)["input_ids"][0].tolist()
     assert list(request_for(tmp_path, chat).prompt_ids) == expected
+
+
+def test_a_salt_keeps_the_same_image_apart(tmp_path):
+    save_vision_checkpoint("qwen2_5_vl", tmp_path)
+    part = {"type": "image_url", "image_url": {"url": data_url(as_file(picture(24, 16)))}}
+    with RouterStack(tmp_path) as stack:
+        shard = stack.add_shard(vocab_size=512)
+        shard.say(END)
+        for salt in ("", "a", "b", "a"):
+            stack.chat(
+                messages=[{"role": "user", "content": [part]}], extra_body={"cache_salt": salt}
+            )
+    digests = [request.images[0].digest for request in shard.submitted]
+    assert [digests.index(digest) for digest in digests] == [0, 1, 2, 1]

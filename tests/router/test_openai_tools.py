@@ -181,3 +181,64 @@ def test_stop_strings_wait_for_min_tokens_and_may_be_kept(model):
     assert model.stack.complete(stop=".", extra_body={"min_tokens": 3}).choices[0].text == "a.b"
     kept = {"include_stop_str_in_output": True, "skip_special_tokens": False}
     assert model.stack.complete(stop="e", extra_body=kept).choices[0].text == "a.b.c.d<start>e"
+
+
+def test_a_call_that_was_cut_short_can_be_sent_back(model):
+    model.say(TWO_CALLS)
+    message = model.stack.chat(tools=TOOLS, max_tokens=62).choices[0].message
+    assert message.tool_calls[0].function.arguments.startswith('{"ci')
+    model.stack.chat(messages=[*HI, message], tools=TOOLS)
+    assert '"arguments": {"invalid_json": "{\\"ci' in model.prompt
+
+
+def test_allowed_tools_echo_and_leaving_reasoning_out(model):
+    model.say("<think>Hm.</think>\n\nb<end>")
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}
+    begun, extra = (
+        [*HI, {"role": "assistant", "content": "a"}],
+        {"echo": True, "include_reasoning": False},
+    )
+    message = (
+        model.stack.chat(messages=begun, tools=TOOLS, tool_choice=allowed, extra_body=extra)
+        .choices[0]
+        .message
+    )
+    assert message.model_dump(exclude_none=True) == {"role": "assistant", "content": "ab"}
+    grammar = model.shard.submitted[0].grammar
+    assert ("clock" in grammar, "weather" in grammar, "[weather]" in model.prompt) == (
+        True,
+        False,
+        True,
+    )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_coding_agents_kinds_of_tool(model, stream):
+    tools = [
+        {"type": "web_search"},
+        {
+            "type": "custom",
+            "name": "patch",
+            "format": {"type": "grammar", "syntax": "lark", "definition": "start: /a/"},
+        },
+        {"type": "namespace", "name": "mcp", "description": "More.", "tools": FLAT_TOOLS[1:]},
+    ]
+    calls = (
+        '{"name": "patch", "arguments": {"input": "a\\nb"}}',
+        '{"name": "mcp.clock", "arguments": {}}',
+    )
+    written = "".join(f"<tool_call>{call}</tool_call>" for call in calls)
+    model.say(written + "<end>")
+    patch, clock = output = respond(model, stream, input="Hi", tools=tools).output
+    assert (patch.type, patch.input, clock.namespace, clock.name) == (
+        "custom_tool_call",
+        "a\nb",
+        "mcp",
+        "clock",
+    )
+    result = {"type": "custom_tool_call_output", "call_id": patch.call_id, "output": "ok"}
+    respond(model, stream, input=[*HI, *output, result], tools=tools)
+    assert (
+        model.prompt == "[patch][mcp.clock]<start>user:Hi<end>"
+        f"<start>assistant:{written}<end><start>tool:ok<end><start>"
+    )

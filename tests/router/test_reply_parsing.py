@@ -3,13 +3,18 @@
 import json
 import random
 from itertools import pairwise
+from pathlib import Path
 
+import jsonschema
+import pydantic
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
+from moesaic.core.errors import InvalidRequestError
 from moesaic.core.sequence import SequenceRequest, SequenceUpdate
 from moesaic.router.chats import Chat, Message, Tool, ToolCall, ToolChoice
-from moesaic.router.grammars import build_grammar
+from moesaic.router.grammar_trial import GrammarTrials
+from moesaic.router.grammars import Grammars
 from moesaic.router.output import ChoiceOutput
 from moesaic.router.request import Constraint, TextOptions
 from moesaic.router.tools.choosing import choose_format
@@ -88,6 +93,20 @@ def decoded(calls):
             "",
             [("weather", {"city": '}"</tool_call>'})],
         ),
+        (
+            "hermes",
+            HERMES.replace("Oslo", "\\d\n\\u12 \\u00e9"),
+            "",
+            [("weather", {"city": "\\d\n\\u12 é"})],
+        ),
+        ("llama3_json", '\n{"name": "clock", "parameters": {}}', "", [("clock", {})]),
+        ("llama3_json", '{"name": "clock", "age": 3}', '{"name": "clock", "age": 3}', []),
+        (
+            "qwen3_coder",
+            "<tool_call>\n<function=weather>\n<parameter=city>\na</parameter>b\n</function>\n</tool_call>",
+            "",
+            [("weather", {"city": "a</parameter>b"})],
+        ),
         ("hermes", "a <tool_call> is a tag \n", "a <tool_call> is a tag \n", []),
         ("hermes", '<tool_call>{"name": 5}</tool_call>', '<tool_call>{"name": 5}</tool_call>', []),
         (
@@ -140,6 +159,10 @@ def test_reasoning_follows_the_prompt():
     assert parse("never ends\n", thinking=Thinking.BEGUN)[:2] == ("never ends", "")
     assert parse("<think>a</think>", thinking=Thinking.NO)[:2] == ("", "<think>a</think>")
     assert parse("<thi")[:2] == ("", "<thi")
+
+
+def test_stop_strings_spare_the_reasoning():
+    assert parse("<think>\na\nb\n</think>\n\nc\nd", stop=("\n",))[:2] == ("a\nb", "c")
 
 
 def test_a_call_that_is_cut_short_does_not_count_as_made():
@@ -195,18 +218,19 @@ def test_any_split_of_any_reply_gives_the_same_result(name):
 
 @pytest.fixture(scope="module", params=["tags are tokens", "tags are text"])
 def accepts(request, tmp_path_factory):
-    tokenizer = save_tagged_tokenizer(tmp_path_factory.mktemp("tagged"))
+    tokenizer = save_tagged_tokenizer(folder := tmp_path_factory.mktemp("tagged"))
+    trials = GrammarTrials(folder)
     tags = {token.content: id_ for id_, token in tokenizer.get_added_tokens_decoder().items()}
     guide, as_tokens = LLTokenizer(tokenizer.to_str(), eos_token=END), "tokens" in request.param
 
     def accepts(text, name, chat, constraint=None, thinking=Thinking.NO):
-        grammar = build_grammar(
-            constraint, chat, thinking, choose_format(name, ""), tags if as_tokens else {}
-        )
+        grammars = Grammars(choose_format(name, ""), tags if as_tokens else {}, trials.problem_with)
+        grammar = grammars.build(constraint, chat, thinking)
         ids = [*(tokenizer.encode(text).ids if as_tokens else text.encode()), END]
         return LLMatcher(guide, grammar, log_level=0).consume_tokens(ids)
 
-    return accepts
+    yield accepts
+    trials.close()
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -245,3 +269,77 @@ def test_reasoning_is_free_and_the_answer_is_not(accepts):
     assert check("<think>any</think>\n\n42", Thinking.MAY_BEGIN)
     assert check("42", Thinking.MAY_BEGIN)
     assert not check("<think>any</think>\n\n42", Thinking.NO)
+
+
+class Node(pydantic.BaseModel):
+    code: str = pydantic.Field(pattern="^[A-Z]{3}$")
+    path: Path | None = None
+    count: int = pydantic.Field(0, le=2**63 - 1)
+    children: list["Node"] = []
+
+
+def strict_chat(schema, strict=True):
+    return Chat(
+        (Message("user", "Hi"),), {}, (Tool("f", None, schema, strict),), ToolChoice("required")
+    )
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (
+            Node.model_json_schema(),
+            {"code": '"ABC"', "children": [{"code": "DEF"}]},
+            {"code": '"abc"'},
+        ),
+        (
+            Node.model_json_schema(),
+            {"code": '"ABC"', "count": 5},
+            {"code": '"ABC"', "children": [{}]},
+        ),
+        ({"additionalProperties": {"type": "integer"}}, {"a": 1, "b": 2}, {"a": "one"}),
+        (
+            {"properties": {"a": {"type": "integer"}, "b": {"$ref": "#/properties/a"}}},
+            {"b": 1},
+            {"b": "x"},
+        ),
+        (
+            {"properties": {"a": {"type": "array", "items": {"$ref": "#"}}}, "type": "object"},
+            {"a": [{"a": []}]},
+            {"a": [[]]},
+        ),
+    ],
+)
+def test_references_and_rules_for_strings_hold_in_tags_too(accepts, schema, good, bad):
+    tags, chat = choose_format("qwen3_coder", ""), strict_chat(schema)
+    written, wrong = (tags.write([ToolCall("", "f", each)]) for each in (good, bad))
+    assert (accepts(written, "qwen3_coder", chat), accepts(wrong, "qwen3_coder", chat)) == (
+        True,
+        False,
+    )
+    parser = ReplyParser(chat, Thinking.NO, tags)
+    parser.feed(written, last=True)
+    jsonschema.validate(json.loads(parser.out.take()[0].text), schema)
+
+
+def test_no_other_opener_gets_round_a_strict_tool(accepts):
+    unknown = '[{"name": "other", "arguments": {}}]'
+    for opener in ("<tool_call>", "<|tool_call|>"):
+        assert not accepts(f"So: {opener}{unknown}", "granite", chat_with(strict=True))
+        assert accepts(
+            f"So: {opener}{unknown.replace('other', 'clock')}", "granite", chat_with(strict=True)
+        )
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_only_a_strict_tool_is_refused_for_its_schema(accepts, name):
+    schema = {
+        "properties": {"a": {"type": "array", "items": {"type": "string", "pattern": "(?=a)"}}}
+    }
+    assert accepts(
+        choose_format(name, "").write([ToolCall("", "f", {"a": 1})]),
+        name,
+        strict_chat(schema, False),
+    )
+    with pytest.raises(InvalidRequestError, match=r"tools: cannot be enforced: f: .*look-around"):
+        accepts("", name, strict_chat(schema))

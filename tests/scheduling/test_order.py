@@ -1,6 +1,7 @@
 """Priorities, continued sequences and salts."""
 
 import random
+from array import array
 from collections import defaultdict
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import pytest
 
 from moesaic.core.sequence import SequenceRequest
 from moesaic.core.step import Capacity
+from moesaic.router.request import Handling
 from moesaic.scheduling.scheduler import Scheduler
 from tests.support.toy_device import ToyDevice, expected_output
 
@@ -32,7 +34,7 @@ def test_the_queue_goes_by_priority_then_what_was_cut_off_then_arrival():
         SequenceRequest("late", [1], 2, priority=3),
         SequenceRequest("first", [1], 2),
         SequenceRequest("second", [1], 2),
-        SequenceRequest("continued", [1], 2, output_ids=[5]),
+        SequenceRequest("continued", [1], 2, has_moved=True),
         SequenceRequest("urgent", [1], 2, priority=-1),
     ]
     ended = [update.id for update in run(*new_scheduler(), requests) if update.finish_reason]
@@ -64,3 +66,14 @@ def test_a_prefix_is_shared_only_within_one_salt():
     ]
     cached = [update.cached_tokens for update in run(*new_scheduler(), requests)]
     assert cached == [0, 0, 0, 32, 32]
+
+
+def test_no_salt_stands_for_a_page_of_someone_elses_prompt():
+    prompt = list(range(33))
+    first_page = (b" " * 16 + array("i", prompt[:16]).tobytes()).decode()
+    salt = Handling(cache_salt=first_page).salt
+    requests = [
+        SequenceRequest("a", prompt, 1),
+        SequenceRequest("b", prompt[16:], 1, cache_salt=salt),
+    ]
+    assert [update.cached_tokens for update in run(*new_scheduler(), requests)] == [0, 0]

@@ -1,6 +1,7 @@
 """--hf-overrides, --chat-template, and what tells revisions apart."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from moesaic.router.chat_template import given_template
 from moesaic.weights.config import config_for, read_config
 from tests.support.checkpoints import save_tiny_checkpoint, tiny_model
 from tests.support.engines import tiny_engine
+from tests.support.real_shapes import config_folder
 
 YARN = {"factor": 4.0, "original_max_position_embeddings": 512}
 
@@ -83,3 +85,9 @@ def test_neither_a_pickle_nor_a_models_code_is_run(tmp_path):
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
     with pytest.raises(StartupError, match=r"holds no \.safetensors file"):
         tiny_engine(tmp_path)
+
+
+def test_a_new_theta_keeps_the_files_scaling():
+    folder = config_folder("llama-3.1-8b")
+    expected = replace(read_config(folder), rope_theta=1e6)
+    assert overridden(folder, {"rope_parameters": {"rope_theta": 1e6}}) == expected

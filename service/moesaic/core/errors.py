@@ -13,9 +13,20 @@ class InvalidRequestError(MoesaicError):
     """A request that can never succeed: HTTP 400, or gRPC INVALID_ARGUMENT."""
 
     def __init__(self, field: str, problem: str) -> None:
-        super().__init__(f"{field}: {problem}")
+        super().__init__(field, problem)
         self.field = field
         self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.problem}"
+
+
+class ContextLengthError(InvalidRequestError):
+    """Agents look for this one, and shorten their history."""
+
+    def __init__(self, field: str, problem: str, context: int) -> None:
+        super().__init__(field, problem)
+        self.context = context
 
 
 class UnavailableError(MoesaicError):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-from moesaic.core.errors import InvalidRequestError
+from moesaic.core.errors import ContextLengthError, InvalidRequestError
 
 MAX_TOP_LOGPROBS = 20
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for an impossible token, as JSON has no infinity
@@ -87,6 +87,7 @@ class SequenceRequest:
     images: Sequence[Image] = ()  # in order
     # What it has produced on an earlier shard. These count towards min_tokens and max_tokens.
     output_ids: Sequence[int] = ()
+    has_moved: bool = False  # it has had its wait in a queue
     min_tokens: int = 0  # no stop token is sampled until there are this many
     grammar: str = ""  # in llguidance's Lark
     prompt_logprobs: int | None = None  # as `sampling.logprobs`, for all but the first token
@@ -102,10 +103,11 @@ class SequenceRequest:
         if self.max_tokens < 1:
             raise InvalidRequestError("max_tokens", f"must be at least 1, got {self.max_tokens}")
         if length + self.max_tokens > max_model_len:
-            raise InvalidRequestError(
+            raise ContextLengthError(
                 "max_tokens",
                 f"{self.max_tokens} after a prompt of {length} tokens "
                 f"exceeds the context of {max_model_len}",
+                max_model_len,
             )
         if not 0 <= self.min_tokens <= self.max_tokens:
             raise InvalidRequestError(
@@ -133,9 +135,10 @@ class SequenceRequest:
 
 def require_room(tokens: int, context: int) -> None:
     if tokens >= context:
-        raise InvalidRequestError(
+        raise ContextLengthError(
             "prompt",
             f"has {tokens} tokens, which leaves no room for output in the context of {context}",
+            context,
         )
 
 

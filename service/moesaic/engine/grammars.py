@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Collection, Sequence
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from moesaic.core.sequence import SequenceRequest
 from moesaic.kernels.inputs import mask_words
 from moesaic.runner.slots import without
 from moesaic.scheduling.progress import Progress
-from moesaic.weights.tokenizer import read_tokenizer
+from moesaic.weights.tokenizer import read_grammar_tokenizer
 
 _THREADS = 4
 _LIMITS = LLParserLimits(verbose_errors=False)  # or an error would quote the reply so far
@@ -74,7 +75,9 @@ class Grammars:
         for sequence, guide, drafts in rows:
             if guide is not None and guide.matcher is not None:
                 guide.catch_up(sequence.token_ids)
-                jobs.append((guide.matcher, first, drafts[: guide.matcher.validate_tokens(drafts)]))
+                # A prompt can hold ids that are never sampled, and n-grams copy them.
+                real = list(takewhile(range(self._vocab_size).__contains__, drafts))
+                jobs.append((guide.matcher, first, real[: guide.matcher.validate_tokens(real)]))
                 firsts.append((sequence, first, 1 + len(drafts)))
             first += 1 + len(drafts)
         self._executor = self._executor or LLExecutor(_THREADS)
@@ -89,10 +92,9 @@ class Grammars:
     def _load(self) -> LLTokenizer:
         with self._loading:
             if self._tokenizer is None:
-                if (loaded := read_tokenizer(self._folder)) is None:
-                    raise ValueError("the model has no tokenizer")
-                ends = sorted(loaded.eos_token_ids.union(self._eos_token_ids))
-                self._tokenizer = LLTokenizer(loaded.tokenizer.to_str(), self._vocab_size, ends)
+                self._tokenizer = read_grammar_tokenizer(
+                    self._folder, self._vocab_size, self._eos_token_ids
+                )
             return self._tokenizer
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Protocol
 
@@ -13,9 +13,8 @@ from moesaic.router.errors import AbandonedError
 from moesaic.router.output import ChoiceOutput
 from moesaic.router.shard_pool import Needs, Route, ShardPool
 
-# A request that has yet to gain a token may be what brought its group down. It goes last, so that
-# the others have gained one by then, and it is given up at the second such failure.
-_SUSPECT_DELAY_S = 0.25
+# A request that had gained no token may be what brought its group down. Such suspects go on one at
+# a time, so the one whose next group fails before its first token is given up, and no other.
 _MAX_FRUITLESS = 2
 
 
@@ -25,6 +24,7 @@ class RetryPolicy:
     wait_s: float
     # False on one machine, where a group stops on purpose only with the whole server.
     stopped_groups_return: bool
+    suspects: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class Owner(Protocol):
@@ -47,6 +47,7 @@ class Assignment:
         self._fruitless = 0  # failures in a row, with no token between them
         self._stalled_at: float | None = None  # of the first loss since the last token
         self._gained = False  # a token, on this stay
+        self._on_trial = False  # it holds `suspects`
 
     def start(self, choices: Sequence[ChoiceOutput]) -> None:
         self._open = {choice.request.id: choice for choice in choices}
@@ -58,14 +59,16 @@ class Assignment:
         if self._moving is not None:
             self._moving.cancel()
         self._route.connection.abort(list(self._open))
+        self._end_trial()
 
-    def resume(self, delay_s: float = 0, *, wait: bool = True) -> None:
-        self._moving = asyncio.create_task(self._move(delay_s, wait))
+    def resume(self, *, wait: bool = True) -> None:
+        self._moving = asyncio.create_task(self._move(wait))
 
     def on_update(self, update: SequenceUpdate) -> None:
         choice = self._open[update.id]
         if update.token_ids and not self._gained:
             self._gained, self._fruitless, self._stalled_at = True, 0, None
+            self._end_trial()
         self._owner.on_update(choice, update)
         if choice.finish_reason:
             del self._open[update.id]
@@ -89,31 +92,37 @@ class Assignment:
             self.on_error(self._no_shard())
         else:
             self._stalled_at = self._stalled_at or now
-            delay_s = 0 if self._gained or planned else _SUSPECT_DELAY_S
-            self.resume(delay_s, wait=policy.stopped_groups_return or not planned)
+            self.resume(wait=policy.stopped_groups_return or not planned)
             self._owner.on_continued()
 
-    async def _move(self, delay_s: float, wait: bool) -> None:
+    async def _move(self, wait: bool) -> None:
         requests = [choice.request for choice in self._open.values()]
         needs = Needs(
             self._route.connection.info.revision,
             max(len(request.prompt_ids) + request.max_tokens for request in requests),
             self._failed_groups,
         )
+        deadline = asyncio.get_running_loop().time() + self._policy.wait_s * wait
         try:
-            await asyncio.sleep(delay_s)
-            async with asyncio.timeout(self._policy.wait_s * wait):
-                await self._shards.wait_for_any()
-            self._submit(self._shards.pick_again(self._route, len(requests), needs))
+            if self._fruitless and not self._on_trial:
+                self._on_trial = await self._policy.suspects.acquire()
+            async with asyncio.timeout_at(deadline):
+                route = await self._shards.pick_again(self._route, len(requests), needs)
+            self._submit(route)
         except TimeoutError:
             self.on_error(self._no_shard() if wait else UnavailableError("The server has stopped."))
         except Exception as error:
             self.on_error(error)
 
+    def _end_trial(self) -> None:
+        if self._on_trial:
+            self._on_trial = False
+            self._policy.suspects.release()
+
     def _submit(self, route: Route) -> None:
         stay, requests = next(self._stays), []
         for choice in (choices := list(self._open.values())):
-            request = replace(choice.request, id=f"{choice.request.id}-{stay}")
+            request = replace(choice.request, id=f"{choice.request.id}-{stay}", has_moved=True)
             if choice.token_ids:
                 request = replace(request, output_ids=(*choice.token_ids,), prompt_logprobs=None)
             else:
@@ -126,5 +135,6 @@ class Assignment:
 
     def _no_shard(self) -> UnavailableError:
         return UnavailableError(
-            f"The request's shard is gone, and no other took it over in {self._policy.wait_s:g} s."
+            "The request's shard is gone, and no other with the same revision of the model "
+            f"took it over in {self._policy.wait_s:g} s."
         )

@@ -63,6 +63,13 @@ class ChatTemplate:
         except Exception as error:
             _refuse(error)
 
+    def takes(self, messages: Objects) -> bool:
+        try:
+            self.render(messages, None, True, {})
+        except InvalidRequestError:
+            return False
+        return True
+
     def _render(
         self, messages: Objects, tools: Objects | None, opens_reply: bool, values: Mapping[str, Any]
     ) -> str:

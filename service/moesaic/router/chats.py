@@ -90,6 +90,7 @@ class ToolChoice:
     mode: Literal["auto", "none", "required"] = "auto"
     name: str | None = None  # the only tool that may be called
     parallel: bool = True
+    among: frozenset[str] | None = None  # or these
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,7 +121,8 @@ class Chat:
     def callable_tools(self) -> list[Tool]:
         choice = self.tool_choice
         tools = () if choice.mode == "none" else self.tools
-        return [tool for tool in tools if choice.name in (None, tool.name)]
+        allowed = choice.among if choice.name is None else {choice.name}
+        return [tool for tool in tools if allowed is None or tool.name in allowed]
 
     def _check_tools(self) -> None:
         if len(self.tools) > MAX_TOOLS:

@@ -11,6 +11,7 @@ from moesaic.router.admission import Ticket
 from moesaic.router.assignment import Assignment, Owner
 from moesaic.router.metrics import Metrics
 from moesaic.router.output import ChoiceOutput, Delta
+from moesaic.router.request import GenerationRequest
 
 KEEP_ALIVE_S = 5.0
 # A stream whose reader is this far behind leaves its shard, and continues once it is read.
@@ -37,12 +38,14 @@ class Generation:
         ticket: Ticket,
         metrics: Metrics,
         arrived_at: float,
-        grammar_field: str,
+        request: GenerationRequest,
     ) -> None:
         self.id = id_
         self.choices = choices
         self._ticket, self._metrics = ticket, metrics
-        self._arrived_at, self._grammar_field = arrived_at, grammar_field
+        self.returns_prompt = request.echo or request.prompt_logprobs is not None
+        self._arrived_at = arrived_at
+        self._grammar_field = request.constraint.field if request.constraint else "tools"
         self._open = len(choices)
         self._unread: dict[int, ChoiceOutput] = {}
         self._unread_tokens = 0

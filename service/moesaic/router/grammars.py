@@ -1,22 +1,16 @@
 """Joins what a request demands of its reply into one grammar: reasoning, answer and tool calls."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from llguidance import LLMatcher
 from llguidance._lib import regex_to_lark
 
 from moesaic.core.errors import InvalidRequestError
-from moesaic.router.chats import Chat
-from moesaic.router.request import MAX_CONSTRAINT_CHARS, Constraint
+from moesaic.router.chats import Chat, Tool
+from moesaic.router.request import Constraint
 from moesaic.router.tools.format import ToolFormat
-from moesaic.router.tools.lark import ANY_TEXT, Lark, literal, one_of
+from moesaic.router.tools.lark import Lark, literal, one_of
 from moesaic.router.tools.reply_parser import END_THINK, THINK, Thinking
-
-_MAX_ERROR_CHARS = 300
-
-
-def field_to_blame(constraint: Constraint | None) -> str:
-    return constraint.field if constraint else "tools"
 
 
 def needs_grammar(constraint: Constraint | None, chat: Chat | None) -> bool:
@@ -25,37 +19,68 @@ def needs_grammar(constraint: Constraint | None, chat: Chat | None) -> bool:
     return chat.tool_choice.mode == "required" or any(tool.strict for tool in chat.callable_tools)
 
 
-def build_grammar(
-    constraint: Constraint | None,
-    chat: Chat | None,
-    thinking: Thinking,
-    tool_format: ToolFormat | None,
-    tag_ids: Mapping[str, int],
-) -> str:
-    """Compiles it too, to refuse a bad one before any reply begins. That can take a second."""
-    lark, options = Lark(tag_ids), []
-    required = chat is not None and chat.tool_choice.mode == "required"
-    if constraint is not None and not required:
-        options.append(_answer(lark, constraint))
-        _check(lark.grammar(options[0]), constraint.field)
-    if chat is not None and tool_format is not None and (tools := chat.callable_tools):
-        parallel = chat.tool_choice.parallel and chat.tool_choice.name is None
-        calls = lark.rule(tool_format.grammar(lark, tools, parallel=parallel))
-        opener, free = tool_format.openers[0], not options and not required
-        if not tool_format.needs_opener:
-            options += [f"{lark.tag(opener)}? {calls}", *["/[^{](?s:.*)/"] * free]
-        elif free:
-            options += [f"{lark.text_through(opener)} {calls}", ANY_TEXT]
-        else:
-            options.append(f"{lark.tag(opener)} {calls}")
-        _check(lark.grammar(one_of(options)), "tools")
-    start = one_of(options)
-    if thinking is not Thinking.NO:
-        thought = lark.text_through(END_THINK) + " " + literal("\n\n")
-        if thinking is Thinking.MAY_BEGIN:
-            thought = f"({lark.tag(THINK)} {thought})?"
-        start = f"{thought} {start}"
-    return lark.grammar(start)
+@dataclass(frozen=True, slots=True)
+class Grammars:
+    tool_format: ToolFormat | None
+    tag_ids: Mapping[str, int]
+    problem_with: Callable[[str], str]
+
+    def build(self, constraint: Constraint | None, chat: Chat | None, thinking: Thinking) -> str:
+        """Tries it too, to refuse a bad one before any reply begins. That can take seconds."""
+        tools = chat.callable_tools if chat else []
+        if chat is not None and chat.tool_choice.mode == "required":
+            constraint = None
+        grammar = self._write(constraint, chat, tools, thinking)
+        if not (problem := self.problem_with(grammar)):
+            return grammar
+        if constraint is not None:
+            alone = self._write(constraint, None, [], thinking)
+            _refuse_if(self.problem_with(alone), constraint.field)
+        if "too complex" in problem:  # trying each tool could then take long
+            _refuse_if(problem, "tools")
+        grammar = self._write(constraint, chat, [self._usable(each) for each in tools], thinking)
+        _refuse_if(self.problem_with(grammar), "tools")
+        return grammar
+
+    def _usable(self, tool: Tool) -> Tool:
+        """A tool that is not strict takes any arguments if its schema cannot be enforced."""
+        assert self.tool_format is not None
+        lark = Lark(self.tag_ids)
+        problem = self.problem_with(
+            lark.grammar(self.tool_format.grammar(lark, [tool], parallel=False))
+        )
+        if problem and (tool.strict or "too complex" in problem):
+            _refuse_if(f"{tool.name}: {problem}", "tools")
+        return replace(tool, parameters={"type": "object"}) if problem else tool
+
+    def _write(
+        self,
+        constraint: Constraint | None,
+        chat: Chat | None,
+        tools: Sequence[Tool],
+        thinking: Thinking,
+    ) -> str:
+        lark = Lark(self.tag_ids)
+        options = [] if constraint is None else [_answer(lark, constraint)]
+        if chat is not None and tools and (tool_format := self.tool_format):
+            choice, openers = chat.tool_choice, tool_format.openers
+            parallel = choice.parallel and choice.name is None
+            calls = lark.rule(tool_format.grammar(lark, tools, parallel=parallel))
+            options.append(
+                f"{lark.tag(openers[0])}{'' if tool_format.needs_opener else '?'} {calls}"
+            )
+            if constraint is None and choice.mode != "required":
+                text = lark.text_without(openers, bare_objects=tool_format.needs_opener)
+                options = [text, *options]
+                if tool_format.needs_opener:
+                    options[1:] = [f"{lark.text_through(each, text)} {calls}" for each in openers]
+        start = one_of(options)
+        if thinking is not Thinking.NO:
+            thought = lark.text_through(END_THINK) + " " + literal("\n\n")
+            if thinking is Thinking.MAY_BEGIN:
+                thought = f"({lark.tag(THINK)} {thought})?"
+            start = f"{thought} {start}"
+        return lark.grammar(start)
 
 
 def _answer(lark: Lark, constraint: Constraint) -> str:
@@ -66,13 +91,6 @@ def _answer(lark: Lark, constraint: Constraint) -> str:
     return lark.terminal(f"/{regex_to_lark(constraint.regex or '(?:)')}/")
 
 
-def _check(grammar: str, field: str) -> None:
-    if len(grammar) > 2 * MAX_CONSTRAINT_CHARS:
-        raise InvalidRequestError(field, f"is over {MAX_CONSTRAINT_CHARS} characters")
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
-    if failed:
-        # It goes on to quote our grammar, which the client has never seen.
-        lines = messages[0].partition("): ")[2].splitlines() or messages[0].splitlines()
-        cause = next((line for line in lines if line.startswith("error: ")), lines[0])
-        cause = cause.removeprefix("error: ")[:_MAX_ERROR_CHARS]
-        raise InvalidRequestError(field, f"cannot be enforced: {cause}")
+def _refuse_if(problem: str, field: str) -> None:
+    if problem:
+        raise InvalidRequestError(field, f"cannot be enforced: {problem}")

@@ -6,11 +6,16 @@ from typing import Any
 from moesaic.core.errors import InvalidRequestError
 
 MAX_JSON_DEPTH = 100
+MAX_JSON_BRACKETS = 2**19  # the parser holds the GIL, and takes longest over lists and objects
 
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
 def parse_json(name: str, text: str | bytes) -> Any:
+    if len(text) > MAX_JSON_BRACKETS:
+        data = text if isinstance(text, bytes) else text.encode(errors="replace")
+        if data.count(b"[") + data.count(b"{") > MAX_JSON_BRACKETS:
+            raise InvalidRequestError(name, f"has over {MAX_JSON_BRACKETS} opening brackets")
     too_deep = InvalidRequestError(name, f"is nested more than {MAX_JSON_DEPTH} deep")
     try:
         value = json.loads(text)
@@ -36,6 +41,15 @@ def parse_object(name: str, text: str) -> dict[str, Any]:
     if not isinstance(value := parse_json(name, text.strip() or "{}"), dict):
         raise InvalidRequestError(name, "must be a JSON object")
     return value
+
+
+def parse_arguments(text: str) -> dict[str, Any]:
+    """A model may write anything as a call's arguments, and its chat must still go on."""
+    try:
+        as_text("arguments", arguments := parse_object("arguments", text))
+    except InvalidRequestError:
+        return {"invalid_json": text}
+    return arguments
 
 
 def as_text(name: str, value: object) -> str:

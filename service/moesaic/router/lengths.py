@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Sized
 
-from moesaic.core.errors import InvalidRequestError
+from moesaic.core.errors import ContextLengthError
 
 _SLICE_CHARS = 2**15
 
 
 def require_few_messages(messages: Sized, context: int) -> None:
     if len(messages) > context:
-        raise InvalidRequestError(
-            "messages", f"{len(messages)} messages cannot fit the context of {context} tokens"
+        raise ContextLengthError(
+            "messages",
+            f"{len(messages)} messages cannot fit the context of {context} tokens",
+            context,
         )
 
 
@@ -22,8 +24,8 @@ def refuse_far_too_long(
     if len(text) <= max(_SLICE_CHARS, 2 * most):
         return  # cheap enough to encode whole
     if len(text) > most * longest_token or _counts_past(text, most, encode):
-        raise InvalidRequestError(
-            "prompt", f"has far more tokens than fit the context of {context}"
+        raise ContextLengthError(
+            "prompt", f"has far more tokens than fit the context of {context}", context
         )
 
 

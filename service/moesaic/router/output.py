@@ -120,6 +120,8 @@ class ChoiceOutput:
         self._partial_character = data[used:]
         self._num_characters += len(text)
         stop = None
+        if self._parser is not None:
+            text = self._parser.without_reasoning(text, last=final)
         if self._options.stop:
             text, stop, self._held = scan(self._held + text, self._options.stop)
             while stop and len(self.token_ids) <= self.request.min_tokens:  # too early to count

@@ -21,7 +21,7 @@ from moesaic.router.lengths import refuse_far_too_long
 from moesaic.router.quoting import QUOTE_CHARS, TokenQuoter
 from moesaic.router.request import Prompt
 from moesaic.router.template_inputs import TemplateInputs
-from moesaic.router.tools.choosing import choose_format, lists_tools
+from moesaic.router.tools.choosing import choose_format
 from moesaic.router.tools.reply_parser import END_THINK, THINK, Thinking
 from moesaic.router.vocabulary import Vocabulary
 from moesaic.weights.tokenizer import read_tokenizer
@@ -57,12 +57,9 @@ class PromptEncoder:
         self.tag_ids = self._quoter.tag_ids if self._quoter else {}
         self._thinks = template is not None and END_THINK in template.source
         if template and self._quoter:
+            as_parts = vision is not None and isinstance(vision.sizing, Tiling)
             self._inputs = TemplateInputs(
-                self._quoter,
-                self.tool_format,
-                lists_tools=lists_tools(template.source),
-                writes_calls="tool_calls" in template.source,
-                as_parts=vision is not None and isinstance(vision.sizing, Tiling),
+                template, self._quoter, self.tool_format, as_parts=as_parts
             )
         tokens = () if tokenizer is None else tokenizer.get_vocab()
         self._longest_token = max([QUOTE_CHARS, *map(len, tokens)])

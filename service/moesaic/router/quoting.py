@@ -8,6 +8,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 QUOTE_CHARS = 28  # the marker and the token's id
+_NOTHING = "99999999"  # in place of an id
 
 
 class TokenQuoter:
@@ -26,6 +27,7 @@ class TokenQuoter:
             text: id_ for text, id_ in self._added_ids.items() if text[0] + text[-1] == "<>"
         }
         self._tag_pattern = _any_of({*specials, *self.tag_ids})
+        self._beginnings = {tag[:end] for tag in self.tag_ids for end in range(1, len(tag))}
         # Digits pass unchanged through a template's filters, and users cannot guess these.
         self._marker = f"{secrets.randbits(64):020d}"
         self._marker_pattern = re.compile(self._marker + r"([0-9]{8})")
@@ -37,9 +39,14 @@ class TokenQuoter:
             self._plain.pre_tokenizer = tokenizer.pre_tokenizer
 
     def quote(self, text: str, *, tags_too: bool = False) -> str:
-        return (self._tag_pattern if tags_too else self._special_pattern).sub(
+        # Or what the template writes next could complete a token.
+        seal = (
+            self._marker + _NOTHING if text[max(text.rfind("<"), 0) :] in self._beginnings else ""
+        )
+        quoted = (self._tag_pattern if tags_too else self._special_pattern).sub(
             lambda token: f"{self._marker}{self._added_ids[token[0]]:08d}", text
         )
+        return quoted + seal
 
     def quote_all(self, value: Any) -> Any:
         """Quote every string in a JSON value."""
@@ -69,6 +76,7 @@ class TokenQuoter:
         return ids
 
     def _unquote(self, text: str) -> str:
+        text = text.replace(self._marker + _NOTHING, "")
         return self._marker_pattern.sub(lambda marker: self._added[int(marker[1])].content, text)
 
 

@@ -84,7 +84,9 @@ class Handling:
 
     @property
     def salt(self) -> bytes:
-        return blake2b(self.cache_salt.encode(), digest_size=16).digest() * bool(self.cache_salt)
+        # A hash of its own kind, or a chosen salt could equal the key of someone's page.
+        digest = blake2b(self.cache_salt.encode(), digest_size=16, person=b"cache salt").digest()
+        return digest if self.cache_salt else b""
 
 
 @dataclass(frozen=True, slots=True)

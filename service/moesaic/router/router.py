@@ -23,13 +23,14 @@ from moesaic.router.connection import ShardConnection
 from moesaic.router.errors import DeadlineError, RequestTooLargeError, UnknownModelError
 from moesaic.router.exposition import render
 from moesaic.router.generation import Generation
-from moesaic.router.grammars import build_grammar, field_to_blame, needs_grammar
+from moesaic.router.grammar_trial import GrammarTrials
+from moesaic.router.grammars import Grammars, needs_grammar
 from moesaic.router.images.patching import Picture
 from moesaic.router.images.reader import ImageReader
 from moesaic.router.keys import ApiKeys
 from moesaic.router.lanes import Lanes
 from moesaic.router.metrics import Metrics, Record
-from moesaic.router.output import ChoiceOutput
+from moesaic.router.output import ChoiceOutput, Delta
 from moesaic.router.prefixes import routing_ids
 from moesaic.router.prompts import Encoded, PromptEncoder
 from moesaic.router.request import (
@@ -75,6 +76,10 @@ class Router:
         if settings.language_model_only:
             self._no_images = "the server takes no images, since it has --language-model-only"
         self.vocabulary = self._encoder.vocabulary
+        self._trials = GrammarTrials(model_folder)
+        self._grammars = Grammars(
+            self._encoder.tool_format, self._encoder.tag_ids, self._trials.problem_with
+        )
         self.sampling_defaults = read_sampling_defaults(model_folder)
         self._shards = ShardPool(prefix_caching=settings.enable_prefix_caching)
         self.admission = Admission(self._shards, settings.max_queued_seqs, settings.routers)
@@ -92,6 +97,7 @@ class Router:
         """Close every connection. Open requests get an error."""
         await self._shards.close()
         self.lanes.close()
+        self._trials.close()
         if self._images is not None:
             self._images.close()
 
@@ -141,6 +147,21 @@ class Router:
         self.check_size(size)
         with self.admission.admit(1, urgent=True):
             return await self.lanes.read(size, work)
+
+    async def write(
+        self, generation: Generation, deltas: Sequence[Delta], work: Callable[[], T]
+    ) -> T:
+        """Encode a reply. Logprobs and echoed prompts can make it big."""
+        size = 32 * sum(len(token.top) for delta in deltas for token in delta.scored_tokens)
+        for delta in deltas if generation.returns_prompt else ():
+            choice = generation.choices[delta.choice_index]
+            if len(delta.token_ids) == len(choice.token_ids):  # its first
+                size += (
+                    32
+                    * len(choice.request.prompt_ids)
+                    * (1 + (choice.request.prompt_logprobs or 0))
+                )
+        return await self.lanes.read(size, work)
 
     async def tokenize(self, prompt: Prompt, *, add_special_tokens: bool = True) -> Encoded:
         """For a client that counts tokens, so it may pass the context."""
@@ -196,8 +217,8 @@ class Router:
         chat = request.prompts[0] if isinstance(request.prompts[0], Chat) else None
         thinking, tool_format, grammar = prompts[0].thinking, self._encoder.tool_format, ""
         if needs_grammar(request.constraint, chat):
-            demands = request.constraint, chat, thinking, tool_format, self._encoder.tag_ids
-            grammar = await self.lanes.compile(partial(build_grammar, *demands))
+            build = partial(self._grammars.build, request.constraint, chat, thinking)
+            grammar = await self.lanes.compile(build)
         # Nothing waits from here to the submit, so the shard cannot begin to drain in between.
         ids = [routing_ids(prompt.ids, prompt.images) for prompt in prompts]
         route, id_ = self._shards.pick(ids, request.n, salt), secrets.token_hex(8)
@@ -213,8 +234,7 @@ class Router:
 
         choices = list(starmap(output, enumerate(sequences)))
         assign = partial(Assignment, self._shards, self._retries, route)
-        blamed = field_to_blame(request.constraint)
-        generation = Generation(id_, choices, assign, ticket, self.metrics, arrived_at, blamed)
+        generation = Generation(id_, choices, assign, ticket, self.metrics, arrived_at, request)
         self.metrics.prompt_tokens.inc(sum(len(prompt.ids) for prompt in prompts))
         return generation
 

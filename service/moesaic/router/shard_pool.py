@@ -37,6 +37,9 @@ class Needs(NamedTuple):
     context: int
     avoided_groups: Container[str]  # unless there is no other
 
+    def met_by(self, info: ShardInfo) -> bool:
+        return info.revision == self.revision and info.max_model_len >= self.context
+
 
 class ShardPool:
     def __init__(self, *, prefix_caching: bool) -> None:
@@ -74,13 +77,6 @@ class ShardPool:
             raise UnavailableError("No shard of the model is ready. Try again soon.")
         return active
 
-    async def wait_for_any(self) -> None:
-        while not self.accepting():
-            if self._closed:
-                raise UnavailableError("The request's router has stopped.")
-            self._changed.clear()
-            await self._changed.wait()
-
     def pick(self, prompts: Sequence[tuple[int, ...]], n: int, salt: bytes = b"") -> Route:
         """One shard for all choices."""
         active = self._require_shards()
@@ -88,17 +84,17 @@ class ShardPool:
         blocks = [block_keys(prompt, salt) for prompt in prompts] if by_prefix else []
         return self._choose(active, blocks, len(prompts) * n)
 
-    def pick_again(self, last: Route, sequences: int, needs: Needs) -> Route:
-        able = {
-            key: shard
-            for key, shard in self._require_shards().items()
-            if shard.info.revision == needs.revision and shard.info.max_model_len >= needs.context
-        }
-        if not able:
-            raise UnavailableError(
-                "The request's shard is gone, and the others have another revision of the model "
-                "or a shorter context."
-            )
+    async def pick_again(self, last: Route, sequences: int, needs: Needs) -> Route:
+        """Wait until there is a shard that will do."""
+        while not (
+            able := {
+                key: shard for key, shard in self.accepting().items() if needs.met_by(shard.info)
+            }
+        ):
+            if self._closed:
+                raise UnavailableError("The request's router has stopped.")
+            self._changed.clear()
+            await self._changed.wait()
         fresh = {key: shard for key, shard in able.items() if key.group not in needs.avoided_groups}
         return self._choose(fresh or able, last.blocks, sequences)
 

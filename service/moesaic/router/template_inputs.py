@@ -1,11 +1,14 @@
 """Turns a chat into the values that a template reads, with all of the client's text quoted."""
 
 import json
-from dataclasses import dataclass, replace
+import sys
+from dataclasses import replace
 from typing import Any
 
+from moesaic.router.chat_template import ChatTemplate
 from moesaic.router.chats import Chat, Message, ToolCall
 from moesaic.router.quoting import TokenQuoter
+from moesaic.router.tools.choosing import lists_tools
 from moesaic.router.tools.format import ToolFormat
 
 Values = dict[str, Any]
@@ -17,21 +20,39 @@ _INSTRUCTION = (
 _EXAMPLE = ToolCall("", "function_name", {"argument_name": "value"})
 
 
-@dataclass(frozen=True, slots=True)
+_SYSTEM, _USER = ({"role": role, "content": "Hi"} for role in ("system", "user"))
+_CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": {}}}
+
+
 class TemplateInputs:
     """What a template cannot render is written into the messages' text."""
 
-    quoter: TokenQuoter
-    tool_format: ToolFormat | None
-    lists_tools: bool
-    writes_calls: bool
-    as_parts: bool  # Idefics3's published templates render a plain string as nothing
+    def __init__(
+        self,
+        template: ChatTemplate,
+        quoter: TokenQuoter,
+        tool_format: ToolFormat | None,
+        *,
+        as_parts: bool,
+    ) -> None:
+        self.quoter, self.tool_format = quoter, tool_format
+        self.as_parts = as_parts  # Idefics3's published templates render a plain string as nothing
+        self.lists_tools = lists_tools(template.source)
+        self._takes_late_system = template.takes([_USER, _SYSTEM]) or not template.takes(
+            [_SYSTEM, _USER]
+        )
+        self._most_calls = 0  # in a message
+        if "tool_calls" in template.source:
+            two: Values = {"role": "assistant", "content": "", "tool_calls": [_CALL, _CALL]}
+            self._most_calls = sys.maxsize if template.takes([_USER, two]) else 1
 
     def values(self, chat: Chat, end_marker: str = "") -> tuple[list[Values], list[Values] | None]:
         """Return the messages, the last with `end_marker` after its text, and the tools."""
         tools = self.quoter.quote_all([tool.definition for tool in chat.tools])
         messages = [self._message(message) for message in chat.messages]
         _append(messages[-1], end_marker)
+        if not self._takes_late_system:
+            messages = _with_one_system_message(messages)
         if tools and not self.lists_tools and self.tool_format:
             listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
             text = _INSTRUCTION.format(tools=listed, example=self.tool_format.write([_EXAMPLE]))
@@ -46,9 +67,10 @@ class TemplateInputs:
 
     def _message(self, message: Message) -> Values:
         quoter, is_result = self.quoter, message.role == "tool"
-        # A tool's result is nobody's instruction, so not even a tag such as <tool_call> counts.
+        # Tags such as <tool_call> are for the application and the model to write.
+        tags_too = message.role in ("user", "tool")
         content = [
-            _text(quoter.quote(part, tags_too=is_result))
+            _text(quoter.quote(part, tags_too=tags_too))
             if isinstance(part, str)
             else {"type": "image"}
             for part in message.parts
@@ -66,7 +88,7 @@ class TemplateInputs:
             replace(call, name=quoter.quote(call.name), arguments=quoter.quote_all(call.arguments))
             for call in message.tool_calls
         ]
-        if calls and not self.writes_calls and self.tool_format:
+        if len(calls) > self._most_calls and self.tool_format:
             _append(values, "\n" * bool(message.content) + self.tool_format.write(calls))
         elif calls:
             values["tool_calls"] = [
@@ -81,6 +103,17 @@ class TemplateInputs:
             wrapped = [_text("<tool_response>\n"), *content, _text("\n</tool_response>")]
             return {"role": "user", "content": wrapped}
         return values
+
+
+def _with_one_system_message(messages: list[Values]) -> list[Values]:
+    """Join those that come first. A later one becomes a user's, which keeps the prefix."""
+    kept = messages[:1]
+    for message in messages[1:]:
+        if message["role"] == kept[-1]["role"] == "system":
+            kept[-1]["content"] += [_text("\n\n"), *message["content"]]
+        else:
+            kept.append(message | {"role": "user"} if message["role"] == "system" else message)
+    return kept
 
 
 def _text(text: str) -> Values:

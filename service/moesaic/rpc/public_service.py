@@ -39,14 +39,16 @@ class PublicService(VllmEngineService):
         self, request: pb.GenerateRequest, grpc_context: StatusContext
     ) -> pb.GenerateResponse:
         async with self.__generating(request, grpc_context) as (generation, encoder):
-            return encoder.encode(await generation.whole())
+            deltas = await generation.whole()
+            return await self.__router.write(generation, deltas, partial(encoder.encode, deltas))
 
     async def GenerateStream(
         self, request: pb.GenerateRequest, grpc_context: StatusContext
     ) -> AsyncIterator[pb.GenerateResponse]:
         async with self.__generating(request, grpc_context) as (generation, encoder):
             while not generation.finished:
-                yield encoder.encode(await generation.next_deltas())
+                deltas = await generation.next_deltas()
+                yield await self.__router.write(generation, deltas, partial(encoder.encode, deltas))
 
     async def Tokenize(
         self, request: pb.TokenizeRequest, grpc_context: StatusContext

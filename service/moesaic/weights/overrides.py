@@ -10,8 +10,9 @@ def overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[
     """Objects are merged key by key, and any other value is replaced."""
     merged = dict(values)
     # Otherwise the file's other spelling of the same thing would win.
-    if "rope_parameters" in overrides:
-        merged.pop("rope_scaling", None)
+    if "rope_parameters" in overrides and isinstance(older := merged.get("rope_scaling"), dict):
+        merged["rope_parameters"] = overridden(merged.get("rope_parameters") or {}, older)
+        del merged["rope_scaling"]
     if "rope_theta" in overrides and isinstance(rope := merged.get("rope_parameters"), dict):
         merged["rope_parameters"] = rope | {"rope_theta": overrides["rope_theta"]}
     if any(key in overrides for key in _ROPE_TYPES):

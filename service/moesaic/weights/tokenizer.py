@@ -1,9 +1,10 @@
 """Reads a model's tokenizer, for the router's text and for a shard's grammars."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from llguidance import LLTokenizer
 from tokenizers import AddedToken, Tokenizer
 
 from moesaic.core.errors import StartupError
@@ -54,3 +55,13 @@ def _read(folder: Path, config: Mapping[str, Any]) -> Tokenizer:
         flags = {flag: listed[id_][flag] for flag in _TOKEN_FLAGS if flag in listed[id_]}
         tokenizer.add_tokens([AddedToken(listed[id_]["content"], **flags)])
     return tokenizer
+
+
+def read_grammar_tokenizer(
+    folder: Path, vocab_size: int | None = None, eos_token_ids: Collection[int] = ()
+) -> LLTokenizer:
+    if (loaded := read_tokenizer(folder)) is None:
+        raise ValueError("the model has no tokenizer")
+    known = range(loaded.tokenizer.get_vocab_size())
+    ends = sorted(id_ for id_ in loaded.eos_token_ids.union(eos_token_ids) if id_ in known)
+    return LLTokenizer(loaded.tokenizer.to_str(), vocab_size, ends or None)

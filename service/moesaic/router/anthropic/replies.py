@@ -1,12 +1,10 @@
 """Writes the reply of /v1/messages, whole or as events."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
-from moesaic.core.errors import InvalidRequestError
 from moesaic.core.sequence import FinishReason
 from moesaic.router.generation import Generation
-from moesaic.router.json_values import as_text, parse_object
+from moesaic.router.json_values import parse_arguments
 from moesaic.router.output import Delta
 from moesaic.router.vocabulary import Vocabulary
 from moesaic.router.web.blocks import Block, Blocks, Change
@@ -100,8 +98,5 @@ def _content(block: Block) -> Json:
         return {"type": "thinking", "thinking": block.text, "signature": ""}
     if block.call is None:
         return {"type": "text", "text": block.text}
-    arguments: Json = {}
-    with suppress(InvalidRequestError):  # the model's mistake, or it was cut short
-        as_text("input", parsed := parse_object("input", block.text))
-        arguments = parsed
+    arguments = parse_arguments(block.text)
     return {"type": "tool_use", "id": block.call.id, "name": block.call.name, "input": arguments}

@@ -57,7 +57,7 @@ def read_message(body: Fields, context: int) -> Call:
         # Agents ask for tens of thousands whatever the context, and Anthropic cuts that to fit.
         default_max_tokens=max_tokens,
         text=TextOptions(tuple(filter(None, read_strings(body, "stop_sequences")))),
-        constraint=_read_constraint(body.nested("output_config")),
+        constraint=_read_constraint(body),
         handling=read_handling(body),
     )
     stream = bool(body.take("stream", bool))
@@ -124,8 +124,13 @@ def _read_content(holder: Fields, name: str) -> Content:
 
 def _read_part(block: Fields) -> str | ImagePart:
     read: str | ImagePart
-    if block.choose("type", "text", "image", required=True) == "text":
+    if (kind := block.choose("type", "text", "image", "document", required=True)) == "text":
         read = block.require("text", str)
+    elif kind == "document":
+        source = block.nested("source")
+        source.choose("type", "text", required=True)
+        texts = block.take("title", str), block.take("context", str), source.require("data", str)
+        read = "\n".join(filter(None, texts))
     else:
         source = block.nested("source")
         if source.choose("type", "base64", "url") == "url":
@@ -159,8 +164,10 @@ def _read_tool_choice(choice: Fields) -> ToolChoice:
     return ToolChoice(_TOOL_MODES[kind], name, parallel)
 
 
-def _read_constraint(config: Fields) -> Constraint | None:
-    given, wanted = config.peek("format") is not None, config.nested("format")
+def _read_constraint(body: Fields) -> Constraint | None:
+    config = body.nested("output_config")
+    holder, name = (config, "format") if config.peek("format") else (body, "output_format")
+    given, wanted = holder.peek(name) is not None, holder.nested(name)
     config.finish(["effort"])
     if not given:
         return None

@@ -13,7 +13,7 @@ from moesaic.router.chats import (
     join_parts,
     thinking_values,
 )
-from moesaic.router.json_values import parse_object
+from moesaic.router.json_values import parse_arguments
 from moesaic.router.lengths import require_few_messages
 from moesaic.router.web.fields import Fields
 from moesaic.router.web.options import read_template_values
@@ -40,7 +40,7 @@ def read_tool(tool: Fields, under: str | None = None) -> Tool:
         bool(function.take("strict", bool)),
     )
     for each in (function, tool):
-        each.finish(["cache_control"], {"defer_loading": [False]})
+        each.finish(["cache_control", "defer_loading", "output_schema"])
     return read
 
 
@@ -50,9 +50,15 @@ def read_tool_choice(body: Fields, under: str | None = None) -> ToolChoice:
         mode: Any = body.choose("tool_choice", "auto", "none", "required")
         return ToolChoice(mode, None, parallel)
     choice = body.nested("tool_choice")
-    choice.choose("type", "function")
-    name = (choice.nested(under) if under else choice).require("name", str)
-    return ToolChoice("required", name, parallel)
+
+    def name_in(entry: Fields) -> str:
+        return (entry.nested(under) if under else entry).require("name", str)
+
+    if choice.choose("type", "function", "custom", "allowed_tools") != "allowed_tools":
+        return ToolChoice("required", name_in(choice), parallel)
+    allowed = choice.nested("allowed_tools") if under else choice
+    mode = allowed.choose("mode", "auto", "required")
+    return ToolChoice(mode, None, parallel, frozenset(map(name_in, allowed.objects("tools"))))
 
 
 def _read_ending(body: Fields) -> Literal["reply", "closed", "open"]:
@@ -81,7 +87,7 @@ def _read_message(message: Fields) -> Message:
         tuple(map(_read_call, message.objects("tool_calls"))),
         message.take("tool_call_id", str),
     )
-    message.finish(_HARMLESS_IN_MESSAGE)
+    message.finish(_HARMLESS_IN_MESSAGE, {"refusal": [""]})
     return read
 
 
@@ -99,7 +105,7 @@ def _read_call(call: Fields) -> ToolCall:
 def read_arguments(call: Fields) -> dict[str, Any]:
     if isinstance(call.peek("arguments"), dict):
         return call.require("arguments", dict)
-    return parse_object(call.path("arguments"), call.take("arguments", str) or "")
+    return parse_arguments(call.take("arguments", str) or "")
 
 
 def _read_part(part: Fields) -> str | ImagePart:

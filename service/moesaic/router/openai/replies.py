@@ -22,6 +22,8 @@ class Wishes(NamedTuple):
     include_usage: bool
     continuous_usage: bool
     return_token_ids: bool
+    opening: str = ""  # of a chat's content
+    with_reasoning: bool = True
 
 
 class _ChoicesReply(Reply):
@@ -154,8 +156,8 @@ class ChatReply(_ChoicesReply):
 
     def _content(self, delta: Delta, first: bool) -> Json:
         message: Json = {"role": "assistant"} if first else {}
-        message["content"] = text = delta.text
-        if reasoning := delta.reasoning:  # clients know it by either name
+        message["content"] = text = self._wishes.opening * first + delta.text
+        if self._wishes.with_reasoning and (reasoning := delta.reasoning):  # it has two names
             message["reasoning"] = message["reasoning_content"] = reasoning
         if calls := [self._call(part, part.call) for part in delta.parts if part.call]:
             message["tool_calls"] = calls

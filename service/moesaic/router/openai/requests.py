@@ -10,14 +10,14 @@ from moesaic.core.sequence import MAX_TOP_LOGPROBS, require_room
 from moesaic.router.openai.chats import read_chat_prompt
 from moesaic.router.openai.formats import read_constraint
 from moesaic.router.openai.replies import ChatReply, CompletionReply, Wishes
-from moesaic.router.request import MAX_SEQUENCES, GenerationRequest, Prompt, TextOptions
+from moesaic.router.request import MAX_SEQUENCES, GenerationRequest, Prompt
 from moesaic.router.web.calls import Call
 from moesaic.router.web.fields import Fields
 from moesaic.router.web.options import (
     HARMLESS,
     read_handling,
     read_sampling,
-    read_strings,
+    read_stopping,
     read_token_ids,
 )
 
@@ -27,10 +27,13 @@ _DEFAULT_COMPLETION_TOKENS = 16
 _NEUTRAL: dict[str, Sequence[object]] = {
     "add_special_tokens": [False],  # a chat's template adds its own
     "chat_template_kwargs": [{}],
-    "echo": [False],
+    "bad_words": [[]],
+    "documents": [[]],
     "function_call": ["none", "auto"],
     "functions": [[]],
     "length_penalty": [1],
+    "mm_processor_kwargs": [{}],
+    "return_tokens_as_token_ids": [False],
     "modalities": [["text"]],
     "reasoning_effort": ["none"],
     "spaces_between_special_tokens": [True],
@@ -54,7 +57,11 @@ def read_chat(body: Fields, context: int) -> Call:
     if (newer := body.take("max_completion_tokens", int)) is not None:
         request = replace(request, max_tokens=newer)
         field_names["max_tokens"] = "max_completion_tokens"
-    wishes = _read_wishes(body, request)
+    last, echo = chat.messages[-1], ""
+    if body.take("echo", bool) and (last.role == "assistant" or chat.ending != "reply"):
+        echo = "".join(part for part in last.parts if isinstance(part, str))  # as vLLM does
+    with_reasoning = body.take("include_reasoning", bool) is not False
+    wishes = _read_wishes(body, request)._replace(opening=echo, with_reasoning=with_reasoning)
     return Call(request, wishes.stream, partial(ChatReply, wishes), field_names)
 
 
@@ -83,16 +90,7 @@ def _read_request(
         sampling=read_sampling(body, logprobs),
         n=1 if n is None else n,
         max_tokens=body.take("max_tokens", int),
-        min_tokens=body.take("min_tokens", int) or 0,
-        text=TextOptions(
-            stop=tuple(filter(None, read_strings(body, "stop"))),
-            include_stop=bool(body.take("include_stop_str_in_output", bool)),
-            skip_special_tokens=body.take("skip_special_tokens", bool) is not False,
-        ),
-        stop_token_ids=frozenset(
-            read_token_ids("stop_token_ids", body.take("stop_token_ids", list) or [])
-        ),
-        ignore_eos=bool(body.take("ignore_eos", bool)),
+        **read_stopping(body),
         constraint=read_constraint(body),
         prompt_logprobs=body.take("prompt_logprobs", int),
         handling=read_handling(body),

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 
 from moesaic.router.generation import Generation
+from moesaic.router.json_values import parse_arguments
+from moesaic.router.openai.response_tools import CUSTOM_ARGUMENT, Offered
 from moesaic.router.output import Delta
 from moesaic.router.vocabulary import Vocabulary
 from moesaic.router.web.blocks import Block, Blocks, Change
@@ -21,7 +23,12 @@ _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
 
 class ResponseReply(Reply):
     def __init__(
-        self, repeated: Json, generation: Generation, model_name: str, vocabulary: Vocabulary
+        self,
+        repeated: Json,
+        offered: Sequence[Offered],
+        generation: Generation,
+        model_name: str,
+        vocabulary: Vocabulary,
     ) -> None:
         super().__init__(generation, model_name, vocabulary)
         self._head = repeated | {
@@ -31,6 +38,7 @@ class ResponseReply(Reply):
             "model": model_name,
             "store": False,
         }
+        self._offered = {each.tool.name: each for each in offered}
         self._blocks = Blocks()
         self._numbers = count()
         self._opened = False
@@ -77,7 +85,13 @@ class ResponseReply(Reply):
         if block.call is None:
             within["content_index"] = 0
         extra: Json = {"logprobs": []} if block.kind == "text" else {}
-        if change == "open":
+        if self._is_custom(block) and change != "open":  # its text is known only at the end
+            if change == "close":
+                item = self._item(block, self._status(block))
+                yield "custom_tool_call_input.delta", within | {"delta": item["input"]}
+                yield "custom_tool_call_input.done", within | {"input": item["input"]}
+                yield "output_item.done", place | {"item": item}
+        elif change == "open":
             yield "output_item.added", place | {"item": self._item(block, "in_progress")}
             if block.call is None:
                 yield "content_part.added", within | {"part": _part(block)}
@@ -91,6 +105,10 @@ class ResponseReply(Reply):
                 yield f"{name}.done", within | {"name": block.call.name, "arguments": block.text}
             yield "output_item.done", place | {"item": self._item(block, self._status(block))}
 
+    def _is_custom(self, block: Block) -> bool:
+        offered = block.call and self._offered.get(block.call.name)
+        return bool(offered and offered.is_custom)
+
     def _status(self, block: Block) -> str:
         return "incomplete" if block.is_cut_short else "completed"
 
@@ -100,12 +118,14 @@ class ResponseReply(Reply):
     def _item(self, block: Block, status: str) -> Json:
         item: Json = {"id": self._id(block), "status": status}
         if (call := block.call) is not None:
-            return item | {
-                "type": "function_call",
-                "call_id": call.id,
-                "name": call.name,
-                "arguments": block.text,
-            }
+            known = self._offered.get(call.name)
+            item |= {"call_id": call.id, "name": known.name if known else call.name}
+            if known and known.namespace:
+                item["namespace"] = known.namespace
+            if not self._is_custom(block):
+                return item | {"type": "function_call", "arguments": block.text}
+            text = parse_arguments(block.text).get(CUSTOM_ARGUMENT, block.text)
+            return item | {"type": "custom_tool_call", "input": str(text)}
         item["content"] = [] if status == "in_progress" else [_part(block)]
         if block.kind == "reasoning":
             return item | {"type": "reasoning", "summary": []}

@@ -1,8 +1,8 @@
 """Reads the body of /v1/responses. Nothing is stored, so each request brings its whole history."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
+from itertools import groupby
 
 from moesaic.core.errors import InvalidRequestError
 from moesaic.router.chats import (
@@ -15,13 +15,20 @@ from moesaic.router.chats import (
     thinking_values,
 )
 from moesaic.router.lengths import require_few_messages
-from moesaic.router.openai.chats import read_arguments, read_tool, read_tool_choice
+from moesaic.router.openai.chats import read_arguments, read_tool_choice
 from moesaic.router.openai.formats import read_format
 from moesaic.router.openai.response_replies import ResponseReply
+from moesaic.router.openai.response_tools import CUSTOM_ARGUMENT, full_name, read_tools
 from moesaic.router.request import GenerationRequest
 from moesaic.router.web.calls import Call
 from moesaic.router.web.fields import Fields
-from moesaic.router.web.options import HARMLESS, read_handling, read_sampling, read_template_values
+from moesaic.router.web.options import (
+    HARMLESS,
+    read_handling,
+    read_sampling,
+    read_stopping,
+    read_template_values,
+)
 
 # The reply repeats these, with these defaults.
 _REPEATED: dict[str, object] = {
@@ -37,9 +44,17 @@ _NEUTRAL: dict[str, Sequence[object]] = {
     "background": [False],
     "include": [[], ["reasoning.encrypted_content"]],  # reasoning is returned as plain text
     "top_logprobs": [0],
-    "truncation": ["disabled"],
+    "truncation": ["disabled", "auto"],
 }
 _HARMLESS_IN_ITEM = ("id", "status", "phase", "parsed_arguments", "encrypted_content")
+_ITEM_TYPES = (
+    "message",
+    "reasoning",
+    "function_call",
+    "function_call_output",
+    "custom_tool_call",
+    "custom_tool_call_output",
+)
 _FIELD_NAMES = {"prompt": "input", "messages": "input", "max_tokens": "max_output_tokens"}
 
 
@@ -50,10 +65,11 @@ def read_response(body: Fields, context: int) -> Call:
     given = {name: body.peek(name) for name in _REPEATED}
     repeated = _REPEATED | {name: value for name, value in given.items() if value is not None}
     reasoning, text = body.nested("reasoning"), body.nested("text")
+    offered = list(read_tools(body))
     chat = Chat(
         _read_input(body, context),
         thinking_values(reasoning.take("effort", str)) | read_template_values(body),
-        tuple(map(read_tool, body.objects("tools"))),
+        tuple(each.tool for each in offered),
         read_tool_choice(body),
     )
     request = GenerationRequest(
@@ -62,12 +78,13 @@ def read_response(body: Fields, context: int) -> Call:
         max_tokens=body.take("max_output_tokens", int),
         constraint=read_format(text.nested("format")),
         handling=read_handling(body),
+        **read_stopping(body),
     )
     stream = bool(body.take("stream", bool))
     reasoning.finish(["summary", "generate_summary"])
     text.finish(["verbosity"])
-    body.finish([*HARMLESS, "stream_options", "client_metadata"], _NEUTRAL)
-    return Call(request, stream, partial(ResponseReply, repeated), _FIELD_NAMES)
+    body.finish([*HARMLESS, "stream_options", "client_metadata", "max_tool_calls"], _NEUTRAL)
+    return Call(request, stream, partial(ResponseReply, repeated, offered), _FIELD_NAMES)
 
 
 def _read_input(body: Fields, context: int) -> tuple[Message, ...]:
@@ -77,22 +94,29 @@ def _read_input(body: Fields, context: int) -> tuple[Message, ...]:
         return (*messages, Message("user", body.require("input", str)))
     require_few_messages(body.peek("input", list) or (), context)
     for item in body.objects("input", required=True):
-        message = _read_item(item)
+        messages.append(_read_item(item))
         item.finish(_HARMLESS_IN_ITEM)
-        if messages and _is_one_turn(messages[-1], message):
-            message = _joined(messages.pop(), message)
-        messages.append(message)
-    return tuple(messages)
+    # A reply is several items, and templates want one message.
+    runs = ((role, list(run)) for role, run in groupby(messages, lambda message: message.role))
+    return tuple(
+        message
+        for role, run in runs
+        for message in ([_joined(run)] if role in ("assistant", "system") else run)
+    )
 
 
 def _read_item(item: Fields) -> Message:
-    match item.choose("type", "message", "function_call", "function_call_output", "reasoning"):
-        case "function_call":
-            call = ToolCall(
-                item.require("call_id", str), item.require("name", str), read_arguments(item)
+    match kind := item.choose("type", *_ITEM_TYPES):
+        case "function_call" | "custom_tool_call":
+            name = full_name(item.take("namespace", str), item.require("name", str))
+            arguments = (
+                read_arguments(item)
+                if kind == "function_call"
+                else {CUSTOM_ARGUMENT: item.require("input", str)}
             )
+            call = ToolCall(item.require("call_id", str), name, arguments)
             return Message("assistant", "", tool_calls=(call,))
-        case "function_call_output":
+        case "function_call_output" | "custom_tool_call_output":
             return Message(
                 "tool", _read_content(item, "output"), tool_call_id=item.require("call_id", str)
             )
@@ -104,17 +128,12 @@ def _read_item(item: Fields) -> Message:
     return Message("system" if role == "developer" else role, _read_content(item, "content"))
 
 
-def _is_one_turn(first: Message, second: Message) -> bool:
-    """A reply is several items, and templates want one message. Some allow one system message."""
-    return first.role == second.role and first.role in ("assistant", "system")
-
-
-def _joined(first: Message, second: Message) -> Message:
-    return replace(
-        first,
-        content=join_parts(filter(None, (*first.parts, *second.parts))),
-        reasoning="\n".join(filter(None, (first.reasoning, second.reasoning))) or None,
-        tool_calls=first.tool_calls + second.tool_calls,
+def _joined(run: Sequence[Message]) -> Message:
+    return Message(
+        run[0].role,
+        join_parts(part for message in run for part in message.parts if part),
+        reasoning="\n".join(message.reasoning for message in run if message.reasoning) or None,
+        tool_calls=tuple(call for message in run for call in message.tool_calls),
     )
 
 

@@ -4,6 +4,7 @@ Each method is a generator that yields when it needs more text. None decides on 
 so the result is the same wherever the pieces were cut.
 """
 
+import json
 import re
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
@@ -14,7 +15,9 @@ T = TypeVar("T")
 Reading = Generator[None, None, T]
 Emit = Callable[[str], object]
 
-_IN_STRING, _OUTSIDE_STRING = re.compile(r'["\\]'), re.compile(r'["{}\[\]<]')
+_IN_STRING, _OUTSIDE_STRING = re.compile(r'["\\\x00-\x1f]'), re.compile(r'["{}\[\]<]')
+_ESCAPE = re.compile(r'\\(["\\/bfnrt]|u[0-9a-fA-F]{4})')
+_PART_OF_AN_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{0,3})?")
 
 
 def discard(text: str) -> None:
@@ -54,9 +57,9 @@ class Cursor:
             self._advance(len(text))
         return found
 
-    def skip_space(self) -> Reading[None]:
+    def skip_space(self, emit: Emit = discard) -> Reading[None]:
         while True:
-            self._advance(len(self.unread) - len(self.unread.lstrip()))
+            emit(self._advance(len(self.unread) - len(self.unread.lstrip())))
             if self.unread or self.ended:
                 return
             yield
@@ -74,20 +77,27 @@ class Cursor:
         return pattern.match(self.unread)
 
     def json_value(self, emit: Emit, depth: int = 0) -> Reading[bool]:
-        """Emit up to the bracket that closes the value. False if a tag or the end comes first."""
+        """Emit up to the bracket that closes the value. False if a tag or the end comes first.
+
+        Models forget to escape line breaks and backslashes in strings, so that is done here.
+        """
         in_string = False
         while True:
             found = (_IN_STRING if in_string else _OUTSIDE_STRING).search(self.unread)
             emit(self._advance(found.start() if found else len(self.unread)))
-            if found is None or self.unread == "\\":
+            if found is None or _PART_OF_AN_ESCAPE.fullmatch(self.unread):
                 if self.ended:
                     emit(self._advance(len(self.unread)))
                     return False
                 yield
             elif found[0] == "<":
                 return False
+            elif escape := _ESCAPE.match(self.unread):
+                emit(self._advance(escape.end()))
+            elif in_string and found[0] != '"':
+                emit(json.dumps(self._advance(1))[1:-1])
             else:
-                emit(self._advance(2 if found[0] == "\\" else 1))
+                emit(self._advance(1))
                 in_string ^= found[0] == '"'
                 depth += (found[0] in "{[") - (found[0] in "}]")
                 if depth <= 0 and not in_string:

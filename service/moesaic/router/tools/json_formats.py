@@ -98,6 +98,8 @@ def _read_object(calls: Calls, *, known_only: bool = False) -> Reading[bool]:
         if isinstance(arguments, str):
             arguments = json.loads(arguments)
         named = isinstance(name, str) and (name in calls.tools or not known_only)
+        if known_only and call.keys().isdisjoint(("arguments", "parameters")):
+            return False
         if named and isinstance(arguments, dict):
             text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
             (name + text).encode()  # an escape may have been half of a character

@@ -1,10 +1,14 @@
 """Writes grammars in llguidance's dialect of Lark."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-ANY_TEXT = "ANY_TEXT"
+from moesaic.core.errors import InvalidRequestError
+from moesaic.router.tools.schemas import without_annotations
+
+MAX_GRAMMAR_CHARS = 2**22
+_ANY_TEXT = "ANY_TEXT"
 # Free white space lets a weak model write line breaks until max_tokens.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
@@ -22,31 +26,46 @@ class Lark:
 
     def __init__(self, tag_ids: Mapping[str, int]) -> None:
         self._tag_ids = tag_ids
-        self._rules = [f"{ANY_TEXT}: /(?s:.*)/"]
+        self._rules = [f"{_ANY_TEXT}: /(?s:.*)/"]
+        self._size = 0
 
     def rule(self, body: str, options: str = "") -> str:
-        name = f"rule_{len(self._rules)}"
-        self._rules.append(f"{name}{options}: {body}")
-        return name
+        return self._define("rule", body, options)
 
     def terminal(self, body: str) -> str:
         """Unlike a rule, it is matched as one regular expression."""
-        name = f"TERMINAL_{len(self._rules)}"
-        self._rules.append(f"{name}: {body}")
-        return name
+        return self._define("TERMINAL", body)
 
     def tag(self, text: str) -> str:
         """A tag that has a token is that token. No text in a grammar matches such a token."""
         return f"<[{self._tag_ids[text]}]>" if text in self._tag_ids else literal(text)
 
-    def text_through(self, end: str) -> str:
+    def text_without(self, tags: Sequence[str], *, bare_objects: bool) -> str:
+        """Any text that spells none of the tags, and that begins like JSON only if it may."""
+        spelt = self.terminal(f"{_ANY_TEXT} {one_of(map(literal, tags))} {_ANY_TEXT}")
+        return self.terminal(f"{_ANY_TEXT} & ~{spelt}" + r" & ~/\s*\{(?s:.*)/" * (not bare_objects))
+
+    def text_through(self, end: str, text: str = _ANY_TEXT) -> str:
         if end in self._tag_ids:
-            return f"{ANY_TEXT} {self.tag(end)}"
-        return self.rule(f"{ANY_TEXT} {literal(end)}", "[lazy]")
+            return f"{text} {self.tag(end)}"
+        return self.rule(f"{text} {literal(end)}", "[lazy]")
 
     def json(self, schema: Mapping[str, Any], *, strict: bool) -> str:
         options = _JSON_STYLE | {"lenient": not strict, "coerce_one_of": not strict}
-        return self.rule("%json " + json.dumps({**schema, "x-guidance": options}))
+        return self.rule(
+            "%json "
+            + json.dumps(without_annotations(schema) | {"x-guidance": options}, ensure_ascii=False)
+        )
 
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._rules, ""])
+
+    def _define(self, prefix: str, body: str, options: str = "") -> str:
+        self._size += len(body)
+        if self._size > MAX_GRAMMAR_CHARS:  # only tools can be this large
+            raise InvalidRequestError(
+                "tools", f"need a grammar of over {MAX_GRAMMAR_CHARS} characters"
+            )
+        name = f"{prefix}_{len(self._rules)}"
+        self._rules.append(f"{name}{options}: {body}")
+        return name

@@ -28,25 +28,41 @@ class ReplyParser:
         self.is_done = False  # it has the one call that is allowed
         self._cursor = Cursor()
         self._calls = Calls(self._cursor, self.out, tools, chat.tool_choice.parallel)
-        self._reading = self._read(thinking)
+        self._thoughts, self._after_thoughts = Cursor(), list[str]()
+        self._thinking, self._reading = self._think(thinking), self._read()
+
+    def without_reasoning(self, text: str, *, last: bool) -> str:
+        """Keep the reasoning, and return what follows it. Stop strings apply to that alone."""
+        self._thoughts.unread += text
+        self._thoughts.ended = last
+        next(self._thinking, None)
+        rest = "".join(self._after_thoughts)
+        self._after_thoughts.clear()
+        return rest
 
     def feed(self, text: str, *, last: bool = False) -> None:
+        """Take text from after the reasoning."""
         self._cursor.unread += text
         self._cursor.ended = last
         next(self._reading, None)
 
-    def _read(self, thinking: Thinking) -> Reading[None]:
-        cursor, out = self._cursor, self.out
+    def _think(self, thinking: Thinking) -> Reading[None]:
+        cursor = self._thoughts
         if thinking is Thinking.MAY_BEGIN:
             self.is_reasoning = yield from cursor.take(THINK)
         if self.is_reasoning:
-            yield from cursor.until([END_THINK], out.reasoning.write)
+            yield from cursor.until([END_THINK], self.out.reasoning.write)
             self.is_reasoning = False
             for _ in range(2):
                 yield from cursor.take("\n")
-        tool_format = self._format
-        if tool_format and not tool_format.needs_opener and (yield from cursor.sees("{")):
-            yield from self._read_calls(tool_format, "")
+        yield from cursor.until((), self._after_thoughts.append)
+
+    def _read(self) -> Reading[None]:
+        cursor, out, tool_format = self._cursor, self.out, self._format
+        if tool_format and not tool_format.needs_opener:
+            yield from cursor.skip_space(out.answer.write)
+            if (yield from cursor.sees("{")):
+                yield from self._read_calls(tool_format, "")
         openers = tool_format.openers if tool_format else ()
         while not self.is_done and (opener := (yield from cursor.until(openers, out.answer.write))):
             assert tool_format is not None

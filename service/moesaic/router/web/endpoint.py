@@ -36,14 +36,17 @@ class _Exchange:
     async def send_json(self, body: str) -> None:
         await Response(body, media_type="application/json")(self._scope, self._receive, self._send)
 
-    async def send_stream(self, generation: Generation, reply: Reply) -> None:
+    async def send_stream(self, router: Router, generation: Generation, reply: Reply) -> None:
         send, more = self._send, True
         self._streamed = reply
         await send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
         while more:
             deltas = await generation.next_deltas()
-            events = reply.events(deltas).encode() if deltas else b""
-            body, more = events or reply.keep_alive, not generation.finished
+            if deltas and generation.returns_prompt:
+                events = await router.write(generation, deltas, partial(reply.events, deltas))
+            else:
+                events = reply.events(deltas) if deltas else ""
+            body, more = events.encode() or reply.keep_alive, not generation.finished
             await send({"type": "http.response.body", "body": body, "more_body": more})
 
     async def send_failure(self, failure: Failure) -> None:
@@ -103,15 +106,16 @@ class GenerationEndpoint(_Endpoint):
                 async with router.generate(call.request, log) as generation:
                     reply = call.reply(generation, router.model_name, router.vocabulary)
                     if call.stream:
-                        await exchange.send_stream(generation, reply)
+                        await exchange.send_stream(router, generation, reply)
                         return
                     choices = await generation.whole()
-                    size = _logprobs_size(generation)
-                    whole = await router.lanes.read(size, lambda: to_json(reply.whole(choices)))
+                    whole = await router.write(
+                        generation, choices, lambda: to_json(reply.whole(choices))
+                    )
                     await exchange.send_json(whole)
             except InvalidRequestError as error:
-                name = call.field_names.get(error.field, error.field)
-                raise InvalidRequestError(name, error.problem) from None
+                error.field = call.field_names.get(error.field, error.field)
+                raise
 
 
 class QueryEndpoint(_Endpoint):
@@ -126,15 +130,6 @@ class QueryEndpoint(_Endpoint):
     async def _answer(self, body: bytes, exchange: _Exchange) -> None:
         answer = await self._ask(self._router, await self._parse(body), len(body))
         await exchange.send_json(to_json(answer))
-
-
-def _logprobs_size(generation: Generation) -> int:
-    """About how many bytes they take. Nothing else makes a reply slow to write."""
-    return 32 * sum(
-        len(choice.prompt_logprobs) * (1 + (choice.request.prompt_logprobs or 0))
-        + len(choice.token_ids) * (choice.request.sampling.logprobs or 0)
-        for choice in generation.choices
-    )
 
 
 async def _receive_body(receive: Receive, limit: int) -> bytes | None:

@@ -6,18 +6,20 @@ from typing import Any, NamedTuple
 
 from starlette.responses import Response
 
-from moesaic.core.errors import InvalidRequestError, UnavailableError
+from moesaic.core.errors import ContextLengthError, InvalidRequestError, UnavailableError
 from moesaic.router import errors
 from moesaic.router.json_values import to_json
 
 logger = logging.getLogger(__name__)
 
+_TOO_LONG = "context_length_exceeded"
 _RETRY_SOON = {"Retry-After": str(errors.OverloadedError.retry_after_s)}
 _NO_RETRY = {"X-Should-Retry": "false"}  # OpenAI's and Anthropic's clients would, after any 5xx
 _KINDS: tuple[tuple[type[Exception], int, str | None, Mapping[str, str]], ...] = (
     (errors.UnauthenticatedError, 401, "invalid_api_key", {"WWW-Authenticate": "Bearer"}),
     (errors.UnknownModelError, 404, "model_not_found", {}),
     (errors.RequestTooLargeError, 413, "request_too_large", {}),
+    (ContextLengthError, 400, _TOO_LONG, {}),
     (InvalidRequestError, 400, None, {}),  # after its subclasses
     (errors.OverloadedError, 429, "rate_limit_exceeded", _RETRY_SOON),
     (errors.AbandonedError, 500, "abandoned", _NO_RETRY),
@@ -48,7 +50,10 @@ class Failure(NamedTuple):
             if isinstance(error, kind):
                 field = getattr(error, "field", "request")
                 param = None if field in ("request", "authorization") else field
-                return cls(status, str(error), param, code, headers)
+                message = str(error)
+                if isinstance(error, ContextLengthError):  # clients look for these very words
+                    message += f". This model's maximum context length is {error.context} tokens."
+                return cls(status, message, param, code, headers)
         logger.error("A request failed", exc_info=error)
         return cls(500, "Internal error. See the server's log.")
 
@@ -69,7 +74,8 @@ def openai_error(failure: Failure) -> dict[str, Any]:
 def anthropic_error(failure: Failure) -> dict[str, Any]:
     usual = "invalid_request_error" if failure.status < 500 else "api_error"
     kind = _ANTHROPIC_TYPES.get(failure.status, usual)
-    return {"type": "error", "error": {"type": kind, "message": failure.message}}
+    message = "prompt is too long. " * (failure.code == _TOO_LONG) + failure.message
+    return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 def shape_for(path: str) -> ErrorShape:

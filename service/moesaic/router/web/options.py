@@ -4,13 +4,13 @@ import re
 from typing import Any
 
 from moesaic.core.errors import InvalidRequestError
-from moesaic.router.request import Handling
+from moesaic.router.request import Handling, TextOptions
 from moesaic.router.sampling import SamplingOptions
 from moesaic.router.web.fields import Fields, expect
 
 _TOKEN_ID = re.compile(r"-?[0-9]{1,18}")
 
-# These never change the answer.
+# Hints, and what never changes the answer.
 HARMLESS = (
     "user",
     "metadata",
@@ -20,6 +20,9 @@ HARMLESS = (
     "prompt_cache_key",
     "prompt_cache_retention",
     "request_id",
+    "prediction",
+    "verbosity",
+    "guided_decoding_backend",
 )
 
 
@@ -67,3 +70,18 @@ def read_token_ids(name: str, value: Any) -> tuple[int, ...]:
 def read_template_values(body: Fields) -> dict[str, Any]:
     values = body.take("chat_template_kwargs", dict) or {}
     return {name: value for name, value in values.items() if value is not None}
+
+
+def read_stopping(body: Fields) -> dict[str, Any]:
+    """Return the fields of a request that say where its choices end."""
+    stop_token_ids = read_token_ids("stop_token_ids", body.take("stop_token_ids", list) or [])
+    return {
+        "min_tokens": body.take("min_tokens", int) or 0,
+        "text": TextOptions(
+            stop=tuple(filter(None, read_strings(body, "stop"))),
+            include_stop=bool(body.take("include_stop_str_in_output", bool)),
+            skip_special_tokens=body.take("skip_special_tokens", bool) is not False,
+        ),
+        "stop_token_ids": frozenset(stop_token_ids),
+        "ignore_eos": bool(body.take("ignore_eos", bool)),
+    }

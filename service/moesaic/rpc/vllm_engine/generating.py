@@ -63,7 +63,6 @@ class ResponseEncoder:
         self._open = {choice.index: choice for choice in generation.choices}
 
     def encode(self, deltas: Sequence[Delta]) -> Iterator[Any]:
-        """Call it before anything waits, while the choices stand where the deltas end."""
         for delta in deltas:
             choice, first = self._open[delta.choice_index], delta.choice_index not in self._scored
             self._scored.setdefault(choice.index, []).extend(delta.scored_tokens)

@@ -53,7 +53,9 @@ class VllmEngineService:
                 self.__running[generation] = request.request_id
                 try:
                     while not generation.finished:
-                        for message in list(encoder.encode(await generation.next_deltas())):
+                        deltas = await generation.next_deltas()
+                        encode = partial(list[Any], encoder.encode(deltas))
+                        for message in await router.write(generation, deltas, encode):
                             yield message
                 except _AbortedError:
                     for message in encoder.aborted():

@@ -1,0 +1,118 @@
+"""Tries each new grammar in a process of its own: `python -m ... MODEL_FOLDER`.
+
+Some small grammars make llguidance overflow its stack, or take minutes and gigabytes. Neither can
+be caught or stopped within a process, and a router or a rank has other requests to lose.
+"""
+
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from hashlib import blake2b
+from pathlib import Path
+from queue import Empty, LifoQueue
+
+import psutil
+from cachetools import LRUCache
+from llguidance import LLMatcher, LLParserLimits
+
+from moesaic.core.errors import UnavailableError
+from moesaic.weights.tokenizer import read_grammar_tokenizer
+
+MAX_CPU_S = 2
+MAX_MIB = 256
+_STACK_BYTES = 2**20  # less than any thread of a rank has
+_MAX_ERROR_CHARS = 300
+
+Worker = subprocess.Popen[str]
+
+
+class GrammarTrials:
+    """Safe to call from any thread. It starts a process when it first needs one."""
+
+    def __init__(self, model_folder: Path) -> None:
+        self._folder = model_folder
+        self._idle: LifoQueue[Worker] = LifoQueue()
+        self._known: LRUCache[bytes, str] = LRUCache(4096)
+        self._lock = threading.Lock()
+
+    def problem_with(self, grammar: str) -> str:
+        """Empty if a rank can use it."""
+        key = blake2b(grammar.encode(), digest_size=16).digest()
+        with self._lock:
+            problem = self._known.get(key)
+        if problem is None:
+            problem = self._try(grammar)
+            with self._lock:
+                self._known[key] = problem
+        return problem
+
+    def close(self) -> None:
+        with suppress(Empty):
+            while True:
+                _end(self._idle.get_nowait())
+
+    def _try(self, grammar: str) -> str:
+        worker = self._take_worker()
+        with suppress(BrokenPipeError):
+            print(json.dumps(grammar), file=worker.stdin, flush=True)
+        if worker.stdout and (answer := worker.stdout.readline()):
+            self._idle.put(worker)
+            return str(json.loads(answer))
+        _end(worker)
+        return f"it is too complex to compile in {MAX_CPU_S} s and {MAX_MIB} MiB"
+
+    def _take_worker(self) -> Worker:
+        with suppress(Empty):
+            while (worker := self._idle.get_nowait()).poll() is not None:
+                _end(worker)
+            return worker
+        worker = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, str(self._folder)],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        if not (worker.stdout and worker.stdout.readline()):
+            _end(worker)
+            raise UnavailableError("Grammars cannot be checked. See the server's log.")
+        return worker
+
+
+def _end(worker: Worker) -> None:
+    worker.kill()
+    with suppress(BrokenPipeError), worker:  # closes its pipes, and waits
+        pass
+
+
+def _serve(folder: Path) -> None:
+    """Ends with its input, and so with the router."""
+    tokenizer, limits = read_grammar_tokenizer(folder), LLParserLimits(verbose_errors=False)
+    most = psutil.Process().memory_info().data + MAX_MIB * 2**20
+    resource.setrlimit(resource.RLIMIT_DATA, (most, most))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    print("ready", flush=True)
+    for line in sys.stdin:
+        signal.setitimer(signal.ITIMER_PROF, MAX_CPU_S)  # whose signal ends the process
+        matcher = LLMatcher(tokenizer, json.loads(line), log_level=0, limits=limits)
+        matcher.compute_bitmask()
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(_cause(matcher.get_error())), flush=True)
+        del matcher
+
+
+def _cause(error: str) -> str:
+    """Leave out the place in our grammar, which the client has never seen."""
+    lines = error.partition("): ")[2].splitlines() or error.splitlines() or [""]
+    cause = next((line for line in lines if line.startswith("error: ")), lines[0])
+    return cause.removeprefix("error: ")[:_MAX_ERROR_CHARS]
+
+
+if __name__ == "__main__":
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=_serve, args=(Path(sys.argv[1]),)).start()
