@@ -108,6 +108,8 @@ def _serve(folder: Path) -> None:
 
 def _cause(error: str) -> str:
     """Leave out the place in our grammar, which the client has never seen."""
+    if error.startswith("panic"):  # one of its tables is full
+        return "it is too complex"
     lines = error.partition("): ")[2].splitlines() or error.splitlines() or [""]
     cause = next((line for line in lines if line.startswith("error: ")), lines[0])
     return cause.removeprefix("error: ")[:_MAX_ERROR_CHARS]
