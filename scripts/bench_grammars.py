@@ -34,7 +34,7 @@ RECORD = {
 
 
 def step_ms(engine, streams, grammar):
-    """The mean over the steps in which all streams decode."""
+    """The mean of the steps in which all streams decode, and of the host's time for masks."""
     prompts = Workload(streams, 1024, 128).prompts(engine.rank.runner.real_tokens)
     engine.add(
         [
@@ -42,12 +42,21 @@ def step_ms(engine, streams, grammar):
             for n, prompt in enumerate(prompts)
         ]
     )
-    times = []
+    times, masks, spent = [], engine.grammars.masks, []
+
+    def timed_masks(rows):
+        began, result = time.perf_counter(), masks(rows)
+        spent.append(time.perf_counter() - began)
+        return result
+
+    engine.grammars.masks = timed_masks
     while engine.has_work:
         updates = engine.step()
         assert not any(update.grammar_error for update in updates), updates
         times += [time.perf_counter()] * (len(updates) == streams)
-    return 1e3 * statistics.mean(later - earlier for earlier, later in pairwise(times[1:]))
+    engine.grammars.masks = masks
+    steps = [later - earlier for earlier, later in pairwise(times[1:])]
+    return 1e3 * statistics.mean(steps), 1e3 * statistics.mean(spent or [0])
 
 
 def main(config):
@@ -61,11 +70,11 @@ def main(config):
             shutil.copy(locate_model(GRANITE, with_weights=False) / name, folder)
         engine = Engine.load(Settings(model=folder, load_format="dummy", language_model_only=True))
         for streams in (1, 64):
-            free, guided = (
-                statistics.median(step_ms(engine, streams, each) for _ in range(3))
+            (free, _), (guided, masks) = (
+                sorted(step_ms(engine, streams, each) for _ in range(3))[1]
                 for each in ("", grammar)
             )
-            print(f"{streams} streams: {free:.2f} ms free, {guided:.2f} ms under the schema")
+            print(f"{streams} streams: {free:.2f} ms, or {guided:.2f} with masks of {masks:.2f}")
 
 
 if __name__ == "__main__":

@@ -1,13 +1,16 @@
 """The openai package's chats with tools, reasoning and formats, and its responses."""
 
+import gc
 import json
+import weakref
 
 import openai
 import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from tests.support.router_stack import MODEL
+from moesaic.router import router
+from tests.support.router_stack import MODEL, eventually
 from tests.support.tool_chats import CLOCK, TOOLS, TWO_CALLS, WEATHER
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -242,3 +245,17 @@ def test_a_coding_agents_kinds_of_tool(model, stream):
         model.prompt == "[patch][mcp.clock]<start>user:Hi<end>"
         f"<start>assistant:{written}<end><start>tool:ok<end><start>"
     )
+
+
+@pytest.mark.parametrize("options", [{}, {"stream": True}, {"stop": "Let"}])
+def test_a_request_is_freed_without_the_garbage_collector(model, monkeypatch, options):
+    parsers, make = weakref.WeakSet(), router.ReplyParser
+    monkeypatch.setattr(router, "ReplyParser", lambda *a: parsers.add(new := make(*a)) or new)
+    model.say(TWO_CALLS)
+    gc.disable()
+    try:
+        body = {"messages": HI, "tools": TOOLS, **options}
+        assert '"reasoning"' in model.stack.request("/v1/chat/completions", body)[1]
+        eventually(lambda: model.shard.submitted and not parsers)
+    finally:
+        gc.enable()

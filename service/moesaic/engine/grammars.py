@@ -17,7 +17,7 @@ from moesaic.runner.slots import without
 from moesaic.scheduling.progress import Progress
 from moesaic.weights.tokenizer import read_grammar_tokenizer
 
-_THREADS = 4
+_THREADS = 4  # 8 measured slower, on 16 cores
 _LIMITS = LLParserLimits(verbose_errors=False)  # or an error would quote the reply so far
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -56,7 +57,8 @@ class Generation:
         self._waiter: asyncio.Future[None] | None = None
         self._ticking: asyncio.TimerHandle | None = None  # once it is read as a stream
         self._quiet = self._keep_alive_due = False
-        self._assignment = assign(self)
+        # Without a cycle, prompts and images are freed at once, and not by a rare full collection.
+        self._assignment = assign(weakref.proxy(self))
         self._assignment.start(choices)
 
     @property
@@ -100,6 +102,8 @@ class Generation:
     def abort(self) -> None:
         self._assignment.suspend()
         self._ticket.release(len(self.choices))
+        for choice in self.choices:
+            choice.close()
         if self._ticking is not None:
             self._ticking.cancel()
 

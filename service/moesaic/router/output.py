@@ -108,6 +108,10 @@ class ChoiceOutput:
         scored, self._text, self._scored_tokens = self._scored_tokens, [], []
         return Delta(self.index, parts, token_ids, scored, self.finish_reason, self._stopped_by)
 
+    def close(self) -> None:
+        if self._parser is not None:
+            self._parser.close()
+
     def _score(self, token_id: int, logprobs: TokenLogprobs) -> None:
         top = tuple((id_, max(LOWEST_LOGPROB, logprob)) for id_, logprob in logprobs.top)
         sampled = max(LOWEST_LOGPROB, logprobs.sampled)

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable
+from functools import partial
 from typing import Literal, NamedTuple
 
 Kind = Literal["text", "reasoning", "call"]
@@ -46,34 +47,45 @@ class Trimmed:
         self._held = ""
 
 
-class PartWriter:
-    def __init__(self, blanks_before_a_call: str) -> None:
-        self.answer = Trimmed(
-            lambda text: self._add("text", text), blanks_before_a_call, also_first=False
-        )
-        self.reasoning = Trimmed(lambda text: self._add("reasoning", text), "\n", also_first=True)
-        self.calls_begun = self.calls_ended = 0
-        self._call: Call | None = None
-        self._runs: list[tuple[Part, list[str]]] = []  # each with the texts that it will have
+class _Runs:
+    """Joins neighbouring texts of one kind into one part."""
 
-    def begin_call(self, name: str) -> None:
-        self.answer.drop()
-        self._call = Call(self.calls_begun, f"call_{secrets.token_hex(12)}", name)
-        self.calls_begun += 1
-        self._runs.append((Part("call", "", self._call, opens=True), []))
+    def __init__(self) -> None:
+        self.call: Call | None = None
+        self._runs: list[tuple[Part, list[str]]] = []
 
-    def add_arguments(self, text: str) -> None:
-        self._add("call", text)
+    def open(self, call: Call) -> None:
+        self.call = call
+        self._runs.append((Part("call", "", call, opens=True), []))
 
-    def end_call(self) -> None:
-        self.calls_ended += 1
+    def add(self, kind: Kind, text: str) -> None:
+        if text:
+            if not self._runs or self._runs[-1][0].kind != kind:
+                self._runs.append((Part(kind, "", self.call if kind == "call" else None), []))
+            self._runs[-1][1].append(text)
 
     def take(self) -> list[Part]:
         runs, self._runs = self._runs, []
         return [part._replace(text="".join(texts)) for part, texts in runs]
 
-    def _add(self, kind: Kind, text: str) -> None:
-        if text:
-            if not self._runs or self._runs[-1][0].kind != kind:
-                self._runs.append((Part(kind, "", self._call if kind == "call" else None), []))
-            self._runs[-1][1].append(text)
+
+class PartWriter:
+    def __init__(self, blanks_before_a_call: str) -> None:
+        self._runs = runs = _Runs()
+        self.answer = Trimmed(partial(runs.add, "text"), blanks_before_a_call, also_first=False)
+        self.reasoning = Trimmed(partial(runs.add, "reasoning"), "\n", also_first=True)
+        self.calls_begun = self.calls_ended = 0
+
+    def begin_call(self, name: str) -> None:
+        self.answer.drop()
+        self._runs.open(Call(self.calls_begun, f"call_{secrets.token_hex(12)}", name))
+        self.calls_begun += 1
+
+    def add_arguments(self, text: str) -> None:
+        self._runs.add("call", text)
+
+    def end_call(self) -> None:
+        self.calls_ended += 1
+
+    def take(self) -> list[Part]:
+        return self._runs.take()

@@ -46,6 +46,11 @@ class ReplyParser:
         self._cursor.ended = last
         next(self._reading, None)
 
+    def close(self) -> None:
+        """A generator that has not ended would keep this object in a cycle."""
+        self._thinking.close()
+        self._reading.close()
+
     def _think(self, thinking: Thinking) -> Reading[None]:
         cursor = self._thoughts
         if thinking is Thinking.MAY_BEGIN:
