@@ -148,6 +148,12 @@ async def overload(server, seconds):
     }
 
 
+def fill_word_cache(server):
+    """The tokenizers package keeps its first 10,000 words, and here each prompt is one word."""
+    for number in range(10_000):
+        server.post("/tokenize", {"prompt": str(number)})
+
+
 def wait_until_free(server):
     names = (*GAUGES, "requests_open")
     wait_until(lambda: not any(server.metric(f"moesaic_{name}") for name in names))
@@ -167,6 +173,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         save_vision_checkpoint("qwen3_5", Path(folder))
         with serve(folder, *FLAGS) as server:
+            fill_word_cache(server)
             for part in range(10):
                 outcomes += asyncio.run(soak(server, range(part * tenth, (part + 1) * tenth)))
                 wait_until_free(server)

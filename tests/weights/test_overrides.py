@@ -54,8 +54,8 @@ def test_bad_overrides_are_refused(folder, overrides):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_template_may_be_a_file_or_itself(tmp_path, encoding):
-    source, path = "é {{ messages }}", tmp_path / "own.jinja"
-    path.write_text(source, encoding)
+    source, path = "é {% if messages %}{% endif %}", tmp_path / "own.jinja"
+    path.write_text(source + " \n\n", encoding)
     assert [
         given_template(Settings(model="m", chat_template=each)) for each in (source, str(path))
     ] == [source] * 2

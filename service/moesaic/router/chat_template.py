@@ -83,7 +83,8 @@ def given_template(settings: Settings) -> str | None:
         return given
     if not _JINJA.search(source := _read(Path(given).expanduser())):
         raise StartupError(f"The chat template {given} holds no Jinja.")
-    return source
+    # Blanks that an editor left after the last block would end every prompt.
+    return source.rstrip() if source.rstrip().endswith("%}") else source
 
 
 def _read(path: Path) -> str:
