@@ -60,4 +60,4 @@ def test_a_start_that_hangs_ends_with_the_setting_to_change():
         await asyncio.Event().wait()
 
     with mock.patch.object(group, "_start", hang), pytest.raises(StartupError, match="--startup-"):
-        asyncio.run(group._start_in_time([], Settings(model="m", startup_timeout=1)))
+        asyncio.run(group._start_in_time([], Settings(model="m", startup_timeout=1), "secret"))

@@ -65,7 +65,7 @@ class Traffic:
 
     def _grpc_streamed(self):
         replies = self._call(self._stub.GenerateStream)
-        return [id_ for reply in replies for id_ in reply.choices[0].token_ids]
+        return [id_ for reply in replies for each in reply.choices for id_ in each.token_ids]
 
 
 @contextmanager
@@ -80,7 +80,7 @@ def traffic(service, model, key="unused"):
                 yield load
             finally:
                 load.stopping.set()
-    assert load.errors == []
+    assert load.errors == [], load.errors
 
 
 class LongStream:
@@ -99,6 +99,8 @@ class LongStream:
         try:
             with closing(connection):
                 for line in filter(bytes.strip, connection.getresponse()):
+                    if line.startswith(b":") and not self._closing:
+                        continue  # a keep-alive
                     if self._closing or b'"choices"' not in line:
                         return
                     self.tokens += len(json.loads(line[6:])["choices"][0]["token_ids"])
