@@ -66,14 +66,14 @@ class Grammars:
             choice, openers = chat.tool_choice, tool_format.openers
             parallel = choice.parallel and choice.name is None
             calls = lark.rule(tool_format.grammar(lark, tools, parallel=parallel))
-            options.append(
-                f"{lark.tag(openers[0])}{'' if tool_format.needs_opener else '?'} {calls}"
-            )
-            if constraint is None and choice.mode != "required":
-                text = lark.text_without(openers, bare_objects=tool_format.needs_opener)
-                options = [text, *options]
-                if tool_format.needs_opener:
-                    options[1:] = [f"{lark.text_through(each, text)} {calls}" for each in openers]
+            opened = f"{lark.tag(openers[0])}{'' if tool_format.needs_opener else '?'} {calls}"
+            if constraint is not None or choice.mode == "required":
+                options.append(opened)
+            elif tool_format.needs_opener:
+                text = lark.text_without(openers, bare_objects=True)
+                options = [text, *(f"{lark.text_through(each, text)} {calls}" for each in openers)]
+            else:
+                options = [lark.text_without(openers, bare_objects=False), opened]
         start = one_of(options)
         if thinking is not Thinking.NO:
             thought = lark.text_through(END_THINK) + " " + literal("\n\n")

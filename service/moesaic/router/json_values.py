@@ -12,10 +12,9 @@ to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circula
 
 
 def parse_json(name: str, text: str | bytes) -> Any:
-    if len(text) > MAX_JSON_BRACKETS:
-        data = text if isinstance(text, bytes) else text.encode(errors="replace")
-        if data.count(b"[") + data.count(b"{") > MAX_JSON_BRACKETS:
-            raise InvalidRequestError(name, f"has over {MAX_JSON_BRACKETS} opening brackets")
+    data = text if isinstance(text, bytes) else text.encode(errors="replace")
+    if (brackets := data.count(b"[") + data.count(b"{")) > MAX_JSON_BRACKETS:
+        raise InvalidRequestError(name, f"has over {MAX_JSON_BRACKETS} opening brackets")
     too_deep = InvalidRequestError(name, f"is nested more than {MAX_JSON_DEPTH} deep")
     try:
         value = json.loads(text)
@@ -23,6 +22,8 @@ def parse_json(name: str, text: str | bytes) -> Any:
         raise InvalidRequestError(name, f"is not valid JSON: {error}") from None
     except RecursionError:
         raise too_deep from None
+    if brackets <= MAX_JSON_DEPTH:  # as in most requests, which then need no walk
+        return value
     level = [value]
     for _ in range(MAX_JSON_DEPTH + 1):
         if not (containers := [each for each in level if type(each) in (dict, list)]):

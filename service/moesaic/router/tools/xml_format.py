@@ -42,9 +42,8 @@ class Qwen3Coder(TaggedFormat):
         out.begin_call(name)
         tool, separator = calls.tools.get(name, Tool(name)), ""
         out.add_arguments("{")
-        while (tag := (yield from cursor.until((*_NEXT_TAGS, self.closer), discard))) == _NEXT_TAGS[
-            0
-        ]:
+        tags = *_NEXT_TAGS, self.closer
+        while (tag := (yield from cursor.until(tags, discard))) == "<parameter=":
             key, _ = yield from cursor.collect(">")
             out.add_arguments(f"{separator}{_string(key)}: ")
             separator = ", "
