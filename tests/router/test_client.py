@@ -133,3 +133,12 @@ def test_the_async_client(model):
             return "".join(pieces), (await client.generate("Hi")).choices[0].text
 
     assert asyncio.run(ask()) == ("ab", "ab")
+
+
+def test_a_call_that_was_cut_short_can_be_sent_back(model, client):
+    model.say(TWO_CALLS)
+    chat = messages.Chat(messages=HI, tools=OWN_TOOLS)
+    [choice] = client.generate(chat, max_tokens=62).choices
+    chat.messages.add(role="assistant", tool_calls=choice.tool_calls)
+    client.generate(chat)
+    assert '"arguments": {"invalid_json": "{\\"ci' in model.prompt

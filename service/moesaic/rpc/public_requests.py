@@ -5,7 +5,7 @@ from typing import Any
 from moesaic.core.errors import InvalidRequestError
 from moesaic.core.sequence import require_room
 from moesaic.router.chats import Chat, ImagePart, Message, Tool, ToolCall, ToolChoice, join_parts
-from moesaic.router.json_values import parse_object
+from moesaic.router.json_values import parse_arguments, parse_object
 from moesaic.router.lengths import require_few_messages
 from moesaic.router.request import Constraint, GenerationRequest, Handling, Prompt, TextOptions
 from moesaic.router.sampling import SamplingOptions
@@ -106,8 +106,8 @@ def _decode_message(message: pb.ChatMessage, path: str) -> Message:
         raise InvalidRequestError(path, "may have content or parts, but not both")
     parts = (_decode_part(part, f"{path}.parts[{n}]") for n, part in enumerate(message.parts))
     calls = (
-        ToolCall(call.id, call.name, parse_object(f"{path}.tool_calls[{n}]", call.arguments_json))
-        for n, call in enumerate(message.tool_calls)
+        ToolCall(call.id, call.name, parse_arguments(call.arguments_json))
+        for call in message.tool_calls
     )
     return Message(
         message.role,
