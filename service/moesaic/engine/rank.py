@@ -26,7 +26,7 @@ class ReadyRank:
     warmup: WarmupReport
     compiles: CompileCounter
     folder: Path
-    revision: str
+    revision: str  # only a shard's first rank has it
 
     def launch(
         self, plan: StepPlan, shape: StepShape, masks: MaskSource | None = None

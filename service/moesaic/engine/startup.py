@@ -78,8 +78,10 @@ def start_rank(
             load_weights(model, checkpoint)
             paths = checkpoint.paths
             del checkpoint  # unmaps the files
-        published = read_config(folder, settings.hf_overrides, language_model_only=True)
-        revision = fingerprint(published, folder, paths)
+        revision = ""
+        if topology.shard.rank == 0:  # no other speaks to routers
+            published = read_config(folder, settings.hf_overrides, language_model_only=True)
+            revision = fingerprint(published, folder, paths)
         return _make_ready(model, settings, topology, memory, real_tokens, folder, revision)
     except torch.OutOfMemoryError:
         raise StartupError(
