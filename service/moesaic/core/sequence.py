@@ -1,7 +1,7 @@
 """What a router asks of a shard, and what it gets back: token ids, never text."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
@@ -142,7 +142,7 @@ def require_room(tokens: int, context: int) -> None:
         )
 
 
-def require_token_ids(field: str, ids: Sequence[int], vocab_size: int) -> None:
+def require_token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
     for extreme in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= extreme < vocab_size:
             raise InvalidRequestError(

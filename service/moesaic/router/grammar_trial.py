@@ -15,6 +15,7 @@ from contextlib import suppress
 from hashlib import blake2b
 from pathlib import Path
 from queue import Empty, LifoQueue
+from typing import NamedTuple
 
 import psutil
 from cachetools import LRUCache
@@ -31,24 +32,28 @@ _MAX_ERROR_CHARS = 300
 Worker = subprocess.Popen[str]
 
 
+class Problem(NamedTuple):
+    cause: str
+    too_complex: bool = False  # it ran out of time or room, and may be valid
+
+
 class GrammarTrials:
     """Safe to call from any thread. It starts a process when it first needs one."""
 
     def __init__(self, model_folder: Path) -> None:
         self._folder = model_folder
         self._idle: LifoQueue[Worker] = LifoQueue()
-        self._known: LRUCache[bytes, str] = LRUCache(4096)
+        self._known: LRUCache[bytes, Problem | None] = LRUCache(4096)
         self._lock = threading.Lock()
 
-    def problem_with(self, grammar: str) -> str:
-        """Empty if a rank can use it."""
+    def problem_with(self, grammar: str) -> Problem | None:
+        """None if a rank can use it."""
         key = blake2b(grammar.encode(), digest_size=16).digest()
+        with self._lock, suppress(KeyError):
+            return self._known[key]
+        problem = self._try(grammar)
         with self._lock:
-            problem = self._known.get(key)
-        if problem is None:
-            problem = self._try(grammar)
-            with self._lock:
-                self._known[key] = problem
+            self._known[key] = problem
         return problem
 
     def close(self) -> None:
@@ -56,15 +61,15 @@ class GrammarTrials:
             while True:
                 _end(self._idle.get_nowait())
 
-    def _try(self, grammar: str) -> str:
+    def _try(self, grammar: str) -> Problem | None:
         worker = self._take_worker()
         with suppress(BrokenPipeError):
             print(json.dumps(grammar), file=worker.stdin, flush=True)
         if worker.stdout and (answer := worker.stdout.readline()):
             self._idle.put(worker)
-            return str(json.loads(answer))
+            return _problem(json.loads(answer))
         _end(worker)
-        return f"it is too complex to compile in {MAX_CPU_S} s and {MAX_MIB} MiB"
+        return Problem(f"it is too complex to compile in {MAX_CPU_S} s and {MAX_MIB} MiB", True)
 
     def _take_worker(self) -> Worker:
         with suppress(Empty):
@@ -102,17 +107,19 @@ def _serve(folder: Path) -> None:
         matcher = LLMatcher(tokenizer, json.loads(line), log_level=0, limits=limits)
         matcher.compute_bitmask()
         signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(_cause(matcher.get_error())), flush=True)
+        print(json.dumps(matcher.get_error()), flush=True)
         del matcher
 
 
-def _cause(error: str) -> str:
+def _problem(error: str) -> Problem | None:
     """Leave out the place in our grammar, which the client has never seen."""
+    if not error:
+        return None
     if error.startswith("panic"):  # one of its tables is full
-        return "it is too complex"
-    lines = error.partition("): ")[2].splitlines() or error.splitlines() or [""]
+        return Problem("it is too complex", True)
+    lines = error.partition("): ")[2].splitlines() or error.splitlines()
     cause = next((line for line in lines if line.startswith("error: ")), lines[0])
-    return cause.removeprefix("error: ")[:_MAX_ERROR_CHARS]
+    return Problem(cause.removeprefix("error: ")[:_MAX_ERROR_CHARS])
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from llguidance._lib import regex_to_lark
 
 from moesaic.core.errors import InvalidRequestError
 from moesaic.router.chats import Chat, Tool
+from moesaic.router.grammar_trial import Problem
 from moesaic.router.request import Constraint
 from moesaic.router.tools.format import ToolFormat
 from moesaic.router.tools.lark import Lark, literal, one_of
@@ -23,7 +24,7 @@ def needs_grammar(constraint: Constraint | None, chat: Chat | None) -> bool:
 class Grammars:
     tool_format: ToolFormat | None
     tag_ids: Mapping[str, int]
-    problem_with: Callable[[str], str]
+    problem_with: Callable[[str], Problem | None]
 
     def build(self, constraint: Constraint | None, chat: Chat | None, thinking: Thinking) -> str:
         """Tries it too, to refuse a bad one before any reply begins. That can take seconds."""
@@ -36,7 +37,7 @@ class Grammars:
         if constraint is not None:
             alone = self._write(constraint, None, [], thinking)
             _refuse_if(self.problem_with(alone), constraint.field)
-        if "too complex" in problem:  # trying each tool could then take long
+        if problem.too_complex:  # trying each tool could then take long
             _refuse_if(problem, "tools")
         grammar = self._write(constraint, chat, [self._usable(each) for each in tools], thinking)
         _refuse_if(self.problem_with(grammar), "tools")
@@ -49,8 +50,8 @@ class Grammars:
         problem = self.problem_with(
             lark.grammar(self.tool_format.grammar(lark, [tool], parallel=False))
         )
-        if problem and (tool.strict or "too complex" in problem):
-            _refuse_if(f"{tool.name}: {problem}", "tools")
+        if problem and (tool.strict or problem.too_complex):
+            _refuse_if(Problem(f"{tool.name}: {problem.cause}"), "tools")
         return replace(tool, parameters={"type": "object"}) if problem else tool
 
     def _write(
@@ -91,6 +92,6 @@ def _answer(lark: Lark, constraint: Constraint) -> str:
     return lark.terminal(f"/{regex_to_lark(constraint.regex or '(?:)')}/")
 
 
-def _refuse_if(problem: str, field: str) -> None:
+def _refuse_if(problem: Problem | None, field: str) -> None:
     if problem:
-        raise InvalidRequestError(field, f"cannot be enforced: {problem}")
+        raise InvalidRequestError(field, f"cannot be enforced: {problem.cause}")

@@ -4,20 +4,19 @@ import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import asynccontextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import starmap
 from pathlib import Path
 from typing import Any, TypeVar
 
-from moesaic.core.errors import InvalidRequestError, StartupError
+from moesaic.core.errors import InvalidRequestError
 from moesaic.core.sequence import SequenceRequest, require_token_ids
 from moesaic.core.settings import Settings
 from moesaic.core.shard import ShardInfo, ShardKey, ShardStats
 from moesaic.router.admission import Admission, Ticket
 from moesaic.router.assignment import Assignment, RetryPolicy
-from moesaic.router.chat_template import given_template
 from moesaic.router.chats import Chat
 from moesaic.router.connection import ShardConnection
 from moesaic.router.errors import DeadlineError, RequestTooLargeError, UnknownModelError
@@ -25,17 +24,14 @@ from moesaic.router.exposition import render
 from moesaic.router.generation import Generation
 from moesaic.router.grammar_trial import GrammarTrials
 from moesaic.router.grammars import Grammars, needs_grammar
-from moesaic.router.images.patching import Picture
-from moesaic.router.images.reader import ImageReader
+from moesaic.router.intake import Intake
 from moesaic.router.keys import ApiKeys
 from moesaic.router.lanes import Lanes
 from moesaic.router.metrics import Metrics, Record
 from moesaic.router.output import ChoiceOutput, Delta
 from moesaic.router.prefixes import routing_ids
-from moesaic.router.prompts import Encoded, PromptEncoder
+from moesaic.router.prompts import Encoded
 from moesaic.router.request import (
-    MAX_REQUEST_BYTES,
-    MAX_REQUEST_BYTES_WITH_IMAGES,
     GenerationRequest,
     Prompt,
 )
@@ -43,7 +39,6 @@ from moesaic.router.sampling import read_sampling_defaults
 from moesaic.router.sequences import make_sequences
 from moesaic.router.shard_pool import ShardPool
 from moesaic.router.tools.reply_parser import ReplyParser, Thinking
-from moesaic.weights.vision_config import read_vision
 
 T = TypeVar("T")
 
@@ -62,26 +57,15 @@ class Router:
         self._gateway_model = self.model_name if settings.gateway_metrics else None
         self.keys = ApiKeys()
         self.lanes = Lanes()
-        tower = None  # even one that is left out decides how chats are rendered
-        with suppress(StartupError) if settings.language_model_only else nullcontext():
-            tower = read_vision(model_folder, settings.hf_overrides)
-        self._encoder = PromptEncoder.load(
-            model_folder, tower, given_template(settings), settings.tool_call_parser
-        )
-        vision = settings.vision_to_run(tower)
-        usual = MAX_REQUEST_BYTES_WITH_IMAGES if vision else MAX_REQUEST_BYTES
-        self.max_request_bytes = (settings.max_request_mib or 0) * 2**20 or usual
-        self._images = ImageReader(vision, settings, self.max_request_bytes) if vision else None
-        self._no_images = "this model takes no images"
-        if settings.language_model_only:
-            self._no_images = "the server takes no images, since it has --language-model-only"
+        self._shards = ShardPool(prefix_caching=settings.enable_prefix_caching)
+        self._intake = Intake(settings, model_folder, self.lanes, self._shards)
+        self._encoder, self.max_request_bytes = self._intake.encoder, self._intake.max_request_bytes
         self.vocabulary = self._encoder.vocabulary
         self._trials = GrammarTrials(model_folder)
         self._grammars = Grammars(
             self._encoder.tool_format, self._encoder.tag_ids, self._trials.problem_with
         )
         self.sampling_defaults = read_sampling_defaults(model_folder)
-        self._shards = ShardPool(prefix_caching=settings.enable_prefix_caching)
         self.admission = Admission(self._shards, settings.max_queued_seqs, settings.routers)
         self._retries = RetryPolicy(settings.max_retries, settings.recovery_timeout, not local)
 
@@ -98,8 +82,7 @@ class Router:
         await self._shards.close()
         self.lanes.close()
         self._trials.close()
-        if self._images is not None:
-            self._images.close()
+        self._intake.close()
 
     @property
     def shard_keys(self) -> frozenset[ShardKey]:
@@ -167,7 +150,7 @@ class Router:
         """For a client that counts tokens, so it may pass the context."""
         with self.admission.admit(1, urgent=False):
             most = max(MAX_TOKENIZED, self.context if self.ready else 0)
-            [encoded] = await self._encode([prompt], most, add_special_tokens, b"")
+            [encoded] = await self._intake.encode([prompt], most, add_special_tokens, b"")
             return encoded
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
@@ -211,7 +194,7 @@ class Router:
         if not self._encoder.has_tokenizer and (request.text.stop or request.constraint):
             field = request.constraint.field if request.constraint else "stop"
             raise InvalidRequestError(field, "cannot work, as the model has no tokenizer")
-        prompts = await self._encode(
+        prompts = await self._intake.encode(
             request.prompts, self.context, request.add_special_tokens, salt
         )
         chat = request.prompts[0] if isinstance(request.prompts[0], Chat) else None
@@ -238,29 +221,6 @@ class Router:
         self.metrics.prompt_tokens.inc(sum(len(prompt.ids) for prompt in prompts))
         return generation
 
-    async def _encode(
-        self, prompts: Sequence[Prompt], context: int, add_special_tokens: bool, salt: bytes
-    ) -> list[Encoded]:
-        pairs = [(prompt, await self._read_images(prompt, salt)) for prompt in prompts]
-        encode = self._encoder.encode
-        return await self.lanes.tokenize(
-            sum(map(_count_characters, prompts)),
-            lambda: [encode(each, context, images, add_special_tokens) for each, images in pairs],
-        )
-
-    async def _read_images(self, prompt: Prompt, salt: bytes) -> list[Picture]:
-        if not isinstance(prompt, Chat) or not (parts := prompt.images):
-            return []
-        if self._images is None:
-            raise InvalidRequestError(parts[0].field, self._no_images)
-        return await self._images.read(parts, self._shards.info, salt)
-
     def _with_all_ends(self, info: ShardInfo) -> ShardInfo:
         ends = self._encoder.eos_token_ids.union(info.eos_token_ids)
         return replace(info, eos_token_ids=tuple(sorted(ends)))
-
-
-def _count_characters(prompt: Prompt) -> int:
-    if isinstance(prompt, Chat):
-        return prompt.characters
-    return len(prompt) if isinstance(prompt, str) else 0

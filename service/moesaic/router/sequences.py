@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from moesaic.core.errors import InvalidRequestError
-from moesaic.core.sequence import SamplingParams, SequenceRequest
+from moesaic.core.sequence import SamplingParams, SequenceRequest, require_token_ids
 from moesaic.core.shard import ShardInfo
 from moesaic.router.chats import Chat
 from moesaic.router.prompts import Encoded, message_ends
@@ -21,8 +21,7 @@ def make_sequences(
 ) -> list[SequenceRequest]:
     """`info` has all the end-of-sequence ids."""
     stop_token_ids, eos_token_ids = request.stop_token_ids, frozenset(info.eos_token_ids)
-    if not all(0 <= token_id < info.vocab_size for token_id in stop_token_ids):
-        raise InvalidRequestError("stop_token_ids", f"must be from 0 to {info.vocab_size - 1}")
+    require_token_ids("stop_token_ids", stop_token_ids, info.vocab_size)
     if grammar or not request.ignore_eos:  # a grammar that has ended allows nothing else
         stop_token_ids |= eos_token_ids
     if request.prompt_logprobs is not None:
