@@ -12,7 +12,6 @@ from moesaic.core.step import (
     GraphMode,
     PageGrant,
     PrefillRow,
-    Snapshot,
     StepPlan,
     StepShape,
 )
@@ -31,15 +30,14 @@ def both(triton_kernels, references):
     return pytest.mark.parametrize("kernels", [triton_kernels, references], ids=["triton", "torch"])
 
 
-def make_step(device, lengths, drafts=0, prefills=(), snapshots=(), pages=PAGES):
+def make_step(device, lengths, drafts=0, prefills=(), pages=PAGES):
     slots = [*lengths, *(row.slot for row in prefills)]
     plan = StepPlan(
         tuple(map(DecodeRow, lengths)),
         prefills,
         tuple(Admission(slot, PENALIZED, 0, [], [], 7 - slot) for slot in slots),
         tuple(PageGrant(slot, 0, range(slot, 6 * pages, 6)) for slot in slots),
-        snapshots,
-        drafts,
+        drafts=drafts,
     )
     shape = StepShape(GraphMode.PIECEWISE if prefills else GraphMode.DECODE, plan.num_tokens + 2)
     inputs, _, state = filled_step(plan, shape, device, CAPACITY, lengths=lengths)
@@ -50,11 +48,9 @@ def make_step(device, lengths, drafts=0, prefills=(), snapshots=(), pages=PAGES)
 def test_drafts_are_accepted_up_to_the_first_wrong_one(device, kernels):
     inputs, state = make_step(device, {0: 3, 1: 14, 2: 5, 3: 30}, drafts=3, pages=2)
     state.next_tokens[:4] = torch.tensor([1, 2, 2, 4])
-    inputs.opens_state.fill_(12345)
+    inputs.carried_at.fill_(12345)
     kernels.locate_tokens(inputs, state)
-    assert (
-        inputs.opens_state.tolist() == [-1 if n % 4 else 7 - n // 4 for n in range(16)] + [-1] * 2
-    )
+    assert inputs.carried_at.tolist() == [-1 if n % 4 else n // 4 for n in range(16)] + [-1] * 2
     assert inputs.token_ids.tolist() == [1, 2, 2, 4] * 4 + [-1] * 2
     assert inputs.key_counts[4:].tolist() == [15, 16, 17, 18, 6, 7, 8, 9, 31, 32] + [0] * 4
     assert inputs.cache_slots[12:].tolist() == [9 * 16 + 14, 9 * 16 + 15] + [-1] * 4  # no page
@@ -80,21 +76,32 @@ def test_penalties_count_the_drafts_up_to_each_row(device, kernels):
     assert sampled[:4].tolist() == [0, 1, 0, 2]
 
 
+@both(step, reference_step)
+def test_a_row_that_starts_a_page_finds_the_hidden_state_by_the_page_before(device, kernels):
+    prefills = (PrefillRow(1, 0, [5], True), PrefillRow(2, 32, [5, 6], False))
+    inputs, state = make_step(device, {0: 16, 3: 15}, 1, prefills)
+    inputs.carried_at.fill_(12345)
+    kernels.locate_tokens(inputs, state)
+    slots = CAPACITY.max_sequences
+    assert inputs.carried_at.tolist() == [slots + 0, -1, 3, -1, -1, slots + 8, -1, -1, -1]
+
+
 @both(drafts, reference)
 def test_each_token_is_paired_with_the_hidden_state_before_it(device, dtype, kernels):
     prefills = (PrefillRow(1, 0, [5, 6], True), PrefillRow(2, 40, [5, 6], False))
-    inputs, _ = make_step(device, {0: 46}, 2, prefills, (Snapshot(0, 48, 0),))
+    inputs, _ = make_step(device, {0: 46}, 2, prefills)
     inputs.embeddings.normal_()
-    hidden, carried, gains = (torch.randn(n, 8, dtype=dtype) for n in (9, 8, 2))
+    hidden, carried, gains = (torch.randn(n, 8, dtype=dtype) for n in (9, 20, 2))
     out, blank = torch.full((9, 16), torch.nan, dtype=dtype), torch.zeros(8, dtype=dtype)
     kernels.pair_with_previous(out, hidden, carried, gains, inputs, 1, 1e-6)
-    previous = [carried[7], *hidden[:2], blank, hidden[3], carried[5], hidden[5], blank, blank]
+    previous = [carried[0], *hidden[:2], blank, hidden[3], carried[2], hidden[5], blank, blank]
     for half, x in enumerate((inputs.embeddings, torch.stack(previous).float())):
         assert_near(out.chunk(2, 1)[half], torch.rms_norm(x, (8,), gains[half].float(), 1e-6))
 
     expected, inputs.accepted[0] = carried.clone(), 2
-    expected[[7, 6, 5, 0]] = hidden[[2, 4, 6, 1]]
+    expected[[0, 1, 2, 12]] = hidden[[2, 4, 6, 1]]  # position 47 ends the first row's third page
     kernels.carry_hidden(carried, hidden, inputs)
+    kernels.carry_page_ends(carried, hidden, inputs)
     assert torch.equal(carried, expected)
 
 

@@ -86,8 +86,9 @@ class StepInputs(NamedTuple):
     token_rows: Annotated[Tensor, Buffer(torch.int64, (Dim.TOKENS,), -1)]
     key_counts: Annotated[Tensor, Buffer(torch.int64, (Dim.TOKENS,), 0)]  # keys that a token sees
     cache_slots: Annotated[Tensor, Buffer(torch.int64, (Dim.TOKENS,), -1)]
-    # The sequence's state, at its first token in this step.
-    opens_state: Annotated[Tensor, Buffer(torch.int64, (Dim.TOKENS,), -1)]
+    # At a sequence's first token in this step: where the hidden state before it is carried. That is
+    # the row's slot, or after a full page, the number of slots plus that page.
+    carried_at: Annotated[Tensor, Buffer(torch.int64, (Dim.TOKENS,), -1)]
     # Time, height and width, which are equal for text. The host rewrites prompts with images.
     positions: Annotated[Tensor, Buffer(torch.int64, (3, Dim.TOKENS), 0)]
     embeddings: Annotated[Tensor, Buffer(None, (Dim.TOKENS, Dim.HIDDEN), 0)]

@@ -16,7 +16,7 @@ from moesaic.models.block import Block, run_blocks
 
 
 class DraftHead(nn.Module):
-    """`carried` holds, by state, the model's hidden state at each sequence's last position."""
+    """`carried` holds the model's hidden states from earlier steps, where `carried_at` says."""
 
     def __init__(self, config: ModelConfig, slices: Slices) -> None:
         super().__init__()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moesaic.core.step import PAGE_SIZE, Capacity
 from moesaic.kernels import ops
-from moesaic.kernels.inputs import HostRows, SlotState, StepInputs
+from moesaic.kernels.inputs import SlotState, StepInputs
 from moesaic.layers.context import StepContext
 from moesaic.models.decoder import Decoder
 
@@ -28,11 +28,6 @@ class Drafter(Protocol):
     def commit(self, hidden: Tensor, inputs: StepInputs) -> None:
         """After sampling, keep what the next drafts start from."""
 
-    def save(self, hidden: Tensor, host: HostRows) -> None:
-        """Add to the snapshots that the step's prefills made."""
-
-    def restore(self, state: int, snapshot: int) -> None: ...
-
 
 class HeadDrafter:
     """The checkpoint's MTP head. It samples with the noise that the model will use."""
@@ -43,7 +38,10 @@ class HeadDrafter:
         assert model.draft_head is not None
         self._model, self._head = model, model.draft_head
         self._state, self._sample = state, sample
-        self._carried = model.embedding.new_zeros((capacity.num_states, model.config.hidden_size))
+        # The hidden state at each sequence's last token, and at each page's for prefix hits.
+        rows = [capacity.max_sequences, capacity.num_pages]
+        self._carried = model.embedding.new_empty((sum(rows), model.config.hidden_size))
+        self._by_slot, self._by_page = self._carried.split(rows)
 
     def passes(self, drafts: int) -> int:
         return drafts
@@ -57,17 +55,11 @@ class HeadDrafter:
         ops.locate_tokens(inputs, self._state)
 
     def remember(self, hidden: Tensor, ctx: StepContext) -> None:
+        ops.carry_page_ends(self._by_page, hidden, ctx.inputs)  # first: a row may share this page
         self._head.remember(hidden, self._carried, ctx)
 
     def commit(self, hidden: Tensor, inputs: StepInputs) -> None:
-        ops.carry_hidden(self._carried, hidden, inputs)
-
-    def save(self, hidden: Tensor, host: HostRows) -> None:
-        for token, snapshot in host.snapshots.items():
-            self._carried[snapshot] = hidden[token]
-
-    def restore(self, state: int, snapshot: int) -> None:
-        self._carried[state] = self._carried[snapshot]
+        ops.carry_hidden(self._by_slot, hidden, inputs)
 
 
 class TextDrafter:
@@ -87,8 +79,4 @@ class TextDrafter:
         ops.note_tokens(self._texts, ctx.inputs)
 
     def commit(self, hidden: Tensor, inputs: StepInputs) -> None:
-        """Pages hold all that it needs, here and in a snapshot."""
-
-    def save(self, hidden: Tensor, host: HostRows) -> None: ...
-
-    def restore(self, state: int, snapshot: int) -> None: ...
+        """Pages hold all that it needs."""

@@ -88,6 +88,7 @@ def _plan(
     sequences, states = min(settings.max_num_seqs, step_tokens), 0
     text_bytes = 4 * (settings.speculative_method == "ngram")
     page_bytes = PAGE_SIZE * (kv_bytes_per_token(own, dtype.itemsize) + text_bytes)
+    page_bytes += config.runs_draft_head * config.hidden_size * dtype.itemsize
 
     def sized_for(sequences: int, context: int, pages: int) -> tuple[Capacity, Buckets]:
         tokens = min(step_tokens, sequences * context)
@@ -196,8 +197,7 @@ def state_bytes(config: ModelConfig, itemsize: int, max_drafts: int = 0) -> int:
     if (delta := config.delta_net) is None:
         return 0
     ring = delta.ring_size(max_drafts) * delta.channels * itemsize
-    carried = config.runs_draft_head * config.hidden_size * itemsize
-    return len(delta.layers) * (4 * delta.key_dim * delta.value_size + ring) + carried
+    return len(delta.layers) * (4 * delta.key_dim * delta.value_size + ring)
 
 
 def routed_token_bytes(config: ModelConfig, itemsize: int) -> int:

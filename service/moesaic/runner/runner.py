@@ -114,8 +114,6 @@ class Runner:
         if shape.mode is not GraphMode.DECODE and plan.num_rows and not capture:
             # How many rows there are is no part of the shape, so no graph can hold this.
             self._finish(self._hidden.index_select(0, inputs.query_ends - 1), inputs, call_now)
-            if self.drafter is not None:
-                self.drafter.save(self._hidden, host)
 
         rows, tokens = plan.num_rows, plan.num_tokens
         logits = self._logits[:rows, : self.real_tokens]
@@ -127,9 +125,8 @@ class Runner:
         self.slots.follow(plan)
         for admission in plan.admissions:
             if admission.snapshot is not None and admission.snapshot != admission.state:
-                for owner in (self.recurrent, self.drafter):
-                    if owner is not None:
-                        owner.restore(admission.state, admission.snapshot)
+                assert self.recurrent is not None
+                self.recurrent.restore(admission.state, admission.snapshot)
 
     def _draft(self, plan: StepPlan, shape: StepShape, drafts: int, capture: bool) -> None:
         """A shard that verifies nothing still runs every pass, since others need its experts."""

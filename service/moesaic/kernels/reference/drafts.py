@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from moesaic.core.step import pages_for
+from moesaic.core.step import PAGE_SIZE, pages_for
 from moesaic.kernels.inputs import SlotState, StepInputs
 from moesaic.kernels.reference.dense import rms_norm
 
@@ -24,19 +24,23 @@ def pair_with_previous(
     That one is `back` rows up in `hidden`, or in `carried` if an earlier step ran it.
     Padding, and a sequence's first token, get zeros for it.
     """
-    opened = inputs.opens_state
+    opened = inputs.carried_at
     previous = torch.where(opened[:, None] >= 0, carried[opened], hidden.roll(back, 0))
     previous = torch.where(inputs.key_counts[:, None] > 1, previous, 0)
     for half, x, gain in zip(out.chunk(2, 1), (inputs.embeddings, previous), gains, strict=True):
         rms_norm(half, x, gain, eps)
 
 
-def carry_hidden(carried: Tensor, hidden: Tensor, inputs: StepInputs) -> None:
-    """Keep the hidden state of each sequence's last accepted token, and of each snapshot's."""
-    last, leads = inputs.query_ends - 1, inputs.drafts >= 0
-    carried[inputs.states[leads]] = hidden[(last + inputs.accepted)[leads]]
-    saves = inputs.seq_lens == inputs.snapshot_lens
-    carried[inputs.snapshot_states[saves]] = hidden[last[saves]]
+def carry_hidden(by_slot: Tensor, hidden: Tensor, inputs: StepInputs) -> None:
+    """Keep the hidden state of each sequence's last accepted token."""
+    leads = inputs.drafts >= 0
+    by_slot[inputs.slots[leads]] = hidden[(inputs.query_ends - 1 + inputs.accepted)[leads]]
+
+
+def carry_page_ends(by_page: Tensor, hidden: Tensor, inputs: StepInputs) -> None:
+    """Keep the hidden state of each token that fills a page."""
+    ends = (inputs.cache_slots >= 0) & (inputs.cache_slots % PAGE_SIZE == PAGE_SIZE - 1)
+    by_page[inputs.cache_slots[ends] // PAGE_SIZE] = hidden[ends]
 
 
 def note_draft(state: SlotState, sampled: Tensor, inputs: StepInputs) -> None:

@@ -20,12 +20,15 @@ def locate_tokens(inputs: StepInputs, state: SlotState) -> None:
     real = positions < inputs.room[rows]
     pages = inputs.page_table[rows, positions * real // PAGE_SIZE].long()
     opens = tokens == (inputs.query_ends - inputs.query_lens)[rows]
-    opens &= inputs.draft_index[rows] == 0
+    opens &= (inputs.draft_index[rows] == 0) & (positions > 0)
+    pages_before = inputs.page_table[rows, (positions - 1) * real // PAGE_SIZE].long()
+    after_a_page = positions % PAGE_SIZE == 0
+    carried_at = torch.where(after_a_page, len(state.lengths) + pages_before, inputs.slots[rows])
     for buffer, values, padding in (
         (inputs.token_rows, rows, -1),
         (inputs.key_counts, positions + 1, 0),
         (inputs.cache_slots, pages * PAGE_SIZE + positions % PAGE_SIZE, -1),
-        (inputs.opens_state, torch.where(opens, inputs.states[rows], -1), -1),
+        (inputs.carried_at, torch.where(opens, carried_at, -1), -1),
         (inputs.positions, (positions + inputs.position_shift[rows]).clamp(min=0), 0),
     ):
         buffer[..., : len(rows)] = torch.where(real, values, padding)

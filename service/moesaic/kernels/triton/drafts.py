@@ -20,7 +20,7 @@ def _pair(out, hidden, carried, gains, inputs, eps, BACK: tl.constexpr, N: tl.co
     if half == 0:
         x = tl.load(inputs.embeddings + token * N + columns, inside, 0.0).to(tl.float32)
     elif tl.load(inputs.key_counts + token) > 1:
-        own = tl.load(inputs.opens_state + token)
+        own = tl.load(inputs.carried_at + token)
         if own >= 0:
             x = tl.load(carried + own * N + columns, inside, 0.0).to(tl.float32)
         else:
@@ -43,19 +43,34 @@ def pair_with_previous(
 
 
 @triton.jit
-def _carry(carried, hidden, inputs, N: tl.constexpr):
-    row, columns = tl.program_id(0), tl.arange(0, triton.next_power_of_2(N))
-    last, inside = hidden + (tl.load(inputs.query_ends + row) - 1) * N + columns, columns < N
+def _copy_row(target, target_row, source, source_row, N: tl.constexpr):
+    columns = tl.arange(0, triton.next_power_of_2(N))
+    row = tl.load(source + source_row * N + columns, columns < N)
+    tl.store(target + target_row * N + columns, row, columns < N)
+
+
+@triton.jit
+def _carry(by_slot, hidden, inputs, N: tl.constexpr):
+    row = tl.program_id(0)
     if tl.load(inputs.drafts + row) >= 0:
-        kept = tl.load(last + tl.load(inputs.accepted + row) * N, inside)
-        tl.store(carried + tl.load(inputs.states + row) * N + columns, kept, inside)
-    if tl.load(inputs.seq_lens + row) == tl.load(inputs.snapshot_lens + row):
-        snapshot = tl.load(inputs.snapshot_states + row)
-        tl.store(carried + snapshot * N + columns, tl.load(last, inside), inside)
+        last = tl.load(inputs.query_ends + row) - 1 + tl.load(inputs.accepted + row)
+        _copy_row(by_slot, tl.load(inputs.slots + row), hidden, last, N)
 
 
-def carry_hidden(carried: Tensor, hidden: Tensor, inputs: StepInputs) -> None:
-    _carry[(len(inputs.slots),)](carried, hidden, inputs, hidden.shape[1])
+def carry_hidden(by_slot: Tensor, hidden: Tensor, inputs: StepInputs) -> None:
+    _carry[(len(inputs.slots),)](by_slot, hidden, inputs, hidden.shape[1])
+
+
+@triton.jit
+def _carry_page_ends(by_page, hidden, inputs, N: tl.constexpr):
+    token = tl.program_id(0).to(tl.int64)
+    at = tl.load(inputs.cache_slots + token)
+    if (at >= 0) & (at % _PAGE == _PAGE - 1):
+        _copy_row(by_page, at // _PAGE, hidden, token, N)
+
+
+def carry_page_ends(by_page: Tensor, hidden: Tensor, inputs: StepInputs) -> None:
+    _carry_page_ends[(len(hidden),)](by_page, hidden, inputs, hidden.shape[1])
 
 
 @triton.jit

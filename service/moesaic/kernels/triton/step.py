@@ -17,6 +17,7 @@ def _locate(
     axis_stride,
     PAGE: tl.constexpr,
     ROWS: tl.constexpr,
+    SLOTS: tl.constexpr,
     SPAN: tl.constexpr,
 ):
     token = tl.program_id(0)
@@ -25,7 +26,7 @@ def _locate(
     lens = tl.load(inputs.query_lens + rows, rows < num_rows, 0)
     row = tl.max(tl.where((ends - lens <= token) & (token < ends), rows, -1)).to(tl.int64)
     position = tl.zeros((), tl.int64)
-    cache_slot, opened = position - 1, position - 1
+    cache_slot, carried_at = position - 1, position - 1
     if row >= 0:
         length = tl.load(inputs.seq_lens + row)
         if tl.load(inputs.decodes + row) == 1:
@@ -39,12 +40,16 @@ def _locate(
         cache_slot = tl.where(real, page.to(tl.int64) * PAGE + position % PAGE, -1)
         first = tl.load(inputs.query_ends + row) - tl.load(inputs.query_lens + row)
         opens = real & (token == first) & (tl.load(inputs.draft_index + row) == 0)
-        opened = tl.load(inputs.states + row, opens, -1)
+        opens &= position > 0
+        carried_at = tl.load(inputs.slots + row, opens, -1)
+        if opens & (position % PAGE == 0):
+            page_before = tl.load(inputs.page_table + row * table_stride + position // PAGE - 1)
+            carried_at = SLOTS + page_before.to(tl.int64)
         row, position = tl.where(real, row, -1), tl.where(real, position, 0)
     tl.store(inputs.token_rows + token, row)
     tl.store(inputs.key_counts + token, tl.where(row >= 0, position + 1, 0))
     tl.store(inputs.cache_slots + token, cache_slot)
-    tl.store(inputs.opens_state + token, opened)
+    tl.store(inputs.carried_at + token, carried_at)
     shifted = tl.maximum(position + tl.load(inputs.position_shift + row, row >= 0, 0), 0)
     for axis in tl.static_range(3):
         tl.store(inputs.positions + axis * axis_stride + token, shifted)
@@ -60,6 +65,7 @@ def locate_tokens(inputs: StepInputs, state: SlotState) -> None:
         inputs.positions.stride(0),
         PAGE_SIZE,
         triton.next_power_of_2(slots + MAX_VERIFY_ROWS * (span > 1)),
+        slots,
         span,
         num_warps=1,
     )
