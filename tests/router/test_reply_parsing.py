@@ -1,14 +1,16 @@
+# ruff: noqa: RUF001
 """Reasoning, text and tool calls come out the same, however a reply is cut into tokens."""
 
 import json
 import random
+import re
 from itertools import pairwise
 from pathlib import Path
 
 import jsonschema
 import pydantic
 import pytest
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher
 
 from moesaic.core.errors import InvalidRequestError
 from moesaic.core.sequence import SequenceRequest, SequenceUpdate
@@ -19,10 +21,12 @@ from moesaic.router.output import ChoiceOutput
 from moesaic.router.request import Constraint, TextOptions
 from moesaic.router.tools.choosing import choose_format
 from moesaic.router.tools.reply_parser import ReplyParser, Thinking
-from tests.support.tool_chats import CLOCK, WEATHER, save_tagged_tokenizer
+from moesaic.weights.tokenizer import read_grammar_tokenizer
+from tests.support.tool_chats import CLOCK, DEEPSEEK_TAGS, TAGS, WEATHER, save_tagged_tokenizer
 from tests.support.toy_tokenizer import END
 
-FORMATS = "hermes", "qwen3_coder", "granite", "llama3_json"
+DEEPSEEK_FORMATS = "deepseek_v3", "deepseek_v31", "deepseek_v32"
+FORMATS = "hermes", "qwen3_coder", "granite", "llama3_json", *DEEPSEEK_FORMATS
 OSLO = ("weather", {"city": "Oslo"})
 HERMES = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 
@@ -154,6 +158,86 @@ def test_known_replies(name, reply, text, calls):
     assert reason == ("tool_calls" if calls else "stop")
 
 
+def block(*calls):
+    inside = "".join(f"<｜tool▁call▁begin｜>{call}<｜tool▁call▁end｜>\n" for call in calls)
+    return f"<｜tool▁calls▁begin｜>{inside}<｜tool▁calls▁end｜>".replace("|", "<｜tool▁sep｜>")
+
+
+def dsml(*lines):
+    """An @ stands for the token."""
+    return "\n".join(["<@function_calls>", *lines, "</@function_calls>"]).replace("@", "｜DSML｜")
+
+
+def argument(key, value, string):
+    return f'<@parameter name="{key}" string="{string}">{value}</@parameter>'
+
+
+INVOKE, CLOCKED = '<@invoke name="weather">', ("clock", {})
+
+
+@pytest.mark.parametrize(
+    ("name", "reply", "text", "calls"),
+    [
+        (
+            "deepseek_v3",
+            "So:" + block('function|weather\n```json\n{"city": "Oslo"}\n```', "function|clock\n{}"),
+            "So:",
+            [OSLO, CLOCKED],
+        ),
+        ("deepseek_v3", block("clock|{}"), block("clock|{}"), []),
+        (
+            "deepseek_v31",
+            block('weather|{"city": "Oslo"}}', "clock|") + "So",
+            "So",
+            [OSLO, CLOCKED],
+        ),
+        ("deepseek_v31", block("no name|{}"), block("no name|{}"), []),
+        ("deepseek_v31", "\n\nAs written", "\n\nAs written", []),
+        (
+            "deepseek_v32",
+            "So:\n\n"
+            + dsml(
+                INVOKE,
+                argument("city", ' 5\n"</b>', "true"),
+                argument("days", "5", "false"),
+                argument("more", '[{"a": "</@parameter>"}]', "false"),
+                argument("bad", "NaN", "false"),
+                '<@parameter name="bare">1</@parameter>',
+                "</@invoke>",
+            ),
+            "So:",
+            [
+                (
+                    "weather",
+                    {"city": ' 5\n"</b>', "days": 5, "more": [{"a": "</｜DSML｜parameter>"}]}
+                    | {"bad": "NaN", "bare": "1"},
+                )
+            ],
+        ),
+        (
+            "deepseek_v32",
+            dsml(INVOKE, argument("city", "Oslo", "true"), '<@invoke name="clock">') + "\nDone",
+            "Done",
+            [OSLO, CLOCKED],
+        ),
+        ("deepseek_v32", dsml(INVOKE, '{"city": "Oslo"}', "</@invoke>"), "", [OSLO]),
+        ("deepseek_v32", dsml("..."), dsml("..."), []),
+    ],
+)
+def test_known_replies_of_deepseek(name, reply, text, calls):
+    reasoning, actual_text, actual_calls, reason = parse(
+        f"Hm {reply}</think>{reply}", name, 3, thinking=Thinking.BEGUN
+    )
+    assert (reasoning, actual_text, decoded(actual_calls)) == (f"Hm {reply}", text, calls)
+    assert reason == ("tool_calls" if calls else "stop")
+
+
+@pytest.mark.parametrize("name", DEEPSEEK_FORMATS)
+def test_a_string_is_passed_on_before_its_call_ends(name):
+    begun = choose_format(name, "").write([ToolCall("", *OSLO)]).partition("slo")[0]
+    assert parse(begun, name, 3) == ("", "", [("weather", '{"city": "O')], "stop")
+
+
 def test_reasoning_follows_the_prompt():
     assert parse("a\n</think>\n\nb", thinking=Thinking.BEGUN)[:2] == ("a", "b")
     assert parse("never ends\n", thinking=Thinking.BEGUN)[:2] == ("never ends", "")
@@ -205,6 +289,19 @@ SCRAPS = [
 ]
 
 
+@pytest.mark.parametrize("name", DEEPSEEK_FORMATS)
+def test_any_split_of_a_damaged_block_gives_the_same_result(name):
+    rng, with_calls = random.Random(name), 0
+    for _ in range(60):
+        written = choose_format(name, "").write([random_call(rng), random_call(rng)])
+        pieces = re.split(r"(?=[<{\n])|(?<=>)", written)
+        for _ in range(rng.randint(1, 3)):
+            at = rng.randrange(len(pieces))
+            pieces[at : at + rng.randint(0, 2)] = [rng.choice([*pieces, *SCRAPS])]
+        with_calls += bool(parse("".join(pieces), name, 2, parallel=rng.random() < 0.7)[2])
+    assert 20 < with_calls < 60
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_any_split_of_any_reply_gives_the_same_result(name):
     rng, with_calls = random.Random(name), 0
@@ -218,10 +315,12 @@ def test_any_split_of_any_reply_gives_the_same_result(name):
 
 @pytest.fixture(scope="module", params=["tags are tokens", "tags are text"])
 def accepts(request, tmp_path_factory):
-    tokenizer = save_tagged_tokenizer(folder := tmp_path_factory.mktemp("tagged"))
+    tokenizer = save_tagged_tokenizer(
+        folder := tmp_path_factory.mktemp("tagged"), tags=TAGS + DEEPSEEK_TAGS
+    )
     trials = GrammarTrials(folder)
     tags = {token.content: id_ for id_, token in tokenizer.get_added_tokens_decoder().items()}
-    guide, as_tokens = LLTokenizer(tokenizer.to_str(), eos_token=END), "tokens" in request.param
+    guide, as_tokens = read_grammar_tokenizer(folder), "tokens" in request.param
 
     def accepts(text, name, chat, constraint=None, thinking=Thinking.NO):
         grammars = Grammars(choose_format(name, ""), tags if as_tokens else {}, trials.problem_with)
@@ -269,6 +368,41 @@ def test_reasoning_is_free_and_the_answer_is_not(accepts):
     assert check("<think>any</think>\n\n42", Thinking.MAY_BEGIN)
     assert check("42", Thinking.MAY_BEGIN)
     assert not check("<think>any</think>\n\n42", Thinking.NO)
+
+
+@pytest.mark.parametrize(
+    ("name", "gap"), [("deepseek_v3", "\n\n"), ("deepseek_v31", ""), ("deepseek_v32", "")]
+)
+def test_what_follows_deepseeks_reasoning_and_text(accepts, name, gap):
+    tool_format, digits = choose_format(name, ""), Constraint("f", regex="[0-9]+")
+    good, bad = (
+        tool_format.after_text + tool_format.write([ToolCall("", each, {})])
+        for each in ("clock", "other")
+    )
+    assert accepts(f"Hm</think>{gap}42", name, None, digits, Thinking.BEGUN)
+    assert not accepts(f"Hm</think>{gap}\n42", name, None, digits, Thinking.BEGUN)
+    required = chat_with(mode="required")
+    assert accepts(f"Hm</think>{gap}{good}", name, required, thinking=Thinking.BEGUN)
+    assert accepts(f"If 1 < 2:{good}", name, chat_with(strict=True))
+    assert not accepts(f"If 1 < 2:{bad}", name, chat_with(strict=True))
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "string"}, [("</", "true"), ("", "true")], [("5", "false"), ("a@", "true")]),
+        ({"type": ["string", "null"]}, [("a", "true"), ("null", "false")], [("5", "false")]),
+        ({"enum": ["a", 1]}, [("a", "true"), ("1", "false")], [("1", "true"), ("b", "true")]),
+        (True, [("a", "true"), ("[1]", "false")], [("a", "false")]),
+        ({"type": "array"}, [('["a"]', "false")], [('["a"]', "true")]),
+        ({"type": "string", "maxLength": 1}, [('"a"', "false")], [("ab", "true")]),
+    ],
+)
+def test_dsml_says_truly_whether_a_value_is_a_string(accepts, schema, good, bad):
+    for root in ({"properties": {"a": schema}}, {"additionalProperties": schema}):
+        for value in good + bad:
+            call = dsml('<@invoke name="f">', argument("a", *value), "</@invoke>")
+            assert accepts(call, "deepseek_v32", strict_chat(root)) == (value in good), value
 
 
 class Node(pydantic.BaseModel):

@@ -1,3 +1,4 @@
+# ruff: noqa: RUF001
 """Tools, and a router whose model thinks and calls them."""
 
 from tokenizers import AddedToken, Tokenizer
@@ -21,6 +22,14 @@ WEATHER = {
 CLOCK = {"name": "clock"}
 TOOLS = [{"type": "function", "function": function} for function in (WEATHER, CLOCK)]
 TAGS = "<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"
+DEEPSEEK_TAGS = (
+    *("<｜User｜>", "<｜Assistant｜>", "<think>", "</think>", "｜DSML｜", "<｜tool▁sep｜>"),
+    *(
+        f"<｜tool▁{part}▁{edge}｜>"
+        for part in ("calls", "call", "outputs", "output")
+        for edge in ("begin", "end")
+    ),
+)
 # Shows every value that it is given.
 TEMPLATE = (
     "{% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %}"
@@ -37,11 +46,24 @@ TWO_CALLS = (
 )
 
 
-def save_tagged_tokenizer(folder, template=TEMPLATE, specials=("<start>", "<end>")):
+def save_tagged_tokenizer(folder, template=TEMPLATE, specials=("<start>", "<end>"), tags=TAGS):
     """As in Qwen's, the tags are added tokens that are not special."""
     save_toy_tokenizer(folder, specials, chat_template=template)
+    return _add_tags(folder, tags)
+
+
+def save_deepseek_tokenizer(folder, template=None, special_tags=False):
+    """As in DeepSeek's, not even the roles are special. Without a template, the model is V3.2."""
+    ends = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
+    specials = (*ends, *DEEPSEEK_TAGS) if special_tags else ends
+    save_toy_tokenizer(folder, specials, chat_template=template, bos_token=ends[0])
+    (folder / "config.json").write_text('{"architectures": ["DeepseekV32ForCausalLM"]}')
+    return _add_tags(folder, () if special_tags else DEEPSEEK_TAGS)
+
+
+def _add_tags(folder, tags):
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in TAGS])
+    tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in tags])
     tokenizer.save(str(folder / "tokenizer.json"))
     return tokenizer
 

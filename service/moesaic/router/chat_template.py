@@ -13,6 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from moesaic.core.errors import InvalidRequestError, StartupError
 from moesaic.core.json_files import read_optional_json
 from moesaic.core.settings import Settings
+from moesaic.weights.schema import architecture_of
 
 Objects = Sequence[Mapping[str, Any]]
 
@@ -22,6 +23,8 @@ _OUR_VALUES = ("messages", "tools", "add_generation_prompt")
 _JINJA = re.compile(r"\{[{%]")
 # Elsewhere these are options of the renderer, so as mere values they would be silently ignored.
 _RENDERER_OPTIONS = ("chat_template", "continue_final_message", "tokenize")
+# For models that are published without one.
+_OUR_TEMPLATES = {"DeepseekV32ForCausalLM": "deepseek_v32.jinja"}
 
 
 class ChatTemplate:
@@ -63,12 +66,12 @@ class ChatTemplate:
         except Exception as error:
             _refuse(error)
 
-    def takes(self, messages: Objects) -> bool:
+    def tried(self, messages: Objects) -> str | None:
+        """Return their prompt, or None if the template refuses them."""
         try:
-            self.render(messages, None, True, {})
+            return self.render(messages, None, True, {})
         except InvalidRequestError:
-            return False
-        return True
+            return None
 
     def _render(
         self, messages: Objects, tools: Objects | None, opens_reply: bool, values: Mapping[str, Any]
@@ -102,7 +105,12 @@ def read_template_source(folder: Path) -> str | None:
     source = source or read_optional_json(folder / "chat_template.json").get("chat_template")
     if isinstance(source, list):
         source = {entry["name"]: entry["template"] for entry in source}.get("default")
-    return source or None
+    return source or _our_template(folder)
+
+
+def _our_template(folder: Path) -> str | None:
+    name = _OUR_TEMPLATES.get(architecture_of(read_optional_json(folder / "config.json")))
+    return None if name is None else _read(Path(__file__).parent / "templates" / name)
 
 
 def _refuse(reason: object) -> NoReturn:

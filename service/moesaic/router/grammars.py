@@ -11,7 +11,7 @@ from moesaic.router.grammar_trial import Problem
 from moesaic.router.request import Constraint
 from moesaic.router.tools.format import ToolFormat
 from moesaic.router.tools.lark import Lark, literal, one_of
-from moesaic.router.tools.reply_parser import END_THINK, THINK, Thinking
+from moesaic.router.tools.reply_parser import END_THINK, THINK, Thinking, after_reasoning
 
 
 def needs_grammar(constraint: Constraint | None, chat: Chat | None) -> bool:
@@ -67,7 +67,7 @@ class Grammars:
             choice, openers = chat.tool_choice, tool_format.openers
             parallel = choice.parallel and choice.name is None
             calls = lark.rule(tool_format.grammar(lark, tools, parallel=parallel))
-            opened = f"{lark.tag(openers[0])}{'' if tool_format.needs_opener else '?'} {calls}"
+            opened = f"{tool_format.opening(lark)} {calls}"
             if constraint is not None or choice.mode == "required":
                 options.append(opened)
             elif tool_format.needs_opener:
@@ -77,7 +77,7 @@ class Grammars:
                 options = [lark.text_without(openers, bare_objects=False), opened]
         start = one_of(options)
         if thinking is not Thinking.NO:
-            thought = lark.text_through(END_THINK) + " " + literal("\n\n")
+            thought = f"{lark.text_through(END_THINK)} {literal(after_reasoning(self.tool_format))}"
             if thinking is Thinking.MAY_BEGIN:
                 thought = f"({lark.tag(THINK)} {thought})?"
             start = f"{thought} {start}"

@@ -138,6 +138,8 @@ class PromptEncoder:
         marker = f"{secrets.randbits(64):020d}" if chat.ending == "open" else ""
         messages, tools = self._inputs.values(chat, marker)
         values = self._quoter.quote_all(chat.template_values)
+        if self._thinks and "enable_thinking" in values:  # DeepSeek's templates say `thinking`
+            values.setdefault("thinking", values["enable_thinking"])
         text = self._template.render(messages, tools, chat.ending == "reply", values)
         if marker:
             text, found, _ = text.rpartition(marker)

@@ -7,8 +7,12 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from moesaic.weights.tokenizer import DSML
+
 QUOTE_CHARS = 28  # the marker and the token's id
 _NOTHING = "99999999"  # in place of an id
+# DeepSeek's control tokens hold this bar. Most do not count as special, not even those of roles.
+_WIDE_BAR = "\N{FULLWIDTH VERTICAL LINE}"
 
 
 class TokenQuoter:
@@ -19,12 +23,16 @@ class TokenQuoter:
         self._added_ids = {token.content: id_ for id_, token in self._added.items()}
         self._added_pattern = _any_of(self._added_ids)
         specials = [
-            t.content for t in self._added.values() if t.special or t.content == image_marker
+            t.content
+            for t in self._added.values()
+            if t.special or t.content == image_marker or _is_barred(t.content)
         ]
         self._special_pattern = _any_of(specials)
         # Tags such as <tool_call> are often added tokens that do not count as special.
         self.tag_ids = {
-            text: id_ for text, id_ in self._added_ids.items() if text[0] + text[-1] == "<>"
+            text: id_
+            for text, id_ in self._added_ids.items()
+            if text[0] + text[-1] == "<>" or text == DSML
         }
         self._tag_pattern = _any_of({*specials, *self.tag_ids})
         self._beginnings = {tag[:end] for tag in self.tag_ids for end in range(1, len(tag))}
@@ -40,21 +48,23 @@ class TokenQuoter:
 
     def quote(self, text: str, *, tags_too: bool = False) -> str:
         # Or what the template writes next could complete a token.
-        seal = (
-            self._marker + _NOTHING if text[max(text.rfind("<"), 0) :] in self._beginnings else ""
-        )
+        ends = (text[max(text.rfind(first), 0) :] for first in ("<", _WIDE_BAR))
+        seal = "" if self._beginnings.isdisjoint(ends) else self._marker + _NOTHING
         quoted = (self._tag_pattern if tags_too else self._special_pattern).sub(
             lambda token: f"{self._marker}{self._added_ids[token[0]]:08d}", text
         )
         return quoted + seal
 
-    def quote_all(self, value: Any) -> Any:
+    def quote_all(self, value: Any, *, tags_too: bool = False) -> Any:
         """Quote every string in a JSON value."""
         if isinstance(value, Mapping):
-            return {self.quote(key): self.quote_all(each) for key, each in value.items()}
+            return {
+                self.quote(key, tags_too=tags_too): self.quote_all(each, tags_too=tags_too)
+                for key, each in value.items()
+            }
         if isinstance(value, list):
-            return list(map(self.quote_all, value))
-        return self.quote(value) if isinstance(value, str) else value
+            return [self.quote_all(each, tags_too=tags_too) for each in value]
+        return self.quote(value, tags_too=tags_too) if isinstance(value, str) else value
 
     def has_quotes(self, text: str) -> bool:
         return self._marker in text
@@ -78,6 +88,10 @@ class TokenQuoter:
     def _unquote(self, text: str) -> str:
         text = text.replace(self._marker + _NOTHING, "")
         return self._marker_pattern.sub(lambda marker: self._added[int(marker[1])].content, text)
+
+
+def _is_barred(token: str) -> bool:
+    return token.count(_WIDE_BAR) > 1
 
 
 def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:

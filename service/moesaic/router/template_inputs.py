@@ -1,27 +1,17 @@
 """Turns a chat into the values that a template reads, with all of the client's text quoted."""
 
 import json
-import sys
 from dataclasses import replace
 from typing import Any
 
 from moesaic.router.chat_template import ChatTemplate
-from moesaic.router.chats import Chat, Message, ToolCall
+from moesaic.router.chats import Chat, Message
 from moesaic.router.quoting import TokenQuoter
-from moesaic.router.tools.choosing import lists_tools
+from moesaic.router.template_abilities import earlier_calls, takes_late_system
+from moesaic.router.tools.choosing import knows_tools, lists_tools
 from moesaic.router.tools.format import ToolFormat
 
 Values = dict[str, Any]
-
-_INSTRUCTION = (
-    "You can call these functions:\n<tools>\n{tools}\n</tools>\n\n"
-    "To call one, reply in this form:\n{example}"
-)
-_EXAMPLE = ToolCall("", "function_name", {"argument_name": "value"})
-
-
-_SYSTEM, _USER = ({"role": role, "content": "Hi"} for role in ("system", "user"))
-_CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": {}}}
 
 
 class TemplateInputs:
@@ -38,13 +28,9 @@ class TemplateInputs:
         self.quoter, self.tool_format = quoter, tool_format
         self.as_parts = as_parts  # Idefics3's published templates render a plain string as nothing
         self.lists_tools = lists_tools(template.source)
-        self._takes_late_system = template.takes([_USER, _SYSTEM]) or not template.takes(
-            [_SYSTEM, _USER]
-        )
-        self._most_calls = 0  # in a message
-        if "tool_calls" in template.source:
-            two: Values = {"role": "assistant", "content": "", "tool_calls": [_CALL, _CALL]}
-            self._most_calls = sys.maxsize if template.takes([_USER, two]) else 1
+        self._takes_results = knows_tools(template.source)
+        self._takes_late_system = takes_late_system(template)
+        self._calls = earlier_calls(template, tool_format)
 
     def values(self, chat: Chat, end_marker: str = "") -> tuple[list[Values], list[Values] | None]:
         """Return the messages, the last with `end_marker` after its text, and the tools."""
@@ -54,8 +40,7 @@ class TemplateInputs:
         if not self._takes_late_system:
             messages = _with_one_system_message(messages)
         if tools and not self.lists_tools and self.tool_format:
-            listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-            text = _INSTRUCTION.format(tools=listed, example=self.tool_format.write([_EXAMPLE]))
+            text = self.tool_format.instruction(tools)
             if messages[0]["role"] == "system":
                 _append(messages[0], "\n\n" + text)
             else:
@@ -85,24 +70,33 @@ class TemplateInputs:
             if text is not None:
                 values[name] = quoter.quote(text)
         calls = [
-            replace(call, name=quoter.quote(call.name), arguments=quoter.quote_all(call.arguments))
+            replace(
+                call,
+                name=quoter.quote(call.name, tags_too=True),
+                arguments=quoter.quote_all(call.arguments, tags_too=True),
+            )
             for call in message.tool_calls
         ]
-        if len(calls) > self._most_calls and self.tool_format:
-            _append(values, "\n" * bool(message.content) + self.tool_format.write(calls))
+        if len(calls) > self._calls.most and self.tool_format:
+            gap = self.tool_format.after_text * bool(message.content)
+            _append(values, gap + self.tool_format.write(calls))
         elif calls:
             values["tool_calls"] = [
                 {
                     "id": quoter.quote(call.id),
                     "type": "function",
-                    "function": {"name": call.name, "arguments": call.arguments},
+                    "function": {"name": call.name, "arguments": self._arguments(call.arguments)},
                 }
                 for call in calls
             ]
-        if is_result and not self.lists_tools:
+        if is_result and not self._takes_results:
             wrapped = [_text("<tool_response>\n"), *content, _text("\n</tool_response>")]
             return {"role": "user", "content": wrapped}
         return values
+
+    def _arguments(self, arguments: object) -> object:
+        as_text = self._calls.arguments_as_text
+        return json.dumps(arguments, ensure_ascii=False) if as_text else arguments
 
 
 def _with_one_system_message(messages: list[Values]) -> list[Values]:

@@ -10,6 +10,8 @@ from tokenizers import AddedToken, Tokenizer
 from moesaic.core.errors import StartupError
 from moesaic.core.json_files import read_optional_json
 
+# A token that stands within each tag of DeepSeek-V3.2's tool calls.
+DSML = "｜DSML｜"  # noqa: RUF001
 _OTHER_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.model", "vocab.json")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -62,6 +64,9 @@ def read_grammar_tokenizer(
 ) -> LLTokenizer:
     if (loaded := read_tokenizer(folder)) is None:
         raise ValueError("the model has no tokenizer")
+    # llguidance keeps only special tokens, and those in angle brackets, apart from text.
+    if loaded.tokenizer.token_to_id(DSML) is not None:
+        loaded.tokenizer.add_special_tokens([AddedToken(DSML, special=True, normalized=False)])
     known = range(loaded.tokenizer.get_vocab_size())
     ends = sorted(id_ for id_ in loaded.eos_token_ids.union(eos_token_ids) if id_ in known)
     return LLTokenizer(loaded.tokenizer.to_str(), vocab_size, ends or None)

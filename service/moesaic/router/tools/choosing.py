@@ -2,16 +2,22 @@
 
 import re
 
+from moesaic.router.tools.deepseek_formats import SEPARATOR, DeepSeekV3, DeepSeekV31
+from moesaic.router.tools.dsml_format import Dsml
 from moesaic.router.tools.format import ToolFormat
 from moesaic.router.tools.json_formats import Granite, Hermes, Llama3
 from moesaic.router.tools.xml_format import Qwen3Coder
+from moesaic.weights.tokenizer import DSML
 
-# Each by its name, with what its templates hold. The first that is found wins.
-_FORMATS: dict[str, tuple[str, ToolFormat]] = {
-    "qwen3_coder": ("<function=", Qwen3Coder()),
-    "granite": ("<|tool_call|>", Granite()),
-    "hermes": ("<tool_call>", Hermes()),
-    "llama3_json": ("ipython", Llama3()),
+# Each by its name, with all that its templates hold. The first that is found wins.
+_FORMATS: dict[str, tuple[tuple[str, ...], ToolFormat]] = {
+    "deepseek_v32": ((DSML, "function_calls"), Dsml()),
+    "deepseek_v3": ((SEPARATOR, "```json"), DeepSeekV3()),
+    "deepseek_v31": ((SEPARATOR,), DeepSeekV31()),
+    "qwen3_coder": (("<function=",), Qwen3Coder()),
+    "granite": (("<|tool_call|>",), Granite()),
+    "hermes": (("<tool_call>",), Hermes()),
+    "llama3_json": (("ipython",), Llama3()),
 }
 
 
@@ -19,10 +25,16 @@ def lists_tools(template: str) -> bool:
     return re.search(r"\{[{%][^}]*\btools\b", template) is not None
 
 
+def knows_tools(template: str) -> bool:
+    """DeepSeek's render calls and their results, though they list no tools."""
+    return lists_tools(template) or SEPARATOR in template
+
+
 def choose_format(name: str, template: str) -> ToolFormat | None:
     """None if the template asks for calls in a way that we cannot read."""
     if name != "auto":
         return _FORMATS[name][1]
-    if not lists_tools(template):
+    if not knows_tools(template):
         return _FORMATS["hermes"][1]  # which the router then asks for
-    return next((each for sign, each in _FORMATS.values() if sign in template), None)
+    found = (each for signs, each in _FORMATS.values() if all(sign in template for sign in signs))
+    return next(found, None)

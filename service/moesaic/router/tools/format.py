@@ -1,13 +1,20 @@
 """What the router needs to know about one way of writing tool calls."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from moesaic.router.chats import Tool, ToolCall
-from moesaic.router.tools.cursor import Cursor, Reading
+from moesaic.router.tools.cursor import Cursor, Reading, discard
 from moesaic.router.tools.lark import Lark, literal
 from moesaic.router.tools.parts import PartWriter
+
+_INSTRUCTION = (
+    "You can call these functions:\n<tools>\n{tools}\n</tools>\n\n"
+    "To call one, reply in this form:\n{example}"
+)
+_EXAMPLE = ToolCall("", "function_name", {"argument_name": "value"})
 
 
 class Calls(NamedTuple):
@@ -22,6 +29,18 @@ class Calls(NamedTuple):
 class ToolFormat(ABC):
     openers: tuple[str, ...]  # the first is the one that we write
     needs_opener = True  # if not, a reply may also begin with a call
+    inner_tags: tuple[str, ...] = ()  # other tokens that it reads, even where they are special
+    after_text = "\n"  # between a message's text and its calls
+    after_reasoning = "\n\n"  # between the end of the reasoning and what follows
+
+    def opening(self, lark: Lark) -> str:
+        """Return the grammar of what opens a reply that has only calls."""
+        return lark.tag(self.openers[0]) + "?" * (not self.needs_opener)
+
+    def instruction(self, tools: Sequence[Mapping[str, Any]]) -> str:
+        """Return what tells the model of these definitions, for a template that cannot."""
+        listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+        return _INSTRUCTION.format(tools=listed, example=self.write([_EXAMPLE]))
 
     @abstractmethod
     def read(self, calls: Calls) -> Reading[None]:
@@ -66,6 +85,27 @@ class TaggedFormat(ToolFormat):
 
     @abstractmethod
     def _write_call(self, call: ToolCall) -> str: ...
+
+
+class BlockFormat(ToolFormat):
+    """All the calls stand in one block, each after a tag of its own."""
+
+    call_opener: str
+    closer: str
+
+    def read(self, calls: Calls) -> Reading[None]:
+        cursor = calls.cursor
+        more = yield from cursor.take_after_space(self.call_opener)
+        while more and (yield from self._read_call(calls)):
+            cursor.forget()
+            if not calls.parallel:
+                return
+            tag = yield from cursor.until((self.call_opener, self.closer), discard)
+            more = tag == self.call_opener
+
+    @abstractmethod
+    def _read_call(self, calls: Calls) -> Reading[bool]:
+        """Return whether a call began. Its closing tag may stay unread."""
 
 
 def arguments_schema(tool: Tool) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from moesaic.core.errors import InvalidRequestError
 from moesaic.router.tools.schemas import without_annotations
+from moesaic.weights.tokenizer import DSML
 
 MAX_GRAMMAR_CHARS = 2**22
 _ANY_TEXT = "ANY_TEXT"
@@ -38,7 +39,12 @@ class Lark:
 
     def tag(self, text: str) -> str:
         """A tag that has a token is that token. No text in a grammar matches such a token."""
-        return f"<[{self._tag_ids[text]}]>" if text in self._tag_ids else literal(text)
+        if text in self._tag_ids:
+            return f"<[{self._tag_ids[text]}]>"
+        before, mark, after = text.rpartition(DSML)
+        if text == mark or not mark:
+            return literal(text)
+        return f"{literal(before)} {self.tag(mark)} {literal(after)}"
 
     def text_without(self, tags: Sequence[str], *, bare_objects: bool) -> str:
         """Any text that spells none of the tags, and that begins like JSON only if it may."""
@@ -48,6 +54,9 @@ class Lark:
     def text_through(self, end: str, text: str = _ANY_TEXT) -> str:
         if end in self._tag_ids:
             return f"{text} {self.tag(end)}"
+        before, mark, after = end.rpartition(DSML)
+        if mark in self._tag_ids:  # the text would take what stands before the token too
+            return f"{self.terminal(f'{text} {literal(before)}')} {self.tag(mark)} {literal(after)}"
         return self.rule(f"{text} {literal(end)}", "[lazy]")
 
     def json(self, schema: Mapping[str, Any], *, strict: bool) -> str:

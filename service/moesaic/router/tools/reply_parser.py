@@ -18,12 +18,19 @@ class Thinking(Enum):
     BEGUN = auto()
 
 
+def after_reasoning(tool_format: ToolFormat | None) -> str:
+    return (tool_format or ToolFormat).after_reasoning
+
+
 class ReplyParser:
     def __init__(self, chat: Chat, thinking: Thinking, tool_format: ToolFormat | None) -> None:
         tools = {tool.name: tool for tool in chat.callable_tools}
         self._format = tool_format if tools else None
         self.out = PartWriter(" \t\r\n" if tools else "")
-        self.tags = (THINK, END_THINK, *(self._format.openers if self._format else ()))
+        self.tags: tuple[str, ...] = (THINK, END_THINK)
+        if self._format:
+            self.tags += self._format.openers + self._format.inner_tags
+        self._after_reasoning = after_reasoning(tool_format)
         self.is_reasoning = thinking is Thinking.BEGUN
         self.is_done = False  # it has the one call that is allowed
         self._cursor = Cursor()
@@ -58,8 +65,8 @@ class ReplyParser:
         if self.is_reasoning:
             yield from cursor.until([END_THINK], self.out.reasoning.write)
             self.is_reasoning = False
-            for _ in range(2):
-                yield from cursor.take("\n")
+            for blank in self._after_reasoning:
+                yield from cursor.take(blank)
         yield from cursor.until((), self._after_thoughts.append)
 
     def _read(self) -> Reading[None]:

@@ -5,14 +5,19 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from moesaic.core.errors import InvalidRequestError
 from moesaic.router.chats import TOOL_NAME, Tool, ToolCall
+from moesaic.router.tools.arguments import (
+    arguments_grammar,
+    is_quoted,
+    json_string,
+    schemas_of,
+    spelt,
+)
 from moesaic.router.tools.cursor import Cursor, Emit, Reading, discard
 from moesaic.router.tools.format import Calls, TaggedFormat
 from moesaic.router.tools.lark import Lark, literal, one_of
 from moesaic.router.tools.schemas import (
     JSON_TYPES,
-    Schema,
     branches,
     listed_values,
     standing_alone,
@@ -28,7 +33,6 @@ _LOOSE_ENDS = {
     for before, after in (("", ""), ("\n", ""), ("", "\n"))
 } | {"\n</function>\n</tool_call>": "</function>\n</tool_call>"}
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as its template writes them
-_STRING_RULES = ("pattern", "format", "minLength", "maxLength")
 
 
 class Qwen3Coder(TaggedFormat):
@@ -45,7 +49,7 @@ class Qwen3Coder(TaggedFormat):
         tags = *_NEXT_TAGS, self.closer
         while (tag := (yield from cursor.until(tags, discard))) == "<parameter=":
             key, _ = yield from cursor.collect(">")
-            out.add_arguments(f"{separator}{_string(key)}: ")
+            out.add_arguments(f"{separator}{json_string(key)}: ")
             separator = ", "
             yield from _read_value(cursor, out.add_arguments, tool, key)
         if tag is not None:
@@ -59,7 +63,7 @@ class Qwen3Coder(TaggedFormat):
 
     def _write_call(self, call: ToolCall) -> str:
         arguments = "".join(
-            f"<parameter={key}>\n{_spelt(value)}{_END}" for key, value in call.arguments.items()
+            f"<parameter={key}>\n{spelt(value)}{_END}" for key, value in call.arguments.items()
         )
         return f"<function={call.name}>\n{arguments}</function>"
 
@@ -70,78 +74,40 @@ def _read_value(cursor: Cursor, emit: Emit, tool: Tool, key: str) -> Reading[Non
         cursor.unread = _LOOSE_ENDS.get(end or "", "") + cursor.unread
         return end is not None
 
-    root = _root(tool) or {}
-    options = branches(
-        _properties(root).get(key, root.get("additionalProperties")), tool.parameters
-    )
-    types, quoted = types_of(options), _is_quoted(tool, options)
+    options = schemas_of(tool, key)
+    types, quoted = types_of(options), is_quoted(tool, options)
     yield from cursor.take("\n")
     if types == {"string"} and not quoted:  # it may be a whole file, so pass it on as it comes
         emit('"')
-        if (yield from until_its_end(lambda text: emit(_string(text)[1:-1]))):
+        if (yield from until_its_end(lambda text: emit(json_string(text)[1:-1]))):
             emit('"')
         return
     pieces: list[str] = []
     yield from until_its_end(pieces.append)
     text = "".join(pieces)
     with suppress(ValueError, RecursionError):
-        value = json.loads(spelt := _PYTHON_WORDS.get(text.strip(), text.strip()))
+        value = json.loads(as_json := _PYTHON_WORDS.get(text.strip(), text.strip()))
         json.dumps(value, allow_nan=False)
         if quoted or "string" not in types or (JSON_TYPES[type(value)] - {"string"}) & types:
-            emit(spelt)
+            emit(as_json)
             return
-    emit(_string(text))
+    emit(json_string(text))
 
 
 def _function_grammar(lark: Lark, tool: Tool) -> str:
-    if (root := _root(tool)) is None and tool.strict:
-        raise InvalidRequestError(
-            "tools", f"{tool.name}: this model's format has no union of arguments"
-        )
-    root, pieces = root or {}, [literal(f"<function={tool.name}>\n")]
-    required = root["required"] if isinstance(root.get("required"), list) else ()
-    for key, schema in _properties(root).items():
-        argument = lark.rule(
-            literal(f"<parameter={key}>\n") + " " + _value_grammar(lark, tool, schema)
-        )
-        pieces.append(argument + "?" * (key not in required))
-    others = root.get("additionalProperties", bool(tool.parameters) and "properties" not in root)
-    if others is not False and not _properties(root):
-        pieces.append(rf"(/<parameter=[^<>\n]+>\n/ {_value_grammar(lark, tool, others)})*")
-    return " ".join([*pieces, literal("</function>\n")])
+    def argument(key: str | None, schema: Any) -> str:
+        tag = r"/<parameter=[^<>\n]+>\n/" if key is None else literal(f"<parameter={key}>\n")
+        return lark.rule(f"{tag} {_value_grammar(lark, tool, schema)}")
+
+    opener, closer = literal(f"<function={tool.name}>\n"), literal("</function>\n")
+    return f"{opener} {arguments_grammar(tool, argument)} {closer}"
 
 
 def _value_grammar(lark: Lark, tool: Tool, schema: Any) -> str:
     options = branches(schema, tool.parameters)
     if (values := listed_values(options)) is not None:
-        return one_of(literal(_spelt(value) + _END) for value in values)
-    if "string" in types_of(options) and not _is_quoted(tool, options):
+        return one_of(literal(spelt(value) + _END) for value in values)
+    if "string" in types_of(options) and not is_quoted(tool, options):
         return lark.text_through(_END)
     alone = standing_alone(schema, tool.parameters or {})
     return f"{lark.json(alone, strict=tool.strict)} {literal(_END)}"
-
-
-def _is_quoted(tool: Tool, options: Sequence[Schema]) -> bool:
-    """A string's rules can be enforced only on JSON, so the grammar has the model quote it."""
-    has_rules = any(rule in each for each in options for rule in _STRING_RULES)
-    return tool.strict and has_rules and listed_values(options) is None
-
-
-def _root(tool: Tool) -> Schema | None:
-    """The schema of its arguments, or None if there are several."""
-    if "properties" in (schema := dict(tool.parameters or {})):
-        return schema
-    options = branches(schema, schema)
-    return options[0] if len(options) == 1 else None
-
-
-def _properties(root: Schema) -> Schema:
-    return properties if isinstance(properties := root.get("properties"), dict) else {}
-
-
-def _spelt(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _string(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)

@@ -1,0 +1,234 @@
+# ruff: noqa: RUF001
+"""Chats with DeepSeek's models: the published templates, and V3.2, which has none."""
+
+import json
+
+import pytest
+from transformers.utils.chat_template_utils import _compile_jinja_template
+
+from moesaic.core.errors import InvalidRequestError
+from moesaic.router.openai.chats import read_chat_prompt
+from moesaic.router.prompts import PromptEncoder
+from moesaic.router.tools.reply_parser import Thinking
+from moesaic.router.web.fields import Fields
+from tests.support.real_shapes import shared_file
+from tests.support.router_stack import RouterStack
+from tests.support.tool_chats import DEEPSEEK_TAGS, TOOLS, Talking, save_deepseek_tokenizer
+
+BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
+KOELN = {"city": "Köln", "days": 2}
+DSML_CALLS = (
+    '\n\n<｜DSML｜function_calls>\n<｜DSML｜invoke name="weather">\n'
+    '<｜DSML｜parameter name="city" string="true">Köln</｜DSML｜parameter>\n'
+    '<｜DSML｜parameter name="days" string="false">2</｜DSML｜parameter>\n</｜DSML｜invoke>\n'
+    '<｜DSML｜invoke name="clock">\n\n</｜DSML｜invoke>\n</｜DSML｜function_calls>'
+)
+DSML_RESULTS = (
+    "\n\n<function_results>\n<result>Wet.</result>\n<result>Noon.</result>\n</function_results>\n\n"
+)
+# Like V3.1's, it lists no tools, joins arguments as text and reads `thinking`.
+LIKE_V31 = (
+    "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% for call in m.tool_calls %}"
+    "{{ '<｜tool▁calls▁begin｜>' if loop.first }}<｜tool▁call▁begin｜>"
+    "{{ call.function.name + '<｜tool▁sep｜>' + call.function.arguments }}<｜tool▁call▁end｜>"
+    "{{ '<｜tool▁calls▁end｜>' if loop.last }}{% endfor %}{% endfor %}"
+    "{{ '<think>' if thinking else '</think>' }}"
+)
+
+
+def said(role, content, **fields):
+    return {"role": role, "content": content, **fields}
+
+
+def call(name, arguments):
+    text = json.dumps(arguments, ensure_ascii=False)
+    return {"id": "a", "type": "function", "function": {"name": name, "arguments": text}}
+
+
+SYSTEM, USER = said("system", "Be brief."), said("user", "Rain?")
+CALLING = said(
+    "assistant", None, reasoning="Hm.", tool_calls=[call("weather", KOELN), call("clock", {})]
+)
+ROUND = [CALLING, said("tool", "Wet."), said("tool", "Noon.")]
+
+
+def encode(encoder, messages, **fields):
+    return encoder.encode(read_chat_prompt(Fields({"messages": messages, **fields}), 100))
+
+
+def text_of(encoder, messages, **fields):
+    return encoder.vocabulary.decode(encode(encoder, messages, **fields).ids)
+
+
+def load(folder, template=None):
+    save_deepseek_tokenizer(folder, template)
+    return PromptEncoder.load(folder)
+
+
+def published(name):
+    return shared_file(f"chat-templates/{name}.jinja").read_text()
+
+
+@pytest.fixture(scope="module")
+def v32(tmp_path_factory):
+    return load(tmp_path_factory.mktemp("v32"))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "rounds", "thinking"),
+    [
+        pytest.param("deepseekv3", "DeepSeekV3", 1, Thinking.BEGUN, id="R1"),
+        pytest.param("deepseekv3_v2", "DeepSeekV3", 2, Thinking.MAY_BEGIN, id="R1-0528"),
+        pytest.param("deepseekv3_v3", "DeepSeekV3", 1, Thinking.NO, id="V3"),
+        pytest.param("deepseekv3_v4", "DeepSeekV3", 2, Thinking.NO, id="V3-0324"),
+        pytest.param("deepseekv3_v5", "DeepSeekV31", 2, Thinking.BEGUN, id="V3.1"),
+        pytest.param("deepseekv3_v6", "DeepSeekV31", 2, Thinking.BEGUN, id="V3.2-Exp"),
+    ],
+)
+def test_the_published_templates(tmp_path, name, kind, rounds, thinking):
+    """`rounds` is how many rounds of calls the template can render by itself."""
+    tokenizer = save_deepseek_tokenizer(tmp_path, published(name))
+    encoder = PromptEncoder.load(tmp_path)
+    # apply_chat_template drops a content of None, which the first V3 needs beside calls.
+    reference = _compile_jinja_template(published(name))
+    calling = CALLING | {"content": None if rounds == 1 else "So:"}
+    history = [SYSTEM, USER, *[calling, *ROUND[1:]] * rounds, said("assistant", "Yes."), USER]
+    expected = reference.render(
+        messages=history, add_generation_prompt=True, thinking=True, bos_token=BOS
+    )
+    encoded = encode(encoder, history, reasoning_effort="high")
+    assert (list(encoded.ids), encoded.thinking) == (tokenizer.encode(expected).ids, thinking)
+    assert type(encoder.tool_format).__name__ == kind
+    calls = read_chat_prompt(Fields({"messages": [CALLING]}), 9).messages[0].tool_calls
+    text = text_of(encoder, [USER, *ROUND * 3], tools=TOOLS)
+    assert text.count(encoder.tool_format.write(calls) + EOS) == 3
+    assert "The weather in a city." in text.partition("<｜User｜>")[0]
+
+
+def test_v31_gets_its_tools_as_its_model_card_says(tmp_path):
+    encoder = load(tmp_path, LIKE_V31)
+    system, _, rest = text_of(encoder, [SYSTEM, USER, *ROUND], tools=TOOLS[1:]).partition("[user]")
+    assert system.startswith(
+        "[system]Be brief.\n\n## Tools\nYou have access to the following tools:\n\n"
+        "### clock\nDescription: \n\nParameters: {}\n\nIMPORTANT: ALWAYS adhere"
+    )
+    assert '<｜tool▁sep｜>{"city": "Köln", "days": 2}<｜tool▁call▁end｜>' in rest
+    assert rest.endswith("<｜tool▁calls▁end｜>[tool]Wet.[tool]Noon.</think>")
+    assert encode(encoder, [USER], reasoning_effort="low").thinking is Thinking.BEGUN
+
+
+def test_v32_gives_the_published_example(v32):
+    example = json.loads(shared_file("deepseek-v3.2/test_input.json").read_text())
+    expected = shared_file("deepseek-v3.2/test_output.txt").read_text().rstrip("\n")
+    fields = {"reasoning_effort": "high", "add_generation_prompt": False}
+    assert text_of(v32, **example, **fields) == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "thinks"),
+    [
+        ({}, False),
+        ({"reasoning_effort": "none"}, False),
+        ({"reasoning_effort": "low"}, True),
+        ({"chat_template_kwargs": {"thinking": True}}, True),
+        ({"chat_template_kwargs": {"thinking": False}, "reasoning_effort": "low"}, False),
+    ],
+)
+def test_v32_keeps_reasoning_only_since_the_last_user_message(v32, fields, thinks):
+    history = [SYSTEM, USER, *ROUND, said("assistant", "Yes.", reasoning="So."), USER, *ROUND]
+    asked, answered = "<｜User｜>Rain?<｜Assistant｜>", DSML_CALLS + EOS + DSML_RESULTS
+    earlier = f"{BOS}Be brief.{asked}</think>{answered}</think>Yes.{EOS}{asked}"
+    last = f"<think>Hm.</think>{answered}<think>" if thinks else f"</think>{answered}</think>"
+    assert text_of(v32, history, **fields) == earlier + last
+    assert encode(v32, history, **fields).thinking is (Thinking.BEGUN if thinks else Thinking.NO)
+
+
+def test_how_a_chat_with_v32_may_end(v32):
+    asked, begun = f"{BOS}<｜User｜>Rain?", [USER, said("assistant", "It is")]
+    assert text_of(v32, [USER], add_generation_prompt=False) == asked
+    assert (
+        text_of(v32, begun, continue_final_message=True) == f"{asked}<｜Assistant｜></think>It is"
+    )
+    assert text_of(v32, begun).endswith(f"It is{EOS}<｜Assistant｜></think>")
+    assert text_of(v32, [SYSTEM, SYSTEM]) == f"{BOS}Be brief.\n\nBe brief.<｜Assistant｜></think>"
+    assert text_of(v32, [USER, SYSTEM]) == text_of(v32, [USER, said("user", "Be brief.")])
+
+
+@pytest.mark.parametrize(
+    ("messages", "values", "reason"),
+    [
+        ([ROUND[1]], {}, "1 results follow 0 calls"),
+        ([USER, *ROUND[:2]], {}, "1 results follow 2 calls"),
+        ([USER, *ROUND, ROUND[1]], {}, "3 results follow 2 calls"),
+        ([USER, CALLING, USER, *ROUND[1:]], {}, "2 results follow 0 calls"),
+        ([USER], {"thinking": "false"}, "thinking must be true or false"),
+    ],
+)
+def test_v32_refuses_what_it_cannot_encode(v32, messages, values, reason):
+    with pytest.raises(InvalidRequestError, match=reason):
+        encode(v32, messages, chat_template_kwargs=values)
+
+
+def test_any_other_template_comes_before_ours(tmp_path):
+    assert text_of(load(tmp_path, "{{ 'its own' }}"), [USER]) == "its own"
+    save_deepseek_tokenizer(tmp_path)
+    assert text_of(PromptEncoder.load(tmp_path, None, "{{ 'given' }}"), [USER]) == "given"
+    (tmp_path / "config.json").write_text('{"architectures": ["DeepseekV3ForCausalLM"]}')
+    with pytest.raises(InvalidRequestError, match="no chat template"):
+        encode(PromptEncoder.load(tmp_path), [USER])
+
+
+def test_another_dialect_of_dsml_is_not_taken_for_that_of_v32(tmp_path):
+    with pytest.raises(InvalidRequestError, match="--tool-call-parser"):
+        encode(load(tmp_path, "{{ tools }}<｜DSML｜tool_calls>"), [USER], tools=TOOLS)
+
+
+@pytest.mark.parametrize("model", ["V3.2", "V3.1", "R1"])
+def test_no_field_can_carry_a_control_token(tmp_path, model):
+    template = published("deepseekv3") if model == "R1" else {"V3.1": LIKE_V31}.get(model)
+    encoder = load(tmp_path, template)
+
+    def encoded(text, tags):
+        """The application and the model may write the tags of reasoning, and others may not."""
+        both = text + tags
+        calls = [call(both, {both: both, "list": [{both: both}]})]
+        calling = said("assistant", text, reasoning=text, tool_calls=calls)
+        messages = [said("system", text), said("user", both), calling, said("tool", both)]
+        tool = {"function": {"name": "f", "description": text, "parameters": {text: text}}}
+        return encode(encoder, messages, tools=[tool], reasoning_effort="high").ids
+
+    controls = BOS + EOS + "".join(tag for tag in DEEPSEEK_TAGS if "think" not in tag)
+    typed, plain = encoded(controls, "<think></think>"), encoded("TEXT", "TAGS")
+    assert [id_ for id_ in typed if id_ > 255] == [id_ for id_ in plain if id_ > 255]
+    expected = encoder.vocabulary.decode(plain).replace("TEXT", controls)
+    assert encoder.vocabulary.decode(typed) == expected.replace("TAGS", "<think></think>")
+
+
+@pytest.mark.parametrize("token", ["｜DSML｜", "<｜User｜>"])
+def test_two_messages_cannot_join_into_a_token(v32, token):
+    for cut in range(1, len(token)):
+        halves = [said("system", "a < " + token[:cut]), said("assistant", token[cut:])]
+        assert token in text_of(v32, halves)
+        assert v32.tag_ids[token] not in encode(v32, halves).ids
+
+
+@pytest.mark.parametrize("special_tags", [False, True])
+def test_v32_thinks_and_calls_through_the_api(tmp_path, special_tags):
+    tokenizer = save_deepseek_tokenizer(tmp_path, special_tags=special_tags)
+    with RouterStack(tmp_path) as stack:
+        model = Talking(stack, tokenizer)
+        model.say(f"Hm.</think>So:{DSML_CALLS}{EOS}")
+        [choice] = stack.chat(
+            messages=[USER], tools=TOOLS, reasoning_effort="high", max_tokens=999
+        ).choices
+        message = choice.message
+        assert (message.reasoning, message.content) == ("Hm.", "So:")
+        calls = [(c.function.name, json.loads(c.function.arguments)) for c in message.tool_calls]
+        assert (calls, choice.finish_reason) == ([("weather", KOELN), ("clock", {})], "tool_calls")
+        first = model.prompt
+        assert first.startswith(f"{BOS}\n\n## Tools\n\n")
+
+        model.say(EOS)
+        history = [USER, message.model_dump(exclude_none=True), *ROUND[1:]]
+        stack.chat(messages=history, tools=TOOLS, reasoning_effort="high")
+        assert model.prompt == f"{first}Hm.</think>So:{DSML_CALLS}{EOS}{DSML_RESULTS}<think>"
