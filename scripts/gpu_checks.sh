@@ -26,13 +26,13 @@ together() {
 }
 
 checks() {
-  together tests/kernels tests/engine/test_{design_rules,generation,speculation,images,grammars}.py \
+  together tests/kernels tests/engine/test_{design_rules,generation,speculation,images,grammars,fp8}.py \
     "tests/gpu/test_whole_path.py -k alone" tests/machine
 }
 
 groups() {
   together tests/parallel/test_{layouts,speculation,masks}.py "tests/gpu/test_whole_path.py -k group-" \
-    "tests/parallel/test_engines.py tests/parallel/test_images.py tests/e2e/test_images.py"
+    tests/parallel/test_deepseek_and_fp8.py "tests/parallel/test_engines.py tests/parallel/test_images.py tests/e2e/test_images.py"
 }
 
 faults() {
@@ -40,7 +40,7 @@ faults() {
 }
 
 shapes() {
-  check tests/gpu/test_{hybrid,vision,real}_shapes.py
+  check tests/gpu/test_{hybrid,vision,real}_shapes.py tests/e2e/test_flagship.py
 }
 
 bench() {
@@ -51,6 +51,8 @@ benchmarks() {
   bench llama-3.1-8b --work 1:1024:128 --work 64:1024:128 --work 1:8192:1
   bench qwen3-30b-a3b --work 1:1024:128 --work 64:1024:128 --work 1:8192:1 --work 1:128:1
   bench qwen3-30b-a3b --work 1:128:1 --enforce-eager
+  bench qwen3-30b-a3b-fp8 --work 1:1024:128 --work 64:1024:128 --work 1:8192:1
+  bench deepseek-v2-lite --work 1:1024:128 --work 64:1024:128 --work 1:8192:1
   bench qwen3.5-0.8b --work 1:1024:128 --work 64:1024:128 --work 1:8192:1
   local large=(qwen3.5-35b-a3b --gpu-memory-utilization 0.96 --work 1:1024:128 --work 32:1024:128)
   bench "${large[@]}"
@@ -58,6 +60,7 @@ benchmarks() {
   bench "${large[@]}" --speculative-tokens 3 # random weights accept nothing, so it should stop
   "$python" scripts/bench_agree.py
   "$python" scripts/bench_delta_prefill.py
+  "$python" scripts/bench_latent_attention.py
   "$python" -m scripts.bench_images
   "$python" -m scripts.bench_grammars "$MODEL_CONFIGS/llama-3.1-8b"
 }

@@ -14,18 +14,12 @@ from tests.support.vision import (
     IMAGE,
     as_file,
     five_turns,
-    openai_messages,
+    greedy_after,
+    over_http,
     save_vision_checkpoint,
-    transformers_forward,
-    transformers_inputs,
 )
 
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-
-
-def over_http(server, chat, max_tokens, **options):
-    body = {"messages": openai_messages(chat), "max_tokens": max_tokens, "temperature": 0}
-    return server.post("/v1/chat/completions", body | options | {"return_token_ids": True})
 
 
 def over_grpc(server, chat, max_tokens):
@@ -35,13 +29,6 @@ def over_grpc(server, chat, max_tokens):
         request.chat.messages.add(role=("user", "assistant")[index % 2], parts=parts)
     with grpc_client(server) as stub:
         return stub.Generate(request).choices[0]
-
-
-def greedy_after(model, folder, chat, output, banned=()):
-    """The token that transformers would pick at each place of `output`."""
-    logits = transformers_forward(model, transformers_inputs(folder, chat), output).logits[0]
-    logits[:, list(banned)] = -torch.inf
-    return logits.argmax(1).tolist()
 
 
 def test_a_five_turn_chat_with_drafts_two_ranks_and_graphs(tmp_path, device_type):

@@ -94,7 +94,7 @@ def test_rule_3_padding_owns_no_memory(engine, padded_step):
     runner = engine.rank.runner
     for part in runner.recurrent.states if runner.recurrent else ():
         part.normal_()
-    pages = [part.flatten(0, 1) for cache in runner.attention.caches.values() for part in cache]
+    pages = [part.flatten(0, 1) for part in runner.attention.pages]
     for part in pages:
         part.normal_()
     runner.slots.state.lengths[[6, -1]] = 9

@@ -8,11 +8,11 @@ import torch
 from moesaic.core.sequence import SamplingParams, SequenceRequest
 from moesaic.engine.engine import Engine
 from moesaic.graphs.buckets import Buckets
-from tests.support.checkpoints import FAMILIES, HYBRIDS, save_tiny_checkpoint, tiny_model
+from tests.support.checkpoints import FAMILIES, HYBRIDS, LATENTS, save_tiny_checkpoint, tiny_model
 from tests.support.engines import GREEDY, generate, random_prompts, reference_logits, tiny_engine
 
 
-@pytest.fixture(scope="module", params=FAMILIES + HYBRIDS)
+@pytest.fixture(scope="module", params=FAMILIES + HYBRIDS + LATENTS)
 def family(request):
     return request.param
 

@@ -63,17 +63,23 @@ def test_states_leave_room_for_a_context_that_was_asked_for():
     assert (capacity.max_model_len, capacity.max_sequences) == (200_000, 2)
 
 
-@pytest.mark.parametrize(("family", "drafts"), [("granitemoe", 0), ("qwen3_5_moe", 2)])
-def test_the_plan_counts_what_is_allocated(tmp_path, family, drafts):
-    options = {"speculative_tokens": drafts, "dtype": "bfloat16", "enforce_eager": True}
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("granitemoe", {}),
+        ("qwen3_5_moe", {"speculative_tokens": 2}),
+        ("deepseek_v32", {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
+    ],
+)
+def test_the_plan_counts_what_is_allocated(tmp_path, family, options):
+    options = options | {"dtype": "bfloat16", "enforce_eager": True}
     rank = tiny_engine(save_tiny_checkpoint(family, tmp_path), **options).rank
     runner, parts = rank.runner, rank.memory.parts
-    states = [*runner.recurrent.states, runner.drafter._carried] if drafts else []
+    states = runner.recurrent.states if runner.recurrent else []
+    pages = runner.attention.pages + ([runner.drafter._by_page] if runner.drafter else [])
     assert parts.get("states", 0) == sum(part.nbytes for part in states)
     assert parts["weights"] == sum(weight.nbytes for weight in runner.model.parameters())
-    assert parts["KV cache"] == sum(
-        part.nbytes for cache in runner.attention.caches.values() for part in cache
-    )
+    assert parts["KV cache"] == sum(part.nbytes for part in pages)
 
 
 @pytest.mark.parametrize(("limit", "bounded"), [(f"{2 * GIB + 5}\n", True), ("max\n", False)])

@@ -22,8 +22,8 @@ from tests.support.engines import (
     reference_logits,
     tiny_engine,
 )
-from tests.support.plain_head import draft_logits, random_head
-from tests.support.trained import VOCAB, sentences, trained
+from tests.support.plain_head import random_head
+from tests.support.trained import VOCAB, head_code, save_trained, sentences, trained
 
 LIMITS = {"max_num_batched_tokens": 64, "max_num_seqs": 12, "kv_cache_tokens": 400}
 CASES = [
@@ -31,6 +31,7 @@ CASES = [
     ("qwen3_5", "mtp", 1),
     ("qwen3_5", "mtp", 4),
     ("qwen3_5", "ngram", 2),
+    ("deepseek_v32", "mtp", 3),
 ]
 
 
@@ -38,8 +39,8 @@ class Pair:
     """One checkpoint, with drafts and without."""
 
     def __init__(self, family, method, drafts, device, folder):
-        self.model, head = trained(family)
-        save_hybrid(self.model, head, folder)
+        self.model, _ = trained(family)
+        save_trained(family, folder)
         options = {"speculative_tokens": drafts, "speculative_method": method}
         self.drafts, self.rank = drafts, tiny_engine(folder, device, **LIMITS, **options).rank
         self._plain = tiny_engine(folder, device, **LIMITS, enforce_eager=True).rank
@@ -134,7 +135,8 @@ def test_a_next_turn_resumes_in_the_output_wherever_that_ended(pair, engine):
         [prompt] = sentences([20], seed)
         [first] = generate(engine, [prompt], length, sampling)
         [second] = pair.check(engine, [[*prompt, *first.token_ids, 5, 6]], 8)
-        assert second.cached_tokens == (20 + length - 1) // 48 * 48
+        every = 48 if pair.rank.runner.recurrent else 16  # a snapshot, or a page
+        assert second.cached_tokens == (20 + length - 1) // every * every
 
 
 def test_acceptance_is_counted_by_position(pair, engine):
@@ -177,11 +179,11 @@ def test_sampling_is_unbiased(tmp_path):
     assert ((counts - expected) ** 2 / expected).sum() < (VOCAB - 1) + 4 * (2 * (VOCAB - 1)) ** 0.5
 
 
-@pytest.mark.parametrize("family", HYBRIDS)
+@pytest.mark.parametrize("family", [*HYBRIDS, "deepseek_v3", "deepseek_v32"])
 def test_the_head_matches_a_plain_reference(family, device_type, tmp_path):
     """After a chunked prompt, prefix hits, accepted and rejected drafts, and steps with none."""
     model, head = trained(family)
-    save_hybrid(model, head, tmp_path)
+    save_trained(family, tmp_path)
     options = {"speculative_tokens": 3, "adaptive_speculation": False}
     engine, rng = tiny_engine(tmp_path, device_type, **LIMITS, **options), random.Random(0)
     runner, passes = engine.rank.runner, []
@@ -208,12 +210,24 @@ def test_the_head_matches_a_plain_reference(family, device_type, tmp_path):
         ]
         for (length, first), *others in checked:
             actual = torch.stack([first, *(logits for _, logits in others)])
-            expected = draft_logits(model, head, text[:length], 3)
+            expected = head_code(family).draft_logits(model, head, text[:length], 3)
             torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
         assert checked
         resumed.append(result.cached_tokens)
         prompt = text[:-1] if more else prompt[:97]
-    assert resumed == [0, 0, 80 + 48, 80 + 96]  # the snapshots in the outputs
+    # A hybrid resumes at the snapshots in the outputs.
+    assert resumed == ([0, 0, 80 + 48, 80 + 96] if family in HYBRIDS else [0, 0, 144, 192])
+
+
+def test_rows_that_share_pages_in_one_step_draft_alike(tmp_path):
+    """The second row's first entry in the head's cache needs a hidden state of the first row's."""
+    options = {"speculative_tokens": 1, "adaptive_speculation": False, "enforce_eager": True}
+    engine = tiny_engine(save_trained("deepseek_v3", tmp_path), **options)
+    results = generate(engine, sentences([20]) * 2, 1)
+    assert [result.cached_tokens for result in results] == [0, 16]
+    shared, first, second = engine.rank.runner.attention.pages[-1][:3]
+    torch.testing.assert_close(first[:4], second[:4], atol=1e-4, rtol=0)
+    assert not torch.allclose(shared[:4], first[:4])
 
 
 def test_the_heads_experts_load_stacked_too(tmp_path):
@@ -234,7 +248,7 @@ def test_the_heads_experts_load_stacked_too(tmp_path):
     torch.testing.assert_close(*loaded, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_5", "deepseek_v3"])
 def test_a_checkpoint_without_a_head_is_told_of_ngrams(family, tmp_path):
     model = tiny_model(family)
     model.save_pretrained(tmp_path)  # transformers drops the head, and keeps it in the config

@@ -1,6 +1,7 @@
 """Full-size models in bfloat16, with random weights. Run with -s to see the errors."""
 
 import json
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -20,7 +21,8 @@ from tests.support.engines import (
     random_prompts,
     reference_logits,
 )
-from tests.support.real_shapes import config_folder, in_float32, loaded, transformers_twin
+from tests.support.fp8 import QuantizedInputs
+from tests.support.real_shapes import config_folder, cut_down, in_float32, loaded, transformers_twin
 from tests.support.steps import relative_error
 
 pytestmark = pytest.mark.gpu
@@ -30,9 +32,21 @@ EVERY_OPTION = SamplingParams(
 )
 
 
-@pytest.fixture(scope="module", params=["llama-3.1-8b", "qwen3-30b-a3b", "qwen3.5-0.8b"])
-def folder(request):
-    return config_folder(request.param)
+WHOLE = ["llama-3.1-8b", "qwen3-30b-a3b", "qwen3.5-0.8b", "deepseek-v2-lite"]
+_FEW_LAYERS = {"num_hidden_layers": 3, "first_k_dense_replace": 2}
+CUT_DOWN = {
+    "deepseek-v3-fp8": ("deepseek-v3", _FEW_LAYERS),
+    "deepseek-v3.2-fp8": ("deepseek-v3.2", _FEW_LAYERS),
+    "deepseek-v3.2-bf16": ("deepseek-v3.2", _FEW_LAYERS | {"quantization_config": None}),
+}
+
+
+@pytest.fixture(scope="module", params=[*WHOLE, *CUT_DOWN])
+def folder(request, tmp_path_factory):
+    if request.param in WHOLE:
+        return config_folder(request.param)
+    name, changes = CUT_DOWN[request.param]
+    return cut_down(name, tmp_path_factory.mktemp(name), **changes)
 
 
 @pytest.fixture(scope="class")
@@ -43,7 +57,10 @@ def model(folder):
 
 @pytest.fixture(scope="class")
 def errors(model):
-    """Ours and transformers' own in bfloat16, each against transformers in float32."""
+    """Ours and transformers' own in bfloat16, each against transformers in float32.
+
+    With FP8 weights, transformers in bfloat16 rounds their inputs to FP8 too.
+    """
     engine = model.engine
     prompts = random_prompts([3000, 300, 5], engine.info.vocab_size)
     prompts.append([*prompts[1][:200], 1, 2, 3])
@@ -55,7 +72,8 @@ def errors(model):
         pairs = zip(prompts, results, strict=True)
         return torch.cat([reference_logits(twin, ids, out.token_ids) for ids, out in pairs])
 
-    theirs = transformers_logits()
+    with QuantizedInputs(twin) if engine.rank.runner.model.config.fp8 else nullcontext():
+        theirs = transformers_logits()
     with in_float32(twin):
         exact = transformers_logits()
     ours = torch.stack([row for result in results for row in result.logits])
@@ -63,10 +81,11 @@ def errors(model):
 
 
 class TestBesideTransformers:
-    def test_logits_are_within_bf16_error(self, errors):
+    def test_logits_are_within_bf16_error(self, model, errors):
         ours, theirs = errors
         print(f"\nerror against float32: ours {ours:.4f}, transformers in bfloat16 {theirs:.4f}")
-        assert theirs < 0.1, "the reference is too noisy to judge by"
+        fp8 = model.engine.rank.runner.model.config.fp8
+        assert theirs < (0.2 if fp8 else 0.1), "the reference is too noisy to judge by"
         assert ours <= 2 * theirs
 
     def test_replay_agrees_with_eager_on_both_sides_of_every_edge(self, model, errors):
@@ -92,7 +111,9 @@ def test_a_full_card_serves_a_full_batch_within_its_plan_and_never_synchronises(
         check_full_batch(model.engine)
 
 
-def test_the_planning_command_agrees_with_a_real_start(folder, capsys):
+@pytest.mark.parametrize("name", WHOLE)
+def test_the_planning_command_agrees_with_a_real_start(name, capsys):
+    folder = config_folder(name)
     gib = torch.cuda.mem_get_info()[1] / GIB
     assert cli.run(["plan", str(folder), "--gpus=1", f"--gpu-memory={gib}", "--json"]) == 0
     [planned] = json.loads(capsys.readouterr().out)["layouts"]

@@ -3,6 +3,9 @@
 import pytest
 import torch
 
+from moesaic.core.step import DecodeRow, GraphMode, PageGrant, PrefillRow, StepPlan, StepShape
+from tests.support.steps import CAPACITY, TOKENS, filled_step
+
 
 @pytest.fixture
 def device(device_type):
@@ -15,3 +18,16 @@ def device(device_type):
 def dtype(device):
     # The interpreter has no bfloat16.
     return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
+@pytest.fixture
+def mixed_step(device):
+    """Three decodes, a chunk in mid-prompt, a whole prompt and padding, on shuffled pages."""
+    pages = torch.randperm(CAPACITY.num_pages).view(5, -1).tolist()
+    plan = StepPlan(
+        decodes=(DecodeRow(4), DecodeRow(0), DecodeRow(2)),
+        prefills=(PrefillRow(1, 150, range(23), False), PrefillRow(3, 0, range(17), True)),
+        grants=tuple(PageGrant(slot, 0, pages[slot]) for slot in range(5)),
+    )
+    shape = StepShape(GraphMode.PIECEWISE, TOKENS)
+    return filled_step(plan, shape, device, CAPACITY, lengths={4: 300, 0: 16, 2: 1})

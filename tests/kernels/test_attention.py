@@ -5,36 +5,14 @@ import torch
 
 from moesaic.core.step import (
     PAGE_SIZE,
-    Capacity,
-    DecodeRow,
-    GraphMode,
-    PageGrant,
-    PrefillRow,
-    StepPlan,
-    StepShape,
 )
-from moesaic.kernels.inputs import KvCache, Rotary
+from moesaic.kernels.inputs import FP8, KvCache, Rotary
 from moesaic.kernels.reference import attention as reference
 from moesaic.kernels.reference import step as reference_step
 from moesaic.kernels.triton import attention, step
-from tests.support.steps import assert_near, filled_step
+from tests.support.steps import CAPACITY, TOKENS, assert_near
 
-PAGES_A_ROW, TOKENS = 20, 48
-CAPACITY = Capacity(6, 64, PAGES_A_ROW * PAGE_SIZE, 5 * PAGES_A_ROW)
 HEADS = [(32, 8, 128), (9, 3, 64), (4, 4, 24), (8, 2, 256)]
-
-
-@pytest.fixture
-def mixed_step(device):
-    """Three decodes, a chunk in mid-prompt, a whole prompt and padding, on shuffled pages."""
-    pages = torch.randperm(CAPACITY.num_pages).view(5, -1).tolist()
-    plan = StepPlan(
-        decodes=(DecodeRow(4), DecodeRow(0), DecodeRow(2)),
-        prefills=(PrefillRow(1, 150, range(23), False), PrefillRow(3, 0, range(17), True)),
-        grants=tuple(PageGrant(slot, 0, pages[slot]) for slot in range(5)),
-    )
-    shape = StepShape(GraphMode.PIECEWISE, TOKENS)
-    return filled_step(plan, shape, device, CAPACITY, lengths={4: 300, 0: 16, 2: 1})
 
 
 def random_cache(kv_heads, head_dim, dtype):
@@ -115,17 +93,34 @@ def test_paged_attention_matches_the_reference(
     assert_near(actual, expected)
 
 
+def test_an_fp8_cache_clips_what_is_too_large_and_is_read_as_it_is(mixed_step, device, dtype):
+    inputs, heads, head_dim = mixed_step[0], 2, 128
+    qkv = torch.randn(TOKENS, 3 * heads * head_dim).to(FP8).to(dtype)
+    qkv[0, -1] = 1000 if device.type == "cuda" else 448  # the interpreter does not clip
+    still = Rotary(torch.tensor([1.0, 0.0]).repeat_interleave(head_dim // 2).repeat(320, 1))
+    before, results = random_cache(heads, head_dim, dtype).to(FP8), []
+    for kernels in (attention, reference):
+        cache, (query, out) = KvCache(*before.clone()), qkv.new_empty((2, TOKENS, heads, head_dim))
+        kernels.rotate_and_cache(query, cache, qkv, inputs, still, None, 0.1)
+        rows = (inputs.page_table, inputs.token_rows, inputs.key_counts)
+        kernels.paged_attention(out, query, cache, *rows, 0.15)
+        assert cache.values.float().max() == 448
+        results.append(out)
+    assert_near(*results)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", [torch.device("cuda")])
-@pytest.mark.parametrize("version", ["fa3", "fa2"])
-def test_flashinfer_matches_the_reference(mixed_step, device, version, monkeypatch):
+@pytest.mark.parametrize(("version", "fp8"), [("fa3", False), ("fa2", False), ("fa2", True)])
+def test_flashinfer_matches_the_reference(mixed_step, device, version, fp8, monkeypatch):
     from moesaic.kernels.flashinfer import FlashInferAttention
 
-    monkeypatch.setattr("moesaic.kernels.flashinfer.attention_backend", lambda _: version)
+    monkeypatch.setattr("moesaic.kernels.flashinfer.attention_backend", lambda *_: version)
     inputs, host, _ = mixed_step
     config = SimpleNamespace(num_heads=32, num_kv_heads=8, head_dim=128, attention_scale=0.15)
+    config.fp8_cache = fp8
     backend = FlashInferAttention(config, device, torch.bfloat16)
-    cache = KvCache(*random_cache(8, 128, torch.bfloat16).cuda())
+    cache = KvCache(*random_cache(8, 128, torch.bfloat16).to(device, FP8 if fp8 else None))
     query = torch.randn(43, 32, 128, dtype=torch.bfloat16, device=device)
     actual, expected = torch.full_like(query, torch.nan), torch.empty_like(query)
 

@@ -21,6 +21,8 @@ REAL_HEADS = {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_di
         ("qwen3_5", {"speculative_tokens": 2, "speculative_method": "ngram"}, "_match"),
         ("qwen3_5", {"enforce_eager": True}, "_walk"),
         ("qwen3_moe", {}, "_attend"),
+        ("qwen3_moe", {"quantization": "fp8", "kv_cache_dtype": "fp8"}, "_multiply"),
+        ("deepseek_v32", {"quantization": "fp8"}, "_select_keys"),
     ],
 )
 def test_warm_up_compiles_every_variant_that_serving_needs(tmp_path, family, settings, own_kernel):

@@ -1,35 +1,51 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
+from moesaic.core.model_config import ExpertsConfig
 from moesaic.kernels.reference import experts as reference
-from moesaic.kernels.triton import experts
+from moesaic.kernels.reference import routing as reference_routing
+from moesaic.kernels.triton import experts, routing
 from tests.support.steps import assert_near
 
 
-def routed(kernels, logits, top_k, token_rows, renormalize=True):
+def routed(kernels, logits, top_k, token_rows, bias=None, **options):
+    config = replace(ExpertsConfig(logits.shape[1], top_k, 1, True, frozenset()), **options)
     ids = torch.full((len(logits), top_k), 999, dtype=torch.int32)
     weights = torch.full((len(logits), top_k), torch.nan)
-    kernels.route(ids, weights, logits, token_rows, renormalize)
+    kernels.route(ids, weights, logits, bias, token_rows, config)
     return ids, weights
 
 
-@pytest.mark.parametrize(("count", "top_k", "renormalize"), [(128, 8, True), (6, 3, False)])
-def test_routing_matches_the_reference_with_ties_and_padding(
-    device, dtype, count, top_k, renormalize
-):
+@pytest.mark.parametrize(
+    ("count", "top_k", "options"),
+    [
+        (128, 8, {}),
+        (6, 3, {"renormalize": False}),
+        (160, 6, {"renormalize": False, "groups": 8, "top_groups": 3, "scale": 16}),
+        (256, 8, {"corrected": True, "groups": 8, "top_groups": 4, "scale": 2.5}),
+        (15, 4, {"corrected": True, "groups": 3, "top_groups": 1}),
+        (384, 8, {"corrected": True}),
+    ],
+)
+def test_routing_matches_the_reference_with_ties_and_padding(device, dtype, count, top_k, options):
     logits = (2 * torch.randn(9, count)).round().to(dtype)
     logits[7:] = torch.nan
-    token_rows = torch.tensor([0] * 7 + [-1] * 2)
-    ids, weights = routed(experts, logits, top_k, token_rows, renormalize)
-    expected_ids, expected_weights = routed(reference, logits, top_k, token_rows, renormalize)
+    bias = torch.randint(-9, 2, (count,)) / 7 if "corrected" in options else None
+    arguments = (logits, top_k, torch.tensor([0] * 7 + [-1] * 2), bias)
+    ids, weights = routed(routing, *arguments, **options)
+    expected_ids, expected_weights = routed(reference_routing, *arguments, **options)
     assert torch.equal(ids, expected_ids)
     assert_near(weights, expected_weights)
     assert (ids[7:] == -1).all()
 
 
-def test_a_real_token_of_nans_still_picks_distinct_experts_that_exist(device, dtype):
-    ids, _ = routed(experts, torch.full((1, 6), torch.nan, dtype=dtype), 3, torch.tensor([0]))
-    assert ids.tolist() == [[0, 1, 2]]
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_real_token_of_nans_still_picks_distinct_experts_that_exist(device, dtype, bias):
+    logits, rows = torch.full((1, 6), torch.nan, dtype=dtype), torch.tensor([0])
+    options = {"bias": torch.zeros(6), "corrected": True, "groups": 3, "top_groups": 2}
+    assert routed(routing, logits, 3, rows, **options if bias else {})[0].tolist() == [[0, 1, 2]]
 
 
 @pytest.mark.parametrize("tokens", [1, 4, 5, 64, 200, 600, 3000])
@@ -44,7 +60,7 @@ def test_experts_match_the_reference(device, dtype, tokens, skewed):
     logits[:, -1] += 4 * skewed
     token_rows = torch.where(torch.arange(tokens) % 4 == 3, -1, 0)
     x[token_rows < 0] = torch.nan
-    ids, weights = routed(reference, logits, top_k, token_rows)
+    ids, weights = routed(reference_routing, logits, top_k, token_rows)
 
     actual, expected = torch.full_like(x, torch.nan), torch.empty_like(x, dtype=torch.float32)
     experts.run_experts(actual, x, ids, weights, gate_up, down)

@@ -11,7 +11,7 @@ from tests.support.checkpoints import save_hybrid
 from tests.support.engines import tiny_engine
 from tests.support.rank_jobs import built_so_far, greedy, plan_ahead, run_requests
 from tests.support.ranks import start_ranks
-from tests.support.trained import sentences, trained
+from tests.support.trained import save_trained, sentences, trained
 
 OPTIONS = {"max_num_seqs": 6, "max_num_batched_tokens": 32, "kv_cache_tokens": 192}
 STEPS = 220
@@ -76,6 +76,23 @@ def test_traffic_with_prefix_hits_and_preemption(folder, device_type, layout, op
         assert min(stats.accepted) > 0
         assert any(each.snapshot is not None for plan, _ in steps for each in plan.admissions)
     assert sum(stats.preemptions for _, stats, _ in results) > 0
+
+
+@pytest.mark.parametrize("layout", ["tp2", "dp2+ep"])
+def test_sparse_latent_attention_with_prefix_hits(tmp_path, device_type, layout):
+    folder, scripts = save_trained("deepseek_v32", tmp_path), []
+    for seed in range(1 + ("dp2" in layout)):
+        long, short = sentences([60, 4], seed)
+        scripts.append(
+            [
+                [greedy("long", long, 30)],
+                [greedy("short", short, 50)],
+                [greedy("fork", long[:50], 9)],
+            ]
+        )
+    for _, stats, steps in run_group(folder, layout, device_type, scripts):
+        assert min(stats.accepted) > 0
+        assert any(row.start == 48 for plan, _ in steps for row in plan.prefills)
 
 
 def test_one_shard_prefills_while_one_verifies_and_one_idles(folder, device_type):

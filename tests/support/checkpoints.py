@@ -1,5 +1,7 @@
 """Tiny random checkpoints, saved by transformers in each family's published layout."""
 
+from copy import deepcopy
+
 import torch
 import transformers
 from safetensors.torch import save_file
@@ -42,6 +44,36 @@ _OWN = {
     },
 }
 FAMILIES = tuple(_OWN)
+_LATENT = {
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 40,
+    "kv_lora_rank": 72,  # so that a row is expanded from 28 queries on
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 24,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "moe_intermediate_size": 24,
+    "routed_scaling_factor": 1.5,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1e4,
+        "factor": 4.0,
+        "original_max_position_embeddings": 128,
+        "mscale": 1.0,
+        "mscale_all_dim": 0.7,
+    },
+}
+_OWN_LATENT = {
+    "deepseek_v2": {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
+    "deepseek_v3": {},
+    "deepseek_v32": {"index_topk": 36, "index_n_heads": 24, "index_head_dim": 16},
+}
+LATENTS = tuple(_OWN_LATENT)
 _HYBRID = {
     "num_hidden_layers": 3,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
@@ -72,7 +104,7 @@ HYBRIDS = tuple(_OWN_HYBRID)
 _VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 2}
 
 
-def tiny_model(family, tower=_VISION, **overrides):
+def tiny_model(family, tower=_VISION, spread=0.2, **overrides):
     if family in HYBRIDS:
         text = SHARED | _HYBRID | _OWN_HYBRID[family] | overrides
         outer = {"tie_word_embeddings": text.get("tie_word_embeddings", False)}
@@ -80,19 +112,23 @@ def tiny_model(family, tower=_VISION, **overrides):
         config = transformers.AutoConfig.for_model(family, text_config=text, **outer)
         kind = transformers.AutoModelForImageTextToText
     else:
-        config = transformers.AutoConfig.for_model(family, **SHARED | _OWN[family] | overrides)
+        own = _LATENT | _OWN_LATENT[family] if family in LATENTS else _OWN[family]
+        config = transformers.AutoConfig.for_model(family, **deepcopy(SHARED | own | overrides))
         kind = transformers.AutoModelForCausalLM
-    return randomize(kind.from_config(config, dtype=torch.float32).eval(), family in HYBRIDS)
+    return randomize(
+        kind.from_config(config, dtype=torch.float32).eval(), family in HYBRIDS, spread
+    )
 
 
-def randomize(model, offset_norms=False):
+def randomize(model, offset_norms=False, spread=0.2):
     """transformers starts norms at one and biases at zero, which would hide a mix-up of either."""
     generator = torch.Generator().manual_seed(0)
-    for name, weight in model.named_parameters():
+    biases = [each for each in model.named_buffers() if each[0].endswith("correction_bias")]
+    for name, weight in [*model.named_parameters(), *biases]:
         from_zero = offset_norms and "linear_attn" not in name and "visual" not in name
         mean = float(("norm" in name or "ln_q" in name) and not from_zero)
         mean -= 3 * name.endswith("A_log")  # or a state would be forgotten within a few tokens
-        weight.data.normal_(mean, 0.2, generator=generator)
+        weight.data.normal_(mean, spread, generator=generator)
     return model
 
 

@@ -15,19 +15,22 @@ from moesaic.parallel import choice
 
 
 class Exchange:
-    def __init__(self, ranks, slots, top_k, max_r, like, timeout):
+    def __init__(self, ranks, slots, tokens, max_r, timeout):
+        self._format = tokens
         self._ranks, self._per_rank, self._max_r = ranks, slots // ranks.size(), max_r
 
-    def dispatch(self, hidden, ids, weights, *, runtime_max_tokens_per_rank):
+    def dispatch(self, hidden, ids, weights, *, hidden_states_scale, runtime_max_tokens_per_rank):
         r, size = runtime_max_tokens_per_rank, self._ranks.size()
         assert len(hidden) <= r <= self._max_r
-        assert all(tensor.is_contiguous() for tensor in (hidden, ids, weights))
-        assert all(tensor.data_ptr() % 16 == 0 for tensor in (hidden, ids, weights))
+        assert (hidden_states_scale is not None) == (hidden.itemsize == 1) == self._format.fp8
+        own = [hidden, ids, weights, *[hidden_states_scale] * self._format.fp8]
+        assert all(tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 for tensor in own)
+        own = [each.float() if each.itemsize == 1 else each.clone() for each in own]  # for pickle
         sent = [None] * size
-        dist.all_gather_object(sent, (hidden.clone(), ids, weights.clone()), self._ranks)
+        dist.all_gather_object(sent, own, self._ranks)
         got = [
-            tensor.new_full((size, r, tensor.shape[1]), blank)
-            for tensor, blank in ((hidden, torch.nan), (ids, -1), (weights, torch.nan))
+            each.new_full((size, r, each.shape[1]), torch.nan if each.is_floating_point() else -1)
+            for each in own
         ]
         self._rows = []
         for source, tensors in enumerate(sent):
@@ -35,9 +38,14 @@ class Exchange:
             self._rows.append(rows)
             for target, tensor in zip(got, tensors, strict=True):
                 target[source, : len(rows)] = tensor[rows]
-        hidden, ids, weights = (tensor.flatten(0, 1) for tensor in got)
-        self._results = torch.full_like(hidden, torch.nan)
-        return SimpleNamespace(hidden_states=hidden, topk_ids=ids, topk_weights=weights)
+        values, ids, weights, *scales = (tensor.flatten(0, 1) for tensor in got)
+        self._results = self._format.like.new_full(values.shape, torch.nan)
+        return SimpleNamespace(
+            hidden_states=values.to(hidden.dtype),
+            hidden_states_scale=scales[0] if scales else None,
+            topk_ids=ids,
+            topk_weights=weights,
+        )
 
     def get_combine_input_buffer(self, dtype):
         return self._results
@@ -61,5 +69,6 @@ def install(index, failing_stage=None):
     fake = SimpleNamespace(
         build_all_to_all=stage("build", lambda: None), open_all_to_all=stage("open", Exchange)
     )
+    fake.count_modules = lambda: 0
     kernels.flashinfer = sys.modules["moesaic.kernels.flashinfer"] = fake
     choice._foreseen_obstacle = lambda *_: None

@@ -13,6 +13,9 @@ import transformers
 
 from moesaic.core.settings import Settings
 from moesaic.engine.engine import Engine
+from moesaic.kernels.inputs import Fp8Matrix
+from moesaic.kernels.reference.fp8 import from_fp8
+from moesaic.models.decoder import Decoder
 from moesaic.weights.names import parameter_forms
 from tests.support.toy_tokenizer import save_toy_tokenizer
 from tests.support.vision import IMAGE, SPECIALS, TEMPLATE
@@ -28,6 +31,14 @@ def shared_file(name):
 
 def config_folder(name):
     return shared_file(f"{name}/config.json").parent
+
+
+def cut_down(name, folder, **changes):
+    """Write a real config with some keys changed, and without those that are None."""
+    config = json.loads((config_folder(name) / "config.json").read_text()) | changes
+    kept = {key: value for key, value in config.items() if changes.get(key, True) is not None}
+    (folder / "config.json").write_text(json.dumps(kept))
+    return folder
 
 
 @contextmanager
@@ -70,16 +81,18 @@ def transformers_twin(folder, model):
     config = config.get_text_config()
     with torch.device("meta"):
         twin = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
-    twin.load_state_dict(_weights_for(twin, model, "model"), assign=True)
+    twin.load_state_dict(_weights_for(twin, dequantized(model), "model"), assign=True)
     twin.model.rotary_emb = type(twin.model.rotary_emb)(config).to(model.embedding.device)
     return twin.eval()
 
 
 def _weights_for(twin, model, root):
     forms = parameter_forms(model, root)
-    stored = {name: each for first, *_ in forms for name, each in first.items()}
+    stored = {name: each for group in forms for name, each in next(iter(group)).items()}
     stored.setdefault("lm_head.weight", stored[f"{root}.embed_tokens.weight"])
-    return {name: _as_stored(stored[name], model.embedding.dtype) for name in twin.state_dict()}
+    types = dict.fromkeys(twin.state_dict(), model.embedding.dtype)
+    types |= {name: torch.float32 for name in types if name.endswith("correction_bias")}
+    return {name: _as_stored(stored[name], dtype) for name, dtype in types.items()}
 
 
 def _as_stored(stored, dtype):
@@ -91,19 +104,52 @@ def _as_stored(stored, dtype):
     return first - stored.offset if stored.offset else first.to(dtype)
 
 
+def dequantized(model):
+    """Return the model with plain weights, in a copy if it has FP8."""
+    if not model.config.fp8:
+        return model
+    plain = Decoder(model.config, model.slices).allocate(
+        model.embedding.device, model.embedding.dtype
+    )
+    for (_, target), (name, source) in zip(
+        plain.named_parameters(),
+        (each for each in model.named_parameters() if not each[0].endswith("scales")),
+        strict=True,
+    ):
+        if source.itemsize > 1:
+            target.copy_(source)
+            continue
+        values, scales, group = model.get_submodule(name.removesuffix(".weight")).fp8
+        for one, *parts in zip(
+            *(each.view(-1, *each.shape[-2:]) for each in (target, values, scales)), strict=True
+        ):
+            one.copy_(from_fp8(Fp8Matrix(*parts, group)))
+    return plain
+
+
+class _OneAtATime:
+    """All of a layer's experts in float32 would not fit."""
+
+    def __init__(self, experts):
+        self._experts = experts
+
+    def __getitem__(self, index):
+        return self._experts[index].float()
+
+
 @contextmanager
 def in_float32(model):
     """Widen each module's weights only while it runs."""
     narrow = {}
 
     def widen(module, _args):
-        for name, weight in module.named_parameters(recurse=False):
-            narrow[module, name] = weight
-            setattr(module, name, torch.nn.Parameter(weight.float()))
+        narrow[module] = dict(module.named_parameters(recurse=False))
+        for name, weight in narrow[module].items():
+            stacked = name in ("gate_up_proj", "down_proj")
+            module._parameters[name] = _OneAtATime(weight) if stacked else weight.float()
 
     def restore(module, _args, _output):
-        for name, _ in module.named_parameters(recurse=False):
-            setattr(module, name, narrow.pop((module, name)))
+        module._parameters.update(narrow.pop(module))
 
     hooks = [module.register_forward_pre_hook(widen) for module in model.modules()]
     hooks += [module.register_forward_hook(restore) for module in model.modules()]

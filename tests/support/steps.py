@@ -8,6 +8,9 @@ from moesaic.core.step import StepShape as Shape
 from moesaic.runner.buffers import StepBuffers
 from moesaic.runner.slots import Slots
 
+# Of the kernel tests' mixed step: 5 rows of 20 pages, and its tokens with padding.
+CAPACITY, TOKENS = Capacity(6, 64, 320, 100), 48
+
 
 def filled_step(plan, shape, device, capacity, vocab=32, lengths=None):
     """Return (inputs, host rows, slot state). `lengths` is what earlier steps left in the slots."""

@@ -1,4 +1,4 @@
-"""A tiny Qwen3.5 and its MTP head, trained for a few seconds. Random ones would agree on nothing.
+"""A tiny model and its MTP head, trained for a few seconds. Random ones would agree on nothing.
 
 In its language most tokens fix the next one. After the others anything may come, so there
 the two disagree.
@@ -10,8 +10,8 @@ from functools import cache
 import torch
 import torch.nn.functional as F
 
-from tests.support.checkpoints import tiny_model
-from tests.support.plain_head import random_head, run_head
+from tests.support import deepseek_head, plain_head
+from tests.support.checkpoints import LATENTS, save_hybrid, tiny_model
 
 VOCAB = 48
 
@@ -28,20 +28,34 @@ def sentences(lengths, seed=0):
     return [sentence(rng, length) for length in lengths]
 
 
+def head_code(family):
+    return deepseek_head if family in LATENTS else plain_head
+
+
+def save_trained(family, folder):
+    save = deepseek_head.save_with_head if family in LATENTS else save_hybrid
+    return save(*trained(family), folder)
+
+
 @cache
 def trained(family):
-    """Return the model, and the head's tensors."""
+    """Return the model and the head."""
     model = tiny_model(family, vocab_size=VOCAB)
-    head = {name: tensor.requires_grad_() for name, tensor in random_head(model).items()}
-    optimizer = torch.optim.Adam([*model.parameters(), *head.values()], lr=1e-2)
+    head = head_code(family).random_head(model)
+    own = (
+        head[0].parameters()
+        if family in LATENTS
+        else map(torch.Tensor.requires_grad_, head.values())
+    )
+    optimizer = torch.optim.Adam([*model.parameters(), *own], lr=1e-2)
     for step in range(60):
         ids = torch.tensor(sentences([24] * 8, seed=step + 1000))
-        hidden = model.model.language_model(ids, use_cache=False).last_hidden_state
+        hidden = model.get_decoder()(ids, use_cache=False).last_hidden_state
         loss = 0
         for ahead in (1, 2, 3):  # the model, then the head on its own results, as it drafts
             loss += F.cross_entropy(model.lm_head(hidden[:, :-1]).mT, ids[:, ahead:])
             if ahead < 3:
-                hidden = run_head(model, head, hidden[:, :-1], ids[:, ahead:])
+                hidden = head_code(family).run_head(model, head, hidden[:, :-1], ids[:, ahead:])
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

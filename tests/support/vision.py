@@ -34,7 +34,7 @@ TEMPLATE = (
     "{% endfor %}{% endif %}<end>{% endfor %}{% if add_generation_prompt %}<start>{% endif %}"
 )
 _TOWER = {"hidden_size": 48, "intermediate_size": 52, "patch_size": 4}
-_QWEN_TOWER = _TOWER | {"depth": 3, "num_heads": 2, "out_hidden_size": 64}
+QWEN_TOWER = _TOWER | {"depth": 3, "num_heads": 2, "out_hidden_size": 64}
 _NORMS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.25]}
 
 
@@ -154,9 +154,21 @@ def transformers_forward(model, inputs, output):
         return model(**inputs, use_cache=False, logits_to_keep=len(output))
 
 
+def over_http(server, chat, max_tokens, **options):
+    body = {"messages": openai_messages(chat), "max_tokens": max_tokens, "temperature": 0}
+    return server.post("/v1/chat/completions", body | options | {"return_token_ids": True})
+
+
+def greedy_after(model, folder, chat, output, banned=()):
+    """The token that transformers would pick at each place of `output`."""
+    logits = transformers_forward(model, transformers_inputs(folder, chat), output).logits[0]
+    logits[:, list(banned)] = -torch.inf
+    return logits.argmax(1).tolist()
+
+
 def tiny_vision_model(family):
     if family in HYBRIDS:
-        tower = _QWEN_TOWER | {"num_position_embeddings": 25}
+        tower = QWEN_TOWER | {"num_position_embeddings": 25}
         model = tiny_model(family, tower, max_position_embeddings=1024)
     else:
         text = SHARED | {"max_position_embeddings": 1024}
@@ -164,7 +176,7 @@ def tiny_vision_model(family):
             tower = _TOWER | {"num_hidden_layers": 3, "num_attention_heads": 2, "image_size": 24}
             text |= {"model_type": "llama"}
         else:
-            tower = _QWEN_TOWER | {"window_size": 16, "fullatt_block_indexes": [1]}
+            tower = QWEN_TOWER | {"window_size": 16, "fullatt_block_indexes": [1]}
             text |= {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3]}}
         config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=tower)
         model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)

@@ -52,10 +52,12 @@ def decode_bytes(
     config: ModelConfig, workload: Workload, itemsize: int, experts_read: float
 ) -> float:
     """Count what a decode step must read, at the workload's mean context."""
-    weights = decode_weights(config, experts_read)
     context = workload.input_len + workload.output_len / 2
     memory = context * kv_bytes_per_token(config, itemsize) + state_bytes(config, itemsize)
-    return weights * itemsize + workload.streams * memory
+    if (latent := config.latent) and latent.indexer:  # it reads only the latents that it chooses
+        skipped = max(context - latent.indexer.top_k, 0) * latent.cached_size / config.cached_size
+        memory -= skipped * kv_bytes_per_token(config, itemsize)
+    return _weight_bytes(config, experts_read, itemsize) + workload.streams * memory
 
 
 def draft_bytes(config: ModelConfig, workload: Workload, itemsize: int) -> float:
@@ -73,10 +75,12 @@ def decode_weights(config: ModelConfig, experts_used: float) -> float:
 
 def prefill_flops(config: ModelConfig, workload: Workload) -> float:
     tokens, top_k = workload.input_len, config.experts.top_k if config.experts else 0
-    visible_pairs = tokens * (tokens + 1) / 2
-    attention = (
-        2 * visible_pairs * len(config.attention_layers) * config.num_heads * config.head_dim
-    )
+    visible_pairs, attention = tokens * (tokens + 1) / 2, 0.0
+    if config.latent and (indexer := config.latent.indexer) and tokens > indexer.top_k:
+        attention = visible_pairs * indexer.heads * indexer.head_dim
+        visible_pairs -= (tokens - indexer.top_k) * (tokens - indexer.top_k + 1) / 2
+    attention += visible_pairs * config.num_heads * (config.head_dim + config.value_dim)
+    attention *= len(config.attention_layers)
     if delta := config.delta_net:  # a token reads its matrices twice, and adds to them
         attention += 3 * tokens * len(delta.layers) * delta.key_dim * delta.value_size
     head = config.vocab_size * config.hidden_size
@@ -85,13 +89,39 @@ def prefill_flops(config: ModelConfig, workload: Workload) -> float:
 
 def _layer_weights(config: ModelConfig, experts_used: float) -> float:
     """Count the matrix elements of all layers, with this many experts in each."""
-    attention = config.qkv_size + config.num_heads * config.head_dim
-    columns: float = len(config.attention_layers) * attention
+    hidden, dense_layers = config.hidden_size, config.num_layers
+    elements: float = len(config.attention_layers) * _attention_weights(config)
     if delta := config.delta_net:
-        columns += len(delta.layers) * (delta.projected_size + delta.value_size)
-    dense_layers = config.num_layers
+        elements += len(delta.layers) * hidden * (delta.projected_size + delta.value_size)
     if experts := config.experts:
-        dense_layers -= 0 if experts.shared else len(experts.layers)
-        per_layer = experts.count + 3 * experts.intermediate_size * experts_used
-        columns += len(experts.layers) * per_layer
-    return config.hidden_size * (columns + dense_layers * 3 * config.intermediate_size)
+        dense_layers -= len(experts.layers)
+        inner = experts.intermediate_size * experts_used + experts.shared_size
+        elements += len(experts.layers) * hidden * (experts.count + 3 * inner)
+    return elements + dense_layers * 3 * hidden * config.intermediate_size
+
+
+def _attention_weights(config: ModelConfig) -> int:
+    hidden, out = config.hidden_size, config.num_heads * config.value_dim
+    if (latent := config.latent) is None:
+        return hidden * (config.qkv_size + out)
+    queries, indexer = config.num_heads * config.head_dim, latent.indexer
+    queries += indexer.heads * indexer.head_dim if indexer else 0
+    from_hidden = config.cached_size + (indexer.heads if indexer else 0)
+    from_hidden += latent.query_rank or queries
+    return hidden * (from_hidden + out) + latent.query_rank * queries + _expansion_weights(config)
+
+
+def _expansion_weights(config: ModelConfig) -> int:
+    latent = config.latent
+    return config.num_heads * (latent.plain_dim + latent.value_dim) * latent.rank if latent else 0
+
+
+def _weight_bytes(config: ModelConfig, experts_used: float, itemsize: int) -> float:
+    """Under FP8, the head, the routers and the latents' expansions keep the model's type."""
+    elements = decode_weights(config, experts_used)
+    if not config.fp8:
+        return elements * itemsize
+    routers = len(config.experts.layers) * config.experts.count if config.experts else 0
+    plain = config.hidden_size * (config.vocab_size + routers)
+    plain += len(config.attention_layers) * _expansion_weights(config)
+    return elements + plain * (itemsize - 1)

@@ -11,7 +11,7 @@ from moesaic.bench import floors
 from moesaic.bench.workload import Workload
 from moesaic.core.errors import StartupError
 from moesaic.core.layout import Layout
-from moesaic.core.model_config import ModelConfig
+from moesaic.core.model_config import FP8_BLOCK, ModelConfig
 from moesaic.core.settings import Settings
 from moesaic.core.step import PAGE_SIZE
 from moesaic.runner.memory import GIB, MemoryPlan, plan_memory, routed_token_bytes
@@ -46,6 +46,7 @@ def estimate_layouts(
 ) -> list[Estimate]:
     """Return the layouts that use every GPU and fit, the quickest first."""
     budget = int(machines.memory_bytes * base.gpu_memory_utilization)
+    config = base.with_precisions(config)
     estimates, refusal, to_run = [], "", base.model_to_run(config)
     for settings in _candidates(config, base, machines.gpus):
         try:
@@ -125,7 +126,10 @@ def all_to_all_bytes(
         misses = (max(elsewhere - n, 0) / (experts.count - n) for n in range(experts.top_k))
         share -= math.prod(misses)
     trips = layout.tokens_per_rank(shard_tokens) * (layout.size - 1) * share
-    both_ways = routed_token_bytes(config, itemsize) + config.hidden_size * itemsize
+    both_ways = routed_token_bytes(config, 1 if config.fp8 else itemsize)
+    both_ways += config.hidden_size * itemsize + 4 * config.hidden_size // FP8_BLOCK * bool(
+        config.fp8
+    )
     return len(experts.layers) * trips * both_ways
 
 
@@ -138,7 +142,14 @@ def _device_seconds(
     )
     read = computed = 0.0  # of this rank's experts: in a step, and for each of its shard's tokens
     if experts := config.experts:
-        own = replace(own, experts=replace(experts, intermediate_size=len(slices.expert_inner)))
+        own = replace(
+            own,
+            experts=replace(
+                experts,
+                intermediate_size=len(slices.expert_inner),
+                shared_size=len(slices.shared_expert),
+            ),
+        )
         held = len(slices.experts) / experts.count
         read = held * (floors.evenly_routed_experts(config, work.streams * layout.dp) or 0)
         computed = held * experts.top_k * layout.dp

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 _CARDS = {"h100": (79.1, 3.0e12, 790e12), "h200": (139.8, 4.3e12, 790e12)}
 _SETTINGS = (
     "dtype",
+    "quantization",
+    "kv_cache_dtype",
     "max_model_len",
     "max_num_seqs",
     "max_num_batched_tokens",

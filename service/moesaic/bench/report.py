@@ -80,7 +80,9 @@ def bench_server(
 
 def _describe(settings: Settings) -> tuple[ModelConfig, torch.device, torch.dtype]:
     folder = locate_model(settings.model, settings.revision, with_weights=False)
-    config = read_config(folder, settings.hf_overrides, language_model_only=True)
+    config = settings.with_precisions(
+        read_config(folder, settings.hf_overrides, language_model_only=True)
+    )
     device = choose_device(settings)
     return config, device, choose_dtype(settings, config, device)
 

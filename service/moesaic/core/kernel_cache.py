@@ -6,6 +6,8 @@ from pathlib import Path
 
 FOLDER_VARIABLE = "MOESAIC_KERNEL_DIR"
 HEAD_DIMS = (64, 128, 256)  # those that FlashInfer's attention takes
+LATENT_DIMS = (512, 128, 64, 128)  # and its MLA: the rank, a key's two parts, and a value
+LATENT_HEAD_DIM = sum(LATENT_DIMS[1:3])
 
 
 def prebuilt_folder(capability: tuple[int, int]) -> Path:

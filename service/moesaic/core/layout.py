@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from moesaic.core.errors import StartupError
-from moesaic.core.model_config import ModelConfig
+from moesaic.core.model_config import FP8_BLOCK, ModelConfig
 
 _VOCAB_ALIGNMENT = 64  # an odd width would misalign every row of logits
 
@@ -19,6 +19,7 @@ class Slices:
     vocab: range  # padded, so it can pass the vocabulary's end
     padded_vocab_size: int  # over the shard's ranks
     mlp: range
+    shared_expert: range
     expert_inner: range
     experts: tuple[int, ...]  # the expert that each of the rank's slots starts with
     adds_bias: bool  # to a product that the shard's ranks will sum; only one of them may
@@ -96,6 +97,8 @@ class Layout:
                 f"--tensor-parallel-size {self.tp} cannot split {split}. "
                 f"These sizes can: {', '.join(map(str, fitting))}."
             )
+        if config.fp8:
+            _require_whole_blocks(config, self.tp, fitting)
         if self.expert_parallel and experts is None:
             raise StartupError(
                 f"--enable-expert-parallel needs experts, and {config.architecture} has none."
@@ -110,7 +113,8 @@ class Layout:
         index, experts = rank % self.tp, config.experts
         vocab = -(-config.vocab_size // (_VOCAB_ALIGNMENT * self.tp)) * _VOCAB_ALIGNMENT
         delta = config.delta_net
-        inner = experts.intermediate_size if experts else 0
+        inner, shared = (experts.intermediate_size, experts.shared_size) if experts else (0, 0)
+        columns = _part_in_blocks if config.fp8 else _part
         return Slices(
             heads=_part(config.num_heads, self.tp, index),
             kv_heads=_shared_part(config.num_kv_heads, self.tp, index),
@@ -118,8 +122,9 @@ class Layout:
             delta_key_heads=_shared_part(delta.key_heads, self.tp, index) if delta else range(0),
             vocab=range(index * vocab, (index + 1) * vocab),
             padded_vocab_size=vocab * self.tp,
-            mlp=_part(config.intermediate_size, self.tp, index),
-            expert_inner=range(inner) if self.spreads_experts else _part(inner, self.size, rank),
+            mlp=columns(config.intermediate_size, self.tp, index),
+            shared_expert=columns(shared, self.tp, index),
+            expert_inner=range(inner) if self.spreads_experts else columns(inner, self.size, rank),
             experts=self.first_experts(experts.count, rank) if experts else (),
             adds_bias=index == 0,
         )
@@ -127,6 +132,23 @@ class Layout:
 
 def _splits(heads: int, key_heads: int, tp: int) -> bool:
     return heads % tp == 0 and (key_heads % tp == 0 or tp % key_heads == 0)
+
+
+def _require_whole_blocks(config: ModelConfig, tp: int, fitting: list[int]) -> None:
+    """A rank's columns of an output projection must start a block of scales, or lie within one."""
+    widths = [config.num_heads * config.value_dim]
+    widths += [config.delta_net.value_size] if config.delta_net else []
+
+    def misfits(tp: int) -> list[int]:
+        shares = [width // tp for width in widths if tp > 1 and width > FP8_BLOCK]
+        return [share for share in shares if share % FP8_BLOCK and FP8_BLOCK % share]
+
+    if shares := misfits(tp):
+        raise StartupError(
+            f"--tensor-parallel-size {tp} gives a rank {shares[0]} columns of an output "
+            f"projection, which cuts across FP8's blocks of {FP8_BLOCK}. "
+            f"These sizes do not: {', '.join(str(n) for n in fitting if not misfits(n))}."
+        )
 
 
 def _shared_part(key_heads: int, parts: int, index: int) -> range:
@@ -140,3 +162,12 @@ def _part(total: int, parts: int, index: int) -> range:
     size, larger = divmod(total, parts)
     start = index * size + min(index, larger)
     return range(start, start + size + (index < larger))
+
+
+def _part_in_blocks(total: int, parts: int, index: int) -> range:
+    """Like `_part`, but each starts a block of FP8 scales, or lies within one."""
+    unit = FP8_BLOCK
+    while unit > 1 and total <= unit * (parts - 1):
+        unit //= 2
+    units = _part(-(-total // unit), parts, index)
+    return range(units.start * unit, min(units.stop * unit, total))

@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 
 from moesaic.core.vision_config import VisionConfig
 
+FP8_BLOCK = 128  # the side of a block of weights that share a scale
+
 
 @dataclass(frozen=True, slots=True)
 class LinearScaling:
@@ -38,7 +40,50 @@ class ExpertsConfig:
     intermediate_size: int
     renormalize: bool  # whether the chosen experts' weights are scaled to sum to 1
     layers: frozenset[int]  # the other layers are dense
-    shared: bool = False  # a dense MLP runs beside them, behind a gate
+    shared_size: int = 0  # the width of a dense MLP that runs beside them
+    shared_gate: bool = False
+    # If so, scores are sigmoids and not a softmax, a learnt bias steers the choice alone, and a
+    # group's score is the sum of its best two and not its best.
+    corrected: bool = False
+    groups: int = 1
+    top_groups: int = 1  # that a token may choose from
+    scale: float = 1.0  # of the chosen experts' weights
+    float32_logits: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class IndexerConfig:
+    """Sparse attention: small heads score all the keys, and a token attends to the best."""
+
+    heads: int
+    head_dim: int
+    top_k: int
+
+
+@dataclass(frozen=True, slots=True)
+class LatentConfig:
+    """Multi-head latent attention (MLA): all heads' keys and values come from one cached vector."""
+
+    query_rank: int  # 0 if queries come straight from the hidden state
+    rank: int
+    plain_dim: int  # a query's or key's first columns, which do not rotate
+    rotary_dim: int
+    value_dim: int
+    interleaved: bool  # whether a rotary pair is two neighbours, or a column of each half
+    indexer: IndexerConfig | None = None
+
+    @property
+    def cached_size(self) -> int:
+        """The latent, then the rotary columns that all heads' keys share."""
+        return self.rank + self.rotary_dim
+
+
+@dataclass(frozen=True, slots=True)
+class Fp8Config:
+    """The layers' matrices are FP8, with a scale for each block."""
+
+    stored: bool  # if not, they are quantised as they load
+    left_out: tuple[str, ...] = ()  # the modules that config.json lists as unquantised
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +152,9 @@ class ModelConfig:
     has_draft_head: bool = False
     runs_draft_head: bool = False  # as layer `num_layers`
     vision: VisionConfig | None = None
+    latent: LatentConfig | None = None
+    fp8: Fp8Config | None = None
+    fp8_cache: bool = False
 
     @property
     def qkv_size(self) -> int:
@@ -115,7 +163,18 @@ class ModelConfig:
 
     @property
     def rotary_dim(self) -> int:
-        return int(self.head_dim * self.rotary_share)
+        return self.latent.rotary_dim if self.latent else int(self.head_dim * self.rotary_share)
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent.value_dim if self.latent else self.head_dim
+
+    @property
+    def cached_size(self) -> int:
+        """The values that a layer caches for a token."""
+        if (latent := self.latent) is None:
+            return 2 * self.num_kv_heads * self.head_dim
+        return latent.cached_size + (latent.indexer.head_dim if latent.indexer else 0)
 
     @property
     def attention_layers(self) -> list[int]:

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from moesaic.core.errors import StartupError
 from moesaic.core.hosts import read_entry
 from moesaic.core.layout import Layout
-from moesaic.core.model_config import ModelConfig
+from moesaic.core.model_config import Fp8Config, ModelConfig
 from moesaic.core.step import MAX_DRAFTS
 from moesaic.core.vision_config import VisionConfig
 
@@ -22,7 +22,18 @@ DTYPE_ALIASES = {
     "bf16": "bfloat16",
     "float": "float32",
     "fp32": "float32",
+    "fp8_e4m3": "fp8",
 }
+ToolCallParser = Literal[
+    "auto",
+    "hermes",
+    "qwen3_coder",
+    "granite",
+    "llama3_json",
+    "deepseek_v3",
+    "deepseek_v31",
+    "deepseek_v32",
+]
 TLS_VARIABLE = "MOESAIC_TLS_FILE"
 # On a cluster, these belong in this part of the Serve config, or elsewhere.
 SERVE_OPTIONS = {
@@ -98,7 +109,7 @@ class Settings(BaseModel):
         min_length=1,
         description="A Jinja file, or the template itself. Default: the model's.",
     )
-    tool_call_parser: Literal["auto", "hermes", "qwen3_coder", "granite", "llama3_json"] = Field(
+    tool_call_parser: ToolCallParser = Field(
         default="auto", description="How the model writes tool calls. auto reads its template."
     )
     host: str = Field(default="127.0.0.1", description="The address that both APIs listen on.")
@@ -155,6 +166,13 @@ class Settings(BaseModel):
         default="auto",
         description="auto is float32 on the CPU. On a GPU it is bfloat16, unless the checkpoint "
         "is in float16.",
+    )
+    quantization: Literal["auto", "fp8"] = Field(
+        default="auto",
+        description="auto keeps weights as they are stored. fp8 quantises them as they load.",
+    )
+    kv_cache_dtype: Literal["auto", "fp8"] = Field(
+        default="auto", description="auto is the model's type. fp8 holds twice the tokens."
     )
     load_format: Literal["auto", "safetensors", "dummy"] = Field(
         default="auto", description="dummy makes random weights, for benchmarks."
@@ -302,6 +320,8 @@ class Settings(BaseModel):
     @field_validator(
         "device",
         "dtype",
+        "quantization",
+        "kv_cache_dtype",
         "load_format",
         "log_format",
         "speculative_method",
@@ -376,8 +396,8 @@ class Settings(BaseModel):
         return self.served_model_name or self.model
 
     def model_to_run(self, config: ModelConfig) -> ModelConfig:
-        """Apply the limits on images, and add the draft head. Raise if the model has none."""
-        config = replace(config, vision=self.vision_to_run(config.vision))
+        """Apply the precisions and limits, and add the draft head. Raise if there is none."""
+        config = replace(self.with_precisions(config), vision=self.vision_to_run(config.vision))
         if not self.speculative_tokens or self.speculative_method != "mtp":
             return config
         if not config.has_draft_head:
@@ -386,6 +406,10 @@ class Settings(BaseModel):
                 "Pass --speculative-method ngram."
             )
         return config.with_draft_head()
+
+    def with_precisions(self, config: ModelConfig) -> ModelConfig:
+        asked = Fp8Config(stored=False) if self.quantization == "fp8" else None
+        return replace(config, fp8=config.fp8 or asked, fp8_cache=self.kv_cache_dtype == "fp8")
 
     def vision_to_run(self, vision: VisionConfig | None) -> VisionConfig | None:
         if vision is None or self.language_model_only:

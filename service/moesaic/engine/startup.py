@@ -2,17 +2,19 @@
 
 import logging
 import socket
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from moesaic.core.errors import StartupError
 from moesaic.core.heap import return_large_blocks_when_freed
-from moesaic.core.model_config import ModelConfig
+from moesaic.core.model_config import FP8_BLOCK, ModelConfig
 from moesaic.core.seat import ALONE, Seat
 from moesaic.core.settings import Settings
 from moesaic.engine.rank import ReadyRank
-from moesaic.kernels.backends import CompileCounter, require_kernels
+from moesaic.kernels.backends import CompileCounter, require_fp8, require_kernels
+from moesaic.kernels.inputs import TokenFormat
 from moesaic.models.decoder import Decoder
 from moesaic.parallel.choice import choose_dispatcher
 from moesaic.parallel.placement import Placement
@@ -24,6 +26,7 @@ from moesaic.runner.runner import Runner
 from moesaic.runner.warmup import warm_up
 from moesaic.weights.checkpoint import Checkpoint
 from moesaic.weights.config import config_for, count_real_tokens, read_config
+from moesaic.weights.fp8 import declare_model
 from moesaic.weights.hub import locate_model
 from moesaic.weights.loading import load_weights, randomize_weights
 from moesaic.weights.revision import fingerprint
@@ -46,13 +49,16 @@ def start_rank(
     device = choose_device(settings, seat.device_index)
     dtype = choose_dtype(settings, config, device)
     require_kernels(device)
+    if config.fp8 or config.fp8_cache:
+        require_fp8(device)
     if config.vision and device.type == "cuda":  # on the CPU it would slow every tensor
         return_large_blocks_when_freed()
     budget = memory_budget(device, settings.gpu_memory_utilization, seat.ranks_on_node)
     topology = join(seat, settings.layout.in_step(config), device, store_socket)
     # Ranks must have the same buckets and limits, so the poorest sets the plan.
     budget = min(topology.share("budget", budget))
-    memory = plan_memory(config, settings, dtype, budget, on_gpu=device.type == "cuda")
+    plan = partial(plan_memory, config, settings, dtype, budget, on_gpu=device.type == "cuda")
+    memory = plan()
     logger.info("Memory plan%s: %s", " of each rank" * (len(seat.nodes) > 1), memory)
     if settings.max_model_len is None and memory.capacity.max_model_len < config.max_positions:
         logger.warning(
@@ -65,16 +71,23 @@ def start_rank(
         )
     real_tokens = count_real_tokens(folder, config)
     try:
-        logger.info("Loading %s on %s, in %s", config.architecture, device, str(dtype)[6:])
+        logger.info(
+            "Loading %s on %s, in %s",
+            config.architecture,
+            device,
+            str(dtype)[6:] + " with FP8 weights" * bool(config.fp8),
+        )
         slices = topology.layout.slices(config, topology.world.rank)
-        model = Decoder(config, slices).allocate(device, dtype)
         if settings.load_format == "dummy":
-            randomize_weights(model)
+            randomize_weights(model := declare_model(config, slices).allocate(device, dtype))
             paths = []
         else:
             checkpoint = Checkpoint(
                 locate_model(settings.model, settings.revision, with_weights=True)
             )
+            if config.fp8 and (exact := plan(checkpoint=checkpoint)) != memory:
+                logger.info("Memory plan, by the types in the checkpoint: %s", memory := exact)
+            model = declare_model(config, slices, checkpoint).allocate(device, dtype)
             load_weights(model, checkpoint)
             paths = checkpoint.paths
             del checkpoint  # unmaps the files
@@ -103,9 +116,9 @@ def _make_ready(
     placement = balancer = None
     if experts and layout.spreads_experts:
         placement = Placement(experts, layout, topology.world.rank, like.device)
-    tokens, top_k = memory.capacity.max_step_tokens, experts.top_k if experts else 0
+    tokens = TokenFormat(like, experts.top_k if experts else 0, sends_fp8(model))
     dispatcher = choose_dispatcher(
-        settings.all2all_backend, topology, placement, tokens, top_k, like
+        settings.all2all_backend, topology, placement, memory.capacity.max_step_tokens, tokens
     )
     runner = Runner(model, memory.capacity, real_tokens, topology.shard, dispatcher)
     warmup = warm_up(runner, memory.buckets)
@@ -114,6 +127,12 @@ def _make_ready(
         balancer = Balancer(model, placement, topology, interval)
     topology.pulse.exchanges = 0
     return ReadyRank(runner, topology, balancer, memory, warmup, compiles, folder, revision)
+
+
+def sends_fp8(model: Decoder) -> bool:
+    """Whether the experts would quantise their tokens anyway. The CPU's do not."""
+    all_fp8 = all(moe.experts.down.fp8 for moe in model.each_moe())
+    return all_fp8 and model.embedding.is_cuda and model.config.hidden_size % FP8_BLOCK == 0
 
 
 def choose_device(settings: Settings, index: int = 0) -> torch.device:

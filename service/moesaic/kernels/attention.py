@@ -1,4 +1,6 @@
-"""The attention back end that runs everywhere, and the interface of the others."""
+"""What an attention back end does, and the one for keys and values that runs everywhere."""
+
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -6,6 +8,21 @@ from torch import Tensor
 from moesaic.core.model_config import ModelConfig
 from moesaic.kernels import ops
 from moesaic.kernels.inputs import HostRows, KvCache, StepInputs
+
+Memory = TypeVar("Memory", contravariant=True)  # what one layer reads, bar its queries
+
+
+class AttentionBackend(Protocol[Memory]):
+    name: str
+
+    def prepare(self, inputs: StepInputs, host: HostRows) -> None:
+        """Get ready for a step. It runs outside any graph, before eager runs and replays alike."""
+
+    def decode(self, out: Tensor, query: Tensor, memory: Memory, /, first_key: int = 0) -> None:
+        """Attend for the step's first rows. It reads lengths on the device, so it fits a graph."""
+
+    def prefill(self, out: Tensor, query: Tensor, memory: Memory, /) -> None:
+        """Attend for the rest, outside any graph."""
 
 
 class TokenAttention:
@@ -16,11 +33,9 @@ class TokenAttention:
         self._config = config
 
     def prepare(self, inputs: StepInputs, host: HostRows) -> None:
-        """Get ready for a step. It runs outside any graph, before eager runs and replays alike."""
         self._inputs, self._first_prefill = inputs, host.num_decodes
 
     def decode(self, out: Tensor, query: Tensor, cache: KvCache, first_key: int = 0) -> None:
-        """Attend for the step's first rows. It reads lengths on the device, so it fits a graph."""
         self._attend(out, query, cache, 0, first_key)
 
     def prefill(self, out: Tensor, query: Tensor, cache: KvCache) -> None:

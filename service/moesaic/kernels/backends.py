@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from moesaic.core.errors import StartupError
-from moesaic.core.kernel_cache import HEAD_DIMS
+from moesaic.core.kernel_cache import HEAD_DIMS, LATENT_DIMS
 from moesaic.core.model_config import ModelConfig
+from moesaic.core.step import Capacity
 from moesaic.kernels.attention import TokenAttention
+from moesaic.kernels.latent_attention import LatentBackend
 
 
 def require_kernels(device: torch.device) -> None:
@@ -32,6 +34,14 @@ def require_kernels(device: torch.device) -> None:
         raise StartupError("Triton needs a C compiler, and neither gcc nor clang is on PATH.")
 
 
+def require_fp8(device: torch.device) -> None:
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        raise StartupError(
+            f"{torch.cuda.get_device_name(device)} has no FP8, which needs compute capability 8.9 "
+            "or later. Serve 16-bit weights, without --quantization and --kv-cache-dtype."
+        )
+
+
 def choose_attention(
     config: ModelConfig, device: torch.device, dtype: torch.dtype
 ) -> TokenAttention:
@@ -40,6 +50,19 @@ def choose_attention(
 
         return FlashInferAttention(config, device, dtype)
     return TokenAttention(config, device)
+
+
+def choose_latent_attention(
+    config: ModelConfig, capacity: Capacity, device: torch.device, dtype: torch.dtype
+) -> LatentBackend:
+    latent = config.latent
+    assert latent is not None
+    dims = (latent.rank, latent.plain_dim, latent.rotary_dim, latent.value_dim)
+    if device.type == "cuda" and dtype.itemsize == 2 and dims == LATENT_DIMS:
+        from moesaic.kernels.flashinfer import FlashInferLatentBackend
+
+        return FlashInferLatentBackend(config, capacity, device, dtype)
+    return LatentBackend(config, capacity, device)
 
 
 class CompileCounter:

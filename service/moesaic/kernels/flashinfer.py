@@ -1,5 +1,6 @@
 """The bindings to FlashInfer: attention for prefill, and the all-to-all."""
 
+import math
 import os
 import shutil
 import sysconfig
@@ -17,11 +18,13 @@ from torch.distributed import ProcessGroup
 
 from moesaic.core.kernel_cache import prebuilt_folder
 from moesaic.core.model_config import ModelConfig
-from moesaic.core.step import PAGE_SIZE
+from moesaic.core.step import PAGE_SIZE, Capacity
 from moesaic.kernels.attention import TokenAttention
-from moesaic.kernels.inputs import HostRows, KvCache, StepInputs
+from moesaic.kernels.inputs import FP8, HostRows, KvCache, Latents, StepInputs, TokenFormat
+from moesaic.kernels.latent_attention import LatentBackend
 
 _WORKSPACE_BYTES = 32 << 20
+_LATENT_WORKSPACE_BYTES = 128 << 20
 
 
 class FlashInferAttention(TokenAttention):
@@ -31,7 +34,7 @@ class FlashInferAttention(TokenAttention):
         super().__init__(config, device)
         _prepare_to_load(device)
         self._dtype = dtype
-        backend = attention_backend(torch.cuda.get_device_capability(device))
+        backend = attention_backend(torch.cuda.get_device_capability(device), config.fp8_cache)
         self.name = f"FlashInfer {backend.upper()} and Triton"
         workspace = torch.empty(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
         self._prefill = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
@@ -39,17 +42,12 @@ class FlashInferAttention(TokenAttention):
         )
 
     def prepare(self, inputs: StepInputs, host: HostRows) -> None:
-        """The one place where the registry's int64 lengths become FlashInfer's int32."""
         super().prepare(inputs, host)
         if len(host.seq_lens) == 0:
             return
-        page_counts = -(-host.seq_lens // PAGE_SIZE)
-        in_use = np.arange(host.page_table.shape[1]) < page_counts[:, None]
         config = self._config
         self._prefill.plan(
-            _pinned_int32(np.append(0, host.query_lens.cumsum())),
-            _pinned_int32(np.append(0, page_counts.cumsum())),
-            _pinned_int32(host.page_table[in_use]),
+            *_offsets_and_pages(host.query_lens, host.seq_lens, host.page_table),
             _pinned_int32((host.seq_lens - 1) % PAGE_SIZE + 1),
             config.num_heads,
             config.num_kv_heads,
@@ -58,6 +56,7 @@ class FlashInferAttention(TokenAttention):
             causal=True,
             sm_scale=config.attention_scale,
             q_data_type=self._dtype,
+            kv_data_type=FP8 if config.fp8_cache else self._dtype,
             disable_split_kv=True,  # FA2's splits need a workspace that grows with the model
         )
 
@@ -65,9 +64,79 @@ class FlashInferAttention(TokenAttention):
         self._prefill.run(query, tuple(cache), out=out)
 
 
-def attention_backend(capability: tuple[int, int]) -> str:
+class FlashInferLatentBackend(LatentBackend):
+    """Both forms of prefill. Its MLA is planned from lengths on the host, so it cannot decode."""
+
+    def __init__(
+        self, config: ModelConfig, capacity: Capacity, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        super().__init__(config, capacity, device)
+        _prepare_to_load(device)
+        self._backend = attention_backend(torch.cuda.get_device_capability(device))
+        self.name = f"FlashInfer {self._backend.upper()} and Triton"
+        self._dtype, self._expands, self._mla = dtype, True, None
+        if not config.fp8_cache:  # which is left to Triton
+            workspace = torch.empty(_LATENT_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
+            self._mla = flashinfer.mla.BatchMLAPagedAttentionWrapper(
+                workspace, backend=self._backend
+            )
+
+    def prepare(self, inputs: StepInputs, host: HostRows) -> None:
+        super().prepare(inputs, host)
+        if self._mla is None or not self._absorbed:
+            return
+        rows = [row.number for row in self._absorbed]
+        tokens = np.concatenate([np.r_[row.tokens] for row in self._absorbed])
+        self._tokens = torch.from_numpy(tokens).pin_memory()
+        self._tokens = self._tokens.to(inputs.token_ids.device, non_blocking=True)
+        paging = _offsets_and_pages(
+            host.query_lens[rows], host.seq_lens[rows], host.page_table[rows]
+        )
+        self._mla.plan(
+            metadata=flashinfer.mla.MLAPlanMetadata.csr(
+                *paging, _pinned_int32(host.seq_lens[rows])
+            ),
+            num_heads=self._heads_at_once,
+            head_dim_ckv=self._latent.rank,
+            head_dim_kpe=self._latent.rotary_dim,
+            page_size=PAGE_SIZE,
+            causal=True,
+            sm_scale=self._scale,
+            q_data_type=self._dtype,
+            kv_data_type=self._dtype,
+            query_layout="split",
+        )
+
+    def _prefill_absorbed(self, out: Tensor, query: Tensor, layer: Latents) -> None:
+        if (mla := self._mla) is None:
+            super()._prefill_absorbed(out, query, layer)
+            return
+
+        def attend(mixed: Tensor, absorbed: Tensor, rotated: Tensor) -> None:
+            mla.run(query=(absorbed, rotated), kv_cache=layer.cache, out=mixed)
+
+        for heads in self._head_groups(query):
+            own = query[:, heads].index_select(0, self._tokens)
+            results = own.new_empty((*own.shape[:2], out.shape[2]))
+            self._absorb(results, own, layer.expansion[heads], attend)
+            out[:, heads].index_copy_(0, self._tokens, results)
+
+    def _attend_expanded(
+        self, query: Tensor, keys: Tensor, values: Tensor, *, causal: bool
+    ) -> tuple[Tensor, Tensor]:
+        out, log2_sums = flashinfer.single_prefill_with_kv_cache(
+            *(query, keys, values),
+            causal=causal,
+            sm_scale=self._scale,
+            backend=self._backend,
+            return_lse=True,
+        )
+        return out, log2_sums * math.log(2)
+
+
+def attention_backend(capability: tuple[int, int], fp8_cache: bool = False) -> str:
     """Not "auto": it would switch to another module on a short prompt, and build it then."""
-    return "fa3" if capability[0] == 9 else "fa2"
+    return "fa3" if capability[0] == 9 and not fp8_cache else "fa2"  # FA3 would need FP8 queries
 
 
 def build_all_to_all() -> None:
@@ -82,12 +151,15 @@ def build_all_to_all() -> None:
 
 
 def open_all_to_all(
-    ranks: ProcessGroup, slots: int, top_k: int, max_r: int, like: Tensor, timeout: timedelta
+    ranks: ProcessGroup, slots: int, tokens: TokenFormat, max_r: int, timeout: timedelta
 ) -> Any:
     """Map the ranks' workspaces into each other. To FlashInfer, each slot is an expert."""
     from flashinfer import moe_ep
     from flashinfer.comm.comm_backend import TorchDistBackend
+    from flashinfer.fused_moe.api import QuantFormat
 
+    like, top_k, fp8 = tokens
+    types = {"dtype": like.dtype, "dispatch_format": QuantFormat.DeepSeekFp8 if fp8 else None}
     # It "splits" the ranks into one group of all, which would cost a whole NCCL communicator.
     handles = TorchDistBackend(ranks)
     handles.Split = lambda color, key: handles
@@ -95,7 +167,7 @@ def open_all_to_all(
         moe_ep.BootstrapConfig(
             ranks.size(), ranks.rank(), device=like.device.index, process_group=ranks
         ),
-        moe_ep.MoEEpCommParams(slots, top_k, max_r, like.shape[1], dtype=like.dtype),
+        moe_ep.MoEEpCommParams(slots, top_k, max_r, like.shape[1], **types),
         moe_ep.NVLinkOneSidedConfig(timeout_sec=int(timeout.total_seconds()), comm_backend=handles),
     )
 
@@ -117,6 +189,17 @@ def put_ninja_on_path() -> None:
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
 
 
+def _offsets_and_pages(
+    query_lens: NDArray[np.int64], seq_lens: NDArray[np.int64], page_table: NDArray[np.int32]
+) -> list[Tensor]:
+    """Return where each row's queries start, where its pages start, and those pages."""
+    page_counts = -(-seq_lens // PAGE_SIZE)
+    in_use = np.arange(page_table.shape[1]) < page_counts[:, None]
+    offsets = [np.append(0, counts.cumsum()) for counts in (query_lens, page_counts)]
+    return [_pinned_int32(values) for values in (*offsets, page_table[in_use])]
+
+
 def _pinned_int32(values: NDArray[np.integer]) -> Tensor:
+    """The one place where the registry's int64 lengths become FlashInfer's int32."""
     # From pageable memory, the upload could wait for the step that is running.
     return torch.from_numpy(values.astype(np.int32)).pin_memory()

@@ -10,6 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+
 
 class Dim(Enum):
     ROWS = auto()
@@ -135,3 +138,42 @@ class Rotary(NamedTuple):
     width_pairs: int = 0
     # If so, the height's are pairs 1, 4, 7, … and the width's 2, 5, 8, … If not, they come last.
     interleaved: bool = True
+
+
+class Indexing(NamedTuple):
+    """What chooses a sparse layer's keys. The last two have a row for each token of a step."""
+
+    keys: Tensor  # [pages, PAGE_SIZE, head_dim]
+    queries: Tensor  # [tokens, heads, head_dim]
+    head_weights: Tensor  # [tokens, heads]
+
+
+class Latents(NamedTuple):
+    """All that one layer of latent attention reads, bar its queries."""
+
+    cache: Tensor  # [pages, PAGE_SIZE, rank + rotary_dim]
+    expansion: Tensor  # [heads, plain_dim + value_dim, rank]: from a latent to keys, then values
+    indexing: Indexing | None
+
+
+class Fp8Matrix(NamedTuple):
+    """A scale covers FP8_BLOCK columns of `group` rows, where `group` divides FP8_BLOCK."""
+
+    values: Tensor  # [..., rows, columns]
+    scales: Tensor  # [..., row groups, blocks] float32
+    group: int
+
+
+class TokenFormat(NamedTuple):
+    """Of the tokens in an all-to-all."""
+
+    like: Tensor  # has the width, type and device of the hidden states
+    top_k: int
+    fp8: bool  # on their way to the experts. Results keep the model's type.
+
+
+def require_type(dtype: torch.dtype, **tensors: Tensor | None) -> None:
+    """Triton would build another kernel for another type, and FlashInfer would misread it."""
+    for name, tensor in tensors.items():
+        if tensor is not None and tensor.dtype != dtype:
+            raise TypeError(f"{name} must be {dtype}, and is {tensor.dtype}")

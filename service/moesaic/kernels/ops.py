@@ -15,7 +15,11 @@ from moesaic.kernels.reference import (
     dense,
     drafts,
     experts,
+    fp8,
+    indexer,
+    latent,
     placement,
+    routing,
     sampling,
     step,
     vision,
@@ -55,6 +59,10 @@ def opaque(function: Callable[P, None]) -> Callable[P, None]:
 
 
 linear = opaque(dense.linear)  # cuBLAS
+float32_linear = opaque(dense.float32_linear)
+linear_by_head = opaque(dense.linear_by_head)
+quantize_rows = _kernel(fp8.quantize_rows)
+fp8_linear = _kernel(fp8.fp8_linear)
 rms_norm = _kernel(dense.rms_norm)
 add_rms_norm = _kernel(dense.add_rms_norm)
 silu_gate = _kernel(dense.silu_gate)
@@ -65,10 +73,15 @@ delta_decode = _kernel(decode.delta_decode)
 delta_commit = _kernel(decode.delta_commit)
 rotate_and_cache = _kernel(attention.rotate_and_cache)
 paged_attention = _kernel(attention.paged_attention)
+cache_latents = _kernel(latent.cache_latents)
+latent_attention = _kernel(latent.latent_attention)
+cache_index_keys = _kernel(indexer.cache_index_keys)
+choose_keys = _kernel(indexer.choose_keys)
 rotate_patches = _kernel(vision.rotate_patches)
 span_attention = _kernel(vision.span_attention)
-route = _kernel(experts.route)
+route = _kernel(routing.route)
 run_experts = _kernel(experts.run_experts)
+run_fp8_experts = _kernel(fp8.run_fp8_experts)
 address_experts = _kernel(placement.address_experts)
 claim_slots = _kernel(placement.claim_slots)
 locate_tokens = _kernel(step.locate_tokens)

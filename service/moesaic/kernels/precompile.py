@@ -4,7 +4,7 @@ Set FLASHINFER_CUDA_ARCH_LIST before importing this, since FlashInfer reads it o
 """
 
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -13,25 +13,50 @@ import torch
 from flashinfer.jit import build_jit_specs, comm
 from flashinfer.jit.attention import modules as attention
 
+from moesaic.core.kernel_cache import LATENT_DIMS, LATENT_HEAD_DIM
 from moesaic.kernels.flashinfer import attention_backend, put_ninja_on_path
+from moesaic.kernels.inputs import FP8
+
+# No position encoding, window, logit cap, 16-bit reduction or scales.
+_PLAIN = (0, False, False, False, False)
 
 
 def list_modules(
-    capability: tuple[int, int], dtypes: Iterable[str], head_dims: Iterable[int]
+    capability: tuple[int, int],
+    dtypes: Iterable[str],
+    head_dims: Collection[int],
+    *,
+    fp8_cache: bool = False,
 ) -> list[Any]:
-    backend = attention_backend(capability)
+    modules = [comm.gen_nvlink_one_sided_alltoall_module()]
+    for name, size in product(dtypes, head_dims):
+        list_for = _latent_modules if size == LATENT_HEAD_DIM else _paged_modules
+        modules += list_for(capability, getattr(torch, name), size, fp8_cache)
+    return modules
+
+
+def _paged_modules(
+    capability: tuple[int, int], dtype: torch.dtype, size: int, fp8_cache: bool
+) -> list[Any]:
+    backend = attention_backend(capability, fp8_cache)
     generate = attention.gen_batch_prefill_module
     if backend == "fa2":
         generate = attention._gen_batch_prefill_primary_module
-    # No position encoding, window, logit cap or 16-bit reduction.
-    plain = (0, False, False, False, False)
     return [
-        comm.gen_nvlink_one_sided_alltoall_module(),
-        *(
-            generate(backend, *[getattr(torch, dtype)] * 3, torch.int32, size, size, *plain)
-            for dtype, size in product(dtypes, head_dims)
-        ),
+        generate(
+            backend, dtype, FP8 if fp8_cache else dtype, dtype, torch.int32, size, size, *_PLAIN
+        )
     ]
+
+
+def _latent_modules(
+    capability: tuple[int, int], dtype: torch.dtype, size: int, fp8_cache: bool
+) -> list[Any]:
+    typed, (rank, _, rotary, value) = (attention_backend(capability), *[dtype] * 3), LATENT_DIMS
+    expanded = attention.gen_single_prefill_module(*typed, size, value, *_PLAIN)
+    if fp8_cache:
+        return [expanded]
+    return [expanded, attention.gen_batch_mla_module(*typed, torch.int32, rank, rotary, False)]
 
 
 def build(modules: list[Any], folder: Path) -> None:

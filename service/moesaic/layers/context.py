@@ -1,7 +1,7 @@
 """All that a layer may know about the step that it runs in."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from moesaic.core.step import StepShape
 from moesaic.graphs.recorder import GraphBreak
@@ -10,8 +10,8 @@ from moesaic.parallel.collectives import Collectives
 from moesaic.parallel.dispatch import Dispatcher
 
 if TYPE_CHECKING:
-    from moesaic.layers.attention import PagedAttention
     from moesaic.layers.delta_net import RecurrentStates
+    from moesaic.layers.paged_mixer import PagedMixer
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +19,7 @@ class StepContext:
     shape: StepShape
     inputs: StepInputs
     # The mixers: each owns the memory of earlier tokens, for all the layers of its kind.
-    attention: "PagedAttention"
+    attention: "PagedMixer[Any]"
     recurrent: "RecurrentStates | None"
     shard: Collectives
     dispatcher: Dispatcher

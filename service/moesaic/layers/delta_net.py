@@ -11,15 +11,18 @@ from moesaic.kernels import ops
 from moesaic.kernels.delta_inputs import DeltaState, DeltaUpdates, DeltaWeights, cut_into_chunks
 from moesaic.kernels.inputs import HostRows, StepInputs
 from moesaic.layers.context import StepContext
-from moesaic.layers.linear import Linear, parameter
+from moesaic.layers.linear import ExactLinear, Linear, parameter
 
 
 class DeltaNet(nn.Module):
-    def __init__(self, hidden: int, config: DeltaNetConfig, layer: int) -> None:
+    def __init__(self, hidden: int, config: DeltaNetConfig, layer: int, *, fp8: bool) -> None:
         """`config` has this rank's numbers of heads."""
         super().__init__()
         self.layer, self.config = layer, config
-        self.projection = parameter(config.projected_size, hidden)
+        # FP8 checkpoints leave the rates and decays unquantised, so they need their own product.
+        apart = 2 * config.value_heads * fp8
+        self.projection = Linear(hidden, config.projected_size - apart)
+        self.gates = ExactLinear(hidden, apart) if apart else None
         self.conv = parameter(config.channels, config.conv_width)
         self.log_decay_rate = parameter(config.value_heads, float32=True)
         self.decay_bias = parameter(config.value_heads, float32=True)
@@ -28,7 +31,10 @@ class DeltaNet(nn.Module):
 
     def forward(self, x: Tensor, ctx: StepContext) -> Tensor:
         assert ctx.recurrent is not None
-        ops.linear(ctx.recurrent.projected[: len(x)], x, self.projection, None)
+        projected, width = ctx.recurrent.projected[: len(x)], len(self.projection.weight)
+        self.projection(x, projected[:, :width])
+        if self.gates is not None:
+            self.gates(x, projected[:, width:])
         weights = DeltaWeights(self.conv, self.log_decay_rate, self.decay_bias, self.norm)
         return ctx.shard.all_reduce(self.out(ctx.recurrent.run(self.layer, len(x), weights, ctx)))
 

@@ -10,7 +10,7 @@ from moesaic.core.layout import Slices
 from moesaic.core.model_config import ExpertsConfig
 from moesaic.kernels import ops
 from moesaic.layers.context import StepContext
-from moesaic.layers.linear import Linear, parameter
+from moesaic.layers.linear import ExactLinear, Linear, Matrix, parameter
 from moesaic.parallel.dispatch import RoutedTokens
 
 # Scratch grows with the rows received, and a large group's are mostly other ranks' work.
@@ -18,11 +18,12 @@ MAX_EXPERT_ROWS = 16384
 
 
 class GatedMlp(nn.Module):
-    def __init__(self, hidden: int, slices: Slices, *, bias: bool) -> None:
+    def __init__(
+        self, hidden: int, inner: int, *, bias: bool = False, down_bias: bool = False
+    ) -> None:
         super().__init__()
-        inner = len(slices.mlp)
         self.gate_up = Linear(hidden, 2 * inner, bias=bias)
-        self.down = Linear(inner, hidden, bias=bias and slices.adds_bias)
+        self.down = Linear(inner, hidden, bias=down_bias)
 
     def forward(self, x: Tensor, ctx: StepContext) -> Tensor:
         gated = x.new_empty((x.shape[0], self.down.weight.shape[1]))
@@ -30,23 +31,38 @@ class GatedMlp(nn.Module):
         return ctx.shard.all_reduce(self.down(gated))
 
 
-class SharedExpert(GatedMlp):
-    def __init__(self, hidden: int, slices: Slices) -> None:
-        super().__init__(hidden, slices, bias=False)
-        self.gate = parameter(1, hidden)
-
-
 class ExpertRouter(nn.Module):
     def __init__(self, hidden: int, config: ExpertsConfig) -> None:
         super().__init__()
         self.config = config
-        self.gate = Linear(hidden, config.count)
+        self.gate = ExactLinear(hidden, config.count)
+        self.bias = parameter(config.count, float32=True) if config.corrected else None
 
     def forward(self, x: Tensor, ctx: StepContext) -> RoutedTokens:
+        if self.config.float32_logits:
+            logits = x.new_empty((x.shape[0], self.config.count), dtype=torch.float32)
+            ops.float32_linear(logits, x, self.gate.weight)
+        else:
+            logits = self.gate(x)
         expert_ids = x.new_empty((x.shape[0], self.config.top_k), dtype=torch.int32)
         weights = torch.empty_like(expert_ids, dtype=torch.float32)
-        ops.route(expert_ids, weights, self.gate(x), ctx.inputs.token_rows, self.config.renormalize)
+        ops.route(expert_ids, weights, logits, self.bias, ctx.inputs.token_rows, self.config)
         return RoutedTokens(x, expert_ids, weights)
+
+
+class RoutedExperts(nn.Module):
+    """A rank's slots. Both matrices are FP8, or neither."""
+
+    def __init__(self, slots: int, hidden: int, inner: int) -> None:
+        super().__init__()
+        self.gate_up, self.down = Matrix(slots, 2 * inner, hidden), Matrix(slots, hidden, inner)
+
+    def forward(self, out: Tensor, tokens: RoutedTokens, spread: int) -> None:
+        x, ids, weights, x_scales = tokens
+        if (gate_up := self.gate_up.fp8) and (down := self.down.fp8):
+            ops.run_fp8_experts(out, x, x_scales, ids, weights, gate_up, down, spread)
+        else:
+            ops.run_experts(out, x, ids, weights, self.gate_up.weight, self.down.weight, spread)
 
 
 class MixtureOfExperts(nn.Module):
@@ -54,18 +70,20 @@ class MixtureOfExperts(nn.Module):
         super().__init__()
         self.layer = layer
         self.router = ExpertRouter(hidden, config)
-        slots, inner = len(slices.experts), len(slices.expert_inner)
-        self.gate_up = parameter(slots, 2 * inner, hidden)
-        self.down = parameter(slots, hidden, inner)
-        self.shared = SharedExpert(hidden, slices) if config.shared else None
+        self.experts = RoutedExperts(len(slices.experts), hidden, len(slices.expert_inner))
+        self.shared = GatedMlp(hidden, len(slices.shared_expert)) if config.shared_size else None
+        self.shared_gate = parameter(1, hidden) if config.shared_gate else None
 
     def forward(self, x: Tensor, ctx: StepContext) -> Tensor:
         work = ctx.dispatcher.dispatch(self.layer, self.router(x, ctx), ctx.shape, ctx.graph_break)
-        for results, hidden, ids, weights in _in_chunks(work.results, *work.tokens):
-            ops.run_experts(results, hidden, ids, weights, self.gate_up, self.down, work.spread)
+        for results, *tokens in _in_chunks(work.results, *work.tokens.tensors):
+            self.experts(results, RoutedTokens(*tokens), work.spread)
         out = ctx.dispatcher.combine(work.results, len(x), ctx.shape, ctx.graph_break)
-        if self.shared is not None:
-            ops.add_gated(out, self.shared(x, ctx), x, self.shared.gate)
+        if self.shared is None:
+            return out
+        if self.shared_gate is None:
+            return out.add_(self.shared(x, ctx))
+        ops.add_gated(out, self.shared(x, ctx), x, self.shared_gate)
         return out
 
 

@@ -7,7 +7,7 @@ import time
 from importlib.util import find_spec
 
 from moesaic.core.errors import StartupError
-from moesaic.core.kernel_cache import FOLDER_VARIABLE, HEAD_DIMS, prebuilt_folder
+from moesaic.core.kernel_cache import FOLDER_VARIABLE, HEAD_DIMS, LATENT_HEAD_DIM, prebuilt_folder
 from moesaic.machine.programs import NO_NVCC, find_nvcc
 
 _JOB_BYTES = 6 << 30  # what one nvcc can take for FlashAttention 3
@@ -31,9 +31,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--head-dim",
         nargs="*",
         type=int,
-        choices=HEAD_DIMS,
-        default=HEAD_DIMS,
-        help="The sizes of the models' attention heads. Default: all.",
+        choices=(sizes := sorted([*HEAD_DIMS, LATENT_HEAD_DIM])),
+        default=sizes,
+        help=f"The attention heads' sizes. DeepSeek's is {LATENT_HEAD_DIM}. Default: all.",
+    )
+    parser.add_argument(
+        "--kv-cache-dtype",
+        type=str.lower,
+        choices=("auto", "fp8"),
+        default="auto",
+        help="As it will be served. Default: auto.",
     )
     parser.add_argument(
         "--jobs", type=int, help="Compilers at once. Default: as many as cores and memory allow."
@@ -56,7 +63,9 @@ def run(args: argparse.Namespace) -> int:
     from moesaic.kernels.precompile import build, list_modules
 
     try:
-        modules = list_modules(args.arch, set(args.dtype), set(args.head_dim))
+        modules = list_modules(
+            args.arch, set(args.dtype), set(args.head_dim), fp8_cache=args.kv_cache_dtype == "fp8"
+        )
         print(f"Building {len(modules)} modules, with {jobs} compilers at once.", flush=True)
         build(modules, folder)
     except (RuntimeError, OSError) as error:

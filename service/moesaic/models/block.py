@@ -1,18 +1,22 @@
 """One layer of a pre-norm decoder."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from moesaic.core.layout import Slices
 from moesaic.core.model_config import ModelConfig
+from moesaic.core.step import Capacity
 from moesaic.kernels import ops
-from moesaic.layers.attention import Attention
+from moesaic.layers.attention import Attention, KeyValuePages
 from moesaic.layers.context import StepContext
 from moesaic.layers.delta_net import DeltaNet
 from moesaic.layers.feed_forward import GatedMlp, MixtureOfExperts
+from moesaic.layers.latent_attention import LatentAttention, LatentPages
 from moesaic.layers.linear import gains
+from moesaic.layers.paged_mixer import PagedMixer
 
 
 class Block(nn.Module):
@@ -22,17 +26,27 @@ class Block(nn.Module):
         super().__init__()
         hidden, experts, delta = config.hidden_size, config.experts, slices.narrow(config).delta_net
         self.mixer_norm = gains(config, hidden)
-        self.mixer: DeltaNet | Attention = (
-            DeltaNet(hidden, delta, layer)
-            if delta and layer in delta.layers
-            else Attention(config, slices, layer)
-        )
+        self.mixer: Attention | DeltaNet | LatentAttention
+        if delta and layer in delta.layers:
+            self.mixer = DeltaNet(hidden, delta, layer, fp8=config.fp8 is not None)
+        elif config.latent:
+            self.mixer = LatentAttention(config, config.latent, slices, layer)
+        else:
+            self.mixer = Attention(config, slices, layer)
         self.feed_forward_norm = gains(config, hidden)
+        bias = config.mlp_bias
         self.feed_forward: MixtureOfExperts | GatedMlp = (
             MixtureOfExperts(hidden, experts, slices, layer)
             if experts and layer in experts.layers
-            else GatedMlp(hidden, slices, bias=config.mlp_bias)
+            else GatedMlp(hidden, len(slices.mlp), bias=bias, down_bias=bias and slices.adds_bias)
         )
+
+
+def attention_mixer(config: ModelConfig, capacity: Capacity, like: Tensor) -> PagedMixer[Any]:
+    """Return what holds the pages of the blocks' attention. `config` has this rank's heads."""
+    if config.latent:
+        return LatentPages(config, config.latent, capacity, like)
+    return KeyValuePages(config, capacity, like)
 
 
 def run_blocks(

@@ -10,6 +10,7 @@ from moesaic.core.layout import Layout, Slices
 from moesaic.core.model_config import ModelConfig
 from moesaic.kernels import ops
 from moesaic.layers.context import StepContext
+from moesaic.layers.feed_forward import MixtureOfExperts
 from moesaic.layers.linear import gains, parameter
 from moesaic.models.block import Block, run_blocks
 from moesaic.models.draft_head import DraftHead
@@ -38,16 +39,19 @@ class Decoder(nn.Module):
     def each_block(self) -> Iterator[Block]:
         return cast(Iterator[Block], iter(self.blocks))
 
+    def each_moe(self) -> Iterator[MixtureOfExperts]:
+        return (module for module in self.modules() if isinstance(module, MixtureOfExperts))
+
     def weight_bytes(self, itemsize: int) -> int:
         """Count what `allocate` will take."""
         return sum(
-            weight.nbytes if weight.dtype == torch.float32 else weight.numel() * itemsize
+            weight.numel() * (itemsize if weight.dtype == torch.bfloat16 else weight.itemsize)
             for weight in self.parameters()
         )
 
     def allocate(self, device: torch.device, dtype: torch.dtype) -> Self:
         for weight in self.parameters():
-            if weight.dtype != torch.float32:
+            if weight.dtype == torch.bfloat16:  # declared with the model's type
                 weight.data = weight.to(dtype)
         self.to_empty(device=device)
         for table in (self.embedding, self.head):

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from moesaic.core.layout import Slices
 from moesaic.core.model_config import ModelConfig
 from moesaic.kernels import ops
-from moesaic.layers.attention import Attention
 from moesaic.layers.context import StepContext
-from moesaic.layers.linear import Linear, gains
+from moesaic.layers.delta_net import DeltaNet
+from moesaic.layers.linear import ExactLinear, gains
 from moesaic.models.block import Block, run_blocks
 
 
@@ -22,7 +22,7 @@ class DraftHead(nn.Module):
         super().__init__()
         self.config, hidden = config, config.hidden_size
         self.input_norms = gains(config, 2, hidden)
-        self.join = Linear(2 * hidden, hidden)
+        self.join = ExactLinear(2 * hidden, hidden)
         self.block = Block(config, slices, config.num_layers)
         self.final_norm = gains(config, hidden)
 
@@ -35,7 +35,7 @@ class DraftHead(nn.Module):
         """Cache the model's step. With one layer, keys and values need no attention or experts."""
         x = self._join(hidden, carried, 1, ctx)
         ops.rms_norm(x, x, self.block.mixer_norm, self.config.norm_eps)
-        assert isinstance(self.block.mixer, Attention)
+        assert not isinstance(self.block.mixer, DeltaNet)
         self.block.mixer.remember(x, ctx)
 
     def _join(self, hidden: Tensor, carried: Tensor, back: int, ctx: StepContext) -> Tensor:

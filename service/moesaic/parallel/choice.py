@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moesaic.core.errors import StartupError
+from moesaic.kernels.inputs import TokenFormat
 from moesaic.parallel.collective_dispatch import CollectiveDispatcher
 from moesaic.parallel.dispatch import Dispatcher, LocalDispatcher
 from moesaic.parallel.flashinfer_dispatch import FlashInferDispatcher
@@ -25,25 +26,24 @@ def choose_dispatcher(
     topology: Topology,
     placement: Placement | None,
     max_step_tokens: int,
-    top_k: int,
-    like: Tensor,
+    tokens: TokenFormat,
 ) -> Dispatcher:
-    """`like` has the width, type and device of the hidden states."""
     if not topology.layout.sends_tokens:
         return LocalDispatcher(topology.shard)
-    max_r = topology.layout.tokens_per_rank(max_step_tokens)
+    max_r, like = topology.layout.tokens_per_rank(max_step_tokens), tokens.like
+    label = "All-to-all" + " of FP8 tokens" * tokens.fp8
     obstacle = _foreseen_obstacle(backend, topology, placement, like)
     if obstacle is None and placement is not None:
-        started = _start_flashinfer(topology, placement, max_r, top_k, like)
+        started = _start_flashinfer(topology, placement, tokens, max_r)
         if not isinstance(started, str):
             why = "it was asked for" if backend == "flashinfer" else "NVLink joins all the ranks"
-            logger.info("All-to-all: FlashInfer, since %s", why)
+            logger.info("%s: FlashInfer, since %s", label, why)
             return started
         obstacle = started
     if backend == "flashinfer":
         raise StartupError(f"--all2all-backend flashinfer cannot be used, since {obstacle}.")
-    logger.info("All-to-all: %s, since %s", "NCCL" if like.is_cuda else "gloo", obstacle)
-    return CollectiveDispatcher(topology, placement, max_r, top_k, like)
+    logger.info("%s: %s, since %s", label, "NCCL" if like.is_cuda else "gloo", obstacle)
+    return CollectiveDispatcher(topology, placement, tokens, max_r)
 
 
 def _foreseen_obstacle(
@@ -64,7 +64,7 @@ def _foreseen_obstacle(
 
 
 def _start_flashinfer(
-    topology: Topology, placement: Placement, max_r: int, top_k: int, like: Tensor
+    topology: Topology, placement: Placement, tokens: TokenFormat, max_r: int
 ) -> FlashInferDispatcher | str:
     """Return the dispatcher, or why some rank could not start it."""
 
@@ -88,9 +88,9 @@ def _start_flashinfer(
     bootstrap = dist.new_group(backend="gloo", timeout=PATIENCE)
     slots = topology.world.size * placement.slots_per_rank
     try:
-        exchange = flashinfer.open_all_to_all(bootstrap, slots, top_k, max_r, like, PATIENCE)
+        exchange = flashinfer.open_all_to_all(bootstrap, slots, tokens, max_r, PATIENCE)
     except Exception as error:
         failure = error
     if problem := first_problem("all-to-all open", failure):
         return f"{problem}. {_HANDLES}"
-    return FlashInferDispatcher(topology, placement, exchange)
+    return FlashInferDispatcher(topology, placement, tokens, exchange)

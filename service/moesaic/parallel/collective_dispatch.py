@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moesaic.graphs.buckets import MAX_DECODE_BUCKET
 from moesaic.graphs.recorder import GraphBreak
+from moesaic.kernels.inputs import TokenFormat
 from moesaic.parallel.dispatch import AllToAllDispatcher, RoutedTokens
 from moesaic.parallel.placement import Placement
 from moesaic.parallel.topology import Topology
@@ -20,20 +21,25 @@ class CollectiveDispatcher(AllToAllDispatcher):
     """A small step sends R rows to every rank. A large one sends only what each rank needs."""
 
     def __init__(
-        self, topology: Topology, placement: Placement | None, max_r: int, top_k: int, like: Tensor
+        self, topology: Topology, placement: Placement | None, tokens: TokenFormat, max_r: int
     ) -> None:
-        """`like` has the width, type and device of the hidden states."""
-        super().__init__(topology, placement)
+        super().__init__(topology, placement, tokens)
 
         def buffers(rows: int) -> RoutedTokens:
-            ids = like.new_empty((rows, top_k), dtype=torch.int32)
-            hidden = like.new_empty((rows, like.shape[1]))
-            return RoutedTokens(hidden, ids, torch.empty_like(ids, dtype=torch.float32))
+            ids = tokens.like.new_empty((rows, tokens.top_k), dtype=torch.int32)
+            hidden, scales = (
+                self._room_for_fp8(rows) if tokens.fp8 else (self._room_for(rows), None)
+            )
+            return RoutedTokens(hidden, ids, torch.empty_like(ids, dtype=torch.float32), scales)
 
         # Static, because the calls at graph breaks use them.
         rows = max_r if max_r > MAX_FIXED_R else 0
         self._outbox, self._inbox = buffers(rows), buffers(rows * self._world.size)
-        self._results = torch.empty_like(self._inbox.hidden)
+        self._results = self._room_for(rows * self._world.size)
+        self._sums = self._room_for(rows) if tokens.fp8 else self._outbox.hidden
+
+    def _room_for(self, rows: int) -> Tensor:
+        return self._format.like.new_empty((rows, self._format.like.shape[1]))
 
     def _send(
         self, tokens: RoutedTokens, r: int, graph_break: GraphBreak
@@ -42,33 +48,37 @@ class CollectiveDispatcher(AllToAllDispatcher):
             self._world.require_same("R", r)
         count, rows = len(tokens.hidden), self._world.size * r
         if r <= MAX_FIXED_R:
-            received = self._send_to_all(tokens, r)
-            return received, torch.empty_like(received.hidden)
-        for buffer, tensor in zip(self._outbox, tokens, strict=True):
+            return self._send_to_all(tokens, r), self._room_for(rows)
+        for buffer, tensor in zip(self._outbox.tensors, tokens.tensors, strict=True):
             buffer[:count].copy_(tensor)
         self._outbox.expert_ids[count:r].fill_(-1)
         graph_break(partial(self._send_real_rows, r))
-        return RoutedTokens(*(buffer[:rows] for buffer in self._inbox)), self._results[:rows]
+        return RoutedTokens(*(buffer[:rows] for buffer in self._inbox.tensors)), self._results[
+            :rows
+        ]
 
     def _bring_back(self, results: Tensor, sent: int, r: int, graph_break: GraphBreak) -> Tensor:
         if r > MAX_FIXED_R:
             graph_break(partial(self._return_real_rows, r))
-            return self._outbox.hidden[:r]
+            return self._sums[:r]
         sums = results.new_empty((r, results.shape[1]))
         self._world.reduce_scatter(sums, results)
         return sums
 
     def _send_to_all(self, tokens: RoutedTokens, r: int) -> RoutedTokens:
-        """The three tensors travel as one, since a small exchange costs only its latency."""
-        columns = [tensor.view(torch.int32) for tensor in tokens]
+        """The tensors travel as one, since a small exchange costs only its latency."""
+        columns = [tensor.view(torch.int32) for tensor in tokens.tensors]
         message = torch.cat(columns, dim=1)
         if len(message) < r:
             message = F.pad(message, (0, 0, 0, r - len(message)), value=-1)
         gathered = message.new_empty((self._world.size * r, message.shape[1]))
         self._world.all_gather(gathered, message)
         parts = gathered.split([column.shape[1] for column in columns], dim=1)
-        return RoutedTokens._make(
-            part.contiguous().view(tensor.dtype) for part, tensor in zip(parts, tokens, strict=True)
+        return RoutedTokens(
+            *(
+                part.contiguous().view(tensor.dtype)
+                for part, tensor in zip(parts, tokens.tensors, strict=True)
+            )
         )
 
     def _send_real_rows(self, r: int) -> None:
@@ -84,9 +94,11 @@ class CollectiveDispatcher(AllToAllDispatcher):
         self._sent, self._received = counts.flatten(1).tolist()
         self._copies, self._sent_tokens = wanted.sum(dim=0), wanted.nonzero()[:, 1]
         total = sum(self._received)
-        for inbox, outbox in zip(self._inbox, self._outbox, strict=True):
-            rows = outbox[self._sent_tokens]
-            self._world.all_to_all(inbox[:total], rows, self._received, self._sent)
+        for inbox, outbox in zip(self._inbox.tensors, self._outbox.tensors, strict=True):
+            rows = outbox.view(torch.uint8)[self._sent_tokens]  # gloo knows no FP8
+            self._world.all_to_all(
+                inbox[:total].view(torch.uint8), rows, self._received, self._sent
+            )
         self._inbox.expert_ids[total : ranks * r] = -1
 
     def _return_real_rows(self, r: int) -> None:
@@ -96,4 +108,4 @@ class CollectiveDispatcher(AllToAllDispatcher):
         # Unlike index_add, this sums in float32 and in the same order every time.
         by_token, ends = self._sent_tokens.argsort(stable=True), self._copies.cumsum(0)
         sums = F.embedding_bag(by_token, returned, ends - self._copies, mode="sum")
-        self._outbox.hidden[:r] = sums
+        self._sums[:r] = sums

@@ -6,8 +6,11 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from moesaic.core.model_config import FP8_BLOCK
 from moesaic.core.step import StepShape
 from moesaic.graphs.recorder import GraphBreak
+from moesaic.kernels import ops
+from moesaic.kernels.inputs import FP8, TokenFormat
 from moesaic.parallel.collectives import Collectives
 from moesaic.parallel.placement import Placement
 from moesaic.parallel.topology import Topology
@@ -17,6 +20,11 @@ class RoutedTokens(NamedTuple):
     hidden: Tensor  # [tokens, hidden]
     expert_ids: Tensor  # [tokens, top_k] int32; -1 reaches no expert
     weights: Tensor  # [tokens, top_k] float32
+    scales: Tensor | None = None  # [tokens, blocks] float32, if `hidden` is FP8
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for tensor in self if tensor is not None]
 
 
 class ExpertWork(NamedTuple):
@@ -63,16 +71,22 @@ class AllToAllDispatcher(ABC):
     ordered by source, and a row that holds no token has the ids -1.
     """
 
-    def __init__(self, topology: Topology, placement: Placement | None) -> None:
+    def __init__(
+        self, topology: Topology, placement: Placement | None, tokens: TokenFormat
+    ) -> None:
         """Without a placement, every rank holds a slice of every expert."""
         self._layout, self._world, self._shard = topology.layout, topology.world, topology.shard
-        self._placement = placement
+        self._placement, self._format = placement, tokens
 
     def dispatch(
         self, layer: int, tokens: RoutedTokens, shape: StepShape, graph_break: GraphBreak
     ) -> ExpertWork:
         own = self._own_part(len(tokens.hidden))
-        sent = RoutedTokens(*(tensor[own] for tensor in tokens))
+        sent = RoutedTokens(*(tensor[own] for tensor in tokens.tensors))
+        if self._format.fp8:
+            values, scales = self._room_for_fp8(len(sent.hidden))
+            ops.quantize_rows(values, scales, sent.hidden)
+            sent = sent._replace(hidden=values, scales=scales)
         if self._placement is not None:
             sent = sent._replace(expert_ids=self._placement.address(layer, tokens.expert_ids, own))
         received, results = self._send(sent, self._tokens_per_rank(shape), graph_break)
@@ -92,6 +106,11 @@ class AllToAllDispatcher(ABC):
         whole = part.new_empty((self._shard.size * part_size, part.shape[1]))
         self._shard.all_gather(whole, part)
         return whole[:num_tokens]
+
+    def _room_for_fp8(self, rows: int) -> tuple[Tensor, Tensor]:
+        like = self._format.like
+        scales = like.new_empty((rows, like.shape[1] // FP8_BLOCK), dtype=torch.float32)
+        return like.new_empty((rows, like.shape[1]), dtype=FP8), scales
 
     def _tokens_per_rank(self, shape: StepShape) -> int:
         """R. The shape holds the bucket in a capture, and the largest shard in an eager step."""

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from moesaic.graphs.recorder import GraphBreak
+from moesaic.kernels.inputs import TokenFormat
 from moesaic.parallel.dispatch import AllToAllDispatcher, RoutedTokens
 from moesaic.parallel.placement import Placement
 from moesaic.parallel.topology import Topology
@@ -13,8 +14,10 @@ from moesaic.parallel.topology import Topology
 class FlashInferDispatcher(AllToAllDispatcher):
     """Sends only real rows at any size, and always fits in a graph."""
 
-    def __init__(self, topology: Topology, placement: Placement, exchange: Any) -> None:
-        super().__init__(topology, placement)
+    def __init__(
+        self, topology: Topology, placement: Placement, tokens: TokenFormat, exchange: Any
+    ) -> None:
+        super().__init__(topology, placement, tokens)
         self._exchange = exchange
 
     def _send(
@@ -23,10 +26,13 @@ class FlashInferDispatcher(AllToAllDispatcher):
         # FlashInfer wants addresses in steps of 16 bytes, and a later rank's part starts anywhere.
         if self._shard.rank and tokens.weights.shape[1] % 4:
             tokens = tokens._replace(weights=tokens.weights.clone())
-        got = self._exchange.dispatch(*tokens, runtime_max_tokens_per_rank=r)
+        got = self._exchange.dispatch(
+            *tokens[:3], hidden_states_scale=tokens.scales, runtime_max_tokens_per_rank=r
+        )
         # Results written here are read by their owners in place.
-        results = self._exchange.get_combine_input_buffer(tokens.hidden.dtype)
-        return RoutedTokens(got.hidden_states, got.topk_ids, got.topk_weights), results
+        results = self._exchange.get_combine_input_buffer(self._format.like.dtype)
+        received = (got.hidden_states, got.topk_ids, got.topk_weights, got.hidden_states_scale)
+        return RoutedTokens(*received), results
 
     def _bring_back(self, results: Tensor, sent: int, r: int, graph_break: GraphBreak) -> Tensor:
         sums = results.new_empty((r, results.shape[1]))

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from moesaic.core.shard import ExpertLoad
-from moesaic.layers.feed_forward import MixtureOfExperts
 from moesaic.models.decoder import Decoder
 from moesaic.parallel.collectives import Transfer
 from moesaic.parallel.placement import Placement
@@ -29,10 +28,9 @@ class Balancer:
         self.load: tuple[ExpertLoad, ...] = ()  # of this shard's ranks
         self.moves = 0  # to this shard's ranks
         self._placement, self._world, self._interval = placement, topology.world, interval
-        self._weights = {
-            module.layer: (module.gate_up, module.down)
-            for module in model.modules()
-            if isinstance(module, MixtureOfExperts)
+        self._weights = {  # as bytes, since not every transport knows FP8
+            moe.layer: [weight.view(torch.uint8) for weight in moe.experts.parameters()]
+            for moe in model.each_moe()
         }
         leader = topology.world.rank - topology.shard.rank
         self._shard = range(leader, leader + topology.shard.size)

@@ -16,9 +16,11 @@ from moesaic.core.step import PAGE_SIZE, Capacity, ImageCapacity, pages_for
 from moesaic.core.vision_config import Tiling, VisionConfig
 from moesaic.graphs.buckets import Buckets
 from moesaic.kernels.delta_inputs import CHUNK
+from moesaic.kernels.latent_attention import scratch_bytes
 from moesaic.layers.feed_forward import MAX_EXPERT_ROWS
 from moesaic.layers.vision import MAX_MLP_ROWS, padded_inner
-from moesaic.models.decoder import Decoder
+from moesaic.weights.checkpoint import Checkpoint
+from moesaic.weights.fp8 import declare_model
 
 MIB, GIB = 1 << 20, 1 << 30
 _CPU_CACHE_BYTES = 4 * GIB
@@ -54,11 +56,19 @@ class MemoryPlan:
 
 
 def plan_memory(
-    config: ModelConfig, settings: Settings, dtype: torch.dtype, budget: int, *, on_gpu: bool
+    config: ModelConfig,
+    settings: Settings,
+    dtype: torch.dtype,
+    budget: int,
+    *,
+    on_gpu: bool,
+    checkpoint: Checkpoint | None = None,
 ) -> MemoryPlan:
     """Give the cache what is left of a rank's `budget`, or raise and name the setting to change."""
     context = settings.context_within(config.max_positions)
-    plan = partial(_plan, config, settings, dtype, budget, on_gpu, context)
+    slices = settings.layout.in_step(config).slices(config)
+    weights = declare_model(config, slices, checkpoint).weight_bytes(dtype.itemsize)
+    plan = partial(_plan, config, settings, dtype, budget, on_gpu, context, weights)
     if settings.max_num_batched_tokens or not on_gpu:
         return plan(settings.max_num_batched_tokens or 512)
     # Large steps prefill faster, but are not worth a shorter context or fewer sequences.
@@ -81,6 +91,7 @@ def _plan(
     budget: int,
     on_gpu: bool,
     context: int,
+    weights: int,
     step_tokens: int,
 ) -> MemoryPlan:
     layout, drafts = settings.layout.in_step(config), settings.speculative_tokens
@@ -106,7 +117,6 @@ def _plan(
         asked = pages_for(settings.kv_cache_tokens or settings.max_model_len or 0) * page_bytes
         return min((left if on_gpu else min(left, _CPU_CACHE_BYTES)) // 2, left - asked) // size
 
-    weights = Decoder(config, layout.slices(config)).weight_bytes(dtype.itemsize)
     if size := state_bytes(own, dtype.itemsize, drafts):
         sequences, states = _share_states(settings, sequences, affordable_states)
     elif settings.state_slots:
@@ -189,7 +199,7 @@ def _share_states(
 
 
 def kv_bytes_per_token(config: ModelConfig, itemsize: int) -> int:
-    return 2 * len(config.attention_layers) * config.num_kv_heads * config.head_dim * itemsize
+    return len(config.attention_layers) * config.cached_size * (1 if config.fp8_cache else itemsize)
 
 
 def state_bytes(config: ModelConfig, itemsize: int, max_drafts: int = 0) -> int:
@@ -218,16 +228,19 @@ def _fixed_parts(
     own, hidden, experts = slices.narrow(config), config.hidden_size, config.experts
     rows, tokens, vocab = capacity.max_rows, capacity.max_step_tokens, slices.padded_vocab_size
     inner, delta = len(slices.expert_inner), own.delta_net
+    mlp = max(len(slices.mlp), len(slices.shared_expert))
 
     def received(tokens: int) -> int:
         return layout.size * layout.tokens_per_rank(tokens) if layout.sends_tokens else tokens
 
     def activations(tokens: int, rows: int, float_copies_of_logits: int) -> int:
         chunked = delta.channels + delta.value_heads * (delta.key_dim + CHUNK) if delta else 0
-        widest = tokens * max(own.qkv_size, 3 * len(slices.mlp), chunked)
+        widest = tokens * max(own.qkv_size, 3 * mlp, chunked)
         if experts:
             pairs = min(received(tokens), MAX_EXPERT_ROWS) * experts.top_k
             widest = max(widest, pairs * (inner + hidden))
+        if config.fp8:  # and a quantised copy of a product's inputs
+            widest += widest // 4
         logits = (
             rows * vocab * (4 * float_copies_of_logits + (2 * itemsize if layout.tp > 1 else 0))
         )
@@ -235,7 +248,7 @@ def _fixed_parts(
 
     parts = {
         "weights": weights,
-        "buffers": tokens * 2 * (hidden + own.num_heads * own.head_dim) * itemsize
+        "buffers": tokens * (2 * hidden + own.num_heads * (own.head_dim + own.value_dim)) * itemsize
         + rows * vocab * (8 + itemsize)  # penalties, biases and logits
         + rows * vocab // 4  # masks
         + capacity.max_model_len * own.rotary_dim * 4  # the rotary table
@@ -246,6 +259,10 @@ def _fixed_parts(
         update = delta.value_heads + delta.key_heads * delta.key_dim + delta.value_size
         parts["buffers"] += tokens * (delta.projected_size + delta.value_size) * itemsize
         parts["buffers"] += capacity.max_verify_rows * len(delta.layers) * update * 4
+    if own.latent:
+        static, passing = scratch_bytes(own, capacity, itemsize, on_gpu=on_gpu)
+        parts["buffers"] += static
+        parts["activations"] += int(_ALLOCATOR_SLACK * passing)
     if images := capacity.images:
         parts["images"] = _image_bytes(images, max(buckets.patches, default=0), hidden, itemsize)
     if layout.sends_tokens:

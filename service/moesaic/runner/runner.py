@@ -14,9 +14,9 @@ from moesaic.graphs.cuda import CudaRecorder
 from moesaic.graphs.recorder import Call, GraphBreak, Recorder, call_now
 from moesaic.kernels import ops
 from moesaic.kernels.inputs import StepInputs
-from moesaic.layers.attention import PagedAttention
 from moesaic.layers.context import StepContext
 from moesaic.layers.delta_net import RecurrentStates
+from moesaic.models.block import attention_mixer
 from moesaic.models.decoder import Decoder
 from moesaic.parallel.collectives import Collectives
 from moesaic.parallel.dispatch import Dispatcher
@@ -55,7 +55,7 @@ class Runner:
         self.model, self.capacity, self.device = model, capacity, like.device
         self.slots = Slots(capacity, real_tokens, like.device, spatial=any(config.spatial_pairs))
         self.buffers = StepBuffers(capacity, config.hidden_size, like.device, like.dtype)
-        self.attention = PagedAttention(config, capacity, like.device, like.dtype)
+        self.attention = attention_mixer(config, capacity, like)
         delta = config.delta_net
         self.recurrent = RecurrentStates(delta, config.norm_eps, capacity, like) if delta else None
         self._shard, self._dispatcher = shard, dispatcher

@@ -3,13 +3,17 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from moesaic.core.errors import StartupError
 from moesaic.core.json_files import read_json
+from moesaic.core.model_config import FP8_BLOCK
 
 _FLOAT_TYPES = {"F16", "BF16", "F32", "F64"}
+_EXPONENT_TYPES = {"F8_E8M0", "U8"}  # scales that are powers of two
+SCALES = "_scale_inv"  # after the name of an FP8 matrix
 
 
 class Checkpoint:
@@ -29,15 +33,33 @@ class Checkpoint:
                 self._files[name] = file
         self.names = self._files.keys()
 
+    def is_fp8(self, name: str) -> bool:
+        return name in self._files and self._files[name].get_slice(name).get_dtype() == "F8_E4M3"
+
     def require(self, name: str, shape: tuple[int, ...]) -> None:
-        """Raise unless the tensor holds floats of this shape."""
+        """Raise unless the tensor holds floats of this shape, with their scales if they are FP8."""
+        if not self.is_fp8(name) or len(shape) < 2:
+            self._require(name, shape, _FLOAT_TYPES)
+            return
+        self._require(name, shape, {"F8_E4M3"})
+        if name + SCALES not in self._files:
+            raise StartupError(f"The tensor {name} is FP8, but {name}{SCALES} is missing")
+        blocks = (*shape[:-2], *(-(-size // FP8_BLOCK) for size in shape[-2:]))
+        self._require(name + SCALES, blocks, _FLOAT_TYPES | _EXPONENT_TYPES)
+
+    def _require(self, name: str, shape: tuple[int, ...], types: set[str]) -> None:
         header = self._files[name].get_slice(name)
         if (stored := tuple(header.get_shape())) != shape:
             raise StartupError(
                 f"The tensor {name} has the shape {stored}, but config.json implies {shape}"
             )
-        if (dtype := header.get_dtype()) not in _FLOAT_TYPES:
+        if (dtype := header.get_dtype()) not in types:
             raise StartupError(f"The tensor {name} has the type {dtype}, which is not supported")
+
+    def read_scales(self, name: str, index: tuple[slice, ...]) -> Tensor:
+        """Return float32. `index` counts blocks."""
+        scales = self.read(name + SCALES, index)
+        return (scales.view(torch.float8_e8m0fnu) if scales.itemsize == 1 else scales).float()
 
     def read(self, name: str, index: tuple[slice, ...]) -> Tensor:
         """The files are mapped, so only the pages under the slice are fetched."""

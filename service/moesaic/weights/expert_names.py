@@ -1,6 +1,6 @@
 """The forms in which checkpoints store routed experts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
 from torch import Tensor
@@ -16,11 +16,11 @@ def _stacked_experts(model: Decoder, moe: MixtureOfExperts, gate_up: str, down: 
     gates_and_ups: list[tuple[Index, Tensor]] = []
     downs: list[tuple[Index, Tensor]] = []
     for slots, experts in _runs(model.slices.experts):
-        downs.append(((experts, ALL, inner), moe.down[slots]))
+        downs.append(((experts, ALL, inner), moe.experts.down.weight[slots]))
         if inner == slice(0, width):
-            gates_and_ups.append(((experts,), moe.gate_up[slots]))
+            gates_and_ups.append(((experts,), moe.experts.gate_up.weight[slots]))
         else:
-            gates, ups = moe.gate_up[slots].chunk(2, dim=1)
+            gates, ups = moe.experts.gate_up.weight[slots].chunk(2, dim=1)
             up_rows = slice(width + inner.start, width + inner.stop)
             gates_and_ups += [((experts, inner), gates), ((experts, up_rows), ups)]
     return {
@@ -41,11 +41,19 @@ def _fused_experts(model: Decoder, moe: MixtureOfExperts, prefix: str) -> Form:
     return _stacked_experts(model, moe, *names)
 
 
-def qwen_experts(model: Decoder, moe: MixtureOfExperts, prefix: str) -> Iterator[list[Form]]:
+def qwen_experts(model: Decoder, moe: MixtureOfExperts, prefix: str) -> Iterator[Iterable[Form]]:
     yield [{f"{prefix}.gate.weight": whole(moe.router.gate.weight)}]
+    if moe.router.bias is not None:
+        yield [{f"{prefix}.gate.e_score_correction_bias": whole(moe.router.bias)}]
+    # Lazily: the second form is long, and only a checkpoint can need it.
+    yield (form(model, moe, prefix) for form in (_fused_experts, _single_experts))
+
+
+def _single_experts(model: Decoder, moe: MixtureOfExperts, prefix: str) -> Form:
     config, hidden = moe.router.config, model.config.hidden_size
     inner = Cut.of(config.intermediate_size, model.slices.expert_inner)
-    held = dict(zip(model.slices.experts, zip(moe.gate_up, moe.down, strict=True), strict=True))
+    slots = zip(moe.experts.gate_up.weight, moe.experts.down.weight, strict=True)
+    held = dict(zip(model.slices.experts, slots, strict=True))
     one_by_one: Form = {}
     for expert in range(config.count):
         gate = up = Stored((inner.total, hidden))
@@ -55,10 +63,10 @@ def qwen_experts(model: Decoder, moe: MixtureOfExperts, prefix: str) -> Iterator
             down = columns(held[expert][1], inner)
         for name, stored in (("gate_proj", gate), ("up_proj", up), ("down_proj", down)):
             one_by_one[f"{prefix}.experts.{expert}.{name}.weight"] = stored
-    yield [_fused_experts(model, moe, prefix), one_by_one]
+    return one_by_one
 
 
-def granite_experts(model: Decoder, moe: MixtureOfExperts, prefix: str) -> Iterator[list[Form]]:
+def granite_experts(model: Decoder, moe: MixtureOfExperts, prefix: str) -> Iterator[Iterable[Form]]:
     gate = whole(moe.router.gate.weight)
     yield [{f"{prefix}.router.weight": gate}, {f"{prefix}.router.layer.weight": gate}]
     published = f"{prefix}.input_linear.weight", f"{prefix}.output_linear.weight"

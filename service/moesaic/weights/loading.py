@@ -5,44 +5,46 @@ import math
 import zlib
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 
 from moesaic.core.errors import StartupError
+from moesaic.core.model_config import ModelConfig
+from moesaic.kernels.inputs import FP8
 from moesaic.models.decoder import Decoder
-from moesaic.weights.checkpoint import Checkpoint
-from moesaic.weights.names import parameter_forms
+from moesaic.weights.checkpoint import SCALES, Checkpoint
+from moesaic.weights.fp8 import Filler, Source
+from moesaic.weights.names import draft_root, stored_tensors, text_root
 from moesaic.weights.stored import Form, Stored
 from moesaic.weights.vision_names import VISION_ROOTS
 
 logger = logging.getLogger(__name__)
 
 _IGNORED_SUFFIXES = (".rotary_emb.inv_freq",)  # older checkpoints store it; the config implies it
-_TEXT_ROOTS = ("model.language_model", "model.text_model")  # beside a vision tower
 _READERS = 8
 
 
 def load_weights(model: Decoder, checkpoint: Checkpoint) -> None:
     """Fill every parameter once and use every tensor, or raise before reading any."""
-    targets: Form = {}
-    root = next(
-        (each for each in _TEXT_ROOTS if f"{each}.norm.weight" in checkpoint.names), "model"
-    )
-    for forms in parameter_forms(model, root):
-        targets |= max(forms, key=lambda form: sum(name in checkpoint.names for name in form))
+    targets, filler = stored_tensors(model, checkpoint.names), Filler(model)
+    head = f"{draft_root(model.config)}."
     if missing := [name for name in targets if name not in checkpoint.names]:
-        headless = all(name.startswith("mtp.") for name in missing)
+        headless = all(name.startswith(head) for name in missing)
         remedy = ". Without an MTP head, pass --speculative-method ngram." * headless
         blind = all(name.startswith(VISION_ROOTS) for name in missing)
         remedy += ". Without a vision tower, pass --language-model-only." * blind
         raise StartupError(f"The checkpoint lacks {_some_of(missing)}{remedy}")
-    unused = {name for name in checkpoint.names - targets if not name.endswith(_IGNORED_SUFFIXES)}
-    left_out: tuple[str, ...] = () if model.vision else VISION_ROOTS
-    if model.config.delta_net and not model.draft_head:
-        left_out = (*left_out, "mtp.")
-    unused = {name for name in unused if not name.startswith(left_out)}
+    fp8 = {name for name in targets if checkpoint.is_fp8(name)}
+    unused = checkpoint.names - targets - {name + SCALES for name in fp8}
+    left_out = _left_out(model, head)
+    unused = {
+        name
+        for name in unused
+        if not name.startswith(left_out) and not name.endswith(_IGNORED_SUFFIXES)
+    }
     if "lm_head.weight" in unused:
-        embedding = f"{root}.embed_tokens.weight"
+        embedding = f"{text_root(checkpoint.names)}.embed_tokens.weight"
         _require_tied_copy(checkpoint, embedding, targets[embedding])
         unused.remove("lm_head.weight")
     if unused:
@@ -51,9 +53,10 @@ def load_weights(model: Decoder, checkpoint: Checkpoint) -> None:
         checkpoint.require(name, stored.shape)
 
     def read(name: str) -> int:
-        _, pieces, offset = targets[name]
+        shape, pieces, offset = targets[name]
+        scales = partial(checkpoint.read_scales, name) if name in fp8 else None
         for index, target in pieces:
-            target.copy_(checkpoint.read(name, index))
+            filler.fill(target, Source(shape, partial(checkpoint.read, name), scales), index)
             if offset:
                 target.add_(offset)
         return sum(target.nbytes for _, target in pieces)
@@ -71,28 +74,43 @@ def randomize_weights(model: Decoder) -> None:
 
     They are the same model under every layout.
     """
-    generator = torch.Generator(model.embedding.device)
-    for forms in parameter_forms(model):
-        for name, (shape, pieces, _) in forms[0].items():
-            mean, std = 0.0, shape[-1] ** -0.5
-            if name.startswith(VISION_ROOTS) and "norm" not in name and "ln_q.w" not in name:
-                std = math.prod(shape[1:]) ** -0.5 if shape[1:] else 0.02
-            elif ("norm" in name or "ln_q" in name) and name.endswith("weight"):
-                mean, std = 1.0, 0.1
-            elif "embed_tokens" in name:
-                std = 1 / model.config.embedding_scale
-            elif name.endswith(("A_log", "dt_bias")):  # memories of a few tokens to hundreds
-                mean, std = -1.5, 1.0
-            elif any(part in name for part in ("o_proj", "out_proj", "down_proj")):
-                # Or what attention averages over all tokens would drown each token's own signal.
-                std /= (2 * model.config.num_layers) ** 0.5
-            like = pieces[0][1] if pieces else model.embedding
-            in_place = len(pieces) == 1 and pieces[0][1].shape == shape
-            in_place = in_place and pieces[0][1].is_contiguous()
-            whole = pieces[0][1] if in_place else like.new_empty(shape)
-            whole.normal_(mean, std, generator=generator.manual_seed(zlib.crc32(name.encode())))
-            for index, target in () if in_place else pieces:
-                target.copy_(whole[index])
+    generator, filler = torch.Generator(model.embedding.device), Filler(model)
+    for name, (shape, pieces, _) in stored_tensors(model).items():
+        first = pieces[0][1] if pieces else model.embedding
+        like = model.embedding if first.dtype == FP8 else first
+        in_place = (
+            len(pieces) == 1 and like is first and first.shape == shape and first.is_contiguous()
+        )
+        whole = first if in_place else like.new_empty(shape)
+        generator.manual_seed(zlib.crc32(name.encode()))
+        whole.normal_(*_mean_and_spread(name, shape, model.config), generator=generator)
+        for index, target in () if in_place else pieces:
+            filler.fill(target, Source(shape, whole.__getitem__), index)
+
+
+def _mean_and_spread(name: str, shape: tuple[int, ...], config: ModelConfig) -> tuple[float, float]:
+    if name.startswith(VISION_ROOTS) and "norm" not in name and "ln_q.w" not in name:
+        return 0, math.prod(shape[1:]) ** -0.5 if shape[1:] else 0.02
+    if ("norm" in name or "ln_q" in name) and name.endswith("weight"):
+        return 1, 0.1
+    if "embed_tokens" in name:
+        return 0, 1 / config.embedding_scale
+    if name.endswith(("A_log", "dt_bias")):  # memories of a few tokens to hundreds
+        return -1.5, 1
+    if name.endswith("correction_bias"):  # small beside the gaps between the best scores
+        return 0, 0.01
+    if any(part in name for part in ("o_proj", "out_proj", "down_proj")):
+        # Or what attention averages over all tokens would drown each token's own signal.
+        return 0, (2 * config.num_layers * shape[-1]) ** -0.5
+    return 0, shape[-1] ** -0.5
+
+
+def _left_out(model: Decoder, head: str) -> tuple[str, ...]:
+    """Return the prefixes of the tensors that a checkpoint may hold, and this model not run."""
+    prefixes = () if model.vision else VISION_ROOTS
+    if model.draft_head:  # DeepSeek's has copies of the model's embedding and head
+        return (*prefixes, f"{head}embed_tokens.", f"{head}shared_head.head.")
+    return (*prefixes, head) if model.config.delta_net or model.config.has_draft_head else prefixes
 
 
 def _filled(form: Form) -> list[torch.Tensor]:

@@ -1,21 +1,41 @@
 """Where each of a rank's parameters stands in a checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from torch import Tensor
 
+from moesaic.core.model_config import ModelConfig
 from moesaic.layers.attention import Attention
 from moesaic.layers.delta_net import DeltaNet
-from moesaic.layers.feed_forward import GatedMlp
+from moesaic.layers.feed_forward import GatedMlp, MixtureOfExperts
+from moesaic.layers.latent_attention import LatentAttention
 from moesaic.layers.linear import Linear
 from moesaic.models.block import Block
 from moesaic.models.decoder import Decoder
+from moesaic.models.draft_head import DraftHead
 from moesaic.weights.expert_names import granite_experts, qwen_experts
 from moesaic.weights.stored import Cut, Form, Index, Stored, columns, rows, whole
 from moesaic.weights.vision_names import vision_forms
 
+_TEXT_ROOTS = ("model.language_model", "model.text_model")  # beside a vision tower
 
-def parameter_forms(model: Decoder, root: str = "model") -> Iterator[list[Form]]:
+
+def text_root(names: Collection[str]) -> str:
+    return next((each for each in _TEXT_ROOTS if f"{each}.norm.weight" in names), "model")
+
+
+def stored_tensors(model: Decoder, names: Collection[str] | None = None) -> Form:
+    """Take each group in the form that best fits a checkpoint's names, or else in its first."""
+    tensors: Form = {}
+    for forms in parameter_forms(model, text_root(names or ())):
+        if names is None:
+            tensors |= next(iter(forms))
+        else:
+            tensors |= max(forms, key=lambda form: sum(name in names for name in form))
+    return tensors
+
+
+def parameter_forms(model: Decoder, root: str = "model") -> Iterator[Iterable[Form]]:
     """Yield groups of parameters, each with the forms it may be stored in.
 
     The first form of a group uses the names of transformers' own modules.
@@ -26,32 +46,55 @@ def parameter_forms(model: Decoder, root: str = "model") -> Iterator[list[Form]]
     yield [_norms(model, root, norm=model.final_norm)]
     for index, block in enumerate(model.each_block()):
         yield from _block(model, block, f"{root}.layers.{index}")
-    if (draft := model.draft_head) is not None:
-        first, second = draft.input_norms
-        yield [_norms(model, "mtp", pre_fc_norm_embedding=first, pre_fc_norm_hidden=second)]
-        yield [_norms(model, "mtp", norm=draft.final_norm)]
-        yield [{"mtp.fc.weight": whole(draft.join.weight)}]
-        yield from _block(model, draft.block, "mtp.layers.0")
+    if model.draft_head is not None:
+        yield from _draft_head(model, model.draft_head)
     if model.vision is not None:
         yield from vision_forms(model.vision)
 
 
-def _block(model: Decoder, block: Block, layer: str) -> Iterator[list[Form]]:
+def draft_root(config: ModelConfig) -> str:
+    """Return where a family keeps its MTP head."""
+    return f"model.layers.{config.num_layers}" if config.latent else "mtp"
+
+
+def _draft_head(model: Decoder, head: DraftHead) -> Iterator[Iterable[Form]]:
+    root = layer = draft_root(model.config)
+    *norms, join = "enorm", "hnorm", "shared_head.norm", "eh_proj"
+    if not model.config.latent:
+        *norms, join = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm", "fc"
+        layer = f"{root}.layers.0"
+    gains = dict(zip(norms, (*head.input_norms, head.final_norm), strict=True))
+    yield [_norms(model, root, **gains) | {f"{root}.{join}.weight": whole(head.join.weight)}]
+    yield from _block(model, head.block, layer)
+
+
+def _block(model: Decoder, block: Block, layer: str) -> Iterator[Iterable[Form]]:
     yield [_norms(model, layer, input_layernorm=block.mixer_norm)]
     yield [_norms(model, layer, post_attention_layernorm=block.feed_forward_norm)]
     if isinstance(block.mixer, Attention):
         yield [_attention(model, block.mixer, f"{layer}.self_attn")]
+    elif isinstance(block.mixer, LatentAttention):
+        yield [_latent_attention(model, block.mixer, f"{layer}.self_attn")]
     else:
         yield [_delta_net(model, block.mixer, f"{layer}.linear_attn")]
     if isinstance(block.feed_forward, GatedMlp):
-        yield [_mlp(model, block.feed_forward, f"{layer}.mlp")]
+        inner = Cut.of(model.config.intermediate_size, model.slices.mlp)
+        yield [_mlp(model, block.feed_forward, f"{layer}.mlp", inner)]
     elif model.config.architecture == "GraniteMoeForCausalLM":
         yield from granite_experts(model, block.feed_forward, f"{layer}.block_sparse_moe")
     else:
         yield from qwen_experts(model, block.feed_forward, f"{layer}.mlp")
-        if (shared := block.feed_forward.shared) is not None:
-            yield [_mlp(model, shared, f"{layer}.mlp.shared_expert")]
-            yield [{f"{layer}.mlp.shared_expert_gate.weight": whole(shared.gate)}]
+        yield [_shared_expert(model, block.feed_forward, f"{layer}.mlp")]
+
+
+def _shared_expert(model: Decoder, moe: MixtureOfExperts, prefix: str) -> Form:
+    if moe.shared is None:
+        return {}
+    inner = Cut.of(moe.router.config.shared_size, model.slices.shared_expert)
+    if moe.shared_gate is None:
+        return _mlp(model, moe.shared, f"{prefix}.shared_experts", inner)
+    gate = {f"{prefix}.shared_expert_gate.weight": whole(moe.shared_gate)}
+    return _mlp(model, moe.shared, f"{prefix}.shared_expert", inner) | gate
 
 
 def _norms(model: Decoder, prefix: str, **gains: Tensor) -> Form:
@@ -73,7 +116,8 @@ def _split_outputs(linear: Linear, prefix: str, cuts: dict[str, Cut]) -> Form:
     sizes = [part.stop - part.start for _, part in cuts.values()]
     return {
         f"{prefix}.{name}.{kind}": rows(part, cuts[name])
-        for kind, parameter in linear.named_parameters()
+        for kind, parameter in (("weight", linear.weight), ("bias", linear.bias))
+        if parameter is not None
         for name, part in zip(cuts, parameter.split(sizes), strict=True)
     }
 
@@ -94,9 +138,10 @@ def _attention(model: Decoder, attention: Attention, prefix: str) -> Form:
     form = _split_outputs(
         attention.qkv, prefix, cuts | ({"gate": query} if attention.gated else {})
     )
-    for kind, _ in attention.qkv.named_parameters() if attention.gated else ():
-        name, gates = f"{prefix}.q_proj.{kind}", form.pop(f"{prefix}.gate.{kind}")
-        form[name] = _interleaved(form[name], gates, config.head_dim)
+    for kind in ("weight", "bias"):
+        if gates := form.pop(f"{prefix}.gate.{kind}", None):
+            name = f"{prefix}.q_proj.{kind}"
+            form[name] = _interleaved(form[name], gates, config.head_dim)
     form |= _split_inputs(attention.out, f"{prefix}.o_proj", query, bias=config.attention_out_bias)
     if (norms := attention.qk_norm) is not None:
         form |= _norms(model, prefix, q_norm=norms[0], k_norm=norms[1])
@@ -113,8 +158,37 @@ def _interleaved(queries: Stored, gates: Stored, head_dim: int) -> Stored:
     return Stored((2 * queries.shape[0], *queries.shape[1:]), pieces)
 
 
-def _mlp(model: Decoder, mlp: GatedMlp, prefix: str) -> Form:
-    inner = Cut.of(model.config.intermediate_size, model.slices.mlp)
+def _latent_attention(model: Decoder, attention: LatentAttention, prefix: str) -> Form:
+    def by_head(size: int) -> Cut:
+        return Cut.of(model.config.num_heads, model.slices.heads, size)
+
+    def uncut(size: int) -> Cut:
+        return Cut.of(size, range(size))
+
+    config, query = attention.config, by_head(model.config.head_dim)
+    cuts = {"q_a_proj": uncut(config.query_rank)} if config.query_rank else {"q_proj": query}
+    cuts["kv_a_proj_with_mqa"] = uncut(config.cached_size)
+    form = _split_outputs(attention.down, prefix, cuts)
+    if attention.query_norm is not None and attention.query_up is not None:
+        form |= _norms(model, prefix, q_a_layernorm=attention.query_norm)
+        form |= _split_outputs(attention.query_up, prefix, {"q_b_proj": query})
+    form |= _norms(model, prefix, kv_a_layernorm=attention.latent_norm)
+    expansion = attention.expansion
+    form[f"{prefix}.kv_b_proj.weight"] = rows(expansion.flatten(0, 1), by_head(expansion.shape[1]))
+    form |= _split_inputs(attention.out, f"{prefix}.o_proj", by_head(config.value_dim), bias=False)
+    if (indexer := attention.indexer) is not None:
+        parameters = {
+            "wq_b.weight": indexer.query.weight,
+            "wk.weight": indexer.key.weight,
+            "k_norm.weight": indexer.key_gain,
+            "k_norm.bias": indexer.key_bias,
+            "weights_proj.weight": indexer.head_weights.weight,
+        }
+        form |= {f"{prefix}.indexer.{name}": whole(each) for name, each in parameters.items()}
+    return form
+
+
+def _mlp(model: Decoder, mlp: GatedMlp, prefix: str, inner: Cut) -> Form:
     form = _split_outputs(mlp.gate_up, prefix, {"gate_proj": inner, "up_proj": inner})
     return form | _split_inputs(mlp.down, f"{prefix}.down_proj", inner, bias=model.config.mlp_bias)
 
@@ -136,8 +210,9 @@ def _delta_net(model: Decoder, delta: DeltaNet, prefix: str) -> Form:
         ]
         return Stored((config.channels, *target.shape[1:]), pieces)
 
-    sizes = [own.channels, own.value_size, own.value_heads, own.value_heads]
-    channels, gate, rate, pace = delta.projection.split(sizes)
+    ends = [own.channels, own.channels + own.value_size]
+    channels, gate, rest = delta.projection.weight.tensor_split(ends)
+    rate, pace = (rest if delta.gates is None else delta.gates.weight).chunk(2)
     return {
         f"{prefix}.in_proj_qkv.weight": by_channel(channels),
         f"{prefix}.in_proj_z.weight": rows(gate, value),

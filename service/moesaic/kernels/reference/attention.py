@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moesaic.core.step import PAGE_SIZE, pages_for
-from moesaic.kernels.inputs import KvCache, Rotary, StepInputs
+from moesaic.core.step import pages_for
+from moesaic.kernels.inputs import FP8, FP8_MAX, KvCache, Rotary, StepInputs
 
 
 def rotate_and_cache(
@@ -44,10 +44,20 @@ def rotate_and_cache(
         return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).to(qkv.dtype)
 
     query.copy_(rotate(q, 0))
+    write_to_pages(cache.keys, rotate(k, 1), inputs)
+    write_to_pages(cache.values, v, inputs)
+
+
+def write_to_pages(pages: Tensor, x: Tensor, inputs: StepInputs) -> None:
+    """An FP8 cache has no scales. What is too large for it is clipped."""
     real = inputs.cache_slots >= 0
-    slots = inputs.cache_slots[real]
-    cache.keys.flatten(0, 1)[slots] = rotate(k, 1)[real]
-    cache.values.flatten(0, 1)[slots] = v[real]
+    x = x.clamp(-FP8_MAX, FP8_MAX) if pages.dtype == FP8 else x
+    pages.flatten(0, 1)[inputs.cache_slots[real]] = x[real].to(pages.dtype)
+
+
+def read_pages(pages: Tensor, row_of_table: Tensor, length: int) -> Tensor:
+    """Return what a sequence has cached for its first positions."""
+    return pages.index_select(0, row_of_table[: pages_for(length)]).flatten(0, 1)[:length]
 
 
 def paged_attention(
@@ -69,11 +79,7 @@ def paged_attention(
             continue
         length = int(counts.max())
         seen = slice(first_key, length)
-        pages = page_table[row, : pages_for(length)]
-        keys, values = (
-            part.index_select(0, pages).view(len(pages) * PAGE_SIZE, *part.shape[2:])[seen]
-            for part in cache
-        )
+        keys, values = (read_pages(part, page_table[row], length)[seen] for part in cache)
         q, k, v = (part.float().transpose(0, 1)[None] for part in (row_query, keys, values))
         visible = torch.arange(length, device=query.device)[seen] < counts[:, None]
         attended = F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)

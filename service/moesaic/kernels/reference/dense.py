@@ -12,6 +12,18 @@ def linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         torch.addmm(bias, x, weight.T, out=out)
 
 
+def float32_linear(out: Tensor, x: Tensor, weight: Tensor) -> None:
+    if x.is_cuda and x.itemsize == 2:
+        torch.mm(x, weight.T, torch.float32, out=out)
+    else:
+        torch.mm(x.float(), weight.T.float(), out=out)
+
+
+def linear_by_head(out: Tensor, x: Tensor, weights: Tensor) -> None:
+    """`x` is [tokens, heads, inputs], and `weights` is [heads, inputs, outputs]."""
+    torch.bmm(x.transpose(0, 1), weights, out=out.transpose(0, 1))
+
+
 def rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
     out.copy_(F.rms_norm(x.float(), x.shape[-1:], weight.float(), eps))
 

@@ -1,22 +1,8 @@
-"""Routing, and the experts' feed-forward networks."""
+"""The experts' feed-forward networks."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-
-def route(
-    expert_ids: Tensor, weights: Tensor, logits: Tensor, token_rows: Tensor, renormalize: bool
-) -> None:
-    """Pick each token's likeliest experts, the lower id on a tie. Padding gets -1 and weight 0."""
-    ranked = logits.float().sort(dim=-1, descending=True, stable=True).indices
-    chosen = ranked[:, : expert_ids.shape[1]]
-    shares = logits.float().softmax(dim=-1).gather(1, chosen)
-    if renormalize:
-        shares /= shares.sum(dim=-1, keepdim=True)
-    real = token_rows[:, None] >= 0
-    expert_ids.copy_(torch.where(real, chosen, -1))
-    weights.copy_(torch.where(real, shares, 0))
 
 
 def run_experts(

@@ -10,11 +10,11 @@ from moesaic.kernels.inputs import KvCache, Rotary, StepInputs
 
 # A long context is split over programs until there are about this many: two an SM on Hopper.
 _PROGRAMS = 264
-_MAX_SPLITS = 32
+MAX_SPLITS = 32
 
 
 @triton.jit
-def _move_heads(
+def move_heads(
     target, source, cos, sin, gain, eps, HEADS: tl.constexpr, D: tl.constexpr, PAIRS: tl.constexpr
 ):
     """Copy one token's heads: normed if there is a gain, and with the first PAIRS pairs rotated."""
@@ -78,11 +78,11 @@ def _rotate_and_cache(
     cos, sin = tl.load(angles, pairs < PAIRS, 1.0), tl.load(angles + PAIRS, pairs < PAIRS, 0.0)
     at = tl.load(cache_slots + token) * KV_HEADS * D
     if tl.program_id(1) == 0:
-        _move_heads(query + token * HEADS * D, source, cos, sin, query_gain, eps, HEADS, D, PAIRS)
+        move_heads(query + token * HEADS * D, source, cos, sin, query_gain, eps, HEADS, D, PAIRS)
     elif at >= 0:
         key, value = source + HEADS * D, source + (HEADS + KV_HEADS) * D
-        _move_heads(keys + at, key, cos, sin, key_gain, eps, KV_HEADS, D, PAIRS)
-        _move_heads(values + at, value, None, None, None, eps, KV_HEADS, D, D // 2)
+        move_heads(keys + at, key, cos, sin, key_gain, eps, KV_HEADS, D, PAIRS)
+        move_heads(values + at, value, None, None, None, eps, KV_HEADS, D, D // 2)
 
 
 def rotate_and_cache(
@@ -145,8 +145,8 @@ def _attend(
             seen &= positions >= FIRST_KEY
         slots = tl.load(pages + positions // PAGE, seen, 0).to(tl.int64) * PAGE + positions % PAGE
         at = (slots[:, None] * KV_HEADS + kv_head) * D + columns
-        k = tl.load(keys + at, seen[:, None] & (columns < D), 0.0)
-        v = tl.load(values + at, seen[:, None] & (columns < D), 0.0)
+        k = tl.load(keys + at, seen[:, None] & (columns < D), 0.0).to(q.dtype)
+        v = tl.load(values + at, seen[:, None] & (columns < D), 0.0).to(q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         scores = tl.where(seen[None, :], scores, -1e30)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
@@ -173,6 +173,11 @@ def _merge(out, parts, log_sums, splits, D: tl.constexpr, SPLITS: tl.constexpr):
     tl.store(out + head * D + columns, tl.sum(x * shares[:, None], 0) / tl.sum(shares), columns < D)
 
 
+def merge_splits(out: Tensor, parts: Tensor, log_sums: Tensor) -> None:
+    tokens, heads, splits, width = parts.shape
+    _merge[(tokens * heads,)](out, parts, log_sums, splits, width, MAX_SPLITS)
+
+
 def paged_attention(
     out: Tensor,
     query: Tensor,
@@ -186,7 +191,7 @@ def paged_attention(
     tokens, heads, head_dim = query.shape
     kv_heads = cache.keys.shape[2]
     group = heads // kv_heads
-    splits = min(max(_PROGRAMS // (tokens * kv_heads), 1), _MAX_SPLITS)
+    splits = min(max(_PROGRAMS // (tokens * kv_heads), 1), MAX_SPLITS)
     parts, log_sums = out, None
     if splits > 1:
         parts = query.new_empty((tokens, heads, splits, head_dim), dtype=torch.float32)
@@ -196,5 +201,5 @@ def paged_attention(
     rows = (page_table, page_table.stride(0), token_rows, key_counts)
     sizes = (kv_heads, group, head_dim, PAGE_SIZE, block_g, block_d, block_k, first_key)
     _attend[(tokens, kv_heads, splits)](parts, log_sums, query, *cache, *rows, scale, *sizes)
-    if splits > 1:
-        _merge[(tokens * heads,)](out, parts, log_sums, splits, head_dim, _MAX_SPLITS)
+    if log_sums is not None:
+        merge_splits(out, parts, log_sums)

@@ -6,12 +6,23 @@ from torch import Tensor
 
 
 @triton.jit
-def _norm(out, summed, residual, update, scale, weight, eps, N: tl.constexpr, BLOCK: tl.constexpr):
+def _norm(
+    out,
+    summed,
+    residual,
+    update,
+    scale,
+    weight,
+    eps,
+    STRIDE: tl.constexpr,
+    N: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
     columns = tl.arange(0, BLOCK)
     inside = columns < N
     at = tl.program_id(0).to(tl.int64) * N + columns
     gain = tl.load(weight + columns, inside).to(tl.float32)
-    x = tl.load(residual + at, inside, 0.0)
+    x = tl.load(residual + tl.program_id(0).to(tl.int64) * STRIDE + columns, inside, 0.0)
     if update is not None:
         change = tl.load(update + at, inside, 0.0).to(tl.float32)
         x = (x.to(tl.float32) + scale * change).to(x.dtype)
@@ -37,7 +48,17 @@ def add_rms_norm(
     block = triton.next_power_of_2(width)
     warps = min(max(block // 256, 1), 16)
     _norm[(tokens,)](
-        out, summed, residual, update, scale, weight, eps, width, block, num_warps=warps
+        out,
+        summed,
+        residual,
+        update,
+        scale,
+        weight,
+        eps,
+        residual.stride(0),
+        width,
+        block,
+        num_warps=warps,
     )
 
 

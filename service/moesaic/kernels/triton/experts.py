@@ -1,4 +1,4 @@
-"""Routing, and the experts as two grouped matrix products.
+"""The experts as two grouped matrix products.
 
 A pair is one token with one of its chosen experts, numbered `token * top_k + choice`.
 """
@@ -9,43 +9,6 @@ import triton.language as tl
 from torch import Tensor
 
 from moesaic.kernels.triton.tiles import Tiling, choose_tilings
-
-
-@triton.jit
-def _route(
-    expert_ids,
-    weights,
-    logits,
-    token_rows,
-    EXPERTS: tl.constexpr,
-    TOP_K: tl.constexpr,
-    RENORMALIZE: tl.constexpr,
-):
-    token = tl.program_id(0)
-    experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
-    real = tl.load(token_rows + token) >= 0
-    scores = tl.load(logits + token * EXPERTS + experts, experts < EXPERTS).to(tl.float32)
-    # Even NaN must give distinct experts that exist.
-    scores = tl.where(experts < EXPERTS, tl.where(scores > -1e30, scores, -1e30), -float("inf"))
-    shares = tl.exp(scores - tl.max(scores))
-    ranks = tl.full(experts.shape, TOP_K, tl.int32)
-    for rank in tl.static_range(TOP_K):
-        best = experts == tl.argmax(scores, 0)
-        ranks = tl.where(best, rank, ranks)
-        scores = tl.where(best, -float("inf"), scores)
-    chosen = ranks < TOP_K
-    shares /= tl.sum(tl.where(chosen, shares, 0.0) if RENORMALIZE else shares)
-    tl.store(expert_ids + token * TOP_K + ranks, tl.where(real, experts, -1), chosen)
-    tl.store(weights + token * TOP_K + ranks, tl.where(real, shares, 0.0), chosen)
-
-
-def route(
-    expert_ids: Tensor, weights: Tensor, logits: Tensor, token_rows: Tensor, renormalize: bool
-) -> None:
-    (tokens, experts), top_k = logits.shape, expert_ids.shape[1]
-    _route[(tokens,)](
-        expert_ids, weights, logits, token_rows, experts, top_k, renormalize, num_warps=1
-    )
 
 
 @triton.jit(do_not_specialize=["num_pairs", "capacity"])
@@ -62,8 +25,22 @@ def _group(members, counts, expert_ids, num_pairs, capacity, BLOCK: tl.constexpr
     tl.store(counts + expert, count)
 
 
+def group_pairs(expert_ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """Return each expert's pairs, in a row as long as there are tokens, and how many it has."""
+    tokens, pairs = len(expert_ids), expert_ids.numel()
+    members, counts = expert_ids.new_empty((experts, tokens)), expert_ids.new_empty(experts)
+    block = 512 if pairs <= 1024 else 4096
+    _group[(experts,)](members, counts, expert_ids, pairs, tokens, block, num_warps=8)
+    return members, counts
+
+
+def most_row_tiles(pairs: int, experts: int, rows: int) -> int:
+    """Each expert's last tile may be part empty. Programs past the last real tile return."""
+    return min(pairs, pairs // rows + experts)
+
+
 @triton.jit
-def _grouped_tile(tile, members, counts, capacity, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr):
+def grouped_tile(tile, members, counts, capacity, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr):
     """Return the expert of a tile of rows (-1 past the last), its pairs, and which are real."""
     experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
     sizes = tl.load(counts + experts, experts < EXPERTS, 0)
@@ -103,7 +80,7 @@ def _project(
         pairs = tile + tl.zeros((BLOCK_M,), tl.int32)
         real = tl.arange(0, BLOCK_M) == 0
     else:
-        expert, pairs, real = _grouped_tile(tile, members, counts, capacity, EXPERTS, BLOCK_M)
+        expert, pairs, real = grouped_tile(tile, members, counts, capacity, EXPERTS, BLOCK_M)
     if expert < 0:
         return
 
@@ -142,6 +119,11 @@ def _sum_pairs(out, results, expert_ids, TOP_K: tl.constexpr, N: tl.constexpr, B
     tl.store(out + token * N + columns, total, columns < N)
 
 
+def sum_pairs(out: Tensor, results: Tensor, expert_ids: Tensor) -> None:
+    (tokens, hidden), top_k = out.shape, expert_ids.shape[1]
+    _sum_pairs[(tokens, triton.cdiv(hidden, 1024))](out, results, expert_ids, top_k, hidden, 1024)
+
+
 def run_experts(
     out: Tensor,
     x: Tensor,
@@ -154,16 +136,11 @@ def run_experts(
     (tokens, top_k), (experts, hidden, inner) = expert_ids.shape, down.shape
     pairs = tokens * top_k
     grouped, gate_up_tiling, down_tiling = choose_tilings(pairs / spread / experts, x)
-    members = counts = None
-    if grouped:
-        members, counts = expert_ids.new_empty((experts, tokens)), expert_ids.new_empty(experts)
-        block = 512 if pairs <= 1024 else 4096
-        _group[(experts,)](members, counts, expert_ids, pairs, tokens, block, num_warps=8)
+    members, counts = group_pairs(expert_ids, experts) if grouped else (None, None)
 
     def project(source: Tensor, matrices: Tensor, scales: Tensor | None, tiling: Tiling) -> Tensor:
         width = inner if scales is None else hidden
-        # Each expert's last tile may be part empty. Programs past the last real tile return.
-        row_tiles = min(pairs, pairs // tiling.rows + experts) if grouped else pairs
+        row_tiles = most_row_tiles(pairs, experts, tiling.rows) if grouped else pairs
         target = torch.empty((pairs, width), dtype=x.dtype, device=x.device)
         _project[(row_tiles * triton.cdiv(width, tiling.columns),)](
             *(target, source, matrices, scales, expert_ids, members, counts, tokens),
@@ -174,4 +151,4 @@ def run_experts(
         return target
 
     results = project(project(x, gate_up, None, gate_up_tiling), down, weights, down_tiling)
-    _sum_pairs[(tokens, triton.cdiv(hidden, 1024))](out, results, expert_ids, top_k, hidden, 1024)
+    sum_pairs(out, results, expert_ids)

@@ -1,11 +1,15 @@
-"""Tile sizes for the experts' matrix products. Nothing is tuned at run time."""
+"""Tile sizes for the kernels that multiply matrices. Nothing is tuned at run time."""
 
 import math
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+
+from moesaic.core.model_config import FP8_BLOCK
+
+T = TypeVar("T")
 
 
 class Tiling(NamedTuple):
@@ -14,6 +18,20 @@ class Tiling(NamedTuple):
     depth: int
     warps: int
     stages: int
+
+
+class VectorTiling(NamedTuple):
+    rows: int  # of the matrix
+    blocks: int  # of its columns, read at once
+    warps: int
+
+
+class LatentTiling(NamedTuple):
+    heads: int
+    keys: int
+    warps: int
+    stages: int
+    programs: int  # a long context is split until there are about this many
 
 
 class Tilings(NamedTuple):
@@ -38,10 +56,62 @@ _MODEST = {
     math.inf: Tilings(True, Tiling(64, 64, 32, 4, 3), Tiling(64, 128, 32, 4, 3)),
 }
 
+# FP8. Up to these, each token multiplies alone: in a linear layer, and by pairs an expert.
+MOST_VECTOR_TOKENS, MOST_VECTOR_PAIRS = 2, 0.25
+_FP8_VECTORS = {
+    "linear": VectorTiling(4, 16, 4),
+    "gate_up": VectorTiling(4, 16, 4),
+    "down": VectorTiling(4, 16, 4),
+}
+_FP8_LINEAR = {  # by the most tokens
+    64: Tiling(16, 64, 128, 4, 6),
+    512: Tiling(64, 64, 128, 4, 5),
+    math.inf: Tiling(128, 128, 128, 8, 4),
+}
+_FP8_EXPERTS = {
+    8: (Tiling(16, 64, 128, 4, 4), Tiling(16, 128, 128, 4, 4)),
+    20: (Tiling(32, 64, 128, 4, 4), Tiling(32, 128, 128, 4, 4)),
+    48: (Tiling(64, 64, 128, 4, 4), Tiling(64, 128, 128, 4, 4)),
+    math.inf: (Tiling(64, 128, 128, 8, 4), Tiling(128, 128, 128, 8, 4)),
+}
+_FP8_MODEST = Tiling(32, 64, 128, 4, 3)
+
+_LATENT = {  # by the most heads
+    16: LatentTiling(16, 32, 4, 3, 264),
+    32: LatentTiling(32, 32, 4, 3, 264),
+    math.inf: LatentTiling(64, 32, 8, 3, 132),
+}
+_LATENT_MODEST = LatentTiling(16, 16, 4, 1, 264)
+
 
 def choose_tilings(pairs_per_expert: float, x: Tensor) -> Tilings:
     table = _HOPPER if x.element_size() == 2 and is_hopper(x.device) else _MODEST
-    return next(tilings for bound, tilings in table.items() if pairs_per_expert <= bound)
+    return _first_within(table, pairs_per_expert)
+
+
+def choose_fp8_tiling(tokens: int, device: torch.device) -> Tiling:
+    return _first_within(_FP8_LINEAR, tokens) if is_hopper(device) else _FP8_MODEST
+
+
+def choose_fp8_tilings(pairs_per_expert: float, device: torch.device) -> tuple[Tiling, Tiling]:
+    table = _FP8_EXPERTS if is_hopper(device) else {math.inf: (_FP8_MODEST, _FP8_MODEST)}
+    return _first_within(table, pairs_per_expert)
+
+
+def choose_vector_tiling(product: str, depth: int, group: int) -> VectorTiling:
+    """A program's rows share their scales, so there are at most `group`."""
+    rows, blocks, warps = _FP8_VECTORS[product]
+    needed = 1 << ((depth - 1) // FP8_BLOCK).bit_length()
+    return VectorTiling(min(rows, group), min(blocks, needed), warps)
+
+
+def choose_latent_tiling(heads: int, x: Tensor) -> LatentTiling:
+    tuned = x.element_size() == 2 and is_hopper(x.device)
+    return _first_within(_LATENT, heads) if tuned else _LATENT_MODEST
+
+
+def _first_within(table: dict[float, T], size: float) -> T:
+    return next(choice for bound, choice in table.items() if size <= bound)
 
 
 @cache

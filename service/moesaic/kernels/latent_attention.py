@@ -1,0 +1,183 @@
+"""The back end for latent attention that runs everywhere.
+
+The absorbed form moves the queries into the space of the latents, and reads the cache as it is. The
+expanded form first makes every head's keys and values, which pays once a row has many queries.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moesaic.core.model_config import LatentConfig, ModelConfig
+from moesaic.core.step import PAGE_SIZE, Capacity, pages_for
+from moesaic.kernels import ops
+from moesaic.kernels.inputs import HostRows, Latents, StepInputs
+
+# These bound a prefill's scratch, however long the context.
+_TOKENS_AT_ONCE = 256  # that attend each on its own
+_MOST_HEADS_AT_ONCE = 32
+_KEYS_AT_ONCE = 8192  # that a GPU expands, or a step's tokens if they are more
+
+
+class PromptRow(NamedTuple):
+    number: int  # among the step's prefill rows
+    tokens: slice  # of the step's prefill tokens
+    length: int
+
+
+class LatentBackend:
+    def __init__(self, config: ModelConfig, capacity: Capacity, device: torch.device) -> None:
+        assert config.latent is not None
+        on_gpu = device.type == "cuda"
+        self.name = "Triton" if on_gpu else "torch"
+        self._latent, self._scale = config.latent, config.attention_scale
+        self._heads_at_once = math.gcd(config.num_heads, _MOST_HEADS_AT_ONCE)
+        self._keys_at_once = _keys_at_once(capacity, on_gpu)
+        self._expands = not on_gpu  # `_attend_expanded` is only a reference
+        self._most_dense: float = math.inf
+        if indexer := config.latent.indexer:
+            self._most_dense = indexer.top_k
+            positions = pages_for(capacity.max_model_len) * PAGE_SIZE
+            self._scores = torch.empty((_TOKENS_AT_ONCE, positions), device=device)
+
+    def prepare(self, inputs: StepInputs, host: HostRows) -> None:
+        self._inputs, self._first_prefill = inputs, host.num_decodes
+        self._expanded: list[PromptRow] = []
+        self._absorbed: list[PromptRow] = []
+        self._sparse: list[PromptRow] = []
+        end, enough = 0, _queries_worth_expanding(self._latent) if self._expands else math.inf
+        for index, (count, length) in enumerate(zip(host.query_lens, host.seq_lens, strict=True)):
+            row = PromptRow(index, slice(end, end := end + int(count)), int(length))
+            dense = self._expanded if count >= enough else self._absorbed
+            (self._sparse if length > self._most_dense else dense).append(row)
+
+    def decode(self, out: Tensor, query: Tensor, layer: Latents, first_key: int = 0) -> None:
+        self._attend_one_by_one(out, query, layer, 0, first_key)
+
+    def prefill(self, out: Tensor, query: Tensor, layer: Latents) -> None:
+        self._prefill_one_by_one(out, query, layer, self._sparse)
+        if self._absorbed:
+            self._prefill_absorbed(out, query, layer)
+        for row in self._expanded:
+            for heads in self._head_groups(query):
+                part = layer._replace(expansion=layer.expansion[heads])
+                self._expand(out[row.tokens, heads], query[row.tokens, heads], part, row)
+
+    def _prefill_absorbed(self, out: Tensor, query: Tensor, layer: Latents) -> None:
+        self._prefill_one_by_one(out, query, layer, self._absorbed)
+
+    def _prefill_one_by_one(
+        self, out: Tensor, query: Tensor, layer: Latents, rows: list[PromptRow]
+    ) -> None:
+        for run in _runs_of(rows):
+            self._attend_one_by_one(out[run], query[run], layer, self._first_prefill + run.start, 0)
+
+    def _attend_one_by_one(
+        self, out: Tensor, query: Tensor, layer: Latents, first: int, first_key: int
+    ) -> None:
+        """`first` is where the tokens start in the step."""
+        inputs = self._inputs
+        for start in range(0, len(query), _TOKENS_AT_ONCE):
+            own = slice(start, min(start + _TOKENS_AT_ONCE, len(query)))
+            tokens = slice(first + own.start, first + own.stop)
+            places = (inputs.page_table, inputs.token_rows[tokens], inputs.key_counts[tokens])
+            chosen = None
+            if (indexing := layer.indexing) is not None:
+                size = (own.stop - own.start, int(self._most_dense))
+                chosen = query.new_empty(size, dtype=torch.int32)
+                asking = (indexing.queries[tokens], indexing.head_weights[tokens])
+                ops.choose_keys(chosen, self._scores, *asking, indexing.keys, *places, first_key)
+            rest = (layer.cache, *places, chosen, self._scale, first_key)
+            self._absorb(out[own], query[own], layer.expansion, ops.latent_attention, *rest)
+
+    def _absorb(
+        self,
+        out: Tensor,
+        query: Tensor,
+        expansion: Tensor,
+        attend: Callable[..., None],
+        *rest: object,
+    ) -> None:
+        plain = self._latent.plain_dim
+        absorbed = query.new_empty((*query.shape[:2], self._latent.rank))
+        mixed = torch.empty_like(absorbed)
+        ops.linear_by_head(absorbed, query[..., :plain], expansion[:, :plain])
+        attend(mixed, absorbed, query[..., plain:], *rest)
+        ops.linear_by_head(out, mixed, expansion[:, plain:].transpose(1, 2))
+
+    def _expand(self, out: Tensor, query: Tensor, layer: Latents, row: PromptRow) -> None:
+        """From the last keys back. The first chunk holds the queries' own, so only it is masked."""
+        pages = self._inputs.page_table[self._first_prefill + row.number]
+        chunks = (
+            self._keys_and_values(layer, pages, max(end - self._keys_at_once, 0), end)
+            for end in range(row.length, 0, -self._keys_at_once)
+        )
+        total, log_sums = self._attend_expanded(query, *next(chunks), causal=True)
+        for keys, values in chunks:
+            part, part_sums = self._attend_expanded(query, keys, values, causal=False)
+            total = total.float().lerp_(part.float(), (part_sums - log_sums).sigmoid()[..., None])
+            log_sums = log_sums.logaddexp(part_sums)
+        out.copy_(total)
+
+    def _keys_and_values(
+        self, layer: Latents, pages: Tensor, start: int, end: int
+    ) -> tuple[Tensor, Tensor]:
+        rank, plain, expansion = self._latent.rank, self._latent.plain_dim, layer.expansion
+        cached = layer.cache.index_select(0, pages[start // PAGE_SIZE : pages_for(end)])
+        cached = cached.flatten(0, 1)[start % PAGE_SIZE :][: end - start].to(expansion.dtype)
+        both = (cached[:, :rank] @ expansion.flatten(0, 1).T).unflatten(1, expansion.shape[:2])
+        rotated = cached[:, None, rank:].expand(-1, len(expansion), -1)
+        return torch.cat([both[..., :plain], rotated], dim=2), both[..., plain:]
+
+    def _attend_expanded(
+        self, query: Tensor, keys: Tensor, values: Tensor, *, causal: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Return the result, and the log of each softmax's sum. The queries are the last keys'."""
+        scores = self._scale * torch.einsum("qhd,khd->qhk", query.float(), keys.float())
+        if causal:
+            later = torch.ones_like(scores[:, 0], dtype=torch.bool).triu(len(keys) - len(query) + 1)
+            scores.masked_fill_(later[:, None], -torch.inf)
+        return torch.einsum("qhk,khd->qhd", scores.softmax(2), values.float()), scores.logsumexp(2)
+
+    def _head_groups(self, query: Tensor) -> Iterator[slice]:
+        size = self._heads_at_once
+        return (slice(first, first + size) for first in range(0, query.shape[1], size))
+
+
+def scratch_bytes(
+    config: ModelConfig, capacity: Capacity, itemsize: int, *, on_gpu: bool
+) -> tuple[int, int]:
+    """Return the size of the indexer's static buffers, and the most that a prefill allocates."""
+    latent, tokens, static = config.latent, capacity.max_step_tokens, 0
+    assert latent is not None
+    if indexer := latent.indexer:
+        static = tokens * indexer.heads * (indexer.head_dim + 1) * itemsize
+        static += _TOKENS_AT_ONCE * capacity.max_model_len * 4
+    heads, keys = math.gcd(config.num_heads, _MOST_HEADS_AT_ONCE), _keys_at_once(capacity, on_gpu)
+    # Two chunks of keys and values, and float32 sums. The absorbed form takes less.
+    by_key = 2 * (latent.plain_dim + latent.value_dim + config.head_dim) * itemsize
+    by_query = latent.value_dim * (8 + itemsize) + (0 if on_gpu else 3 * 4 * keys)
+    return static, heads * (keys * by_key + tokens * by_query)
+
+
+def _keys_at_once(capacity: Capacity, on_gpu: bool) -> int:
+    return min(max(capacity.max_step_tokens, _KEYS_AT_ONCE * on_gpu), capacity.max_model_len)
+
+
+def _queries_worth_expanding(config: LatentConfig) -> float:
+    """Where the two forms take the same arithmetic: 171 at the published sizes."""
+    expanded = config.plain_dim + config.value_dim
+    saved_by_a_query = 2 * config.rank - expanded
+    return config.rank * expanded / saved_by_a_query if saved_by_a_query > 0 else math.inf
+
+
+def _runs_of(rows: list[PromptRow]) -> list[slice]:
+    """Join the tokens of neighbouring rows."""
+    runs: list[slice] = []
+    for row in rows:
+        joins = runs and runs[-1].stop == row.tokens.start
+        runs.append(slice(runs.pop().start, row.tokens.stop) if joins else row.tokens)
+    return runs

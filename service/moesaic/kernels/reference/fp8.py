@@ -1,0 +1,61 @@
+"""Products with FP8 matrices. These dequantise the weights; a GPU may quantise the inputs."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moesaic.core.model_config import FP8_BLOCK
+from moesaic.kernels.inputs import FP8, FP8_MAX, Fp8Matrix
+from moesaic.kernels.reference.dense import linear
+from moesaic.kernels.reference.experts import run_experts
+
+LEAST_SCALE = 1e-20  # so that a block of zeros stays one
+
+
+def to_fp8(x: Tensor, group: int) -> Fp8Matrix:
+    """Give each block of a matrix the scale that takes its largest value to FP8's largest."""
+    rows, columns = x.shape
+    padded = F.pad(x.float(), (0, -columns % FP8_BLOCK, 0, -rows % group))
+    blocks = padded.unflatten(1, (-1, FP8_BLOCK)).unflatten(0, (-1, group))
+    scales = (blocks.abs().amax(dim=(1, 3)) / FP8_MAX).clamp(min=LEAST_SCALE)
+    values = (blocks / scales[:, None, :, None]).view_as(padded)[:rows, :columns]
+    return Fp8Matrix(values.to(FP8), scales, group)
+
+
+def from_fp8(matrix: Fp8Matrix) -> Tensor:
+    """Return float32."""
+    rows, columns = matrix.values.shape[-2:]
+    scales = matrix.scales.repeat_interleave(matrix.group, -2)[..., :rows, :]
+    return matrix.values.float() * scales.repeat_interleave(FP8_BLOCK, -1)[..., :columns]
+
+
+def quantize_rows(values: Tensor, scales: Tensor, x: Tensor) -> None:
+    quantized = to_fp8(x, 1)
+    values.copy_(quantized.values)
+    scales.copy_(quantized.scales)
+
+
+def fp8_linear(out: Tensor, x: Tensor, weight: Fp8Matrix, bias: Tensor | None) -> None:
+    linear(out, x, from_fp8(weight).to(x.dtype), bias)
+
+
+def run_fp8_experts(
+    out: Tensor,
+    x: Tensor,
+    x_scales: Tensor | None,
+    expert_ids: Tensor,
+    weights: Tensor,
+    gate_up: Fp8Matrix,
+    down: Fp8Matrix,
+    spread: int = 1,
+) -> None:
+    """As `run_experts`. With `x_scales`, the tokens come from `quantize_rows`."""
+    if x_scales is not None:
+        x = from_fp8(Fp8Matrix(x, x_scales, 1)).to(out.dtype)
+    used = expert_ids[expert_ids >= 0].unique()  # only these are worth dequantising
+    matrices = (
+        from_fp8(Fp8Matrix(values[used], scales[used], group)).to(out.dtype)
+        for values, scales, group in (gate_up, down)
+    )
+    renumbered = torch.where(expert_ids >= 0, torch.searchsorted(used, expert_ids), -1)
+    run_experts(out, x, renumbered, weights, next(matrices), next(matrices))

@@ -1,0 +1,59 @@
+"""Sparse attention's indexer: its cache write, and its choice of keys."""
+
+import torch
+from torch import Tensor
+
+from moesaic.core.step import PAGE_SIZE
+from moesaic.kernels.inputs import StepInputs, require_type
+from moesaic.kernels.reference.attention import read_pages, write_to_pages
+from moesaic.kernels.reference.latent import rotate_pairs
+
+
+def cache_index_keys(
+    queries: Tensor,
+    keys: Tensor,
+    raw_query: Tensor,
+    raw_key: Tensor,
+    inputs: StepInputs,
+    rotary: Tensor,
+) -> None:
+    """Rotate the first columns of each head. `queries` is [tokens, heads, head_dim]."""
+    angles = rotary[inputs.positions[0]]
+
+    def rotate(x: Tensor) -> Tensor:
+        turning, plain = x.tensor_split([rotary.shape[1]], dim=2)
+        return torch.cat([rotate_pairs(turning, angles, interleaved=False), plain], dim=2)
+
+    queries.copy_(rotate(raw_query.view_as(queries)))
+    write_to_pages(keys, rotate(raw_key[:, None])[:, 0], inputs)
+
+
+def choose_keys(
+    chosen: Tensor,
+    scores: Tensor,
+    queries: Tensor,
+    head_weights: Tensor,
+    keys: Tensor,
+    page_table: Tensor,
+    token_rows: Tensor,
+    key_counts: Tensor,
+    first_key: int = 0,
+) -> None:
+    """List the cache slots of each token's best keys, by position, and then -1.
+
+    A key's score is the weighted sum of its heads' products, of those above 0. The earlier key wins
+    a tie. `scores` is float32 scratch, with a column for each position.
+    """
+    require_type(torch.int64, token_rows=token_rows, key_counts=key_counts)
+    require_type(torch.int32, page_table=page_table, chosen=chosen)
+    chosen.fill_(-1)
+    for token, (row, count) in enumerate(
+        zip(token_rows.tolist(), key_counts.tolist(), strict=True)
+    ):
+        seen = read_pages(keys, page_table[row], count)[first_key:].float()
+        scored = head_weights[token].float() @ (queries[token].float() @ seen.T).relu()
+        ranked = scored.sort(descending=True, stable=True).indices
+        best = first_key + ranked[: chosen.shape[1]].sort().values
+        chosen[token, : len(best)] = (
+            page_table[row, best // PAGE_SIZE] * PAGE_SIZE + best % PAGE_SIZE
+        )

@@ -1,0 +1,75 @@
+"""Latent attention: the cache write, and attention in the space of the latents."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moesaic.kernels.inputs import StepInputs, require_type
+from moesaic.kernels.reference.attention import read_pages, write_to_pages
+
+
+def rotate_pairs(x: Tensor, angles: Tensor, *, interleaved: bool) -> Tensor:
+    """Return the pairs' first members, then their second. `x` is [tokens, heads, rotary_dim]."""
+    cos, sin = angles[:, None].chunk(2, dim=2)
+    low, high = x.unflatten(2, (-1, 2)).unbind(3) if interleaved else x.chunk(2, dim=2)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2)
+
+
+def cache_latents(
+    query: Tensor,
+    cache: Tensor,
+    raw_query: Tensor,
+    raw_latent: Tensor,
+    gain: Tensor,
+    inputs: StepInputs,
+    rotary: Tensor,
+    interleaved: bool,
+    eps: float,
+) -> None:
+    """Rotate the last columns of each query and latent, and norm the latent's others.
+
+    `query` is [tokens, heads, head_dim]. The raw ones are matrices, whose rows may have gaps.
+    """
+    angles, rank = rotary[inputs.positions[0]], len(gain)
+    plain, turning = raw_query.unflatten(1, query.shape[1:]).tensor_split([-rotary.shape[1]], dim=2)
+    query.copy_(torch.cat([plain, rotate_pairs(turning, angles, interleaved=interleaved)], dim=2))
+    latent = F.rms_norm(raw_latent[:, :rank].float(), (rank,), gain.float(), eps)
+    key = rotate_pairs(raw_latent[:, None, rank:], angles, interleaved=interleaved)[:, 0]
+    write_to_pages(cache, torch.cat([latent, key], dim=1), inputs)
+
+
+def latent_attention(
+    out: Tensor,
+    absorbed: Tensor,
+    rotated: Tensor,
+    cache: Tensor,
+    page_table: Tensor,
+    token_rows: Tensor,
+    key_counts: Tensor,
+    chosen: Tensor | None,
+    scale: float,
+    first_key: int = 0,
+) -> None:
+    """As `paged_attention`, where a latent is all heads' key and, bar its rotary columns, value.
+
+    A query comes in its two parts. With `chosen`, a token sees only the keys listed there.
+    """
+    require_type(torch.int64, token_rows=token_rows, key_counts=key_counts)
+    require_type(torch.int32, page_table=page_table, chosen=chosen)
+    rows, sizes = (part.tolist() for part in token_rows.unique_consecutive(return_counts=True))
+    queries = torch.cat([absorbed, rotated], dim=2).float()
+    for row, tokens in zip(
+        rows, torch.arange(len(out), device=out.device).split(sizes), strict=True
+    ):
+        counts = key_counts[tokens, None]
+        if row < 0 or (length := int(counts.max())) <= first_key:
+            out[tokens] = 0
+            continue
+        if chosen is None:
+            keys = read_pages(cache, page_table[row], length)[None, first_key:]
+        else:
+            keys = cache.flatten(0, 1)[chosen[tokens].clamp(min=0)]
+        visible = torch.arange(keys.shape[1], device=out.device) < counts - first_key
+        keys = keys.float() if chosen is None else keys.float().where(visible[..., None], 0)
+        scores = (scale * queries[tokens] @ keys.mT).masked_fill(~visible[:, None], -torch.inf)
+        out[tokens] = (scores.softmax(dim=2) @ keys[..., : out.shape[2]]).to(out.dtype)

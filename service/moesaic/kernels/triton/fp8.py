@@ -1,0 +1,170 @@
+"""Products with FP8 matrices, on FP8 tensor cores. A few tokens are left to `fp8_vectors`."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moesaic.core.model_config import FP8_BLOCK
+from moesaic.kernels.inputs import FP8, FP8_MAX, Fp8Matrix
+from moesaic.kernels.reference.fp8 import LEAST_SCALE
+from moesaic.kernels.triton import fp8_vectors
+from moesaic.kernels.triton.experts import group_pairs, grouped_tile, most_row_tiles, sum_pairs
+from moesaic.kernels.triton.tiles import (
+    MOST_VECTOR_PAIRS,
+    MOST_VECTOR_TOKENS,
+    Tiling,
+    choose_fp8_tiling,
+    choose_fp8_tilings,
+)
+
+_BLOCK = tl.constexpr(FP8_BLOCK)
+_LARGEST, _LEAST_SCALE = tl.constexpr(FP8_MAX), tl.constexpr(LEAST_SCALE)
+
+
+@triton.jit
+def _quantize(values, scales, x, STRIDE: tl.constexpr, K: tl.constexpr, AT_ONCE: tl.constexpr):
+    BLOCKS: tl.constexpr = (K + _BLOCK - 1) // _BLOCK
+    row = tl.program_id(0).to(tl.int64)
+    blocks = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
+    columns = blocks[:, None] * _BLOCK + tl.arange(0, _BLOCK)[None, :]
+    exact = tl.load(x + row * STRIDE + columns, columns < K, 0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(exact), 1) / _LARGEST, _LEAST_SCALE)
+    tl.store(values + row * K + columns, exact / scale[:, None], columns < K)
+    tl.store(scales + row * BLOCKS + blocks, scale, blocks < BLOCKS)
+
+
+def quantize_rows(values: Tensor, scales: Tensor, x: Tensor) -> None:
+    grid = (len(x), triton.cdiv(scales.shape[1], 8))
+    _quantize[grid](values, scales, x, x.stride(0), x.shape[1], 8, num_warps=2)
+
+
+def _quantized(x: Tensor) -> tuple[Tensor, Tensor]:
+    values = x.new_empty(x.shape, dtype=FP8)
+    scales = x.new_empty((len(x), triton.cdiv(x.shape[1], FP8_BLOCK)), dtype=torch.float32)
+    quantize_rows(values, scales, x)
+    return values, scales
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _multiply(
+    out,
+    x,
+    x_scales,
+    matrices,
+    scales,
+    bias,
+    pair_weights,
+    members,
+    counts,
+    tokens,
+    OUT_STRIDE: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+):
+    """Without members, a linear layer. With them, either product of `experts._project`.
+
+    The tile is transposed, because Hopper's FP8 instructions need 64 rows but only 8 columns.
+    """
+    GATED: tl.constexpr = members is not None and pair_weights is None
+    HEIGHT: tl.constexpr = 2 * N if GATED else N
+    BLOCKS: tl.constexpr = (K + _BLOCK - 1) // _BLOCK
+    COLUMN_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    tile, first_column = tl.program_id(0) // COLUMN_TILES, tl.program_id(0) % COLUMN_TILES * BLOCK_N
+    if members is None:
+        rows = tile * BLOCK_M + tl.arange(0, BLOCK_M)
+        real = rows < tokens
+        rows = tl.where(real, rows, 0)
+    else:
+        expert, rows, real = grouped_tile(tile, members, counts, tokens, EXPERTS, BLOCK_M)
+        if expert < 0:
+            return
+        matrices += expert.to(tl.int64) * (HEIGHT * K)
+        scales += expert * ((HEIGHT + GROUP - 1) // GROUP * BLOCKS)
+
+    columns, depth = first_column + tl.arange(0, BLOCK_N), tl.arange(0, _BLOCK)
+    sources = (rows // TOP_K if GATED else rows).to(tl.int64)
+    left = matrices + (columns % N)[:, None] * K + depth[None, :]
+    right = x + sources[None, :] * K + depth[:, None]
+    if GROUP % BLOCK_N == 0:  # one scale covers the tile
+        left_scales = scales + first_column // GROUP * BLOCKS
+    else:
+        left_scales = scales + (columns % N)[:, None] // GROUP * BLOCKS
+    first = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    second = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    for block in range(BLOCKS):
+        start = block * _BLOCK
+        inside = depth < (_BLOCK if BLOCKS * _BLOCK == K else K - start)
+        b = tl.load(right + start, inside[:, None], 0.0)
+        b_scales = tl.load(x_scales + sources * BLOCKS + block)[None, :]
+        a = tl.load(left + start, inside[None, :], 0.0)
+        first += tl.dot(a, b) * (tl.load(left_scales + block) * b_scales)
+        if GATED:
+            a = tl.load(left + N * K + start, inside[None, :], 0.0)
+            second += tl.dot(a, b) * (tl.load(left_scales + N // GROUP * BLOCKS + block) * b_scales)
+    if GATED:
+        first *= tl.sigmoid(first) * second
+    if pair_weights is not None:
+        first *= tl.load(pair_weights + rows)[None, :]
+    if bias is not None:
+        first += tl.load(bias + columns % N)[:, None]
+    at = rows.to(tl.int64)[None, :] * OUT_STRIDE + columns[:, None]
+    tl.store(out + at, first, real[None, :] & (columns < N)[:, None])
+
+
+def fp8_linear(out: Tensor, x: Tensor, weight: Fp8Matrix, bias: Tensor | None) -> None:
+    tokens, width = out.shape
+    if tokens <= MOST_VECTOR_TOKENS:
+        fp8_vectors.linear(out, x, weight, bias)
+        return
+    tiling = choose_fp8_tiling(tokens, x.device)
+    _multiply[(triton.cdiv(tokens, tiling.rows) * triton.cdiv(width, tiling.columns),)](
+        *(out, *_quantized(x), weight.values, weight.scales, bias, None, None, None, tokens),
+        *(out.stride(0), 1, 1, width, x.shape[1], weight.group, tiling.rows, tiling.columns),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )
+
+
+def run_fp8_experts(
+    out: Tensor,
+    x: Tensor,
+    x_scales: Tensor | None,
+    expert_ids: Tensor,
+    weights: Tensor,
+    gate_up: Fp8Matrix,
+    down: Fp8Matrix,
+    spread: int = 1,
+) -> None:
+    (tokens, top_k), (experts, hidden, inner) = expert_ids.shape, down.values.shape
+    pairs = tokens * top_k
+    pairs_per_expert = pairs / spread / experts
+    if x_scales is None and pairs_per_expert <= MOST_VECTOR_PAIRS:
+        fp8_vectors.run_experts(out, x, expert_ids, weights, gate_up, down)
+        return
+    groups = group_pairs(expert_ids, experts)
+
+    def project(
+        source: tuple[Tensor, Tensor], matrix: Fp8Matrix, shares: Tensor | None, tiling: Tiling
+    ) -> Tensor:
+        width, depth = (inner, hidden) if shares is None else (hidden, inner)
+        target, row_tiles = (
+            out.new_empty((pairs, width)),
+            most_row_tiles(pairs, experts, tiling.rows),
+        )
+        _multiply[(row_tiles * triton.cdiv(width, tiling.columns),)](
+            *(target, *source, matrix.values, matrix.scales, None, shares, *groups, tokens),
+            *(width, experts, top_k, width, depth, matrix.group, tiling.rows, tiling.columns),
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+        )
+        return target
+
+    first, second = choose_fp8_tilings(pairs_per_expert, x.device)
+    gated = project(_quantized(x) if x_scales is None else (x, x_scales), gate_up, None, first)
+    sum_pairs(out, project(_quantized(gated), down, weights, second), expert_ids)

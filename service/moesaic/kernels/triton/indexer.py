@@ -1,0 +1,180 @@
+"""Sparse attention's indexer. Its launches do not depend on the lengths, so they fit a graph."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moesaic.core.step import PAGE_SIZE
+from moesaic.kernels.inputs import StepInputs, require_type
+from moesaic.kernels.triton.attention import move_heads
+
+_PAGE = tl.constexpr(PAGE_SIZE)
+_PROGRAMS = 528  # that score: four an SM on Hopper
+
+
+@triton.jit
+def _cache_index_keys(
+    queries,
+    keys,
+    raw_query,
+    raw_key,
+    positions,
+    cache_slots,
+    rotary,
+    HEADS: tl.constexpr,
+    D: tl.constexpr,
+    PAIRS: tl.constexpr,
+):
+    token = tl.program_id(0).to(tl.int64)
+    pairs = tl.arange(0, triton.next_power_of_2(D // 2))[None, :]
+    angles = rotary + tl.load(positions + token) * 2 * PAIRS + pairs
+    cos, sin = tl.load(angles, pairs < PAIRS, 1.0), tl.load(angles + PAIRS, pairs < PAIRS, 0.0)
+    slot, first = tl.load(cache_slots + token), token * HEADS * D
+    if tl.program_id(1) == 0:
+        move_heads(queries + first, raw_query + first, cos, sin, None, 0.0, HEADS, D, PAIRS)
+    elif slot >= 0:
+        move_heads(keys + slot * D, raw_key + token * D, cos, sin, None, 0.0, 1, D, PAIRS)
+
+
+def cache_index_keys(
+    queries: Tensor,
+    keys: Tensor,
+    raw_query: Tensor,
+    raw_key: Tensor,
+    inputs: StepInputs,
+    rotary: Tensor,
+) -> None:
+    tokens, heads, head_dim = queries.shape
+    places, sizes = (
+        (inputs.positions, inputs.cache_slots, rotary),
+        (heads, head_dim, rotary.shape[1] // 2),
+    )
+    _cache_index_keys[(tokens, 2)](queries, keys, raw_query, raw_key, *places, *sizes)
+
+
+@triton.jit
+def _slots_of(positions, pages, inside):
+    return tl.load(pages + positions // _PAGE, inside, 0) * _PAGE + positions % _PAGE
+
+
+@triton.jit(do_not_specialize_on_alignment=["head_weights", "token_rows", "key_counts"])
+def _score_keys(
+    scores,
+    scores_stride,
+    queries,
+    head_weights,
+    keys,
+    page_table,
+    table_stride,
+    token_rows,
+    key_counts,
+    HEADS: tl.constexpr,
+    D: tl.constexpr,
+    TOP_K: tl.constexpr,
+    FIRST_KEY: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    token = tl.program_id(0).to(tl.int64)
+    count = tl.load(key_counts + token).to(tl.int32) - FIRST_KEY
+    if count <= TOP_K:  # all will be chosen
+        return
+    heads = tl.arange(0, max(triton.next_power_of_2(HEADS), 16))[None, :]
+    columns = tl.arange(0, max(triton.next_power_of_2(D), 16))
+    inside = (heads < HEADS) & (columns < D)[:, None]
+    q = tl.load(queries + (token * HEADS + heads) * D + columns[:, None], inside, 0.0)
+    weights = tl.load(head_weights + token * HEADS + heads, heads < HEADS, 0.0).to(tl.float32)
+    pages = page_table + tl.load(token_rows + token) * table_stride
+    for start in range(tl.program_id(1) * BLOCK, count, tl.num_programs(1) * BLOCK):
+        indices = start + tl.arange(0, BLOCK)
+        seen = indices < count
+        at = (
+            _slots_of(indices + FIRST_KEY, pages, seen).to(tl.int64)[:, None] * D + columns[None, :]
+        )
+        k = tl.load(keys + at, seen[:, None] & (columns < D)[None, :], 0.0).to(q.dtype)
+        products = tl.maximum(tl.dot(k, q, input_precision="ieee"), 0.0)
+        tl.store(scores + token * scores_stride + indices, tl.sum(products * weights, 1), seen)
+
+
+@triton.jit
+def _as_ordered_bits(scores, inside):
+    """Return integers below 2**32 that sort as the scores do."""
+    bits = tl.load(scores, inside, 0.0).to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits).to(tl.int64) + 2**31
+
+
+@triton.jit(do_not_specialize_on_alignment=["token_rows", "key_counts"])
+def _select_keys(
+    chosen,
+    scores,
+    scores_stride,
+    page_table,
+    table_stride,
+    token_rows,
+    key_counts,
+    TOP_K: tl.constexpr,
+    FIRST_KEY: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Find the lowest chosen score a byte at a time, and then list the keys that reach it."""
+    token = tl.program_id(0).to(tl.int64)
+    count = tl.load(key_counts + token).to(tl.int32) - FIRST_KEY
+    pages = page_table + tl.load(token_rows + token) * table_stride
+    chosen, scores = chosen + token * TOP_K, scores + token * scores_stride
+    offsets, bins = tl.arange(0, BLOCK), tl.arange(0, 256)
+    if count <= TOP_K:
+        for start in range(0, TOP_K, BLOCK):
+            first = start + offsets
+            every = _slots_of(first + FIRST_KEY, pages, first < count)
+            tl.store(chosen + first, tl.where(first < count, every, -1), first < TOP_K)
+        return
+
+    lowest, ties_wanted = tl.zeros((), tl.int64), tl.full((), TOP_K, tl.int32)
+    for byte in range(4):
+        tally = tl.zeros((256,), tl.int32)
+        for start in range(0, count, BLOCK):
+            seen = start + offsets < count
+            leading = _as_ordered_bits(scores + start + offsets, seen) >> (24 - 8 * byte)
+            tally += tl.histogram(
+                (leading & 255).to(tl.int32), 256, seen & (leading >> 8 == lowest)
+            )
+        digit = tl.max(tl.where(tl.cumsum(tally, 0, reverse=True) >= ties_wanted, bins, 0))
+        ties_wanted -= tl.sum(tl.where(bins > digit, tally, 0))
+        lowest = lowest * 256 + digit
+
+    listed = 0
+    for start in range(0, count, BLOCK):
+        indices = start + offsets
+        ordered = _as_ordered_bits(scores + indices, indices < count)
+        ties = ((indices < count) & (ordered == lowest)).to(tl.int32)
+        taken = tl.where(ties == 1, tl.cumsum(ties, 0) <= ties_wanted, ordered > lowest)
+        taken &= indices < count
+        places = listed + tl.cumsum(taken.to(tl.int32), 0) - 1
+        tl.store(chosen + places, _slots_of(indices + FIRST_KEY, pages, taken), taken)
+        ties_wanted -= tl.sum(ties)
+        listed += tl.sum(taken.to(tl.int32))
+
+
+def choose_keys(
+    chosen: Tensor,
+    scores: Tensor,
+    queries: Tensor,
+    head_weights: Tensor,
+    keys: Tensor,
+    page_table: Tensor,
+    token_rows: Tensor,
+    key_counts: Tensor,
+    first_key: int = 0,
+) -> None:
+    require_type(torch.int64, token_rows=token_rows, key_counts=key_counts)
+    require_type(torch.int32, page_table=page_table, chosen=chosen)
+    (tokens, heads, head_dim), top_k, block = queries.shape, chosen.shape[1], 64
+    rows = (page_table, page_table.stride(0), token_rows, key_counts)
+    splits = min(triton.cdiv(_PROGRAMS, tokens), triton.cdiv(scores.shape[1], block))
+    _score_keys[(tokens, splits)](
+        *(scores, scores.stride(0), queries, head_weights, keys, *rows),
+        *(heads, head_dim, top_k, first_key, block),
+    )
+    _select_keys[(tokens,)](
+        chosen, scores, scores.stride(0), *rows, top_k, first_key, 4096, num_warps=16
+    )

@@ -1,0 +1,198 @@
+"""Latent attention: the cache write, and attention that reads its lengths on the device."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moesaic.core.step import PAGE_SIZE
+from moesaic.kernels.inputs import StepInputs, require_type
+from moesaic.kernels.triton.attention import MAX_SPLITS, merge_splits
+from moesaic.kernels.triton.tiles import choose_latent_tiling
+
+_PAGE = tl.constexpr(PAGE_SIZE)
+_HEADS_AT_ONCE = 16
+
+
+@triton.jit
+def _rotate(target, source, real, angles, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr):
+    pairs = tl.arange(0, triton.next_power_of_2(PAIRS))[None, :]
+    inside = real & (pairs < PAIRS)
+    cos, sin = (
+        tl.load(angles + pairs, pairs < PAIRS),
+        tl.load(angles + PAIRS + pairs, pairs < PAIRS),
+    )
+    lows = source + (2 * pairs if INTERLEAVED else pairs)
+    low = tl.load(lows, inside).to(tl.float32)
+    high = tl.load(lows + (1 if INTERLEAVED else PAIRS), inside).to(tl.float32)
+    tl.store(target + pairs, low * cos - high * sin, inside)
+    tl.store(target + PAIRS + pairs, high * cos + low * sin, inside)
+
+
+@triton.jit
+def _cache_latents(
+    query,
+    cache,
+    raw_query,
+    raw_latent,
+    gain,
+    positions,
+    cache_slots,
+    rotary,
+    eps,
+    QUERY_STRIDE: tl.constexpr,
+    LATENT_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    PLAIN: tl.constexpr,
+    RANK: tl.constexpr,
+    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+):
+    """A token's first program takes its latent, and each of the others some heads."""
+    token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    angles = rotary + tl.load(positions + token) * 2 * PAIRS
+    slot = tl.load(cache_slots + token)
+    if part > 0:
+        heads = (part - 1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
+        raw = raw_query + token * QUERY_STRIDE + heads * (PLAIN + 2 * PAIRS)
+        done = query + (token * HEADS + heads) * (PLAIN + 2 * PAIRS)
+        plain = tl.arange(0, triton.next_power_of_2(PLAIN))[None, :]
+        copied = (heads < HEADS) & (plain < PLAIN)
+        tl.store(done + plain, tl.load(raw + plain, copied), copied)
+        _rotate(done + PLAIN, raw + PLAIN, heads < HEADS, angles, PAIRS, INTERLEAVED)
+    elif slot >= 0:
+        source, target = raw_latent + token * LATENT_STRIDE, cache + slot * (RANK + 2 * PAIRS)
+        columns = tl.arange(0, triton.next_power_of_2(RANK))
+        x = tl.load(source + columns, columns < RANK, 0.0).to(tl.float32)
+        x *= tl.rsqrt(tl.sum(x * x) / RANK + eps) * tl.load(gain + columns, columns < RANK)
+        tl.store(target + columns, x, columns < RANK)
+        _rotate(
+            target + RANK, source + RANK, tl.full((1, 1), 1, tl.int1), angles, PAIRS, INTERLEAVED
+        )
+
+
+def cache_latents(
+    query: Tensor,
+    cache: Tensor,
+    raw_query: Tensor,
+    raw_latent: Tensor,
+    gain: Tensor,
+    inputs: StepInputs,
+    rotary: Tensor,
+    interleaved: bool,
+    eps: float,
+) -> None:
+    (tokens, heads, head_dim), rotary_dim = query.shape, rotary.shape[1]
+    _cache_latents[(tokens, 1 + triton.cdiv(heads, _HEADS_AT_ONCE))](
+        *(query, cache, raw_query, raw_latent, gain, inputs.positions, inputs.cache_slots, rotary),
+        *(eps, raw_query.stride(0), raw_latent.stride(0), heads, head_dim - rotary_dim, len(gain)),
+        *(rotary_dim // 2, interleaved, _HEADS_AT_ONCE),
+    )
+
+
+@triton.jit(do_not_specialize_on_alignment=["token_rows", "key_counts"])
+def _attend_latents(
+    out,
+    parts,
+    log_sums,
+    absorbed,
+    rotated,
+    cache,
+    page_table,
+    table_stride,
+    token_rows,
+    key_counts,
+    chosen,
+    scale,
+    HEADS: tl.constexpr,
+    RANK: tl.constexpr,
+    ROTARY: tl.constexpr,
+    ROTATED_STRIDE: tl.constexpr,
+    TOP_K: tl.constexpr,
+    FIRST_KEY: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+):
+    """Some of one token's heads, over one split of its keys."""
+    GROUPS: tl.constexpr = (HEADS + BLOCK_H - 1) // BLOCK_H
+    token, split = (tl.program_id(0) // GROUPS).to(tl.int64), tl.program_id(1)
+    members = tl.program_id(0) % GROUPS * BLOCK_H + tl.arange(0, BLOCK_H)
+    heads, real = token * HEADS + members, members < HEADS
+    columns = tl.arange(0, max(triton.next_power_of_2(RANK), 16))[None, :]
+    turning = tl.arange(0, max(triton.next_power_of_2(ROTARY), 16))[None, :]
+    inside = real[:, None] & (columns < RANK)
+    q = tl.load(absorbed + heads[:, None] * RANK + columns, inside, 0.0)
+    rotated += heads[:, None] * ROTATED_STRIDE + turning
+    q_rotated = tl.load(rotated, real[:, None] & (turning < ROTARY), 0.0)
+    pages = page_table + tl.load(token_rows + token) * table_stride
+    count = tl.maximum(tl.load(key_counts + token).to(tl.int32) - FIRST_KEY, 0)
+    if chosen is not None:
+        count = tl.minimum(count, TOP_K)
+    splits = tl.num_programs(1)
+    share = tl.cdiv(tl.cdiv(count, splits), BLOCK_K) * BLOCK_K
+    end = tl.minimum(count, (split + 1) * share)
+
+    peak = tl.full((BLOCK_H,), -1e30, tl.float32)
+    total = tl.zeros((BLOCK_H,), tl.float32)
+    weighted = tl.zeros(q.shape, tl.float32)
+    for start in range(split * share, end, BLOCK_K):
+        keys = start + tl.arange(0, BLOCK_K)
+        seen = keys < end
+        if chosen is None:
+            positions = keys + FIRST_KEY
+            slots = tl.load(pages + positions // _PAGE, seen, 0) * _PAGE + positions % _PAGE
+        else:
+            slots = tl.load(chosen + token * TOP_K + keys, seen, 0)
+        cached = cache + slots.to(tl.int64)[:, None] * (RANK + ROTARY)
+        latents = tl.load(cached + columns, seen[:, None] & (columns < RANK), 0.0).to(q.dtype)
+        turned = tl.load(cached + RANK + turning, seen[:, None] & (turning < ROTARY), 0.0)
+        scores = tl.dot(q, tl.trans(latents), input_precision="ieee")
+        scores = tl.dot(q_rotated, tl.trans(turned.to(q.dtype)), scores, input_precision="ieee")
+        scores = tl.where(seen[None, :], scores * scale, -1e30)
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        shares, decay = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
+        total = total * decay + tl.sum(shares, 1)
+        weighted *= decay[:, None]
+        weighted = tl.dot(shares.to(q.dtype), latents, weighted, input_precision="ieee")
+        peak = new_peak
+
+    total = tl.maximum(total, 1.0)  # 0 if there were no keys
+    weighted /= total[:, None]
+    # One variant for both, since warm-up's prompts may be too short to come here.
+    if splits == 1:
+        tl.store(out + heads[:, None] * RANK + columns, weighted, inside)
+    else:
+        tl.store(parts + (heads * splits + split)[:, None] * RANK + columns, weighted, inside)
+        tl.store(log_sums + heads * splits + split, peak + tl.log(total), real)
+
+
+def latent_attention(
+    out: Tensor,
+    absorbed: Tensor,
+    rotated: Tensor,
+    cache: Tensor,
+    page_table: Tensor,
+    token_rows: Tensor,
+    key_counts: Tensor,
+    chosen: Tensor | None,
+    scale: float,
+    first_key: int = 0,
+) -> None:
+    require_type(torch.int64, token_rows=token_rows, key_counts=key_counts)
+    require_type(torch.int32, page_table=page_table, chosen=chosen)
+    tokens, heads, rank = out.shape
+    tiling = choose_latent_tiling(heads, out)
+    programs = tokens * triton.cdiv(heads, tiling.heads)
+    splits = min(max(tiling.programs // programs, 1), MAX_SPLITS)
+    parts = out.new_empty((tokens if splits > 1 else 1, heads, splits, rank), dtype=torch.float32)
+    log_sums = parts.new_empty(parts.shape[:3])
+    _attend_latents[(programs, splits)](
+        *(out, parts, log_sums, absorbed, rotated, cache, page_table, page_table.stride(0)),
+        *(token_rows, key_counts, chosen, scale, heads, rank, rotated.shape[2], rotated.stride(1)),
+        *(0 if chosen is None else chosen.shape[1], first_key, tiling.heads, tiling.keys),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )
+    if splits > 1:
+        merge_splits(out, parts, log_sums)

@@ -1,0 +1,84 @@
+"""Chooses each token's experts."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moesaic.core.model_config import ExpertsConfig
+
+
+@triton.jit
+def _within_best_groups(scores, TOP_GROUPS: tl.constexpr, BEST_TWO: tl.constexpr):
+    """`scores` has a row for each group."""
+    leaders = tl.max(scores, 1)
+    if BEST_TWO:
+        best = tl.arange(0, scores.shape[1])[None, :] == tl.argmax(scores, 1)[:, None]
+        leaders += tl.max(tl.where(best, -float("inf"), scores), 1)
+    groups = tl.arange(0, scores.shape[0])
+    earlier = groups[None, :] < groups[:, None]
+    ahead = tl.where(
+        earlier, leaders[None, :] >= leaders[:, None], leaders[None, :] > leaders[:, None]
+    )
+    return tl.where(tl.sum(ahead.to(tl.int32), 1)[:, None] < TOP_GROUPS, scores, -float("inf"))
+
+
+@triton.jit
+def _route(
+    expert_ids,
+    weights,
+    logits,
+    bias,
+    token_rows,
+    scale,
+    GROUPS: tl.constexpr,
+    MEMBERS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+):
+    token = tl.program_id(0)
+    ROWS: tl.constexpr = triton.next_power_of_2(GROUPS)
+    WIDTH: tl.constexpr = triton.next_power_of_2(MEMBERS)
+    places = tl.arange(0, ROWS * WIDTH)
+    experts = places // WIDTH * MEMBERS + places % WIDTH
+    exists = (places // WIDTH < GROUPS) & (places % WIDTH < MEMBERS)
+    real = tl.load(token_rows + token) >= 0
+    scores = tl.load(logits + token * GROUPS * MEMBERS + experts, exists).to(tl.float32)
+    # Even NaN must give distinct experts that exist.
+    scores = tl.where(exists, tl.where(scores > -1e30, scores, -1e30), -float("inf"))
+    if bias is None:
+        shares = tl.exp(scores - tl.max(scores))
+        if not RENORMALIZE:
+            shares /= tl.sum(shares)
+    else:
+        shares = tl.sigmoid(scores)
+        scores = shares + tl.load(bias + experts, exists, -float("inf"))
+    if TOP_GROUPS < GROUPS:
+        scores = _within_best_groups(scores.reshape(ROWS, WIDTH), TOP_GROUPS, bias is not None)
+        scores = scores.reshape(ROWS * WIDTH)
+    ranks = tl.full(places.shape, TOP_K, tl.int32)
+    for rank in tl.static_range(TOP_K):
+        best = places == tl.argmax(scores, 0)
+        ranks = tl.where(best, rank, ranks)
+        scores = tl.where(best, -float("inf"), scores)
+    chosen = ranks < TOP_K
+    if RENORMALIZE:
+        shares /= tl.sum(tl.where(chosen, shares, 0.0)) + 1e-20
+    tl.store(expert_ids + token * TOP_K + ranks, tl.where(real, experts, -1), chosen)
+    tl.store(weights + token * TOP_K + ranks, tl.where(real, shares * scale, 0.0), chosen)
+
+
+def route(
+    expert_ids: Tensor,
+    weights: Tensor,
+    logits: Tensor,
+    bias: Tensor | None,
+    token_rows: Tensor,
+    config: ExpertsConfig,
+) -> None:
+    groups = (config.groups, config.count // config.groups, config.top_groups)
+    _route[(len(logits),)](
+        *(expert_ids, weights, logits, bias, token_rows, float(config.scale)),
+        *(*groups, config.top_k, config.renormalize),
+        num_warps=1,
+    )

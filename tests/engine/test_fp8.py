@@ -1,0 +1,119 @@
+"""FP8 weights and caches, against transformers."""
+
+import math
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+
+from moesaic.kernels import ops
+from moesaic.kernels.reference.fp8 import from_fp8, to_fp8
+from moesaic.weights.hub import locate_model
+from tests.support.checkpoints import save_tiny_checkpoint, tiny_model
+from tests.support.engines import generate, random_prompts, reference_logits, tiny_engine
+from tests.support.fp8 import WIDE, QuantizedInputs, save_fp8_checkpoint
+from tests.support.served_models import GRANITE
+from tests.support.steps import relative_error
+
+LIMITS = {"max_num_batched_tokens": 48, "max_num_seqs": 4, "kv_cache_tokens": 800}
+
+
+def logits_beside(engine, *references):
+    """Of chunked prompts and a prefix hit. A reference takes a prompt and its output."""
+    prompts = random_prompts([70, 1, 5, 33])
+    results = generate(engine, prompts, 12)
+    prompts.append([*prompts[0], 7])
+    results += generate(engine, prompts[-1:], 12)
+    assert results[-1].cached_tokens == 64
+    assert (engine.stats().late_compiles, engine.stats().late_captures) == (0, 0)
+    ours = torch.stack([row for result in results for row in result.logits]).cpu()
+    outputs = [result.token_ids for result in results]
+    return ours, *(torch.cat(list(map(each, prompts, outputs))) for each in references)
+
+
+@pytest.mark.parametrize("family", WIDE)
+def test_a_published_checkpoint_gives_transformers_logits(tmp_path, family, device_type):
+    folder, twin = save_fp8_checkpoint(family, tmp_path)
+
+    def with_fp8_inputs(*text):
+        with QuantizedInputs(twin):
+            return reference_logits(twin, *text)
+
+    engine = tiny_engine(folder, device_type, **LIMITS)
+    ours, exact, theirs = logits_beside(engine, partial(reference_logits, twin), with_fp8_inputs)
+    if device_type == "cpu":
+        torch.testing.assert_close(ours, exact, atol=5e-4, rtol=0)
+    else:
+        assert relative_error(ours, exact) <= 2 * relative_error(theirs, exact) < 0.5
+
+
+def through_an_fp8_cache(model):
+    """transformers' own cache is what its attention reads, so round all that enters it."""
+
+    def logits(prompt, output):
+        cache = transformers.DynamicCache(config=model.config)
+        update = cache.update
+
+        def rounding(keys, values, *rest, **options):
+            rounded = (x.to(torch.float8_e4m3fn).float() for x in (keys, values))
+            return update(*rounded, *rest, **options)
+
+        with mock.patch.object(cache, "update", rounding), torch.no_grad():
+            ids = torch.tensor([[*prompt, *output[:-1]]])
+            return model(ids, past_key_values=cache, logits_to_keep=len(output)).logits[0]
+
+    return logits
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+def test_an_fp8_cache_rounds_what_it_holds_and_nothing_else(tmp_path, family, device_type):
+    model, folder = tiny_model(family), save_tiny_checkpoint(family, tmp_path)
+    engine = tiny_engine(folder, device_type, kv_cache_dtype="FP8_e4m3", **LIMITS)
+    references = partial(reference_logits, model), through_an_fp8_cache(model)
+    ours, exact, rounded = logits_beside(engine, *references)
+    # By the median row: a value on the edge between two of FP8's may fall either way.
+    assert (ours - rounded).std(1).median() < (ours - exact).std(1).median() / 20
+
+
+def fixed_text():
+    """About 2,000 tokens of prose that every Python has."""
+    from pydoc_data.topics import topics
+
+    return topics["execmodel"][:9000]
+
+
+def rounded_rows(x):
+    return from_fp8(to_fp8(x, 1))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_granite_quantised_as_it_loads_keeps_its_perplexity():
+    """The CPU's kernels leave their inputs alone, so the last run rounds them as a GPU's do."""
+    folder = locate_model(GRANITE, with_weights=True)
+    ids = transformers.AutoTokenizer.from_pretrained(folder).encode(fixed_text())
+
+    def perplexity(**settings):
+        engine = tiny_engine(folder, enforce_eager=True, dtype="bfloat16", **settings)
+        [result] = generate(engine, [ids], 1, prompt_logprobs=0)
+        return math.exp(-sum(each.sampled for each in result.prompt_logprobs) / (len(ids) - 1))
+
+    def rounding_linear(x, weight, linear=torch.nn.functional.linear):
+        return linear(rounded_rows(x).to(x.dtype), weight)
+
+    def rounding_fp8_linear(out, x, *rest, linear=ops.fp8_linear):
+        linear(out, rounded_rows(x).to(x.dtype), *rest)
+
+    figures = {"bfloat16": perplexity(), "FP8 weights": perplexity(quantization="fp8")}
+    with (
+        mock.patch.object(ops, "fp8_linear", rounding_fp8_linear),
+        mock.patch("moesaic.kernels.reference.experts.F.linear", rounding_linear),
+    ):
+        figures["and inputs"] = perplexity(quantization="fp8")
+        figures["and cache"] = perplexity(quantization="fp8", kv_cache_dtype="fp8")
+    print(f"\nPerplexity over {len(ids)} tokens: {figures}")
+    assert len(set(figures.values())) == 4
+    for name in ("FP8 weights", "and inputs"):
+        assert figures[name] == pytest.approx(figures["bfloat16"], rel=0.02)

@@ -1,0 +1,95 @@
+"""The products get inputs that FP8 holds exactly, so they must meet the usual tolerance."""
+
+import pytest
+import torch
+
+from moesaic.kernels.inputs import FP8, Fp8Matrix
+from moesaic.kernels.reference import experts as reference_experts
+from moesaic.kernels.reference import fp8 as reference
+from moesaic.kernels.triton import fp8
+from tests.support.steps import assert_near, relative_error
+
+FP8_ERROR = 2**-4 / 3**0.5  # the root mean square of rounding to 3 bits, at its worst
+
+
+def random_matrix(*shape, group):
+    """Scales differ widely, so that a wrong one shows."""
+    *stack, rows, columns = shape
+    scales = (0.2 + 2 * torch.rand(*stack, -(-rows // group), -(-columns // 128))) * columns**-0.5
+    return Fp8Matrix(torch.randn(shape, dtype=torch.bfloat16).to(FP8), scales, group)
+
+
+def exact_tokens(tokens, width, dtype):
+    values = (100 * torch.randn(tokens, width)).clamp(-448, 448)
+    values[:, ::128] = 448
+    scales = 2.0 ** torch.randint(-9, -5, (tokens, -(-width // 128)))
+    return reference.from_fp8(Fp8Matrix(values.to(FP8), scales, 1)).to(dtype)
+
+
+@pytest.fixture(autouse=True)
+def exact_rounding_in_the_interpreter(monkeypatch):
+    """Its own cast to FP8 drops the carry when it rounds up to a power of two."""
+    from triton.runtime import interpreter
+
+    convert = interpreter._convert_float
+
+    def by_torch(values, source, target, mode):
+        if not (source.is_fp32() and target.is_fp8e4nv()):
+            return convert(values, source, target, mode)
+        return torch.from_numpy(values).clamp(-448, 448).to(FP8).view(torch.uint8).numpy()
+
+    monkeypatch.setattr(interpreter, "_convert_float", by_torch)
+
+
+def test_rows_are_quantised_block_by_block(device, dtype):
+    x = (torch.randn(5, 1300) * 10 ** (6 * torch.rand(5, 1) - 3)).to(dtype)[:, :1160]
+    x[1, 128:256] = 0
+    results = []
+    for kernels in (fp8, reference):
+        results.append(Fp8Matrix(torch.empty(x.shape, dtype=FP8), torch.empty(5, 10), 1))
+        kernels.quantize_rows(*results[-1][:2], x)
+        assert max(map(relative_error, reference.from_fp8(results[-1]), x)) < FP8_ERROR
+    assert_near(results[0].scales, results[1].scales)
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 3, 40, 200, 1500])
+@pytest.mark.parametrize(("group", "biased"), [(128, False), (2, True)])
+def test_a_linear_layer_matches_the_reference(device, dtype, tokens, group, biased):
+    rows, columns = (2112, 7168) if group == 128 else (2050, 10944)
+    if device.type == "cpu":
+        rows, columns, tokens = 138, 272, min(tokens, 35 + tokens // 500)
+    weight, x = random_matrix(rows, columns, group=group), exact_tokens(tokens, columns, dtype)
+    bias = torch.randn(rows, dtype=dtype) if biased else None
+    room, expected = torch.zeros(tokens, rows + 16, dtype=dtype), torch.empty(tokens, rows)
+    fp8.fp8_linear(room[:, :rows], x, weight, bias)
+    reference.fp8_linear(expected, x.float(), weight, bias.float() if biased else None)
+    assert_near(room[:, :rows], expected)
+    assert not room[:, rows:].any()
+
+
+@pytest.mark.parametrize("tokens", [1, 4, 5, 64, 200, 600, 3000])
+@pytest.mark.parametrize("arrive_in_fp8", [False, True])
+def test_experts_match_the_reference(device, dtype, tokens, arrive_in_fp8):
+    count, top_k, hidden, inner, group = 128, 8, 2048, 768, 128
+    if device.type == "cpu":  # no size divides a tile
+        count, top_k, hidden, inner, group = 9, 2, 136, 144, 16
+        if (tokens := tokens // 5 + 1) > 41:
+            tokens = 42 + tokens % 7
+    gate_up = random_matrix(count, 2 * inner, hidden, group=group)
+    down = random_matrix(count, hidden, inner, group=128)
+    x, (weights, ids) = exact_tokens(tokens, hidden, dtype), torch.rand(tokens, count).topk(top_k)
+    ids = ids.int()
+    ids[3::4], ids[::3, 0], x[3::4] = -1, -1, torch.nan
+    inputs = reference.to_fp8(x, 1)[:2] if arrive_in_fp8 else (x, None)
+    actual, expected = torch.full_like(x, torch.nan), torch.empty(x.shape)
+    fp8.run_fp8_experts(actual, *inputs, ids, weights, gate_up, down)
+
+    if tokens * top_k / count <= fp8.MOST_VECTOR_PAIRS and not arrive_in_fp8:
+        matrices = map(reference.from_fp8, (gate_up, down))
+        reference_experts.run_experts(expected, x.float(), ids, weights, *matrices)
+        assert_near(actual, expected)
+    else:  # what passes between the two products is rounded to FP8
+        reference.run_fp8_experts(
+            expected, *reference.to_fp8(x, 1)[:2], ids, weights, gate_up, down
+        )
+        assert relative_error(actual, expected) < FP8_ERROR

@@ -1,0 +1,125 @@
+"""Latent attention and FP8 on real rank processes, against transformers."""
+
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+
+from moesaic.core.sequence import SequenceRequest
+from moesaic.core.step import StepPlan
+from moesaic.engine import startup
+from moesaic.engine.engine import Engine
+from moesaic.kernels.reference.fp8 import to_fp8
+from moesaic.parallel.dispatch import LocalDispatcher
+from tests.support import fake_flashinfer
+from tests.support.checkpoints import LATENTS, save_tiny_checkpoint, tiny_model
+from tests.support.engines import (
+    GREEDY,
+    prefill_plan,
+    random_prompts,
+    reference_logits,
+    run_all,
+    tiny_engine,
+)
+from tests.support.fp8 import save_fp8_checkpoint
+from tests.support.rank_jobs import built_so_far, run_plans
+from tests.support.ranks import start_ranks
+from tests.support.steps import relative_error
+
+LIMITS = {"max_num_batched_tokens": 48, "max_num_seqs": 4, "kv_cache_tokens": 800}
+
+
+def two_turns(rank, prompts):
+    """Every shard takes as many steps, so that none waits for another."""
+    engine, results = Engine(rank), []
+    for turn in (prompts[:-1], prompts[-1:]):
+        results += run_all(
+            engine, [SequenceRequest(str(n), ids, 8, GREEDY) for n, ids in enumerate(turn)]
+        )
+    return results, engine.stats()
+
+
+def check_group(folder, reference, layout, **options):
+    with start_ranks(folder, layout, **LIMITS, **options) as ranks:
+        scripts = [random_prompts([90, 3, 40], seed=seed) for seed in range(ranks.layout.dp)]
+        scripts = [[*prompts, [*prompts[0][:70], 5]] for prompts in scripts]
+        replies = ranks.on_leaders(two_turns, scripts)
+    for prompts, (results, _) in zip(scripts, replies, strict=True):
+        assert results[-1].cached_tokens > 0
+        for prompt, result in zip(prompts, results, strict=True):
+            expected = reference_logits(reference, prompt, result.token_ids)
+            torch.testing.assert_close(torch.stack(result.logits), expected, atol=5e-4, rtol=0)
+    return [stats for _, stats in replies]
+
+
+@pytest.mark.parametrize("layout", ["tp2", "dp2+ep"])
+@pytest.mark.parametrize("family", LATENTS)
+def test_latent_attention(tmp_path, family, layout):
+    check_group(save_tiny_checkpoint(family, tmp_path), tiny_model(family), layout)
+
+
+@pytest.mark.parametrize(("family", "layout"), [("deepseek_v32", "tp2"), ("qwen3_moe", "dp2")])
+def test_fp8(tmp_path, family, layout):
+    check_group(*save_fp8_checkpoint(family, tmp_path), layout)
+
+
+def test_fp8_experts_move_with_their_scales(tmp_path):
+    balancing = {"enable_eplb": True, "eplb_step_interval": 2, "num_redundant_experts": 4}
+    stats = check_group(*save_fp8_checkpoint("deepseek_v32", tmp_path), "dp2+ep", **balancing)
+    assert sum(each.expert_moves for each in stats) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["tp8", "tp8xdp2+ep", "tp16+ep"])
+@pytest.mark.parametrize("family", ["deepseek_v32", "qwen3_5_moe"])
+def test_fp8_at_the_flagships_layouts(tmp_path, family, layout):
+    sizes = {"num_attention_heads": 16, "n_routed_experts": 16, "num_key_value_heads": 16}
+    if family == "qwen3_5_moe":
+        sizes = {"num_attention_heads": 16, "num_experts": 16, "linear_num_value_heads": 16}
+    check_group(*save_fp8_checkpoint(family, tmp_path, sizes), layout, enforce_eager=True)
+
+
+def send_fp8_on_the_cpu(backend, index):
+    startup.sends_fp8 = lambda _: True
+    if backend == "flashinfer":
+        fake_flashinfer.install(index)
+
+
+def quantizing_dispatch(self, layer, tokens, *rest, dispatch=LocalDispatcher.dispatch):
+    work, (values, scales, _) = dispatch(self, layer, tokens, *rest), to_fp8(tokens.hidden, 1)
+    return work._replace(tokens=tokens._replace(hidden=values, scales=scales))
+
+
+@pytest.mark.parametrize("backend", ["collective", "flashinfer"])
+def test_tokens_travel_in_fp8(tmp_path, device_type, backend):
+    """Only the last layer has experts, so no later rounding to FP8 can amplify a difference."""
+    folder, _ = save_fp8_checkpoint("deepseek_v32", tmp_path)
+    on_cpu, options = device_type == "cpu", LIMITS | {"max_num_batched_tokens": 320}
+    # The stand-in for FlashInfer cannot be captured.
+    options |= {"enforce_eager": backend == "flashinfer"} if on_cpu else {"dtype": "bfloat16"}
+    plans = [
+        [
+            (prefill_plan(random_prompts([n // 4] * 4, seed=n)) if n else StepPlan(), False)
+            for n in shard
+        ]
+        for shard in ((12, 0, 320), (24, 12, 16))
+    ]
+    set_up = partial(send_fp8_on_the_cpu, backend) if on_cpu else None
+    with start_ranks(
+        folder, "dp2+ep", device_type, set_up=set_up, all2all_backend=backend, **options
+    ) as ranks:
+        assert any(line.startswith("All-to-all of FP8 tokens") for line in ranks.logs)
+        built, steps = ranks.on_all(built_so_far), ranks.on_leaders(run_plans, plans)
+        assert ranks.on_all(built_so_far) == built
+    alone = tiny_engine(folder, device_type, **options | {"enforce_eager": True}).rank
+    with mock.patch.object(LocalDispatcher, "dispatch", quantizing_dispatch):
+        expected = [run_plans(alone, shard) for shard in plans]
+    actual, expected = (
+        torch.cat([step.logits for shard in each for step in shard]) for each in (steps, expected)
+    )
+    assert max(map(relative_error, actual, expected)) < (1e-4 if on_cpu else 2e-2)
+    if (
+        on_cpu and backend == "collective"
+    ):  # 24 rows of 256 bytes, 2 scales and 3 choices, and results
+        assert steps[0][0].bytes_sent == 24 * (256 + 2 * 4 + 3 * 8 + 256 * 4)

@@ -1,0 +1,230 @@
+"""Which matrices are FP8, and that every rank gets the scales of its own blocks."""
+
+import json
+import random
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from moesaic.core.errors import StartupError
+from moesaic.core.layout import Layout
+from moesaic.core.model_config import Fp8Config
+from moesaic.core.settings import Settings
+from moesaic.kernels.reference.fp8 import from_fp8
+from moesaic.layers.linear import Matrix
+from moesaic.weights.checkpoint import Checkpoint
+from moesaic.weights.config import config_for, read_config
+from moesaic.weights.fp8 import declare_model
+from moesaic.weights.loading import load_weights, randomize_weights
+from moesaic.weights.names import stored_tensors
+from tests.support.checkpoints import save_tiny_checkpoint
+from tests.support.engines import tiny_engine
+from tests.support.fp8 import PLAIN, WIDE, quantize_checkpoint
+from tests.support.real_shapes import config_folder
+
+ONE_RANK = Layout()
+
+
+def checkpoints(family, root, **options):
+    """The original, its FP8 form, and that dequantised."""
+    original, fp8 = (save_tiny_checkpoint(family, root / name, **WIDE[family]) for name in "ab")
+    return original, quantize_checkpoint(fp8, root / "twin", **options), root / "twin"
+
+
+def load(folder, layout=ONE_RANK, rank=0, cut_as=None, **settings):
+    config = config_for(Settings(model=str(folder), **settings), folder)
+    slices, checkpoint = layout.slices(cut_as or config, rank), Checkpoint(folder)
+    model = declare_model(config, slices, checkpoint).allocate(torch.device("cpu"), torch.float32)
+    for name, weight in model.named_parameters():
+        weight.fill_(torch.nan if name.endswith("scales") else 0)
+    load_weights(model, checkpoint)
+    return model
+
+
+def values_of(model):
+    """What the rank holds of each stored tensor, dequantised."""
+    for matrix in model.modules():
+        if isinstance(matrix, Matrix) and matrix.fp8:
+            matrix.weight, matrix.scales = torch.nn.Parameter(from_fp8(matrix.fp8), False), None
+    return {name: [part for _, part in each.pieces] for name, each in stored_tensors(model).items()}
+
+
+def fp8_names(model):
+    tensors = stored_tensors(model).items()
+    return {name for name, each in tensors if any(part.itemsize == 1 for _, part in each.pieces)}
+
+
+@pytest.mark.parametrize("family", WIDE)
+def test_every_rank_holds_the_values_that_transformers_gives(tmp_path, family):
+    """Both from a published checkpoint, and when it quantises the original itself."""
+    original, published, twin = checkpoints(family, tmp_path)
+    layouts = [Layout(tp=2), Layout(tp=4)]
+    if family != "llama":
+        layouts += [Layout(dp=3), Layout(tp=2, dp=2, expert_parallel=True, redundant_experts=2)]
+    head = {"speculative_tokens": int(family == "qwen3_5_moe")}
+    for layout, rank in ((each, rank) for each in layouts for rank in {1, each.size - 1}):
+        model = load(published, layout, rank, **head)
+        expected = values_of(load(twin, layout, rank, model.config, **head))
+        quantised = load(original, layout, rank, quantization="fp8", **head)
+        assert fp8_names(model) == fp8_names(quantised) != set()
+        torch.testing.assert_close(values_of(model), expected, atol=0, rtol=0)
+        for name, parts in values_of(quantised).items():
+            for pair in zip(parts, expected[name], strict=True) if "kv_b" not in name else ():
+                # It divides by the scale where transformers multiplies, so a rare tie differs.
+                assert (~torch.isclose(*pair, rtol=1e-5, atol=0)).sum() <= 2, name
+
+
+def test_scales_that_are_powers_of_two_load_in_every_type(tmp_path):
+    _, folder, twin = checkpoints("llama", tmp_path, scale_fmt="ue8m0")
+    tensors, expected = load_file(path := folder / "model.safetensors"), values_of(load(twin))
+    exponents = {name: x.clone() for name, x in tensors.items() if name.endswith("_scale_inv")}
+    tensors = {name: x.clone() for name, x in tensors.items()}
+    for spell in (
+        torch.clone,
+        torch.Tensor.float,
+        torch.Tensor.bfloat16,
+        lambda x: x.view(torch.uint8),
+    ):
+        save_file(tensors | {name: spell(x) for name, x in exponents.items()}, path)
+        torch.testing.assert_close(values_of(load(folder)), expected, atol=0, rtol=0)
+
+
+def test_what_a_checkpoint_leaves_unquantised_stays_so_though_its_config_is_silent(tmp_path):
+    left = r"0\.self_attn\.o_proj|1\.self_attn\.k_proj|0\.mlp\.experts\.3\.down"
+    _, folder, twin = checkpoints("qwen3_moe", tmp_path, plain=f"{PLAIN}|{left}")
+    rank = tiny_engine(folder, enforce_eager=True).rank
+    model = rank.runner.model
+    # What shares a matrix with one of those is dequantised.
+    assert {
+        name.removeprefix("model.layers.").removesuffix(".weight") for name in fp8_names(model)
+    } == {
+        *(f"0.self_attn.{name}_proj" for name in "qkv"),
+        "1.self_attn.o_proj",
+        *(f"1.mlp.{name}_proj" for name in ("gate", "up", "down")),
+    }
+    assert rank.memory.parts["weights"] == sum(weight.nbytes for weight in model.parameters())
+    torch.testing.assert_close(
+        values_of(model), values_of(load(twin, cut_as=model.config)), atol=0, rtol=0
+    )
+
+
+def test_before_the_weights_are_there_the_configs_list_decides(tmp_path):
+    left_out = (
+        "model.language_model.layers.0.linear_attn.out_proj",
+        "shared_expert",
+        "mtp.layers.0.self_attn",
+        "mlp.gate",
+    )
+    config = read_config(save_tiny_checkpoint("qwen3_5_moe", tmp_path)).with_draft_head()
+    declared = [
+        fp8_names(
+            declare_model(
+                each := replace(config, fp8=Fp8Config(True, names)), ONE_RANK.slices(each)
+            )
+        )
+        for names in ((), left_out)
+    ]
+    pattern = r"^model.layers.0.linear_attn.out|shared_expert\.|^mtp.layers.0.self_attn"
+    assert (
+        declared[1] == {name for name in declared[0] if not re.search(pattern, name)} != declared[0]
+    )
+    assert not any(re.search(PLAIN, name) for name in declared[0])
+
+
+def test_random_weights_are_the_same_model_in_fp8(tmp_path):
+    config, models = read_config(save_tiny_checkpoint("deepseek_v32", tmp_path)), []
+    for each in (config, replace(config, fp8=Fp8Config(False))):
+        models.append(
+            declare_model(each, ONE_RANK.slices(each)).allocate(torch.device("cpu"), torch.float32)
+        )
+        randomize_weights(models[-1])
+    assert fp8_names(models[1])
+    torch.testing.assert_close(*map(values_of, models), atol=1e-4, rtol=0.07)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "said"),
+    [
+        (lambda tensors, name: tensors.pop(name), "is FP8, but .*_scale_inv is missing"),
+        (
+            lambda tensors, name: tensors.update({name: torch.ones(1, 1)}),
+            r"shape \(1, 1\).*implies \(3, 2\)",
+        ),
+        (lambda tensors, name: tensors.update({name: tensors[name].int()}), "the type I32"),
+    ],
+)
+def test_wrong_scales_are_named(tmp_path, spoil, said):
+    _, folder, _ = checkpoints("llama", tmp_path)
+    tensors = {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}
+    spoil(tensors, "model.layers.1.mlp.up_proj.weight_scale_inv")
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(StartupError, match=said):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ({"weight_block_size": None}, "weight_block_size is missing"),
+        ({"weight_block_size": [64, 64]}, "weight_block_size.0 is 64"),
+        ({"activation_scheme": "static"}, "activation_scheme is 'static'"),
+        ({"fmt": "e5m2"}, "fmt is 'e5m2'"),
+    ],
+)
+def test_other_kinds_of_fp8_are_refused(tmp_path, keys, said):
+    config = json.loads((save_tiny_checkpoint("llama", tmp_path) / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]} | keys
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(StartupError, match=f"quantization_config.{said}"):
+        read_config(tmp_path)
+
+
+def test_heads_that_cut_across_blocks_are_refused_with_the_sizes_that_fit(tmp_path):
+    sizes = {"num_attention_heads": 6, "num_key_value_heads": 6, "head_dim": 64, "hidden_size": 96}
+    folder = save_tiny_checkpoint("llama", tmp_path, **sizes)
+    with pytest.raises(
+        StartupError, match=r"192 columns.*blocks of 128. These sizes do not: 1, 3, 6\."
+    ):
+        tiny_engine(folder, quantization="fp8", tensor_parallel_size=2)
+
+
+def on_a_block_or_within_one(part):
+    return part.start % 128 == 0 or part.start // 128 == (part.stop - 1) // 128
+
+
+def test_any_mlp_splits_along_blocks(tmp_path):
+    rng = random.Random(0)
+    config = replace(read_config(save_tiny_checkpoint("llama", tmp_path)), fp8=Fp8Config(True))
+    for _ in range(300):
+        tp = rng.randint(1, 32)
+        width = rng.randint(tp, rng.choice([300, 20000]))
+        parts = [
+            Layout(tp).slices(replace(config, intermediate_size=width), n).mlp for n in range(tp)
+        ]
+        assert [0, *(part.stop for part in parts)] == [*(part.start for part in parts), width]
+        assert all(
+            0 < len(part) <= len(parts[0]) and on_a_block_or_within_one(part) for part in parts
+        )
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-397b-a17b", "deepseek-v3", "deepseek-v3.2"])
+@pytest.mark.parametrize(
+    "layout", [Layout(8), *(Layout(tp, 16 // tp, True) for tp in (1, 8, 16))], ids=str
+)
+def test_the_flagships_keep_whole_scales(name, layout):
+    folder = config_folder(name)
+    settings = Settings(
+        model=name, quantization="fp8", speculative_tokens=3, language_model_only=True
+    )
+    config = replace(config_for(settings, folder), num_layers=4)
+    layout.check(config)
+    for rank in (0, 1, layout.size - 1):
+        model = declare_model(config, layout.slices(config, rank))
+        assert all(moe.experts.down.fp8.group == 128 for moe in model.each_moe())
+        for each in stored_tensors(model).values():
+            for index, part in each.pieces:
+                if part.itemsize == 1 and len(index) == len(each.shape):
+                    assert on_a_block_or_within_one(range(each.shape[-1])[index[-1]])
