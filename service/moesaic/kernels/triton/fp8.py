@@ -46,6 +46,11 @@ def _quantized(x: Tensor) -> tuple[Tensor, Tensor]:
     return values, scales
 
 
+@triton.jit
+def _product(x, weights, TRANSPOSED: tl.constexpr):
+    return tl.dot(weights, tl.trans(x)) if TRANSPOSED else tl.dot(x, tl.trans(weights))
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _multiply(
     out,
@@ -67,10 +72,10 @@ def _multiply(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ):
-    """Without members, a linear layer. With them, either product of `experts._project`.
-
-    The tile is transposed, because Hopper's FP8 instructions need 64 rows but only 8 columns.
-    """
+    """Without members, a linear layer. With them, either product of `experts._project`."""
+    # The tile's axes. Hopper's FP8 instructions need 64 along the first, and 8 along the other.
+    ROWS: tl.constexpr = 1 if BLOCK_M < 64 else 0
+    COLUMNS: tl.constexpr = 1 - ROWS
     GATED: tl.constexpr = members is not None and pair_weights is None
     HEIGHT: tl.constexpr = 2 * N if GATED else N
     BLOCKS: tl.constexpr = (K + _BLOCK - 1) // _BLOCK
@@ -87,34 +92,38 @@ def _multiply(
         matrices += expert.to(tl.int64) * (HEIGHT * K)
         scales += expert * ((HEIGHT + GROUP - 1) // GROUP * BLOCKS)
 
-    columns, depth = first_column + tl.arange(0, BLOCK_N), tl.arange(0, _BLOCK)
+    columns, depth = first_column + tl.arange(0, BLOCK_N), tl.arange(0, _BLOCK)[None, :]
     sources = (rows // TOP_K if GATED else rows).to(tl.int64)
-    left = matrices + (columns % N)[:, None] * K + depth[None, :]
-    right = x + sources[None, :] * K + depth[:, None]
+    x, x_scales = x + sources[:, None] * K + depth, x_scales + sources * BLOCKS
+    matrices += (columns % N)[:, None] * K + depth
     if GROUP % BLOCK_N == 0:  # one scale covers the tile
-        left_scales = scales + first_column // GROUP * BLOCKS
+        scales += first_column // GROUP * BLOCKS
     else:
-        left_scales = scales + (columns % N)[:, None] // GROUP * BLOCKS
-    first = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    second = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+        scales += tl.expand_dims(columns % N, ROWS) // GROUP * BLOCKS
+    first = tl.zeros((BLOCK_N if ROWS else BLOCK_M, BLOCK_M if ROWS else BLOCK_N), tl.float32)
+    second = tl.zeros_like(first)
     for block in range(BLOCKS):
         start = block * _BLOCK
         inside = depth < (_BLOCK if BLOCKS * _BLOCK == K else K - start)
-        b = tl.load(right + start, inside[:, None], 0.0)
-        b_scales = tl.load(x_scales + sources * BLOCKS + block)[None, :]
-        a = tl.load(left + start, inside[None, :], 0.0)
-        first += tl.dot(a, b) * (tl.load(left_scales + block) * b_scales)
+        a, a_scales = (
+            tl.load(x + start, inside, 0.0),
+            tl.expand_dims(tl.load(x_scales + block), COLUMNS),
+        )
+        b, b_scales = tl.load(matrices + start, inside, 0.0), tl.load(scales + block)
         if GATED:
-            a = tl.load(left + N * K + start, inside[None, :], 0.0)
-            second += tl.dot(a, b) * (tl.load(left_scales + N // GROUP * BLOCKS + block) * b_scales)
+            up = tl.load(matrices + N * K + start, inside, 0.0)
+            up_scales = tl.load(scales + N // GROUP * BLOCKS + block)
+            second += _product(a, up, ROWS) * (a_scales * up_scales)
+        first += _product(a, b, ROWS) * (a_scales * b_scales)
     if GATED:
         first *= tl.sigmoid(first) * second
+    rows, real = tl.expand_dims(rows, COLUMNS), tl.expand_dims(real, COLUMNS)
+    columns = tl.expand_dims(columns, ROWS)
     if pair_weights is not None:
-        first *= tl.load(pair_weights + rows)[None, :]
+        first *= tl.load(pair_weights + rows)
     if bias is not None:
-        first += tl.load(bias + columns % N)[:, None]
-    at = rows.to(tl.int64)[None, :] * OUT_STRIDE + columns[:, None]
-    tl.store(out + at, first, real[None, :] & (columns < N)[:, None])
+        first += tl.load(bias + columns % N)
+    tl.store(out + rows.to(tl.int64) * OUT_STRIDE + columns, first, real & (columns < N))
 
 
 def fp8_linear(out: Tensor, x: Tensor, weight: Fp8Matrix, bias: Tensor | None) -> None:

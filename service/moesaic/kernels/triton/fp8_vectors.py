@@ -27,20 +27,23 @@ def _rows_times(
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
-    """Return [ROWS, DEPTH] partial sums for one of the matrices, or zeros if `index` is -1."""
+    """Return [DEPTH, ROWS] partial sums for one of the matrices, or zeros if `index` is -1."""
     BLOCKS: tl.constexpr = (K + _BLOCK - 1) // _BLOCK
-    rows = (first_row + tl.arange(0, ROWS)[:, None, None]) % HEIGHT
+    rows = (first_row + tl.arange(0, ROWS)[None, :, None]) % HEIGHT
     matrices += index.to(tl.int64) * (HEIGHT * K)
     scales += (index * ((HEIGHT + GROUP - 1) // GROUP) + first_row // GROUP) * BLOCKS
-    sums = tl.zeros((ROWS, DEPTH), tl.float32)
+    RUN: tl.constexpr = 8 if K % 8 == 0 else 1
+    sums = tl.zeros((DEPTH, ROWS), tl.float32)
     end = tl.where(index >= 0, K, 0)
     for start in range(0, BLOCKS, DEPTH):
         blocks = start + tl.arange(0, DEPTH)
-        columns = blocks[None, :, None] * _BLOCK + tl.arange(0, _BLOCK)[None, None, :]
+        columns = blocks[:, None, None] * _BLOCK + tl.arange(0, _BLOCK)[None, None, :]
         inside = columns < end
-        weights = tl.load(matrices + rows * K + columns, inside, 0.0).to(tl.float32)
+        # As many a thread as of `x`, or one of the two would pass through shared memory.
+        at = tl.max_contiguous(rows * K + columns, (1, 1, RUN))
+        weights = tl.load(matrices + at, inside, 0.0).to(tl.float32)
         products = tl.sum(weights * tl.load(x + columns, inside, 0.0).to(tl.float32), 2)
-        sums += products * tl.load(scales + blocks, blocks * _BLOCK < end, 0.0)[None, :]
+        sums += products * tl.load(scales + blocks, blocks * _BLOCK < end, 0.0)[:, None]
     return sums
 
 
@@ -61,7 +64,7 @@ def _linear(
 ):
     token, first, only = tl.program_id(0), tl.program_id(1) * ROWS, tl.zeros((), tl.int32)
     x += token * X_STRIDE
-    total = tl.sum(_rows_times(x, matrix, scales, only, first, N, K, GROUP, ROWS, DEPTH), 1)
+    total = tl.sum(_rows_times(x, matrix, scales, only, first, N, K, GROUP, ROWS, DEPTH), 0)
     rows = first + tl.arange(0, ROWS)
     if bias is not None:
         total += tl.load(bias + rows, rows < N)
@@ -97,8 +100,8 @@ def _gate(
     x += pair // TOP_K * K
     gate = _rows_times(x, matrices, scales, expert, first, 2 * N, K, GROUP, ROWS, DEPTH)
     up = _rows_times(x, matrices, scales, expert, N + first, 2 * N, K, GROUP, ROWS, DEPTH)
-    gate, rows = tl.sum(gate, 1), first + tl.arange(0, ROWS)
-    tl.store(out + pair * N + rows, gate * tl.sigmoid(gate) * tl.sum(up, 1), rows < N)
+    gate, rows = tl.sum(gate, 0), first + tl.arange(0, ROWS)
+    tl.store(out + pair * N + rows, gate * tl.sigmoid(gate) * tl.sum(up, 0), rows < N)
 
 
 @triton.jit
@@ -117,14 +120,14 @@ def _down_and_sum(
     DEPTH: tl.constexpr,
 ):
     first, token = tl.program_id(0) * ROWS, tl.program_id(1)
-    sums = tl.zeros((ROWS, DEPTH), tl.float32)
+    sums = tl.zeros((DEPTH, ROWS), tl.float32)
     for choice in tl.static_range(TOP_K):
         pair = token * TOP_K + choice
         x, expert = gated + pair * K, tl.load(expert_ids + pair)
         share = tl.load(pair_weights + pair, expert >= 0, 0.0)
         sums += share * _rows_times(x, matrices, scales, expert, first, N, K, GROUP, ROWS, DEPTH)
     rows = first + tl.arange(0, ROWS)
-    tl.store(out + token * N + rows, tl.sum(sums, 1), rows < N)
+    tl.store(out + token * N + rows, tl.sum(sums, 0), rows < N)
 
 
 def run_experts(
