@@ -52,7 +52,7 @@ def test_rows_are_quantised_block_by_block(device, dtype):
     assert_near(results[0].scales, results[1].scales)
 
 
-@pytest.mark.parametrize("tokens", [1, 2, 3, 40, 200, 1500])
+@pytest.mark.parametrize("tokens", [1, 2, 5, 40, 200, 1500])
 @pytest.mark.parametrize(("group", "biased"), [(128, False), (2, True)])
 def test_a_linear_layer_matches_the_reference(device, dtype, tokens, group, biased):
     rows, columns = (2112, 7168) if group == 128 else (2050, 10944)

@@ -25,7 +25,14 @@ WIDE = {
     "llama": _COMMON,
     "qwen3_moe": _COMMON | {"head_dim": 64, "moe_intermediate_size": 192},
     "deepseek_v32": _COMMON
-    | {"q_lora_rank": 144, "kv_lora_rank": 136, "v_head_dim": 64, "moe_intermediate_size": 160},
+    | {
+        "q_lora_rank": 144,
+        "kv_lora_rank": 136,
+        "v_head_dim": 64,
+        "moe_intermediate_size": 160,
+        "spread": 0.04,
+        "index_topk": 68,
+    },
     "qwen3_5_moe": _COMMON
     | {
         "layer_types": ["linear_attention", "full_attention"],

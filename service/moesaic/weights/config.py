@@ -99,8 +99,8 @@ def read_config(
             f"config.json: partial_rotary_factor is {keys.rotary_share}, which is not supported."
         )
     indexer = config.latent and config.latent.indexer
-    for kind, own in (("linear_attention", config.delta_net), ("indexed_attention", indexer)):
-        if kind in keys.layer_types and not own:
+    for kind in sorted(set(keys.layer_types) - {"full_attention"}):
+        if not (config.delta_net if kind == "linear_attention" else indexer):
             raise StartupError(f"config.json: layer_types: {architecture} has no {kind}")
     return config
 

@@ -8,6 +8,10 @@ from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveFlo
 from moesaic.core.errors import StartupError
 
 T = TypeVar("T")
+# The last two are spellings of one kind.
+_LayerType = Literal[
+    "full_attention", "linear_attention", "indexed_attention", "deepseek_sparse_attention"
+]
 
 
 class RopeKeys(BaseModel):
@@ -121,7 +125,7 @@ class Keys(EosKeys):
     index_topk: PositiveInt = 2048
     # Any other value of these would change the answer in a way that we do not implement.
     hidden_act: Literal["silu", "swish"] = "silu"
-    layer_types: list[Literal["full_attention", "linear_attention", "indexed_attention"]] = []
+    layer_types: list[_LayerType] = []
     linear_key_head_dim: Literal[16, 32, 64, 128] = 128
     linear_value_head_dim: Literal[16, 32, 64, 128] = 128
     output_gate_type: Literal["silu", "swish"] = "silu"

@@ -12,10 +12,10 @@ from moesaic.kernels.triton import fp8_vectors
 from moesaic.kernels.triton.experts import group_pairs, grouped_tile, most_row_tiles, sum_pairs
 from moesaic.kernels.triton.tiles import (
     MOST_VECTOR_PAIRS,
-    MOST_VECTOR_TOKENS,
     Tiling,
     choose_fp8_tiling,
     choose_fp8_tilings,
+    multiplies_alone,
 )
 
 _BLOCK = tl.constexpr(FP8_BLOCK)
@@ -128,7 +128,7 @@ def _multiply(
 
 def fp8_linear(out: Tensor, x: Tensor, weight: Fp8Matrix, bias: Tensor | None) -> None:
     tokens, width = out.shape
-    if tokens <= MOST_VECTOR_TOKENS:
+    if multiplies_alone(tokens, weight.values.numel()):
         fp8_vectors.linear(out, x, weight, bias)
         return
     tiling = choose_fp8_tiling(tokens, x.device)

@@ -135,13 +135,13 @@ def run_experts(
 ) -> None:
     (tokens, top_k), (_, hidden, inner) = expert_ids.shape, down.values.shape
     gated = x.new_empty((tokens * top_k, inner))
-    rows, blocks, warps = choose_vector_tiling("gate_up", hidden, gate_up.group)
+    rows, blocks, warps = choose_vector_tiling("experts", hidden, gate_up.group)
     _gate[(triton.cdiv(inner, rows), len(gated))](
         *(gated, x, gate_up.values, gate_up.scales, expert_ids),
         *(top_k, inner, hidden, gate_up.group, rows, blocks),
         num_warps=warps,
     )
-    rows, blocks, warps = choose_vector_tiling("down", inner, down.group)
+    rows, blocks, warps = choose_vector_tiling("experts", inner, down.group)
     _down_and_sum[(triton.cdiv(hidden, rows), tokens)](
         *(out, gated, down.values, down.scales, expert_ids, weights),
         *(top_k, hidden, inner, down.group, rows, blocks),

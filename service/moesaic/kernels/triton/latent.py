@@ -91,6 +91,17 @@ def cache_latents(
     )
 
 
+@triton.jit
+def _slots_of(keys, end, pages, chosen, FIRST_KEY: tl.constexpr):
+    if chosen is None:
+        positions = keys + FIRST_KEY
+        slots = tl.load(pages + positions // _PAGE, keys < end, 0) * _PAGE + positions % _PAGE
+        slots = tl.multiple_of(slots, 1)  # or Triton 3.6 takes each for a page's first, and aligned
+    else:
+        slots = tl.load(chosen + keys, keys < end, 0)
+    return slots
+
+
 @triton.jit(do_not_specialize_on_alignment=["token_rows", "key_counts"])
 def _attend_latents(
     out,
@@ -128,7 +139,7 @@ def _attend_latents(
     pages = page_table + tl.load(token_rows + token) * table_stride
     count = tl.maximum(tl.load(key_counts + token).to(tl.int32) - FIRST_KEY, 0)
     if chosen is not None:
-        count = tl.minimum(count, TOP_K)
+        count, chosen = tl.minimum(count, TOP_K), chosen + token * TOP_K
     splits = tl.num_programs(1)
     share = tl.cdiv(tl.cdiv(count, splits), BLOCK_K) * BLOCK_K
     end = tl.minimum(count, (split + 1) * share)
@@ -136,14 +147,13 @@ def _attend_latents(
     peak = tl.full((BLOCK_H,), -1e30, tl.float32)
     total = tl.zeros((BLOCK_H,), tl.float32)
     weighted = tl.zeros(q.shape, tl.float32)
+    # Slots are read a round ahead. Waiting for them would also wait for the latents on their way.
+    keys = split * share + tl.arange(0, BLOCK_K)
+    ahead = _slots_of(keys, end, pages, chosen, FIRST_KEY)
     for start in range(split * share, end, BLOCK_K):
         keys = start + tl.arange(0, BLOCK_K)
-        seen = keys < end
-        if chosen is None:
-            positions = keys + FIRST_KEY
-            slots = tl.load(pages + positions // _PAGE, seen, 0) * _PAGE + positions % _PAGE
-        else:
-            slots = tl.load(chosen + token * TOP_K + keys, seen, 0)
+        seen, slots = keys < end, ahead
+        ahead = _slots_of(keys + BLOCK_K, end, pages, chosen, FIRST_KEY)
         cached = cache + slots.to(tl.int64)[:, None] * (RANK + ROTARY)
         latents = tl.load(cached + columns, seen[:, None] & (columns < RANK), 0.0).to(q.dtype)
         turned = tl.load(cached + RANK + turning, seen[:, None] & (turning < ROTARY), 0.0)

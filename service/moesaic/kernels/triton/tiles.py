@@ -56,30 +56,25 @@ _MODEST = {
     math.inf: Tilings(True, Tiling(64, 64, 32, 4, 3), Tiling(64, 128, 32, 4, 3)),
 }
 
-# FP8. Up to these, each token multiplies alone: in a linear layer, and by pairs an expert.
-MOST_VECTOR_TOKENS, MOST_VECTOR_PAIRS = 2, 0.25
-_FP8_VECTORS = {
-    "linear": VectorTiling(4, 16, 4),
-    "gate_up": VectorTiling(4, 16, 4),
-    "down": VectorTiling(4, 16, 4),
-}
+# FP8.
+MOST_VECTOR_PAIRS = 0.25  # an expert. Up to this, each pair multiplies alone.
+_FP8_VECTORS = {"linear": VectorTiling(4, 16, 4), "experts": VectorTiling(4, 8, 4)}
 _FP8_LINEAR = {  # by the most tokens
-    64: Tiling(16, 64, 128, 4, 6),
-    512: Tiling(64, 64, 128, 4, 5),
-    math.inf: Tiling(128, 128, 128, 8, 4),
+    16: Tiling(16, 64, 128, 4, 8),
+    64: Tiling(32, 64, 128, 4, 4),
+    256: Tiling(64, 64, 128, 4, 4),
+    math.inf: Tiling(64, 128, 128, 4, 4),
 }
 _FP8_EXPERTS = {
-    8: (Tiling(16, 64, 128, 4, 4), Tiling(16, 128, 128, 4, 4)),
-    20: (Tiling(32, 64, 128, 4, 4), Tiling(32, 128, 128, 4, 4)),
-    48: (Tiling(64, 64, 128, 4, 4), Tiling(64, 128, 128, 4, 4)),
-    math.inf: (Tiling(64, 128, 128, 8, 4), Tiling(128, 128, 128, 8, 4)),
+    20: (Tiling(16, 64, 128, 4, 4), Tiling(16, 128, 128, 4, 3)),
+    math.inf: (Tiling(64, 128, 128, 8, 4), Tiling(64, 128, 128, 8, 4)),
 }
 _FP8_MODEST = Tiling(32, 64, 128, 4, 3)
 
 _LATENT = {  # by the most heads
     16: LatentTiling(16, 32, 4, 3, 264),
-    32: LatentTiling(32, 32, 4, 3, 264),
-    math.inf: LatentTiling(64, 32, 8, 3, 132),
+    32: LatentTiling(32, 64, 8, 3, 132),
+    math.inf: LatentTiling(64, 64, 8, 2, 132),
 }
 _LATENT_MODEST = LatentTiling(16, 16, 4, 1, 264)
 
@@ -87,6 +82,11 @@ _LATENT_MODEST = LatentTiling(16, 16, 4, 1, 264)
 def choose_tilings(pairs_per_expert: float, x: Tensor) -> Tilings:
     table = _HOPPER if x.element_size() == 2 and is_hopper(x.device) else _MODEST
     return _first_within(table, pairs_per_expert)
+
+
+def multiplies_alone(tokens: int, weights: int) -> bool:
+    """Whether each token should pass over an FP8 matrix on its own, and save quantising it."""
+    return tokens == 1 or (tokens <= 4 and tokens * weights <= 48_000_000)
 
 
 def choose_fp8_tiling(tokens: int, device: torch.device) -> Tiling:
