@@ -135,8 +135,10 @@ def test_a_next_turn_resumes_in_the_output_wherever_that_ended(pair, engine):
         [prompt] = sentences([20], seed)
         [first] = generate(engine, [prompt], length, sampling)
         [second] = pair.check(engine, [[*prompt, *first.token_ids, 5, 6]], 8)
-        every = 48 if pair.rank.runner.recurrent else 16  # a snapshot, or a page
-        assert second.cached_tokens == (20 + length - 1) // every * every
+        if pair.rank.runner.recurrent:
+            assert second.cached_tokens == (20 + length - 1) // 48 * 48
+        else:  # the last token has run if it was a draft
+            assert second.cached_tokens in {(20 + length - n) // 16 * 16 for n in (0, 1)}
 
 
 def test_acceptance_is_counted_by_position(pair, engine):

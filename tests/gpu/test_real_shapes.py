@@ -86,7 +86,7 @@ class TestBesideTransformers:
         print(f"\nerror against float32: ours {ours:.4f}, transformers in bfloat16 {theirs:.4f}")
         fp8 = model.engine.rank.runner.model.config.fp8
         assert theirs < (0.2 if fp8 else 0.1), "the reference is too noisy to judge by"
-        assert ours <= 2 * theirs
+        assert ours <= (1.5 if fp8 else 2) * theirs
 
     def test_replay_agrees_with_eager_on_both_sides_of_every_edge(self, model, errors):
         engine, worst, shapes = model.engine, 0, set()
@@ -106,6 +106,7 @@ class TestBesideTransformers:
         assert (engine.stats().late_compiles, engine.stats().late_captures) == (0, 0)
 
 
+@pytest.mark.parametrize("folder", [*WHOLE, "deepseek-v3.2-fp8"], indirect=True)
 def test_a_full_card_serves_a_full_batch_within_its_plan_and_never_synchronises(folder):
     with loaded(folder, gpu_memory_utilization=0.98) as model:
         check_full_batch(model.engine)

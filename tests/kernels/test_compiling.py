@@ -11,6 +11,13 @@ from tests.support.checkpoints import save_tiny_checkpoint
 
 SHARED_MEMORY_BYTES = 227 << 10  # that one block may have on an H100
 REAL_HEADS = {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+REAL_LATENTS = {
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+}
+REAL_LATENTS |= {"num_attention_heads": 64, "num_key_value_heads": 64, "index_head_dim": 128}
 
 
 @pytest.mark.slow
@@ -26,7 +33,8 @@ REAL_HEADS = {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_di
     ],
 )
 def test_warm_up_compiles_every_variant_that_serving_needs(tmp_path, family, settings, own_kernel):
-    save_tiny_checkpoint(family, tmp_path, **REAL_HEADS if "3_5" in family else {})
+    sizes = REAL_LATENTS if "deepseek" in family else REAL_HEADS if "3_5" in family else {}
+    save_tiny_checkpoint(family, tmp_path, **sizes)
     settings = settings | {"max_num_seqs": 6, "max_num_batched_tokens": 96}
     settings |= {"adaptive_speculation": False}
     command = [sys.executable, "-m", "tests.support.without_a_card", tmp_path, json.dumps(settings)]

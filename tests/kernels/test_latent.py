@@ -22,7 +22,7 @@ from moesaic.kernels.backends import choose_latent_attention
 from moesaic.kernels.inputs import FP8, Indexing, Latents
 from moesaic.kernels.reference import indexer as reference_indexer
 from moesaic.kernels.reference import latent as reference
-from moesaic.kernels.triton import indexer, latent
+from moesaic.kernels.triton import indexer, latent, tiles
 from moesaic.weights.config import read_config
 from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.steps import CAPACITY, TOKENS, assert_near, filled_step
@@ -71,19 +71,32 @@ def attention_arguments(inputs, tokens, heads, config, dtype, cache_dtype):
 
 @pytest.mark.parametrize(
     ("tokens", "first_key", "top_k", "fp8"),
-    [(slice(2), 0, 0, False), (slice(41, 45), 1, 0, True), (slice(1, 4), 1, 40, False)],
+    [(slice(3), 0, 0, False), (slice(41, 45), 1, 0, True), (slice(1, 4), 1, 40, False)],
     ids=["long", "padded-fp8", "sparse"],
 )
 @pytest.mark.parametrize("split", [False, True])
 def test_attention_matches_the_reference(
     mixed_step, dtype, sizes, tokens, first_key, top_k, fp8, split, monkeypatch
 ):
-    monkeypatch.setattr(latent, "MAX_SPLITS", 3 if split else 1)
+    monkeypatch.setattr(latent, "MAX_SPLITS", 4 if split else 1)
     arguments = attention_arguments(mixed_step[0], tokens, *sizes, dtype, FP8 if fp8 else dtype)
     actual, expected = (torch.full_like(arguments[0], torch.nan) for _ in range(2))
     chosen = torch.randint(1600, (len(actual), top_k), dtype=torch.int32) if top_k else None
     latent.latent_attention(actual, *arguments, chosen, 0.06, first_key)
     reference.latent_attention(expected, *arguments, chosen, 0.06, first_key)
+    assert_near(actual, expected)
+
+
+@pytest.mark.parametrize("programs", [1, 7, 40])
+def test_contexts_are_split_by_their_lengths(mixed_step, dtype, programs, monkeypatch):
+    """Of 301, 17 and 2 keys, a chunk's of about 150, and none."""
+    tiling = tiles.LatentTiling(16, 16, 4, 1, 2 * programs)
+    monkeypatch.setattr(latent, "choose_latent_tiling", lambda *_: tiling)
+    arguments = attention_arguments(mixed_step[0], [1, 0, 47, 2, 3], 20, ODD, dtype, dtype)
+    arguments[1] = arguments[1].contiguous()
+    actual, expected = (torch.full_like(arguments[0], torch.nan) for _ in range(2))
+    latent.latent_attention(actual, *arguments, None, 0.06)
+    reference.latent_attention(expected, *arguments, None, 0.06)
     assert_near(actual, expected)
 
 
@@ -187,10 +200,8 @@ def test_a_back_end_takes_every_kind_of_row_in_one_step(device, dtype, kind, tmp
     )
     plan = StepPlan((DecodeRow(0), DecodeRow(1)), prefills, grants=grants)
     tokens, heads = plan.num_tokens, 64
-    capacity, shape = (
-        Capacity(7, tokens, width * PAGE_SIZE, 7 * width),
-        StepShape(GraphMode.EAGER, tokens),
-    )
+    capacity = Capacity(7, tokens, width * PAGE_SIZE, 7 * width)
+    shape = StepShape(GraphMode.EAGER, tokens)
     inputs, host, _ = filled_step(plan, shape, device, capacity, lengths={0: far, 1: 1})
 
     with torch.device("cpu"):

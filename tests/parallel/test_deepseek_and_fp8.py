@@ -91,8 +91,11 @@ def quantizing_dispatch(self, layer, tokens, *rest, dispatch=LocalDispatcher.dis
     return work._replace(tokens=tokens._replace(hidden=values, scales=scales))
 
 
-@pytest.mark.parametrize("backend", ["collective", "flashinfer"])
-def test_tokens_travel_in_fp8(tmp_path, device_type, backend):
+@pytest.mark.parametrize(
+    ("backend", "layout"),
+    [("collective", "dp2+ep"), ("flashinfer", "dp2+ep"), ("flashinfer", "tp2xdp2+ep")],
+)
+def test_tokens_travel_in_fp8(tmp_path, device_type, backend, layout):
     """Only the last layer has experts, so no later rounding to FP8 can amplify a difference."""
     folder, _ = save_fp8_checkpoint("deepseek_v32", tmp_path)
     on_cpu, options = device_type == "cpu", LIMITS | {"max_num_batched_tokens": 320}
@@ -107,7 +110,7 @@ def test_tokens_travel_in_fp8(tmp_path, device_type, backend):
     ]
     set_up = partial(send_fp8_on_the_cpu, backend) if on_cpu else None
     with start_ranks(
-        folder, "dp2+ep", device_type, set_up=set_up, all2all_backend=backend, **options
+        folder, layout, device_type, set_up=set_up, all2all_backend=backend, **options
     ) as ranks:
         assert any(line.startswith("All-to-all of FP8 tokens") for line in ranks.logs)
         built, steps = ranks.on_all(built_so_far), ranks.on_leaders(run_plans, plans)

@@ -27,10 +27,8 @@ def random_head(model, spread=0.2):
 
 def save_with_head(model, head, folder):
     model.save_pretrained(folder)
-    tensors, root = (
-        load_file(folder / "model.safetensors"),
-        f"model.layers.{len(model.model.layers)}",
-    )
+    tensors = load_file(folder / "model.safetensors")
+    root = f"model.layers.{len(model.model.layers)}"
     own = {
         "embed_tokens.weight": model.model.embed_tokens.weight,
         "shared_head.head.weight": model.lm_head.weight,

@@ -151,6 +151,9 @@ def in_float32(model):
     def restore(module, _args, _output):
         module._parameters.update(narrow.pop(module))
 
+    for name, module in model.named_modules():
+        if name.endswith("weights_proj"):  # its caller rounds the input to this weight's type
+            module.float()
     hooks = [module.register_forward_pre_hook(widen) for module in model.modules()]
     hooks += [module.register_forward_hook(restore) for module in model.modules()]
     try:

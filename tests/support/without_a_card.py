@@ -65,6 +65,7 @@ def shadow_the_references():
 def main(folder, settings="{}"):
     compile_in_place_of_launching()
     shadow_the_references()
+    import_module("moesaic.kernels.triton.tiles").is_hopper = lambda _: True
     from moesaic.core.sequence import SamplingParams
     from moesaic.runner import warmup
     from tests.support.engines import GREEDY, generate, random_prompts, tiny_engine

@@ -24,7 +24,6 @@ from moesaic.kernels.inputs import FP8, HostRows, KvCache, Latents, StepInputs, 
 from moesaic.kernels.latent_attention import LatentBackend
 
 _WORKSPACE_BYTES = 32 << 20
-_LATENT_WORKSPACE_BYTES = 128 << 20
 
 
 class FlashInferAttention(TokenAttention):
@@ -76,7 +75,7 @@ class FlashInferLatentBackend(LatentBackend):
         self.name = f"FlashInfer {self._backend.upper()} and Triton"
         self._dtype, self._expands, self._mla = dtype, True, None
         if not config.fp8_cache:  # which is left to Triton
-            workspace = torch.empty(_LATENT_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
+            workspace = torch.empty(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
             self._mla = flashinfer.mla.BatchMLAPagedAttentionWrapper(
                 workspace, backend=self._backend
             )

@@ -15,9 +15,9 @@ from moesaic.core.model_config import LatentConfig, ModelConfig
 from moesaic.core.step import PAGE_SIZE, Capacity, pages_for
 from moesaic.kernels import ops
 from moesaic.kernels.inputs import HostRows, Latents, StepInputs
+from moesaic.kernels.reference.latent import MOST_TOKENS
 
 # These bound a prefill's scratch, however long the context.
-_TOKENS_AT_ONCE = 256  # that attend each on its own
 _MOST_HEADS_AT_ONCE = 32
 _KEYS_AT_ONCE = 8192  # that a GPU expands, or a step's tokens if they are more
 
@@ -41,7 +41,7 @@ class LatentBackend:
         if indexer := config.latent.indexer:
             self._most_dense = indexer.top_k
             positions = pages_for(capacity.max_model_len) * PAGE_SIZE
-            self._scores = torch.empty((_TOKENS_AT_ONCE, positions), device=device)
+            self._scores = torch.empty((MOST_TOKENS, positions), device=device)
 
     def prepare(self, inputs: StepInputs, host: HostRows) -> None:
         self._inputs, self._first_prefill = inputs, host.num_decodes
@@ -50,7 +50,8 @@ class LatentBackend:
         self._sparse: list[PromptRow] = []
         end, enough = 0, _queries_worth_expanding(self._latent) if self._expands else math.inf
         for index, (count, length) in enumerate(zip(host.query_lens, host.seq_lens, strict=True)):
-            row = PromptRow(index, slice(end, end := end + int(count)), int(length))
+            start, end = end, end + int(count)
+            row = PromptRow(index, slice(start, end), int(length))
             dense = self._expanded if count >= enough else self._absorbed
             (self._sparse if length > self._most_dense else dense).append(row)
 
@@ -80,8 +81,8 @@ class LatentBackend:
     ) -> None:
         """`first` is where the tokens start in the step."""
         inputs = self._inputs
-        for start in range(0, len(query), _TOKENS_AT_ONCE):
-            own = slice(start, min(start + _TOKENS_AT_ONCE, len(query)))
+        for start in range(0, len(query), MOST_TOKENS):
+            own = slice(start, min(start + MOST_TOKENS, len(query)))
             tokens = slice(first + own.start, first + own.stop)
             places = (inputs.page_table, inputs.token_rows[tokens], inputs.key_counts[tokens])
             chosen = None
@@ -155,12 +156,13 @@ def scratch_bytes(
     assert latent is not None
     if indexer := latent.indexer:
         static = tokens * indexer.heads * (indexer.head_dim + 1) * itemsize
-        static += _TOKENS_AT_ONCE * capacity.max_model_len * 4
+        static += MOST_TOKENS * capacity.max_model_len * 4
     heads, keys = math.gcd(config.num_heads, _MOST_HEADS_AT_ONCE), _keys_at_once(capacity, on_gpu)
-    # Two chunks of keys and values, and float32 sums. The absorbed form takes less.
+    # Two chunks of keys and values, and float32 sums.
     by_key = 2 * (latent.plain_dim + latent.value_dim + config.head_dim) * itemsize
     by_query = latent.value_dim * (8 + itemsize) + (0 if on_gpu else 3 * 4 * keys)
-    return static, heads * (keys * by_key + tokens * by_query)
+    absorbed = tokens * (config.head_dim + 2 * latent.rank + latent.value_dim) * itemsize
+    return static, heads * max(keys * by_key + tokens * by_query, absorbed)
 
 
 def _keys_at_once(capacity: Capacity, on_gpu: bool) -> int:

@@ -51,11 +51,9 @@ class KeyValuePages(PagedMixer[KvCache]):
         self._rotary = Rotary(self.angles, *config.spatial_pairs, config.spatial_interleaved)
 
     def store(self, layer: int, projected: Tensor, norm: Tensor | None, inputs: StepInputs) -> None:
-        queries, cache, eps = (
-            self._queries[: len(projected)],
-            self._caches[layer],
-            self._config.norm_eps,
-        )
+        queries = self._queries[: len(projected)]
+        cache = self._caches[layer]
+        eps = self._config.norm_eps
         ops.rotate_and_cache(queries, cache, projected, inputs, self._rotary, norm, eps)
 
     def run(self, layer: int, tokens: int, ctx: StepContext) -> Tensor:

@@ -53,9 +53,8 @@ class CollectiveDispatcher(AllToAllDispatcher):
             buffer[:count].copy_(tensor)
         self._outbox.expert_ids[count:r].fill_(-1)
         graph_break(partial(self._send_real_rows, r))
-        return RoutedTokens(*(buffer[:rows] for buffer in self._inbox.tensors)), self._results[
-            :rows
-        ]
+        received = RoutedTokens(*(buffer[:rows] for buffer in self._inbox.tensors))
+        return received, self._results[:rows]
 
     def _bring_back(self, results: Tensor, sent: int, r: int, graph_break: GraphBreak) -> Tensor:
         if r > MAX_FIXED_R:

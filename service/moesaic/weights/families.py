@@ -140,10 +140,8 @@ def _deepseek_experts(keys: Keys) -> ExpertsConfig:
             raise StartupError("config.json: mlp_layer_types must have num_hidden_layers entries")
         layers = {n for n, kind in enumerate(keys.mlp_layer_types) if kind == "sparse"}
     size = required(keys.moe_intermediate_size, "moe_intermediate_size")
-    experts, corrected = (
-        _experts(keys, size, keys.norm_topk_prob, layers),
-        keys.scoring_func == "sigmoid",
-    )
+    experts = _experts(keys, size, keys.norm_topk_prob, layers)
+    corrected = keys.scoring_func == "sigmoid"
     if (keys.topk_method == "noaux_tc") != corrected:
         raise StartupError("config.json: topk_method noaux_tc needs scoring_func sigmoid")
     groups, top_groups = (1, 1) if keys.topk_method == "greedy" else (keys.n_group, keys.topk_group)

@@ -7,6 +7,8 @@ from torch import Tensor
 from moesaic.kernels.inputs import StepInputs, require_type
 from moesaic.kernels.reference.attention import read_pages, write_to_pages
 
+MOST_TOKENS = 256  # in one call of `latent_attention`
+
 
 def rotate_pairs(x: Tensor, angles: Tensor, *, interleaved: bool) -> Tensor:
     """Return the pairs' first members, then their second. `x` is [tokens, heads, rotary_dim]."""

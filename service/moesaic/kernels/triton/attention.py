@@ -162,20 +162,20 @@ def _attend(
         tl.store(log_sums + parts, peak + tl.log(total), members < GROUP)
 
 
-@triton.jit(do_not_specialize=["splits"])
-def _merge(out, parts, log_sums, splits, D: tl.constexpr, SPLITS: tl.constexpr):
-    head = tl.program_id(0)
-    indices, columns = tl.arange(0, SPLITS), tl.arange(0, triton.next_power_of_2(D))
-    at, present = head * splits + indices, indices < splits
+@triton.jit
+def merge_splits(out, parts, log_sums, at, present, D: tl.constexpr):
+    """Join one head's results, which are the rows `at`."""
+    columns = tl.arange(0, triton.next_power_of_2(D))
     logs = tl.load(log_sums + at, present, -1e30)
     x = tl.load(parts + at[:, None] * D + columns, present[:, None] & (columns < D), 0.0)
     shares = tl.exp(logs - tl.max(logs))
-    tl.store(out + head * D + columns, tl.sum(x * shares[:, None], 0) / tl.sum(shares), columns < D)
+    tl.store(out + columns, tl.sum(x * shares[:, None], 0) / tl.sum(shares), columns < D)
 
 
-def merge_splits(out: Tensor, parts: Tensor, log_sums: Tensor) -> None:
-    tokens, heads, splits, width = parts.shape
-    _merge[(tokens * heads,)](out, parts, log_sums, splits, width, MAX_SPLITS)
+@triton.jit(do_not_specialize=["splits"])
+def _merge(out, parts, log_sums, splits, D: tl.constexpr, SPLITS: tl.constexpr):
+    head, indices = tl.program_id(0), tl.arange(0, SPLITS)
+    merge_splits(out + head * D, parts, log_sums, head * splits + indices, indices < splits, D)
 
 
 def paged_attention(
@@ -201,5 +201,5 @@ def paged_attention(
     rows = (page_table, page_table.stride(0), token_rows, key_counts)
     sizes = (kv_heads, group, head_dim, PAGE_SIZE, block_g, block_d, block_k, first_key)
     _attend[(tokens, kv_heads, splits)](parts, log_sums, query, *cache, *rows, scale, *sizes)
-    if log_sums is not None:
-        merge_splits(out, parts, log_sums)
+    if splits > 1:
+        _merge[(tokens * heads,)](out, parts, log_sums, splits, head_dim, MAX_SPLITS)

@@ -105,10 +105,8 @@ def _multiply(
     for block in range(BLOCKS):
         start = block * _BLOCK
         inside = depth < (_BLOCK if BLOCKS * _BLOCK == K else K - start)
-        a, a_scales = (
-            tl.load(x + start, inside, 0.0),
-            tl.expand_dims(tl.load(x_scales + block), COLUMNS),
-        )
+        a = tl.load(x + start, inside, 0.0)
+        a_scales = tl.expand_dims(tl.load(x_scales + block), COLUMNS)
         b, b_scales = tl.load(matrices + start, inside, 0.0), tl.load(scales + block)
         if GATED:
             up = tl.load(matrices + N * K + start, inside, 0.0)
@@ -162,10 +160,8 @@ def run_fp8_experts(
         source: tuple[Tensor, Tensor], matrix: Fp8Matrix, shares: Tensor | None, tiling: Tiling
     ) -> Tensor:
         width, depth = (inner, hidden) if shares is None else (hidden, inner)
-        target, row_tiles = (
-            out.new_empty((pairs, width)),
-            most_row_tiles(pairs, experts, tiling.rows),
-        )
+        target = out.new_empty((pairs, width))
+        row_tiles = most_row_tiles(pairs, experts, tiling.rows)
         _multiply[(row_tiles * triton.cdiv(width, tiling.columns),)](
             *(target, *source, matrix.values, matrix.scales, None, shares, *groups, tokens),
             *(width, experts, top_k, width, depth, matrix.group, tiling.rows, tiling.columns),

@@ -46,10 +46,8 @@ def cache_index_keys(
     rotary: Tensor,
 ) -> None:
     tokens, heads, head_dim = queries.shape
-    places, sizes = (
-        (inputs.positions, inputs.cache_slots, rotary),
-        (heads, head_dim, rotary.shape[1] // 2),
-    )
+    places = (inputs.positions, inputs.cache_slots, rotary)
+    sizes = (heads, head_dim, rotary.shape[1] // 2)
     _cache_index_keys[(tokens, 2)](queries, keys, raw_query, raw_key, *places, *sizes)
 
 

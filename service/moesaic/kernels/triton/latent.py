@@ -7,10 +7,12 @@ from torch import Tensor
 
 from moesaic.core.step import PAGE_SIZE
 from moesaic.kernels.inputs import StepInputs, require_type
+from moesaic.kernels.reference.latent import MOST_TOKENS
 from moesaic.kernels.triton.attention import MAX_SPLITS, merge_splits
 from moesaic.kernels.triton.tiles import choose_latent_tiling
 
 _PAGE = tl.constexpr(PAGE_SIZE)
+_MOST_TOKENS = tl.constexpr(MOST_TOKENS)
 _HEADS_AT_ONCE = 16
 
 
@@ -18,10 +20,8 @@ _HEADS_AT_ONCE = 16
 def _rotate(target, source, real, angles, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr):
     pairs = tl.arange(0, triton.next_power_of_2(PAIRS))[None, :]
     inside = real & (pairs < PAIRS)
-    cos, sin = (
-        tl.load(angles + pairs, pairs < PAIRS),
-        tl.load(angles + PAIRS + pairs, pairs < PAIRS),
-    )
+    cos = tl.load(angles + pairs, pairs < PAIRS)
+    sin = tl.load(angles + PAIRS + pairs, pairs < PAIRS)
     lows = source + (2 * pairs if INTERLEAVED else pairs)
     low = tl.load(lows, inside).to(tl.float32)
     high = tl.load(lows + (1 if INTERLEAVED else PAIRS), inside).to(tl.float32)
@@ -102,11 +102,35 @@ def _slots_of(keys, end, pages, chosen, FIRST_KEY: tl.constexpr):
     return slots
 
 
-@triton.jit(do_not_specialize_on_alignment=["token_rows", "key_counts"])
+@triton.jit
+def _share_out(
+    part, key_counts, tokens, budget, most_keys, FIRST_KEY: tl.constexpr, SPLITS: tl.constexpr
+):
+    """Split the tokens into about `budget` parts, by their keys, so that a long one holds none up.
+
+    Return a part's token, that token's keys, its first part and its number of parts.
+    """
+    every = tl.arange(0, _MOST_TOKENS)
+    counts = tl.load(key_counts + every, every < tokens, 0) - FIRST_KEY
+    counts = tl.minimum(tl.maximum(counts, 0), most_keys).to(tl.int32)
+    fair = (counts.to(tl.int64) * budget // tl.maximum(tl.sum(counts), 1)).to(tl.int32)
+    splits = tl.where(every < tokens, tl.minimum(tl.maximum(fair, 1), SPLITS), 0)
+    earlier = tl.cumsum(splits, 0) <= part
+    token = tl.sum(earlier.to(tl.int32))
+    count = tl.sum(tl.where(every == token, counts, 0))
+    own = tl.sum(tl.where(every == token, splits, 0))
+    return token, count, tl.sum(tl.where(earlier, splits, 0)), own
+
+
+@triton.jit(
+    do_not_specialize=["tokens", "budget"],
+    do_not_specialize_on_alignment=["token_rows", "key_counts"],
+)
 def _attend_latents(
     out,
     parts,
     log_sums,
+    spans,
     absorbed,
     rotated,
     cache,
@@ -116,6 +140,8 @@ def _attend_latents(
     key_counts,
     chosen,
     scale,
+    tokens,
+    budget,
     HEADS: tl.constexpr,
     RANK: tl.constexpr,
     ROTARY: tl.constexpr,
@@ -124,10 +150,20 @@ def _attend_latents(
     FIRST_KEY: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    SPLITS: tl.constexpr,
 ):
     """Some of one token's heads, over one split of its keys."""
     GROUPS: tl.constexpr = (HEADS + BLOCK_H - 1) // BLOCK_H
-    token, split = (tl.program_id(0) // GROUPS).to(tl.int64), tl.program_id(1)
+    part, most_keys = tl.program_id(0) // GROUPS, 2**30 if chosen is None else TOP_K
+    token, count, first, splits = _share_out(
+        part, key_counts, tokens, budget, most_keys, FIRST_KEY, SPLITS
+    )
+    if token >= tokens:
+        return
+    if tl.program_id(0) == first * GROUPS:
+        tl.store(spans + 2 * token, first)
+        tl.store(spans + 2 * token + 1, splits)
+    token, split = token.to(tl.int64), part - first
     members = tl.program_id(0) % GROUPS * BLOCK_H + tl.arange(0, BLOCK_H)
     heads, real = token * HEADS + members, members < HEADS
     columns = tl.arange(0, max(triton.next_power_of_2(RANK), 16))[None, :]
@@ -137,10 +173,8 @@ def _attend_latents(
     rotated += heads[:, None] * ROTATED_STRIDE + turning
     q_rotated = tl.load(rotated, real[:, None] & (turning < ROTARY), 0.0)
     pages = page_table + tl.load(token_rows + token) * table_stride
-    count = tl.maximum(tl.load(key_counts + token).to(tl.int32) - FIRST_KEY, 0)
     if chosen is not None:
-        count, chosen = tl.minimum(count, TOP_K), chosen + token * TOP_K
-    splits = tl.num_programs(1)
+        chosen += token * TOP_K
     share = tl.cdiv(tl.cdiv(count, splits), BLOCK_K) * BLOCK_K
     end = tl.minimum(count, (split + 1) * share)
 
@@ -169,12 +203,22 @@ def _attend_latents(
 
     total = tl.maximum(total, 1.0)  # 0 if there were no keys
     weighted /= total[:, None]
-    # One variant for both, since warm-up's prompts may be too short to come here.
     if splits == 1:
         tl.store(out + heads[:, None] * RANK + columns, weighted, inside)
     else:
-        tl.store(parts + (heads * splits + split)[:, None] * RANK + columns, weighted, inside)
-        tl.store(log_sums + heads * splits + split, peak + tl.log(total), real)
+        tl.store(parts + (part * HEADS + members)[:, None] * RANK + columns, weighted, inside)
+        tl.store(log_sums + part * HEADS + members, peak + tl.log(total), real)
+
+
+@triton.jit
+def _merge(out, parts, log_sums, spans, RANK: tl.constexpr, SPLITS: tl.constexpr):
+    head, token, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(0)
+    first, splits = tl.load(spans + 2 * token), tl.load(spans + 2 * token + 1)
+    if splits > 1:
+        indices, target = tl.arange(0, SPLITS), out + (token * heads + head) * RANK
+        merge_splits(
+            target, parts, log_sums, (first + indices) * heads + head, indices < splits, RANK
+        )
 
 
 def latent_attention(
@@ -192,17 +236,33 @@ def latent_attention(
     require_type(torch.int64, token_rows=token_rows, key_counts=key_counts)
     require_type(torch.int32, page_table=page_table, chosen=chosen)
     tokens, heads, rank = out.shape
+    assert tokens <= MOST_TOKENS
     tiling = choose_latent_tiling(heads, out)
-    programs = tokens * triton.cdiv(heads, tiling.heads)
-    splits = min(max(tiling.programs // programs, 1), MAX_SPLITS)
-    parts = out.new_empty((tokens if splits > 1 else 1, heads, splits, rank), dtype=torch.float32)
-    log_sums = parts.new_empty(parts.shape[:3])
-    _attend_latents[(programs, splits)](
-        *(out, parts, log_sums, absorbed, rotated, cache, page_table, page_table.stride(0)),
-        *(token_rows, key_counts, chosen, scale, heads, rank, rotated.shape[2], rotated.stride(1)),
-        *(0 if chosen is None else chosen.shape[1], first_key, tiling.heads, tiling.keys),
+    groups = triton.cdiv(heads, tiling.heads)
+    budget = max(tiling.programs // groups, 1)
+    most_parts = min(budget + tokens, tokens * MAX_SPLITS)
+    parts = out.new_empty((most_parts, heads, rank), dtype=torch.float32)
+    results = (out, parts, parts.new_empty((most_parts, heads)), page_table.new_empty((tokens, 2)))
+    _attend_latents[(most_parts * groups,)](
+        *(
+            *results,
+            absorbed,
+            rotated,
+            cache,
+            page_table,
+            page_table.stride(0),
+            token_rows,
+            key_counts,
+        ),
+        *(chosen, scale, tokens, budget, heads, rank, rotated.shape[2], rotated.stride(1)),
+        *(
+            0 if chosen is None else chosen.shape[1],
+            first_key,
+            tiling.heads,
+            tiling.keys,
+            MAX_SPLITS,
+        ),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
-    if splits > 1:
-        merge_splits(out, parts, log_sums)
+    _merge[(heads, tokens)](*results, rank, MAX_SPLITS)

@@ -31,7 +31,7 @@ class LatentTiling(NamedTuple):
     keys: int
     warps: int
     stages: int
-    programs: int  # a long context is split until there are about this many
+    programs: int  # contexts are split until there are about this many
 
 
 class Tilings(NamedTuple):

@@ -1,0 +1,65 @@
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+
+from moesaic.core.errors import StartupError
+from moesaic.layers.rotary import rotary_table
+from moesaic.models.decoder import Decoder
+from moesaic.weights.config import read_config
+from moesaic.weights.names import stored_tensors
+from tests.support.checkpoints import save_tiny_checkpoint, tiny_model
+from tests.support.engines import generate, random_prompts, reference_logits, tiny_engine
+from tests.support.real_shapes import config_folder
+
+
+@pytest.mark.parametrize("name", ["deepseek-v2-lite", "deepseek-v3", "deepseek-v3.2"])
+def test_a_published_config_is_transformers_model(name, tmp_path):
+    config = read_config(config_folder(name))
+    with torch.device("meta"):
+        parsed = transformers.AutoConfig.from_pretrained(config_folder(name))
+        theirs = transformers.AutoModelForCausalLM.from_config(parsed)
+    ours = {name: stored.shape for name, stored in stored_tensors(Decoder(config)).items()}
+    assert ours == {name: weight.shape for name, weight in theirs.state_dict().items()}
+    assert config.attention_scale == pytest.approx(theirs.model.layers[0].self_attn.scaling)
+    rotary = type(theirs.model.rotary_emb)(parsed)
+    cosines = (999 * rotary.inv_freq).cos() * rotary.attention_scaling
+    torch.testing.assert_close(
+        rotary_table(config, 1000, torch.device("cpu"))[999, :32], cosines, atol=1e-3, rtol=0
+    )
+
+    parsed.save_pretrained(tmp_path)  # with today's names for its keys
+    assert read_config(tmp_path) == replace(config, has_draft_head=name != "deepseek-v2-lite")
+
+
+def test_rotary_pairs_may_be_halves(tmp_path):
+    folder = save_tiny_checkpoint("deepseek_v3", tmp_path, rope_interleave=False)
+    [prompt], model = random_prompts([40]), tiny_model("deepseek_v3", rope_interleave=False)
+    [result] = generate(tiny_engine(folder, enforce_eager=True), [prompt], 3)
+    expected = reference_logits(model, prompt, result.token_ids)
+    torch.testing.assert_close(torch.stack(result.logits), expected, atol=5e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "said"),
+    [
+        ("deepseek_v2", {"norm_topk_prob": True}, "norm_topk_prob is True"),
+        ("deepseek_v2", {"topk_method": "noaux_tc"}, "needs scoring_func sigmoid"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func is 'softmax'"),
+        ("deepseek_v3", {"attention_bias": True}, "attention_bias is True"),
+        ("deepseek_v3", {"n_group": 5}, "n_group is 5 and topk_group is 2"),
+        ("deepseek_v3", {"n_group": 6, "topk_group": 1}, "cannot choose 3 of 12"),
+        ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq is 2"),
+        ("deepseek_v3", {"layer_types": ["indexed_attention"] * 3}, "has no indexed_attention"),
+        ("deepseek_v32", {"q_lora_rank": None}, "the indexer needs it"),
+        ("deepseek_v32", {"index_head_dim": 4}, "index_head_dim must"),
+        ("deepseek_v32", {"mlp_layer_types": ["dense"]}, "num_hidden_layers entries"),
+    ],
+)
+def test_what_is_not_implemented_is_refused(tmp_path, family, keys, said):
+    config = json.loads((save_tiny_checkpoint(family, tmp_path) / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | keys))
+    with pytest.raises(StartupError, match=said):
+        read_config(tmp_path)
