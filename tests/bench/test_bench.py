@@ -7,7 +7,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from moesaic.bench import floors
 from moesaic.bench.workload import Workload, measure
+from moesaic.core.layout import Layout
 from moesaic.weights.config import read_config
+from moesaic.weights.fp8 import declare_model
 from tests.support.checkpoints import save_tiny_checkpoint, tiny_model
 from tests.support.real_shapes import config_folder
 from tests.support.server import MOESAIC, free_port, serve
@@ -56,6 +58,21 @@ def test_the_memory_floor_of_llama_is_its_weights_less_the_embedding_plus_the_ca
     expected = 2 * (8_030_261_248 - 128_256 * 4096) + 64 * 1088 * 128 * 1024
     actual = floors.decode_bytes(config, Workload(64, 1024, 128), 2, 0)
     assert actual == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["deepseek-v2-lite", "deepseek-v3.2", "qwen3-30b-a3b-fp8"])
+def test_with_every_expert_read_the_memory_floor_is_the_weights_less_the_embedding(name):
+    config = read_config(config_folder(name))
+    model = declare_model(config, Layout().slices(config))
+    expected = model.weight_bytes(2) - model.embedding.nbytes
+    actual = floors.decode_bytes(config, Workload(0, 1, 1), 2, config.experts.count)
+    assert actual == pytest.approx(expected, rel=1e-3)  # less the norms and the scales
+
+
+def test_a_sparse_step_reads_all_the_indexers_keys_but_only_the_chosen_latents():
+    config = read_config(config_folder("deepseek-v3.2"))
+    sizes = [floors.decode_bytes(config, Workload(n, 9000, 2000), 2, 8) for n in (0, 1)]
+    assert sizes[1] - sizes[0] == pytest.approx(61 * 2 * (10000 * 128 + 2048 * 576))
 
 
 def test_the_engine_alone(folder):

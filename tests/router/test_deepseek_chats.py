@@ -1,6 +1,7 @@
 # ruff: noqa: RUF001
 """Chats with DeepSeek's models: the published templates, and V3.2, which has none."""
 
+import hashlib
 import json
 
 import pytest
@@ -14,6 +15,7 @@ from moesaic.router.web.fields import Fields
 from tests.support.real_shapes import shared_file
 from tests.support.router_stack import RouterStack
 from tests.support.tool_chats import DEEPSEEK_TAGS, TOOLS, Talking, save_deepseek_tokenizer
+from tests.support.toy_tokenizer import START, chat_ids, save_toy_tokenizer
 
 BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 KOELN = {"city": "Köln", "days": 2}
@@ -115,6 +117,22 @@ def test_v31_gets_its_tools_as_its_model_card_says(tmp_path):
     assert '<｜tool▁sep｜>{"city": "Köln", "days": 2}<｜tool▁call▁end｜>' in rest
     assert rest.endswith("<｜tool▁calls▁end｜>[tool]Wet.[tool]Noon.</think>")
     assert encode(encoder, [USER], reasoning_effort="low").thinking is Thinking.BEGUN
+
+
+def test_v32s_words_about_tools_stay_those_of_the_published_example(v32):
+    """The next test compares them with it, where it is at hand."""
+    text = text_of(v32, [SYSTEM, USER], tools=[{"type": "function", "function": {"name": "clock"}}])
+    assert hashlib.sha256(text.encode()).hexdigest()[:16] == "130118f4e81c69f2"
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_a_plain_text_begins_as_tokenizer_config_says(tmp_path, asked):
+    encoder = PromptEncoder.load(
+        save_toy_tokenizer(tmp_path, bos_token="<start>", add_bos_token=asked)
+    )
+    assert encoder.encode("Hi").ids == (*[START] * asked, *b"Hi")
+    assert encoder.encode("Hi", add_special_tokens=False).ids == tuple(b"Hi")
+    assert list(encode(encoder, [USER]).ids) == chat_ids("user:Rain?")
 
 
 def test_v32_gives_the_published_example(v32):

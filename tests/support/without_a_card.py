@@ -51,11 +51,11 @@ def call_both(on_cpu, on_gpu):
 
 def shadow_the_references():
     """Before `ops` is imported, since that binds them."""
-    for found in pkgutil.iter_modules(reference.__path__):
-        plain, fast = (
-            import_module(f"moesaic.kernels.{kind}.{found.name}")
-            for kind in ("reference", "triton")
-        )
+    pairs = [  # all first, so that one reference calls another's plain form
+        [import_module(f"moesaic.kernels.{kind}.{found.name}") for kind in ("reference", "triton")]
+        for found in pkgutil.iter_modules(reference.__path__)
+    ]
+    for plain, fast in pairs:
         for name, function in list(vars(plain).items()):
             own = getattr(function, "__module__", "") == plain.__name__
             if own and isfunction(getattr(fast, name, None)):

@@ -34,6 +34,11 @@ def test_a_published_config_is_transformers_model(name, tmp_path):
     assert read_config(tmp_path) == replace(config, has_draft_head=name != "deepseek-v2-lite")
 
 
+def test_a_null_takes_the_familys_default(tmp_path):
+    expected = read_config(save_tiny_checkpoint("deepseek_v3", tmp_path))
+    assert read_config(tmp_path, dict.fromkeys(("topk_method", "norm_topk_prob"))) == expected
+
+
 def test_rotary_pairs_may_be_halves(tmp_path):
     folder = save_tiny_checkpoint("deepseek_v3", tmp_path, rope_interleave=False)
     [prompt], model = random_prompts([40]), tiny_model("deepseek_v3", rope_interleave=False)

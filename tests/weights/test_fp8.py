@@ -111,6 +111,13 @@ def test_what_a_checkpoint_leaves_unquantised_stays_so_though_its_config_is_sile
     )
 
 
+def test_a_dequantised_copy_that_kept_its_config_is_quantised_only_when_asked(tmp_path):
+    _, folder, twin = checkpoints("llama", tmp_path)
+    (twin / "config.json").write_text((folder / "config.json").read_text())
+    assert fp8_names(load(twin)) == set()
+    assert fp8_names(load(twin, quantization="fp8")) == fp8_names(load(folder))
+
+
 def test_before_the_weights_are_there_the_configs_list_decides(tmp_path):
     left_out = (
         "model.language_model.layers.0.linear_attn.out_proj",
@@ -122,7 +129,7 @@ def test_before_the_weights_are_there_the_configs_list_decides(tmp_path):
     declared = [
         fp8_names(
             declare_model(
-                each := replace(config, fp8=Fp8Config(True, names)), ONE_RANK.slices(each)
+                each := replace(config, fp8=Fp8Config(left_out=names)), ONE_RANK.slices(each)
             )
         )
         for names in ((), left_out)
@@ -136,7 +143,7 @@ def test_before_the_weights_are_there_the_configs_list_decides(tmp_path):
 
 def test_random_weights_are_the_same_model_in_fp8(tmp_path):
     config, models = read_config(save_tiny_checkpoint("deepseek_v32", tmp_path)), []
-    for each in (config, replace(config, fp8=Fp8Config(False))):
+    for each in (config, replace(config, fp8=Fp8Config())):
         models.append(
             declare_model(each, ONE_RANK.slices(each)).allocate(torch.device("cpu"), torch.float32)
         )
@@ -197,7 +204,7 @@ def on_a_block_or_within_one(part):
 
 def test_any_mlp_splits_along_blocks(tmp_path):
     rng = random.Random(0)
-    config = replace(read_config(save_tiny_checkpoint("llama", tmp_path)), fp8=Fp8Config(True))
+    config = replace(read_config(save_tiny_checkpoint("llama", tmp_path)), fp8=Fp8Config())
     for _ in range(300):
         tp = rng.randint(1, 32)
         width = rng.randint(tp, rng.choice([300, 20000]))

@@ -73,7 +73,13 @@ def decode_weights(config: ModelConfig, experts_used: float) -> float:
     return _layer_weights(config, experts_used) + config.vocab_size * config.hidden_size
 
 
+def arithmetic_cost(config: ModelConfig) -> float:
+    """Of a product with the layers' weights, beside one in 16 bits, at published rates."""
+    return 0.5 if config.fp8 else 1
+
+
 def prefill_flops(config: ModelConfig, workload: Workload) -> float:
+    """Count in operations of 16 bits."""
     tokens, top_k = workload.input_len, config.experts.top_k if config.experts else 0
     visible_pairs, attention = tokens * (tokens + 1) / 2, 0.0
     if config.latent and (indexer := config.latent.indexer) and tokens > indexer.top_k:
@@ -84,7 +90,8 @@ def prefill_flops(config: ModelConfig, workload: Workload) -> float:
     if delta := config.delta_net:  # a token reads its matrices twice, and adds to them
         attention += 3 * tokens * len(delta.layers) * delta.key_dim * delta.value_size
     head = config.vocab_size * config.hidden_size
-    return 2 * workload.streams * (tokens * _layer_weights(config, top_k) + attention + head)
+    products = tokens * _layer_weights(config, top_k) * arithmetic_cost(config)
+    return 2 * workload.streams * (products + attention + head)
 
 
 def _layer_weights(config: ModelConfig, experts_used: float) -> float:

@@ -126,10 +126,11 @@ def all_to_all_bytes(
         misses = (max(elsewhere - n, 0) / (experts.count - n) for n in range(experts.top_k))
         share -= math.prod(misses)
     trips = layout.tokens_per_rank(shard_tokens) * (layout.size - 1) * share
-    both_ways = routed_token_bytes(config, 1 if config.fp8 else itemsize)
-    both_ways += config.hidden_size * itemsize + 4 * config.hidden_size // FP8_BLOCK * bool(
-        config.fp8
-    )
+    there = routed_token_bytes(config, itemsize)
+    if config.fp8:
+        scales = 4 * config.hidden_size // FP8_BLOCK
+        there = routed_token_bytes(config, 1) + scales
+    both_ways = there + config.hidden_size * itemsize
     return len(experts.layers) * trips * both_ways
 
 
@@ -155,7 +156,7 @@ def _device_seconds(
         computed = held * experts.top_k * layout.dp
     flops = 2 * work.streams * floors.decode_weights(own, computed)
     reading_s = floors.decode_bytes(own, work, itemsize, read) / ceilings.copy_bytes_per_s
-    return max(reading_s, flops / ceilings.matmul_flops)
+    return max(reading_s, flops * floors.arithmetic_cost(config) / ceilings.matmul_flops)
 
 
 def _link_seconds(

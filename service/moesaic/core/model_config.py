@@ -82,7 +82,7 @@ class LatentConfig:
 class Fp8Config:
     """The layers' matrices are FP8, with a scale for each block."""
 
-    stored: bool  # if not, they are quantised as they load
+    asked: bool = False  # by the user: a checkpoint without any FP8 is quantised as it loads
     left_out: tuple[str, ...] = ()  # the modules that config.json lists as unquantised
 
 

@@ -408,8 +408,9 @@ class Settings(BaseModel):
         return config.with_draft_head()
 
     def with_precisions(self, config: ModelConfig) -> ModelConfig:
-        asked = Fp8Config(stored=False) if self.quantization == "fp8" else None
-        return replace(config, fp8=config.fp8 or asked, fp8_cache=self.kv_cache_dtype == "fp8")
+        asked = self.quantization == "fp8"
+        fp8 = replace(config.fp8 or Fp8Config(), asked=True) if asked else config.fp8
+        return replace(config, fp8=fp8, fp8_cache=self.kv_cache_dtype == "fp8")
 
     def vision_to_run(self, vision: VisionConfig | None) -> VisionConfig | None:
         if vision is None or self.language_model_only:

@@ -14,7 +14,7 @@ from moesaic.core.seat import ALONE, Seat
 from moesaic.core.settings import Settings
 from moesaic.engine.rank import ReadyRank
 from moesaic.kernels.backends import CompileCounter, require_fp8, require_kernels
-from moesaic.kernels.inputs import TokenFormat
+from moesaic.kernels.inputs import FP8, TokenFormat
 from moesaic.models.decoder import Decoder
 from moesaic.parallel.choice import choose_dispatcher
 from moesaic.parallel.placement import Placement
@@ -71,26 +71,18 @@ def start_rank(
         )
     real_tokens = count_real_tokens(folder, config)
     try:
-        logger.info(
-            "Loading %s on %s, in %s",
-            config.architecture,
-            device,
-            str(dtype)[6:] + " with FP8 weights" * bool(config.fp8),
-        )
-        slices = topology.layout.slices(config, topology.world.rank)
-        if settings.load_format == "dummy":
-            randomize_weights(model := declare_model(config, slices).allocate(device, dtype))
-            paths = []
-        else:
+        checkpoint = None
+        if settings.load_format != "dummy":
             checkpoint = Checkpoint(
                 locate_model(settings.model, settings.revision, with_weights=True)
             )
             if config.fp8 and (exact := plan(checkpoint=checkpoint)) != memory:
-                logger.info("Memory plan, by the types in the checkpoint: %s", memory := exact)
-            model = declare_model(config, slices, checkpoint).allocate(device, dtype)
-            load_weights(model, checkpoint)
-            paths = checkpoint.paths
-            del checkpoint  # unmaps the files
+                memory = exact
+                logger.info("Memory plan, by the types in the checkpoint: %s", memory)
+        slices = topology.layout.slices(config, topology.world.rank)
+        model = _load_model(declare_model(config, slices, checkpoint), checkpoint, device, dtype)
+        paths = checkpoint.paths if checkpoint else []
+        del checkpoint  # unmaps the files
         revision = ""
         if topology.shard.rank == 0:  # no other speaks to routers
             published = read_config(folder, settings.hf_overrides, language_model_only=True)
@@ -100,6 +92,20 @@ def start_rank(
         raise StartupError(
             f"The GPU ran out of memory under this plan: {memory} Lower --gpu-memory-utilization."
         ) from None
+
+
+def _load_model(
+    model: Decoder, checkpoint: Checkpoint | None, device: torch.device, dtype: torch.dtype
+) -> Decoder:
+    fp8 = any(weight.dtype == FP8 for weight in model.parameters())
+    types = str(dtype).removeprefix("torch.") + (" with FP8 weights" if fp8 else "")
+    logger.info("Loading %s on %s, in %s", model.config.architecture, device, types)
+    model.allocate(device, dtype)
+    if checkpoint is None:
+        randomize_weights(model)
+    else:
+        load_weights(model, checkpoint)
+    return model
 
 
 def _make_ready(

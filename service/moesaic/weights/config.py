@@ -46,6 +46,7 @@ def read_config(
             f"Supported: {', '.join(FAMILIES)}."
         )
     if isinstance(nested := values.get("text_config"), dict):
+        nested = _with_defaults(nested, architecture)
         # The head belongs to the outer model, and so does the choice to tie it.
         values |= nested | {key: values[key] for key in ("tie_word_embeddings",) if key in values}
         values = overridden(values, overrides)  # or the nested value would silently win
@@ -53,7 +54,7 @@ def read_config(
         del values["quantization_config"]
     if not architecture.startswith("Qwen3_5Moe"):
         values.pop("shared_expert_intermediate_size", None)
-    keys = validate(Keys, DEFAULTS.get(architecture, {}) | values, "config.json")
+    keys = validate(Keys, _with_defaults(values, architecture), "config.json")
     every_layer = architecture == "Qwen3MoeForCausalLM"  # it ignores max_window_layers
     if keys.use_sliding_window and (every_layer or keys.max_window_layers < keys.num_hidden_layers):
         raise StartupError("config.json: use_sliding_window: sliding windows are not supported")
@@ -87,7 +88,7 @@ def read_config(
         qkv_bias=keys.attention_bias,
         attention_out_bias=keys.attention_bias,
         vision=None if language_model_only else read_vision(folder, overrides),
-        fp8=Fp8Config(True, tuple(stored.left_out)) if stored else None,
+        fp8=Fp8Config(left_out=tuple(stored.left_out)) if stored else None,
     )
     config = FAMILIES[architecture](keys, common)
     if config.num_heads % config.num_kv_heads:
@@ -103,6 +104,13 @@ def read_config(
         if not (config.delta_net if kind == "linear_attention" else indexer):
             raise StartupError(f"config.json: layer_types: {architecture} has no {kind}")
     return config
+
+
+def _with_defaults(values: dict[str, Any], architecture: str) -> dict[str, Any]:
+    """A null takes the default too, but for the parts that it leaves out."""
+    absent = [key for key in ("q_lora_rank", "n_shared_experts") if key in values]
+    given = {key: value for key, value in values.items() if value is not None or key in absent}
+    return DEFAULTS.get(architecture, {}) | given
 
 
 def count_real_tokens(folder: Path, config: ModelConfig) -> int:

@@ -39,7 +39,7 @@ class RopeKeys(BaseModel):
 class QuantizationKeys(BaseModel):
     quant_method: Literal["fp8"]
     weight_block_size: tuple[Literal[128], Literal[128]]
-    fmt: Literal["e4m3"] = "e4m3"
+    fmt: Literal["e4m3", "e4m3fn", "float8_e4m3fn"] = "e4m3"
     activation_scheme: Literal["dynamic"] = "dynamic"
     left_out: list[str] = Field(
         default=[], validation_alias=AliasChoices("modules_to_not_convert", "ignored_layers")

@@ -145,13 +145,9 @@ def _deepseek_experts(keys: Keys) -> ExpertsConfig:
     if (keys.topk_method == "noaux_tc") != corrected:
         raise StartupError("config.json: topk_method noaux_tc needs scoring_func sigmoid")
     groups, top_groups = (1, 1) if keys.topk_method == "greedy" else (keys.n_group, keys.topk_group)
-    members, left_over = divmod(experts.count, groups)
-    if (
-        left_over
-        or members <= corrected
-        or top_groups > groups
-        or top_groups * members < experts.top_k
-    ):
+    members, fewest = experts.count // groups, 2 if corrected else 1
+    whole = experts.count % groups == 0 and members >= fewest
+    if not whole or top_groups > groups or top_groups * members < experts.top_k:
         raise StartupError(
             f"config.json: n_group is {groups} and topk_group is {top_groups}, which cannot "
             f"choose {experts.top_k} of {experts.count} experts"

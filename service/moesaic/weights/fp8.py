@@ -38,7 +38,9 @@ def declare_model(
     model = Decoder(config, slices)
     if config.fp8 is None:
         return model
-    is_fp8 = checkpoint.is_fp8 if checkpoint and config.fp8.stored else _unless_left_out(config.fp8)
+    is_fp8 = _unless_left_out(config.fp8)
+    if checkpoint and (not config.fp8.asked or any(map(checkpoint.is_fp8, checkpoint.names))):
+        is_fp8 = checkpoint.is_fp8
     matrices = {id(each.weight): each for each in _quantizable(model)}
     groups: dict[Matrix, int] = defaultdict(lambda: FP8_BLOCK)
     plain = set()

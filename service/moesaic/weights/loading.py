@@ -110,7 +110,7 @@ def _left_out(model: Decoder, head: str) -> tuple[str, ...]:
     prefixes = () if model.vision else VISION_ROOTS
     if model.draft_head:  # DeepSeek's has copies of the model's embedding and head
         return (*prefixes, f"{head}embed_tokens.", f"{head}shared_head.head.")
-    return (*prefixes, head) if model.config.delta_net or model.config.has_draft_head else prefixes
+    return (*prefixes, head) if model.config.delta_net or model.config.latent else prefixes
 
 
 def _filled(form: Form) -> list[torch.Tensor]:

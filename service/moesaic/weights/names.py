@@ -58,11 +58,12 @@ def draft_root(config: ModelConfig) -> str:
 
 
 def _draft_head(model: Decoder, head: DraftHead) -> Iterator[Iterable[Form]]:
-    root = layer = draft_root(model.config)
-    *norms, join = "enorm", "hnorm", "shared_head.norm", "eh_proj"
-    if not model.config.latent:
-        *norms, join = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm", "fc"
-        layer = f"{root}.layers.0"
+    root = draft_root(model.config)
+    if model.config.latent:
+        norms, join, layer = ("enorm", "hnorm", "shared_head.norm"), "eh_proj", root
+    else:
+        norms = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+        join, layer = "fc", f"{root}.layers.0"
     gains = dict(zip(norms, (*head.input_norms, head.final_norm), strict=True))
     yield [_norms(model, root, **gains) | {f"{root}.{join}.weight": whole(head.join.weight)}]
     yield from _block(model, head.block, layer)

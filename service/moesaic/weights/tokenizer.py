@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from llguidance import LLTokenizer
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Tokenizer, processors
 
 from moesaic.core.errors import StartupError
 from moesaic.core.json_files import read_optional_json
@@ -28,7 +28,8 @@ def read_tokenizer(folder: Path) -> LoadedTokenizer | None:
         if any((folder / name).exists() for name in _OTHER_TOKENIZER_FILES):
             raise StartupError(
                 f"{folder} has a tokenizer, but no tokenizer.json. To write that file, "
-                "load the tokenizer with transformers and call save_pretrained."
+                "load the tokenizer with transformers and call save_pretrained. "
+                "A tiktoken.model needs transformers' convert_tiktoken_to_fast instead."
             )
         return None
     config = read_optional_json(folder / "special_tokens_map.json")
@@ -40,6 +41,8 @@ def read_tokenizer(folder: Path) -> LoadedTokenizer | None:
             if name.endswith("_token") and isinstance(token, str | dict)
         }
         tokenizer = _read(folder, config)
+        if config.get("add_bos_token") is True and not tokenizer.encode("").ids:
+            _begin_texts_with(tokenizer, named_tokens.get("bos_token", ""))
     except Exception as error:  # tokenizers raises plain Exception
         raise StartupError(f"The tokenizer in {folder} is broken: {error}") from None
     eos_id = tokenizer.token_to_id(named_tokens.get("eos_token", ""))
@@ -57,6 +60,16 @@ def _read(folder: Path, config: Mapping[str, Any]) -> Tokenizer:
         flags = {flag: listed[id_][flag] for flag in _TOKEN_FLAGS if flag in listed[id_]}
         tokenizer.add_tokens([AddedToken(listed[id_]["content"], **flags)])
     return tokenizer
+
+
+def _begin_texts_with(tokenizer: Tokenizer, token: str) -> None:
+    """DeepSeek's models expect this, but only their tokenizer_config.json says so."""
+    if (id_ := tokenizer.token_to_id(token)) is not None:
+        special = {"id": "first", "ids": [id_], "tokens": [token]}
+        begin = processors.TemplateProcessing(single="first $A", special_tokens=[special])
+        tokenizer.post_processor = processors.Sequence(
+            [*filter(None, [tokenizer.post_processor]), begin]
+        )
 
 
 def read_grammar_tokenizer(
