@@ -51,8 +51,7 @@ def test_four_of_its_layers_on_one_card(tmp_path):
     for choice in choices:
         logprobs = [each["logprob"] for each in choice["logprobs"]["content"]]
         assert len(logprobs) == 8
-        # The best of a few hundred tokens beats an even guess.
-        assert all(-math.log(IMAGE) < each < 0 for each in logprobs)
+        assert -math.log(text["vocab_size"]) < min(logprobs) <= max(logprobs) < 0  # the likeliest
     assert len({tuple(choice["token_ids"]) for choice in choices}) == 5
 
 

@@ -20,7 +20,7 @@ PLAIN = (
     r"|eh_proj|weights_proj|shared_head"
 )
 # Sizes with several blocks, most of them with a part of one at the end.
-_COMMON = {"hidden_size": 256, "intermediate_size": 320, "num_hidden_layers": 2, "spread": 0.08}
+_COMMON = {"hidden_size": 256, "intermediate_size": 320, "num_hidden_layers": 2, "spread": 0.04}
 WIDE = {
     "llama": _COMMON,
     "qwen3_moe": _COMMON | {"head_dim": 64, "moe_intermediate_size": 192},
@@ -30,7 +30,6 @@ WIDE = {
         "kv_lora_rank": 136,
         "v_head_dim": 64,
         "moe_intermediate_size": 160,
-        "spread": 0.04,
         "index_topk": 68,
     },
     "qwen3_5_moe": _COMMON

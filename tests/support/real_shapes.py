@@ -153,7 +153,7 @@ def in_float32(model):
 
     for name, module in model.named_modules():
         if name.endswith("weights_proj"):  # its caller rounds the input to this weight's type
-            module.float()
+            module.weight = torch.nn.Parameter(module.weight.float())
     hooks = [module.register_forward_pre_hook(widen) for module in model.modules()]
     hooks += [module.register_forward_hook(restore) for module in model.modules()]
     try:
