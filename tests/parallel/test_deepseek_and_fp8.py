@@ -1,7 +1,6 @@
 """Latent attention and FP8 on real rank processes, against transformers."""
 
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -20,7 +19,6 @@ from tests.support.engines import (
     random_prompts,
     reference_logits,
     run_all,
-    tiny_engine,
 )
 from tests.support.fp8 import save_fp8_checkpoint
 from tests.support.rank_jobs import built_so_far, run_plans
@@ -86,9 +84,17 @@ def send_fp8_on_the_cpu(backend, index):
         fake_flashinfer.install(index)
 
 
-def quantizing_dispatch(self, layer, tokens, *rest, dispatch=LocalDispatcher.dispatch):
-    work, (values, scales, _) = dispatch(self, layer, tokens, *rest), to_fp8(tokens.hidden, 1)
-    return work._replace(tokens=tokens._replace(hidden=values, scales=scales))
+def quantize_without_sending(_index):
+    """As a GPU's experts do by themselves."""
+    dispatch = LocalDispatcher.dispatch
+
+    def quantizing(self, layer, tokens, *rest):
+        values, scales, _ = to_fp8(tokens.hidden, 1)
+        return dispatch(self, layer, tokens, *rest)._replace(
+            tokens=tokens._replace(hidden=values, scales=scales)
+        )
+
+    LocalDispatcher.dispatch = quantizing
 
 
 @pytest.mark.parametrize(
@@ -96,7 +102,10 @@ def quantizing_dispatch(self, layer, tokens, *rest, dispatch=LocalDispatcher.dis
     [("collective", "dp2+ep"), ("flashinfer", "dp2+ep"), ("flashinfer", "tp2xdp2+ep")],
 )
 def test_tokens_travel_in_fp8(tmp_path, device_type, backend, layout):
-    """Only the last layer has experts, so no later rounding to FP8 can amplify a difference."""
+    """Rounding to FP8 amplifies any difference before it.
+
+    So only the last layer has experts, and the reference is one shard with the same `tp`.
+    """
     folder, _ = save_fp8_checkpoint("deepseek_v32", tmp_path)
     on_cpu, options = device_type == "cpu", LIMITS | {"max_num_batched_tokens": 320}
     # The stand-in for FlashInfer cannot be captured.
@@ -115,9 +124,10 @@ def test_tokens_travel_in_fp8(tmp_path, device_type, backend, layout):
         assert any(line.startswith("All-to-all of FP8 tokens") for line in ranks.logs)
         built, steps = ranks.on_all(built_so_far), ranks.on_leaders(run_plans, plans)
         assert ranks.on_all(built_so_far) == built
-    alone = tiny_engine(folder, device_type, **options | {"enforce_eager": True}).rank
-    with mock.patch.object(LocalDispatcher, "dispatch", quantizing_dispatch):
-        expected = [run_plans(alone, shard) for shard in plans]
+    set_up = quantize_without_sending if on_cpu else None
+    options |= {"enforce_eager": True}
+    with start_ranks(folder, f"tp{ranks.layout.tp}", device_type, set_up=set_up, **options) as lone:
+        expected = [lone.on_leaders(run_plans, [shard])[0] for shard in plans]
     actual, expected = (
         torch.cat([step.logits for shard in each for step in shard]) for each in (steps, expected)
     )
