@@ -111,10 +111,8 @@ class Filler:
             matrix.copy_(blocks.values[inner])
             number, first_row = _place(matrix)
             scales = blocks.scales.repeat_interleave(FP8_BLOCK, 0)[inner[0]][:: owner.group]
-            own = owner.scales.view(-1, *owner.scales.shape[-2:])[
-                number, first_row // owner.group :
-            ]
-            own[: len(scales)] = scales
+            own = owner.scales[number] if owner.scales.dim() == 3 else owner.scales
+            own[first_row // owner.group :][: len(scales)] = scales
 
 
 def _blocks_around(
@@ -131,9 +129,8 @@ def _blocks_around(
     values = source.read((*outer, *spans)).flatten(0, -2).to(device)
     if source.read_scales is None:
         return to_fp8(values, FP8_BLOCK)
-    return Fp8Matrix(
-        values, source.read_scales((*outer, *blocks)).flatten(0, -2).to(device), FP8_BLOCK
-    )
+    scales = source.read_scales((*outer, *blocks)).flatten(0, -2).to(device)
+    return Fp8Matrix(values, scales, FP8_BLOCK)
 
 
 def _ranges(index: Index, shape: tuple[int, ...]) -> list[range]:

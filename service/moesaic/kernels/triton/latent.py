@@ -243,25 +243,12 @@ def latent_attention(
     most_parts = min(budget + tokens, tokens * MAX_SPLITS)
     parts = out.new_empty((most_parts, heads, rank), dtype=torch.float32)
     results = (out, parts, parts.new_empty((most_parts, heads)), page_table.new_empty((tokens, 2)))
+    rows = (page_table, page_table.stride(0), token_rows, key_counts)
+    top_k = 0 if chosen is None else chosen.shape[1]
     _attend_latents[(most_parts * groups,)](
-        *(
-            *results,
-            absorbed,
-            rotated,
-            cache,
-            page_table,
-            page_table.stride(0),
-            token_rows,
-            key_counts,
-        ),
-        *(chosen, scale, tokens, budget, heads, rank, rotated.shape[2], rotated.stride(1)),
-        *(
-            0 if chosen is None else chosen.shape[1],
-            first_key,
-            tiling.heads,
-            tiling.keys,
-            MAX_SPLITS,
-        ),
+        *(*results, absorbed, rotated, cache, *rows, chosen, scale, tokens, budget),
+        *(heads, rank, rotated.shape[2], rotated.stride(1), top_k),
+        *(first_key, tiling.heads, tiling.keys, MAX_SPLITS),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
