@@ -41,7 +41,7 @@ def two_turns(rank, prompts):
 def check_group(folder, reference, layout, **options):
     with start_ranks(folder, layout, **LIMITS, **options) as ranks:
         scripts = [random_prompts([90, 3, 40], seed=seed) for seed in range(ranks.layout.dp)]
-        scripts = [[*prompts, [*prompts[0][:70], 5]] for prompts in scripts]
+        scripts = [[*prompts, [*prompts[0], 5]] for prompts in scripts]
         replies = ranks.on_leaders(two_turns, scripts)
     for prompts, (results, _) in zip(scripts, replies, strict=True):
         assert results[-1].cached_tokens > 0
