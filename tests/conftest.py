@@ -15,8 +15,10 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Under xdist, each group stays on one worker, so that its tests share their servers."""
+    # The last two even out the workers: "deploy" follows "others", while they run.
+    groups = dict.fromkeys(("bench", "cli", "e2e", "router", "scheduling"), "servers")
+    groups["deploy"] = "deploy"
     for item in items if config.pluginmanager.hasplugin("xdist") else ():
-        groups = {"bench": "servers", "cli": "servers", "e2e": "servers", "deploy": "deploy"}
         item.add_marker(pytest.mark.xdist_group(groups.get(item.path.parent.name, "others")))
 
 

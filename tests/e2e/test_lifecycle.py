@@ -72,6 +72,7 @@ def test_sigkill_leaves_nothing(tiny_checkpoint):
         assert_nothing_is_left(server)
 
 
+@pytest.mark.slow
 def test_a_dead_rank_is_replaced_and_its_requests_go_on(tiny_checkpoint):
     with serve(tiny_checkpoint, *QUICK_FLAGS) as server, grpc_client(server) as stub:
         expected = server.post("/v1/completions", SHORT)["choices"]

@@ -116,6 +116,7 @@ def test_a_fault_that_only_the_last_rank_meets(tmp_path):
         assert server.log.splitlines()[-1].startswith("error: config.json sets tie_word_embed")
 
 
+@pytest.mark.slow
 def test_a_group_needs_exactly_one_gpu_a_rank(checkpoint):
     flags = ("--device=cuda", "--tensor-parallel-size=2")
     message, _ = failed_start(checkpoint, *flags, env=posing_as_cards(["98"]))
