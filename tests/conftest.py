@@ -15,10 +15,11 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Under xdist, each group stays on one worker, so that its tests share their servers."""
-    # The last two even out the workers: "deploy" follows "others", while they run.
     groups = dict.fromkeys(("bench", "cli", "e2e", "router", "scheduling"), "servers")
     groups["deploy"] = "deploy"
     for item in items if config.pluginmanager.hasplugin("xdist") else ():
+        if item.path.parent.name == "kernels":  # they share nothing, and even out the workers
+            continue
         item.add_marker(pytest.mark.xdist_group(groups.get(item.path.parent.name, "others")))
 
 

@@ -83,6 +83,7 @@ def test_the_engine_alone(folder):
     assert (prefill["input_len"], prefill["decode_step_ms"]) == (40, None)
 
 
+@pytest.mark.slow
 def test_a_server(folder):
     with serve(folder, "--device", "cpu") as server:
         table = bench(folder, "--url", server.url, "--ceilings", "3", "800", *WORK)

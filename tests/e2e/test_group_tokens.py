@@ -99,6 +99,7 @@ def test_an_abort_in_mid_step_leaves_the_others_right(served):
     assert server.metric("moesaic_cache_pages_used") == 0
 
 
+@pytest.mark.slow
 def test_a_cluster_that_is_too_small_says_what_is_missing(tiny_checkpoint):
     flags = ("--device=cpu", "--placement-timeout=1", *layout_flags("tp2xdp3"))
     with launch(tiny_checkpoint, *flags, command=two_nodes.COMMAND) as server:

@@ -63,6 +63,7 @@ def test_a_signal_during_start_up_leaves_nothing(tiny_checkpoint, number, awaite
         assert_nothing_is_left(server)
 
 
+@pytest.mark.slow
 def test_sigkill_leaves_nothing(tiny_checkpoint):
     with launch(tiny_checkpoint, *QUICK_FLAGS) as server:
         wait_until(lambda: server.processes_named("ray::Rank"))

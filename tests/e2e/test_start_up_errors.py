@@ -85,12 +85,14 @@ def test_a_missing_tensor(checkpoint):
     assert "model.layers.1.mlp.up_proj.weight" in message
 
 
+@pytest.mark.slow
 def test_a_memory_plan_that_cannot_fit(checkpoint):
     message, _ = failed_start(checkpoint, f"--kv-cache-tokens={10**12}")
     assert "GiB are available" in message
     assert "--kv-cache-tokens" in message
 
 
+@pytest.mark.slow
 def test_a_file_that_only_the_router_reads(checkpoint):
     (checkpoint / "generation_config.json").write_text('{"top_p": 7}')
     message, _ = failed_start(checkpoint)
@@ -103,6 +105,7 @@ def test_a_layout_that_the_model_cannot_take(checkpoint):
     assert not started_ray
 
 
+@pytest.mark.slow
 def test_a_fault_that_only_the_last_rank_meets(tmp_path):
     """The first would wait for it in warm-up."""
     folder = save_tiny_checkpoint("qwen2", tmp_path)
