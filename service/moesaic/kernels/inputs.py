@@ -10,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from moesaic.core.model_config import FP8_BLOCK
+
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 
@@ -162,6 +164,13 @@ class Fp8Matrix(NamedTuple):
     values: Tensor  # [..., rows, columns]
     scales: Tensor  # [..., row groups, blocks] float32
     group: int
+
+
+def room_for_fp8(rows: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the values and scales for `quantize_rows` to write, for rows as wide as `like`'s."""
+    width = like.shape[1]
+    scales = like.new_empty((rows, -(-width // FP8_BLOCK)), dtype=torch.float32)
+    return like.new_empty((rows, width), dtype=FP8), scales
 
 
 class TokenFormat(NamedTuple):

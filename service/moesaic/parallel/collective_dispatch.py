@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moesaic.graphs.buckets import MAX_DECODE_BUCKET
 from moesaic.graphs.recorder import GraphBreak
-from moesaic.kernels.inputs import TokenFormat
+from moesaic.kernels.inputs import TokenFormat, room_for_fp8
 from moesaic.parallel.dispatch import AllToAllDispatcher, RoutedTokens
 from moesaic.parallel.placement import Placement
 from moesaic.parallel.topology import Topology
@@ -28,7 +28,7 @@ class CollectiveDispatcher(AllToAllDispatcher):
         def buffers(rows: int) -> RoutedTokens:
             ids = tokens.like.new_empty((rows, tokens.top_k), dtype=torch.int32)
             hidden, scales = (
-                self._room_for_fp8(rows) if tokens.fp8 else (self._room_for(rows), None)
+                room_for_fp8(rows, tokens.like) if tokens.fp8 else (self._room_for(rows), None)
             )
             return RoutedTokens(hidden, ids, torch.empty_like(ids, dtype=torch.float32), scales)
 
@@ -94,10 +94,8 @@ class CollectiveDispatcher(AllToAllDispatcher):
         self._copies, self._sent_tokens = wanted.sum(dim=0), wanted.nonzero()[:, 1]
         total = sum(self._received)
         for inbox, outbox in zip(self._inbox.tensors, self._outbox.tensors, strict=True):
-            rows = outbox.view(torch.uint8)[self._sent_tokens]  # gloo knows no FP8
-            self._world.all_to_all(
-                inbox[:total].view(torch.uint8), rows, self._received, self._sent
-            )
+            rows = outbox[self._sent_tokens]
+            self._world.all_to_all(inbox[:total], rows, self._received, self._sent)
         self._inbox.expert_ids[total : ranks * r] = -1
 
     def _return_real_rows(self, r: int) -> None:

@@ -47,13 +47,15 @@ class Collectives:
         """Send `sent[n]` rows to rank n. The counts vary, so this never stands in a graph."""
         self._pulse.exchanges += 1
         self.bytes_sent += (sum(sent) - sent[self.rank]) * rows.shape[1] * rows.itemsize
-        dist.all_to_all_single(out, rows, list(received), list(sent), group=self._group)
+        dist.all_to_all_single(
+            _bytes(out), _bytes(rows), list(received), list(sent), group=self._group
+        )
 
     def transfer(self, incoming: Sequence[Transfer], outgoing: Sequence[Transfer]) -> None:
         """Exchange tensors with single ranks. Both ends must list theirs in the same order."""
         self._pulse.exchanges += 1
         operations = [
-            dist.P2POp(operation, tensor, group=self._group, group_peer=rank)
+            dist.P2POp(operation, _bytes(tensor), group=self._group, group_peer=rank)
             for operation, transfers in ((dist.irecv, incoming), (dist.isend, outgoing))
             for tensor, rank in transfers
         ]
@@ -63,6 +65,11 @@ class Collectives:
     def require_same(self, name: str, value: int) -> None:
         """Raise unless all ranks pass this value. It reads a result, so it is for the CPU."""
         _require_same(torch.empty(self.size, dtype=torch.int64), self, name, value)
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    """For what is only moved, since not every transport knows FP8."""
+    return tensor.view(torch.uint8)
 
 
 @opaque

@@ -6,11 +6,10 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from moesaic.core.model_config import FP8_BLOCK
 from moesaic.core.step import StepShape
 from moesaic.graphs.recorder import GraphBreak
 from moesaic.kernels import ops
-from moesaic.kernels.inputs import FP8, TokenFormat
+from moesaic.kernels.inputs import TokenFormat, room_for_fp8
 from moesaic.parallel.collectives import Collectives
 from moesaic.parallel.placement import Placement
 from moesaic.parallel.topology import Topology
@@ -84,7 +83,7 @@ class AllToAllDispatcher(ABC):
         own = self._own_part(len(tokens.hidden))
         sent = RoutedTokens(*(tensor[own] for tensor in tokens.tensors))
         if self._format.fp8:
-            values, scales = self._room_for_fp8(len(sent.hidden))
+            values, scales = room_for_fp8(len(sent.hidden), sent.hidden)
             ops.quantize_rows(values, scales, sent.hidden)
             sent = sent._replace(hidden=values, scales=scales)
         if self._placement is not None:
@@ -106,11 +105,6 @@ class AllToAllDispatcher(ABC):
         whole = part.new_empty((self._shard.size * part_size, part.shape[1]))
         self._shard.all_gather(whole, part)
         return whole[:num_tokens]
-
-    def _room_for_fp8(self, rows: int) -> tuple[Tensor, Tensor]:
-        like = self._format.like
-        scales = like.new_empty((rows, like.shape[1] // FP8_BLOCK), dtype=torch.float32)
-        return like.new_empty((rows, like.shape[1]), dtype=FP8), scales
 
     def _tokens_per_rank(self, shape: StepShape) -> int:
         """R. The shape holds the bucket in a capture, and the largest shard in an eager step."""

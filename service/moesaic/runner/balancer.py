@@ -28,10 +28,7 @@ class Balancer:
         self.load: tuple[ExpertLoad, ...] = ()  # of this shard's ranks
         self.moves = 0  # to this shard's ranks
         self._placement, self._world, self._interval = placement, topology.world, interval
-        self._weights = {  # as bytes, since not every transport knows FP8
-            moe.layer: [weight.view(torch.uint8) for weight in moe.experts.parameters()]
-            for moe in model.each_moe()
-        }
+        self._weights = {moe.layer: [*moe.experts.parameters()] for moe in model.each_moe()}
         leader = topology.world.rank - topology.shard.rank
         self._shard = range(leader, leader + topology.shard.size)
         self._steps = 0

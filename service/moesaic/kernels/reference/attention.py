@@ -34,18 +34,25 @@ def rotate_and_cache(
             end = ends[axis]
             pairs = slice(axis, 3 * count, 3) if rotary.interleaved else slice(end - count, end)
             angles[..., pairs] = rotary.table[inputs.positions[axis]].view_as(angles)[..., pairs]
-    cos, sin = angles.split(1, dim=1)
 
     def rotate(x: Tensor, which: int) -> Tensor:
         x = x.float()
         if qk_norm is not None:
             x = F.rms_norm(x, (head_dim,), qk_norm[which].float(), eps)
-        low, high, rest = x.tensor_split([half, 2 * half], dim=-1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).to(qkv.dtype)
+        turning, rest = x.tensor_split([2 * half], dim=-1)
+        turned = rotate_pairs(turning, angles.flatten(1), interleaved=False)
+        return torch.cat([turned, rest], -1).to(qkv.dtype)
 
     query.copy_(rotate(q, 0))
     write_to_pages(cache.keys, rotate(k, 1), inputs)
     write_to_pages(cache.values, v, inputs)
+
+
+def rotate_pairs(x: Tensor, angles: Tensor, *, interleaved: bool) -> Tensor:
+    """Return the pairs' first members, then their second. `x` is [tokens, heads, rotary_dim]."""
+    cos, sin = angles[:, None].chunk(2, dim=2)
+    low, high = x.unflatten(2, (-1, 2)).unbind(3) if interleaved else x.chunk(2, dim=2)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2)
 
 
 def write_to_pages(pages: Tensor, x: Tensor, inputs: StepInputs) -> None:

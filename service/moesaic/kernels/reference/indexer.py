@@ -5,8 +5,7 @@ from torch import Tensor
 
 from moesaic.core.step import PAGE_SIZE
 from moesaic.kernels.inputs import StepInputs, require_type
-from moesaic.kernels.reference.attention import read_pages, write_to_pages
-from moesaic.kernels.reference.latent import rotate_pairs
+from moesaic.kernels.reference.attention import read_pages, rotate_pairs, write_to_pages
 
 
 def cache_index_keys(

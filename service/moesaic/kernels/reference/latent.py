@@ -5,16 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moesaic.kernels.inputs import StepInputs, require_type
-from moesaic.kernels.reference.attention import read_pages, write_to_pages
+from moesaic.kernels.reference.attention import read_pages, rotate_pairs, write_to_pages
 
 MOST_TOKENS = 256  # in one call of `latent_attention`
-
-
-def rotate_pairs(x: Tensor, angles: Tensor, *, interleaved: bool) -> Tensor:
-    """Return the pairs' first members, then their second. `x` is [tokens, heads, rotary_dim]."""
-    cos, sin = angles[:, None].chunk(2, dim=2)
-    low, high = x.unflatten(2, (-1, 2)).unbind(3) if interleaved else x.chunk(2, dim=2)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2)
 
 
 def cache_latents(

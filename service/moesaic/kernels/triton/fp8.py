@@ -1,12 +1,11 @@
 """Products with FP8 matrices, on FP8 tensor cores. A few tokens are left to `fp8_vectors`."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from moesaic.core.model_config import FP8_BLOCK
-from moesaic.kernels.inputs import FP8, FP8_MAX, Fp8Matrix
+from moesaic.kernels.inputs import FP8_MAX, Fp8Matrix, room_for_fp8
 from moesaic.kernels.reference.fp8 import LEAST_SCALE
 from moesaic.kernels.triton import fp8_vectors
 from moesaic.kernels.triton.experts import group_pairs, grouped_tile, most_row_tiles, sum_pairs
@@ -40,8 +39,7 @@ def quantize_rows(values: Tensor, scales: Tensor, x: Tensor) -> None:
 
 
 def _quantized(x: Tensor) -> tuple[Tensor, Tensor]:
-    values = x.new_empty(x.shape, dtype=FP8)
-    scales = x.new_empty((len(x), triton.cdiv(x.shape[1], FP8_BLOCK)), dtype=torch.float32)
+    values, scales = room_for_fp8(len(x), x)
     quantize_rows(values, scales, x)
     return values, scales
 
