@@ -15,6 +15,16 @@ from tests.support.steps import CAPACITY, TOKENS, assert_near
 HEADS = [(32, 8, 128), (9, 3, 64), (4, 4, 24), (8, 2, 256)]
 
 
+@pytest.fixture
+def few_programs(monkeypatch, device):
+    """The interpreter runs them one by one. Two tokens are still cut into up to ten splits."""
+    if device.type == "cpu":
+        choose = attention.choose_attention_tiling
+        monkeypatch.setattr(
+            attention, "choose_attention_tiling", lambda *args: choose(*args)._replace(programs=40)
+        )
+
+
 def random_cache(kv_heads, head_dim, dtype):
     return torch.randn(2, CAPACITY.num_pages, PAGE_SIZE, kv_heads, head_dim, dtype=dtype)
 
@@ -80,9 +90,12 @@ def test_rotate_and_cache_matches_the_reference(
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), HEADS)
 @pytest.mark.parametrize("tokens", [slice(0, 2), slice(1, TOKENS)], ids=["split", "whole"])
 @pytest.mark.parametrize("first_key", [0, 1])
+@pytest.mark.usefixtures("few_programs")
 def test_paged_attention_matches_the_reference(
-    mixed_step, dtype, heads, kv_heads, head_dim, tokens, first_key
+    mixed_step, device, dtype, heads, kv_heads, head_dim, tokens, first_key
 ):
+    if device.type == "cpu":
+        heads, kv_heads = heads // kv_heads * 2, 2
     inputs = mixed_step[0]
     cache = KvCache(*random_cache(kv_heads, head_dim, dtype))
     query = torch.randn(TOKENS, heads, head_dim, dtype=dtype)[tokens]
@@ -93,6 +106,7 @@ def test_paged_attention_matches_the_reference(
     assert_near(actual, expected)
 
 
+@pytest.mark.usefixtures("few_programs")
 def test_an_fp8_cache_clips_what_is_too_large_and_is_read_as_it_is(mixed_step, device, dtype):
     inputs, heads, head_dim = mixed_step[0], 2, 128
     qkv = torch.randn(TOKENS, 3 * heads * head_dim).to(FP8).to(dtype)

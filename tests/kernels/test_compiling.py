@@ -41,5 +41,6 @@ def test_warm_up_compiles_every_variant_that_serving_needs(tmp_path, family, set
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
     variants = json.loads(output.splitlines()[-1])
     assert variants["late"] == []
+    assert variants["hasty"] == []
     assert own_kernel in dict(variants["early"])
     assert max(shared for _, shared in variants["early"]) <= SHARED_MEMORY_BYTES

@@ -6,6 +6,23 @@ from moesaic.kernels.triton import dense
 from tests.support.steps import assert_near
 
 
+@pytest.mark.parametrize("tokens", [1, 3, 4, 5])
+@pytest.mark.parametrize(("rows", "columns"), [(5120, 2048), (1030, 14336), (7, 100)])
+def test_linear_layers_match_float32_within_wider_buffers(device, dtype, tokens, rows, columns):
+    if device.type == "cpu":
+        rows, columns = rows % 13, columns % 300
+    weight, bias = torch.randn(rows, columns, dtype=dtype), torch.randn(rows, dtype=dtype)
+    x = (torch.randn(tokens, columns + 16, dtype=dtype) * columns**-0.5)[:, :columns]
+    room, exact = torch.zeros(tokens + 1, rows + 16, dtype=dtype), torch.empty(tokens, rows)
+    dense.linear(room[:tokens, :rows], x, weight, bias)
+    dense.float32_linear(exact, x, weight)
+    expected = x.float() @ weight.float().T
+    assert_near(room[:tokens, :rows], expected + bias)
+    assert_near(exact, expected)
+    assert not room[tokens:].any()
+    assert not room[:, rows:].any()
+
+
 @pytest.mark.parametrize("width", [576, 4096])
 def test_norms_match_the_reference(device, dtype, width):
     residual, update = torch.randn(2, 5, width, dtype=dtype)

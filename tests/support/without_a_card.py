@@ -62,6 +62,12 @@ def shadow_the_references():
                 setattr(plain, name, call_both(function, getattr(fast, name)))
 
 
+def writes_before_it_waits(kernel):
+    """Only a kernel that overlaps those before it must wait for them."""
+    before, wait, _ = kernel.asm["ptx"].partition("griddepcontrol.wait")
+    return kernel.metadata.launch_pdl and (not wait or "st.global" in before)
+
+
 def main(folder, settings="{}"):
     compile_in_place_of_launching()
     shadow_the_references()
@@ -85,7 +91,8 @@ def main(folder, settings="{}"):
     generate(engine, prompts, 20, [GREEDY, penalized] * 4)
     generate(engine, [prompts[2]], 5)
     variants = [(each.name, each.metadata.shared) for each in compiled.values()]
-    print(json.dumps({"early": variants[:early], "late": variants[early:]}))
+    hasty = [each.name for each in compiled.values() if writes_before_it_waits(each)]
+    print(json.dumps({"early": variants[:early], "late": variants[early:], "hasty": hasty}))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Where `moesaic precompile` puts FlashInfer's modules, and where a rank looks for them."""
+"""Where `moesaic precompile` and `moesaic tune` leave their results, and where a rank looks."""
 
 import os
 from importlib.metadata import version
@@ -10,8 +10,12 @@ LATENT_DIMS = (512, 128, 64, 128)  # and its MLA: the rank, a key's two parts, a
 LATENT_HEAD_DIM = sum(LATENT_DIMS[1:3])
 
 
+def kernel_folder() -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get(FOLDER_VARIABLE) or cache / "moesaic" / "kernels")
+
+
 def prebuilt_folder(capability: tuple[int, int]) -> Path:
     """FlashInfer loads such a module unchecked, so the path holds all that it must match."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    root = Path(os.environ.get(FOLDER_VARIABLE) or cache / "moesaic" / "kernels")
-    return root / f"flashinfer-{version('flashinfer-python')}" / "sm{}{}".format(*capability)
+    release = f"flashinfer-{version('flashinfer-python')}"
+    return kernel_folder() / release / "sm{}{}".format(*capability)

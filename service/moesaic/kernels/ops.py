@@ -58,9 +58,9 @@ def opaque(function: Callable[P, None]) -> Callable[P, None]:
     return _kernel(function, in_triton=False)
 
 
-linear = opaque(dense.linear)  # cuBLAS
-float32_linear = opaque(dense.float32_linear)
-linear_by_head = opaque(dense.linear_by_head)
+linear = _kernel(dense.linear)
+float32_linear = _kernel(dense.float32_linear)
+linear_by_head = opaque(dense.linear_by_head)  # cuBLAS
 quantize_rows = _kernel(fp8.quantize_rows)
 fp8_linear = _kernel(fp8.fp8_linear)
 rms_norm = _kernel(dense.rms_norm)

@@ -16,6 +16,13 @@ def padded_inner(config: VisionConfig) -> int:
     return -(-config.intermediate_size // _ALIGNMENT) * _ALIGNMENT
 
 
+class VisionLinear(Linear):
+    """Always cuBLAS: warm-up runs no image so small that it would build a kernel for few rows."""
+
+    def forward(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+
 class VisionNorm(nn.Module):
     def __init__(self, config: VisionConfig) -> None:
         super().__init__()
@@ -36,10 +43,10 @@ class VisionBlock(nn.Module):
         super().__init__()
         self.config, width, inner = config, config.width, padded_inner(config)
         self.attention_norm, self.mlp_norm = VisionNorm(config), VisionNorm(config)
-        self.qkv = Linear(width, 3 * width, bias=True)
-        self.out = Linear(width, width, bias=True)
-        self.up = Linear(width, (1 + config.gated) * inner, bias=True)
-        self.down = Linear(inner, width, bias=True)
+        self.qkv = VisionLinear(width, 3 * width, bias=True)
+        self.out = VisionLinear(width, width, bias=True)
+        self.up = VisionLinear(width, (1 + config.gated) * inner, bias=True)
+        self.down = VisionLinear(inner, width, bias=True)
 
     def forward(self, x: Tensor, angles: tuple[Tensor, Tensor] | None, spans: Tensor) -> None:
         """Update `x` in place. `angles` has each patch's cosines and sines."""

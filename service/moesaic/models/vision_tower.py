@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from moesaic.core.vision_config import VisionConfig
 from moesaic.kernels.patch_inputs import PatchInputs
-from moesaic.layers.linear import Linear, parameter
-from moesaic.layers.vision import MAX_MLP_ROWS, VisionBlock, VisionNorm
+from moesaic.layers.linear import parameter
+from moesaic.layers.vision import MAX_MLP_ROWS, VisionBlock, VisionLinear, VisionNorm
 
 
 class VisionTower(nn.Module):
@@ -16,13 +16,13 @@ class VisionTower(nn.Module):
     def __init__(self, config: VisionConfig, hidden: int) -> None:
         super().__init__()
         self.config, width, side = config, config.width, config.position_side
-        self.patch = Linear(config.frames * config.patch_bytes, width, bias=not config.gated)
+        self.patch = VisionLinear(config.frames * config.patch_bytes, width, bias=not config.gated)
         self.positions = parameter(side * side, width) if side else None
         self.blocks = nn.ModuleList(VisionBlock(config) for _ in range(config.depth))
         self.final_norm = VisionNorm(config)
         merged, deep = config.patches_per_token * width, config.projector_layers == 2
-        self.mix = Linear(merged, merged, bias=True) if deep else None
-        self.out = Linear(merged, hidden, bias=deep)
+        self.mix = VisionLinear(merged, merged, bias=True) if deep else None
+        self.out = VisionLinear(merged, hidden, bias=deep)
 
     def prepare(self, device: torch.device) -> None:
         """Zero the MLPs' padding, and make the constants."""

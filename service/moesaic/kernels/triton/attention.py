@@ -7,10 +7,12 @@ from torch import Tensor
 
 from moesaic.core.step import PAGE_SIZE
 from moesaic.kernels.inputs import KvCache, Rotary, StepInputs
+from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
+from moesaic.kernels.triton.tiles import choose_attention_tiling
 
-# A long context is split over programs until there are about this many: two an SM on Hopper.
-_PROGRAMS = 264
-MAX_SPLITS = 32
+_PAGE = tl.constexpr(PAGE_SIZE)
+MAX_SPLITS = 128
+_MERGED_COLUMNS = 32  # by one program
 
 
 @triton.jit
@@ -39,6 +41,7 @@ def move_heads(
     tl.store(target + heads * D + highs, high, inside)
 
 
+@overlapping
 @triton.jit
 def _rotate_and_cache(
     query,
@@ -77,11 +80,13 @@ def _rotate_and_cache(
     angles = rotary + position * 2 * PAIRS + pairs
     cos, sin = tl.load(angles, pairs < PAIRS, 1.0), tl.load(angles + PAIRS, pairs < PAIRS, 0.0)
     at = tl.load(cache_slots + token) * KV_HEADS * D
+    wait_for_earlier()
     if tl.program_id(1) == 0:
         move_heads(query + token * HEADS * D, source, cos, sin, query_gain, eps, HEADS, D, PAIRS)
+    elif (at >= 0) & (tl.program_id(1) == 1):
+        move_heads(keys + at, source + HEADS * D, cos, sin, key_gain, eps, KV_HEADS, D, PAIRS)
     elif at >= 0:
-        key, value = source + HEADS * D, source + (HEADS + KV_HEADS) * D
-        move_heads(keys + at, key, cos, sin, key_gain, eps, KV_HEADS, D, PAIRS)
+        value = source + (HEADS + KV_HEADS) * D
         move_heads(values + at, value, None, None, None, eps, KV_HEADS, D, D // 2)
 
 
@@ -99,9 +104,23 @@ def rotate_and_cache(
     places = (inputs.positions, inputs.cache_slots, rotary.table)
     sizes = (inputs.positions.stride(0), qkv.shape[1], heads, cache.keys.shape[2], head_dim)
     pairs = (rotary.table.shape[1] // 2, *rotary[1:])
-    _rotate_and_cache[(tokens, 2)](query, *cache, qkv, *places, *gains, eps, *sizes, *pairs)
+    _rotate_and_cache[(tokens, 3)](query, *cache, qkv, *places, *gains, eps, *sizes, *pairs)
 
 
+@triton.jit
+def slots_of(positions, pages, inside):
+    slots = tl.load(pages + positions // _PAGE, inside, 0) * _PAGE + positions % _PAGE
+    return tl.multiple_of(slots, 1)  # or Triton 3.6 takes each for a page's first, and aligned
+
+
+@triton.jit
+def _cut(count, splits, BLOCK_K: tl.constexpr):
+    """Return the keys of each split, and how many splits have any. The first always counts."""
+    share = tl.maximum(tl.cdiv(tl.cdiv(count, splits), BLOCK_K), 1) * BLOCK_K
+    return share, tl.maximum(tl.cdiv(count, share), 1)
+
+
+@overlapping
 @triton.jit(do_not_specialize_on_alignment=["token_rows", "key_counts"])
 def _attend(
     out,
@@ -117,7 +136,6 @@ def _attend(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     D: tl.constexpr,
-    PAGE: tl.constexpr,
     BLOCK_G: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -129,12 +147,18 @@ def _attend(
     members, columns = tl.arange(0, BLOCK_G), tl.arange(0, BLOCK_D)[None, :]
     heads = (token * KV_HEADS + kv_head) * GROUP + members
     inside = (members < GROUP)[:, None] & (columns < D)
-    q = tl.load(query + heads[:, None] * D + columns, inside, 0.0)
     pages = page_table + tl.load(token_rows + token) * table_stride
     count = tl.load(key_counts + token).to(tl.int32)
-    share = tl.cdiv(tl.cdiv(count, splits), BLOCK_K) * BLOCK_K
+    share, used = _cut(count, splits, BLOCK_K)
     end = tl.minimum(count, (split + 1) * share)
+    # Slots are read a round ahead. Waiting for them would also wait for the keys on their way.
+    positions = split * share + tl.arange(0, BLOCK_K)
+    ahead = slots_of(positions, pages, positions < end)
+    wait_for_earlier()
+    if split >= used:
+        return
 
+    q = tl.load(query + heads[:, None] * D + columns, inside, 0.0)
     peak = tl.full((BLOCK_G,), -1e30, tl.float32)
     total = tl.zeros((BLOCK_G,), tl.float32)
     weighted = tl.zeros((BLOCK_G, BLOCK_D), tl.float32)
@@ -143,8 +167,8 @@ def _attend(
         seen = positions < end
         if FIRST_KEY > 0:
             seen &= positions >= FIRST_KEY
-        slots = tl.load(pages + positions // PAGE, seen, 0).to(tl.int64) * PAGE + positions % PAGE
-        at = (slots[:, None] * KV_HEADS + kv_head) * D + columns
+        at = (ahead.to(tl.int64)[:, None] * KV_HEADS + kv_head) * D + columns
+        ahead = slots_of(positions + BLOCK_K, pages, positions + BLOCK_K < end)
         k = tl.load(keys + at, seen[:, None] & (columns < D), 0.0).to(q.dtype)
         v = tl.load(values + at, seen[:, None] & (columns < D), 0.0).to(q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
@@ -163,19 +187,33 @@ def _attend(
 
 
 @triton.jit
-def merge_splits(out, parts, log_sums, at, present, D: tl.constexpr):
-    """Join one head's results, which are the rows `at`."""
-    columns = tl.arange(0, triton.next_power_of_2(D))
+def merge_splits(out, parts, log_sums, at, present, columns, D: tl.constexpr):
+    """Join some columns of one head's results, which are the rows `at`."""
     logs = tl.load(log_sums + at, present, -1e30)
     x = tl.load(parts + at[:, None] * D + columns, present[:, None] & (columns < D), 0.0)
     shares = tl.exp(logs - tl.max(logs))
     tl.store(out + columns, tl.sum(x * shares[:, None], 0) / tl.sum(shares), columns < D)
 
 
-@triton.jit(do_not_specialize=["splits"])
-def _merge(out, parts, log_sums, splits, D: tl.constexpr, SPLITS: tl.constexpr):
-    head, indices = tl.program_id(0), tl.arange(0, SPLITS)
-    merge_splits(out + head * D, parts, log_sums, head * splits + indices, indices < splits, D)
+@overlapping
+@triton.jit(do_not_specialize=["splits"], do_not_specialize_on_alignment=["key_counts"])
+def _merge(
+    out,
+    parts,
+    log_sums,
+    key_counts,
+    splits,
+    D: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SPLITS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    token, indices = tl.program_id(2), tl.arange(0, SPLITS)
+    head = token * tl.num_programs(1) + tl.program_id(1)
+    _, used = _cut(tl.load(key_counts + token).to(tl.int32), splits, BLOCK_K)
+    at, columns = head * splits + indices, tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    wait_for_earlier()
+    merge_splits(out + head * D, parts, log_sums, at, indices < used, columns, D)
 
 
 def paged_attention(
@@ -191,15 +229,23 @@ def paged_attention(
     tokens, heads, head_dim = query.shape
     kv_heads = cache.keys.shape[2]
     group = heads // kv_heads
-    splits = min(max(_PROGRAMS // (tokens * kv_heads), 1), MAX_SPLITS)
+    block_g, block_d = (max(16, triton.next_power_of_2(size)) for size in (group, head_dim))
+    head_bytes = block_d * query.element_size()
+    block_k, warps, stages, programs = choose_attention_tiling(head_bytes, query.device)
+    most_blocks = triton.cdiv(page_table.shape[1] * PAGE_SIZE, block_k)
+    splits = min(max(programs // (tokens * kv_heads), 1), most_blocks, MAX_SPLITS)
     parts, log_sums = out, None
     if splits > 1:
         parts = query.new_empty((tokens, heads, splits, head_dim), dtype=torch.float32)
         log_sums = parts.new_empty((tokens, heads, splits))
-    block_g, block_d = (max(16, triton.next_power_of_2(size)) for size in (group, head_dim))
-    block_k = 64 if block_d * query.element_size() <= 256 else 32
-    rows = (page_table, page_table.stride(0), token_rows, key_counts)
-    sizes = (kv_heads, group, head_dim, PAGE_SIZE, block_g, block_d, block_k, first_key)
-    _attend[(tokens, kv_heads, splits)](parts, log_sums, query, *cache, *rows, scale, *sizes)
+    _attend[(tokens, kv_heads, splits)](
+        *(parts, log_sums, query, *cache, page_table, page_table.stride(0), token_rows, key_counts),
+        *(scale, kv_heads, group, head_dim, block_g, block_d, block_k, first_key),
+        num_warps=warps,
+        num_stages=stages,
+    )
     if splits > 1:
-        _merge[(tokens * heads,)](out, parts, log_sums, splits, head_dim, MAX_SPLITS)
+        most, columns = (8, block_d) if splits <= 8 else (MAX_SPLITS, _MERGED_COLUMNS)
+        _merge[(triton.cdiv(head_dim, columns), heads, tokens)](
+            out, parts, log_sums, key_counts, splits, head_dim, block_k, most, columns, num_warps=2
+        )

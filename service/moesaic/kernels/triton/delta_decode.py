@@ -7,46 +7,33 @@ from torch import Tensor
 from moesaic.kernels.delta_inputs import DeltaState, DeltaUpdates, DeltaWeights
 from moesaic.kernels.inputs import StepInputs
 from moesaic.kernels.triton.delta_math import gated_norm, log_decay, sizes_of, unit
+from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
+
+_WARPS = 4  # so that two programs share an SM, and one's matrix loads while the other computes
 
 
 @triton.jit
-def _convolve(
-    source,
-    back,
-    position,
-    own,
-    snapshot,
-    recent,
-    conv,
-    first_channel,
-    D: tl.constexpr,
-    C: tl.constexpr,
-    N: tl.constexpr,
-    W: tl.constexpr,
-    RING: tl.constexpr,
-):
-    """Return one head of the token at `source`. The `back` tokens before it are of this step too.
-
-    Programs that share a key head write the same values, and none writes what another reads.
-    """
+def _taps(conv, ages, first_channel, D: tl.constexpr, W: tl.constexpr):
+    """Return one head's channels, and its convolution's weights from the newest token back."""
     # As one tile. Tap by tap, the compiler repeats the loads in every thread that needs a result.
-    ages = tl.arange(0, triton.next_power_of_2(W))[:, None]
     channels = first_channel + tl.arange(0, D)[None, :]
-    in_ring = ((position + RING * W).to(tl.int32) - ages) % RING * C + channels
-    own_ring, taps = recent + own * RING * C + in_ring, ages < W
-    x = tl.load(
-        tl.where(ages <= back, source - ages * N + channels, own_ring),
-        taps & (ages <= position),
-        0.0,
-    )
-    tl.store(own_ring, x, ages == 0)
-    if snapshot >= 0:
-        tl.store(recent + snapshot * RING * C + in_ring, x, taps)
-    weights = tl.load(conv + channels * W + W - 1 - ages, taps, 0.0)
-    mixed = tl.sum(x.to(tl.float32) * weights.to(tl.float32), 0)
+    return channels, tl.load(conv + channels * W + W - 1 - ages, ages < W, 0.0)
+
+
+@triton.jit
+def _convolve(window, weights):
+    mixed = tl.sum(window.to(tl.float32) * weights.to(tl.float32), 0)
     return mixed * tl.sigmoid(mixed)
 
 
+@triton.jit
+def _keep(ring, windows, wanted):
+    """Programs that share a key head write the same values, and none writes what another reads."""
+    for index in tl.static_range(3):
+        tl.store(ring + windows[index][0], windows[index][1], wanted)
+
+
+@overlapping
 @triton.jit
 def _recur(
     out,
@@ -64,41 +51,54 @@ def _recur(
     N: tl.constexpr,
     W: tl.constexpr,
     RING: tl.constexpr,
+    WARPS: tl.constexpr,
 ):
     """One value head of one sequence. Its matrix stays in registers through all the drafts."""
     head, first = tl.program_id(0), tl.program_id(1).to(tl.int64)
     drafts = tl.load(inputs.drafts + first).to(tl.int32)
-    if drafts < 0:
-        return
     own, start = tl.load(inputs.states + first), tl.load(inputs.seq_lens + first) - 1
     key_head, keys, values = head // (HV // HK), tl.arange(0, DK), tl.arange(0, DV)
     cells = keys[:, None] * DV + values[None, :]
-    matrix = tl.where(start > 0, tl.load(state.matrices + (own * HV + head) * DK * DV + cells), 0.0)
+    has_past = keys[:, None] < tl.where(tl.minimum(drafts + 1, start) > 0, DK, 0)
+    matrix = tl.load(state.matrices + (own * HV + head) * DK * DV + cells, has_past, 0.0)
+    # A row for each warp, as the matrix has, or that would move to the window's layout and spill.
+    ages = tl.arange(0, max(triton.next_power_of_2(W), WARPS))[:, None]
+    query_at, query_taps = _taps(weights.conv, ages, key_head * DK, DK, W)
+    key_at, key_taps = _taps(weights.conv, ages, (HK + key_head) * DK, DK, W)
+    value_at, value_taps = _taps(weights.conv, ages, 2 * HK * DK + head * DV, DV, W)
+    gain = tl.load(weights.norm + values)
+    wait_for_earlier()
     for back in range(drafts + 1):
         row, at = first + back, start + back
         source = projected + row * N
         due = tl.load(inputs.snapshot_lens + row) == at + 1
-        saved = tl.where(due, tl.load(inputs.snapshot_states + row), -1)
-        ring, conv = state.recent, weights.conv
-        query_at, key_at, value_at = key_head * DK, (HK + key_head) * DK, 2 * HK * DK + head * DV
-        query = _convolve(source, back, at, own, saved, ring, conv, query_at, DK, C, N, W, RING)
-        key = _convolve(source, back, at, own, saved, ring, conv, key_at, DK, C, N, W, RING)
-        value = _convolve(source, back, at, own, saved, ring, conv, value_at, DV, C, N, W, RING)
-        query, key = unit(query) * DK**-0.5, unit(key)
+        saved = tl.load(inputs.snapshot_states + row)
+        # The convolution's window: this step's tokens, and before them the ring's.
+        in_ring = state.recent + ((at + RING * W).to(tl.int32) - ages) % RING * C
+        window = tl.where(ages <= back, source - ages * N, in_ring + own * RING * C)
+        seen = (ages < W) & (ages <= at)
+        queries = tl.load(window + query_at, seen, 0.0)
+        keys_seen = tl.load(window + key_at, seen, 0.0)
+        values_seen = tl.load(window + value_at, seen, 0.0)
+        gate = tl.load(source + C + head * DV + values)
         rate = tl.sigmoid(tl.load(source + C + HV * DV + head).to(tl.float32))
         decay = tl.exp(log_decay(tl.load(source + C + HV * DV + HV + head), weights, head))
+        query = unit(_convolve(queries, query_taps)) * DK**-0.5
+        key, value = unit(_convolve(keys_seen, key_taps)), _convolve(values_seen, value_taps)
 
         matrix *= decay
         change = rate * (value - tl.sum(matrix * key[:, None], 0))
         matrix += key[:, None] * change[None, :]
         answer = tl.sum(matrix * query[:, None], 0)
-        gate, gain = tl.load(source + C + head * DV + values), tl.load(weights.norm + values)
         tl.store(out + (row * HV + head) * DV + values, gated_norm(answer, gate, gain, eps, DV))
+        windows = ((query_at, queries), (key_at, keys_seen), (value_at, values_seen))
+        _keep(in_ring + own * RING * C, windows, ages == 0)
         if drafts > 0:
             tl.store(updates.decays + row * HV + head, decay)
             tl.store(updates.keys + (row * HK + key_head) * DK + keys, key)
             tl.store(updates.changes + (row * HV + head) * DV + values, change)
         if due:
+            _keep(in_ring + saved * RING * C, windows, ages < W)
             tl.store(state.matrices + (saved * HV + head) * DK * DV + cells, matrix)
     if drafts == 0:
         tl.store(state.matrices + (own * HV + head) * DK * DV + cells, matrix)
@@ -116,7 +116,16 @@ def delta_decode(
     rows, heads, _ = out.shape
     sizes = sizes_of(state, weights)
     _recur[(heads, rows)](
-        out, state, updates, projected, weights, inputs, eps, **sizes, num_warps=8
+        out,
+        state,
+        updates,
+        projected,
+        weights,
+        inputs,
+        eps,
+        **sizes,
+        WARPS=_WARPS,
+        num_warps=_WARPS,
     )
 
 

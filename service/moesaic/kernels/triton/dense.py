@@ -1,10 +1,29 @@
-"""Norms and activations."""
+"""Matrix products, norms and activations."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from moesaic.kernels.reference.dense import float32_linear as float32_cublas
+from moesaic.kernels.reference.dense import linear as cublas
+from moesaic.kernels.triton import vectors
+from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
+from moesaic.kernels.triton.tiles import multiplies_as_vectors
 
+
+def linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    multiply = vectors.linear if multiplies_as_vectors(len(x), weight) else cublas
+    multiply(out, x, weight, bias)
+
+
+def float32_linear(out: Tensor, x: Tensor, weight: Tensor) -> None:
+    if multiplies_as_vectors(len(x), weight):
+        vectors.linear(out, x, weight, None)
+    else:
+        float32_cublas(out, x, weight)
+
+
+@overlapping
 @triton.jit
 def _norm(
     out,
@@ -22,6 +41,7 @@ def _norm(
     inside = columns < N
     at = tl.program_id(0).to(tl.int64) * N + columns
     gain = tl.load(weight + columns, inside).to(tl.float32)
+    wait_for_earlier()
     x = tl.load(residual + tl.program_id(0).to(tl.int64) * STRIDE + columns, inside, 0.0)
     if update is not None:
         change = tl.load(update + at, inside, 0.0).to(tl.float32)
@@ -62,8 +82,10 @@ def add_rms_norm(
     )
 
 
+@overlapping
 @triton.jit
 def _silu_gate(out, gate_up, N: tl.constexpr, BLOCK: tl.constexpr):
+    wait_for_earlier()
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < N
@@ -77,8 +99,10 @@ def silu_gate(out: Tensor, gate_up: Tensor) -> None:
     _silu_gate[(tokens, triton.cdiv(width, 2048))](out, gate_up, width, 2048)
 
 
+@overlapping
 @triton.jit
 def _sigmoid_gate(out, x, gate, N: tl.constexpr, GATE_STRIDE: tl.constexpr, BLOCK: tl.constexpr):
+    wait_for_earlier()
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < N
@@ -91,12 +115,14 @@ def sigmoid_gate(out: Tensor, x: Tensor, gate: Tensor) -> None:
     _sigmoid_gate[(tokens, triton.cdiv(width, 2048))](out, x, gate, width, gate.stride(0), 2048)
 
 
+@overlapping
 @triton.jit
 def _add_gated(out, update, x, gate_weight, N: tl.constexpr):
     columns = tl.arange(0, triton.next_power_of_2(N))
     inside = columns < N
     at = tl.program_id(0).to(tl.int64) * N + columns
     weight = tl.load(gate_weight + columns, inside, 0.0).to(tl.float32)
+    wait_for_earlier()
     share = tl.sigmoid(tl.sum(tl.load(x + at, inside, 0.0) * weight))
     tl.store(out + at, tl.load(out + at, inside) + tl.load(update + at, inside) * share, inside)
 

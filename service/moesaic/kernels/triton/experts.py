@@ -8,29 +8,36 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moesaic.kernels.triton.tiles import Tiling, choose_tilings
+from moesaic.kernels.triton import vectors
+from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
+from moesaic.kernels.triton.tiles import MOST_VECTOR_PAIRS, choose_tilings
+from moesaic.kernels.tuned_tiles import Tiling, Tilings
 
 
-@triton.jit(do_not_specialize=["num_pairs", "capacity"])
-def _group(members, counts, expert_ids, num_pairs, capacity, BLOCK: tl.constexpr):
-    """List one expert's pairs."""
-    expert = tl.program_id(0)
+@overlapping
+@triton.jit(do_not_specialize=["num_tokens"])
+def _group(members, counts, expert_ids, num_tokens, TOP_K: tl.constexpr, BLOCK: tl.constexpr):
+    """List one expert's pairs. No token has two of them."""
+    wait_for_earlier()
+    expert, choices = tl.program_id(0), tl.arange(0, triton.next_power_of_2(TOP_K))[None, :]
     count = 0
-    for start in range(0, num_pairs, BLOCK):
-        pairs = start + tl.arange(0, BLOCK)
-        mine = tl.load(expert_ids + pairs, pairs < num_pairs, -1) == expert
-        ones = mine.to(tl.int32)
-        tl.store(members + expert * capacity + count + tl.cumsum(ones, 0) - 1, pairs, mine)
+    for start in range(0, num_tokens, BLOCK):
+        tokens = start + tl.arange(0, BLOCK)[:, None]
+        pairs = tokens * TOP_K + choices
+        ids = tl.load(expert_ids + pairs, (tokens < num_tokens) & (choices < TOP_K), -1)
+        mine = tl.max(tl.where(ids == expert, pairs, -1), 1)
+        ones = (mine >= 0).to(tl.int32)
+        tl.store(members + expert * num_tokens + count + tl.cumsum(ones, 0) - 1, mine, mine >= 0)
         count += tl.sum(ones)
     tl.store(counts + expert, count)
 
 
 def group_pairs(expert_ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     """Return each expert's pairs, in a row as long as there are tokens, and how many it has."""
-    tokens, pairs = len(expert_ids), expert_ids.numel()
+    tokens, top_k = expert_ids.shape
     members, counts = expert_ids.new_empty((experts, tokens)), expert_ids.new_empty(experts)
-    block = 512 if pairs <= 1024 else 4096
-    _group[(experts,)](members, counts, expert_ids, pairs, tokens, block, num_warps=8)
+    block = 128 if tokens <= 256 else 2048
+    _group[(experts,)](members, counts, expert_ids, tokens, top_k, block, num_warps=8)
     return members, counts
 
 
@@ -53,13 +60,13 @@ def grouped_tile(tile, members, counts, capacity, EXPERTS: tl.constexpr, BLOCK_M
     return tl.where(expert < EXPERTS, expert, -1), pairs, real
 
 
+@overlapping
 @triton.jit(do_not_specialize=["capacity"])
 def _project(
     out,
     x,
     matrices,
     pair_weights,
-    expert_ids,
     members,
     counts,
     capacity,
@@ -72,15 +79,11 @@ def _project(
     BLOCK_K: tl.constexpr,
 ):
     """Without pair weights: tokens to gated pairs. With them: pairs to weighted results."""
+    wait_for_earlier()
     GATED: tl.constexpr = pair_weights is None
     COLUMN_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     tile = tl.program_id(0) // COLUMN_TILES
-    if members is None:
-        expert = tl.load(expert_ids + tile)
-        pairs = tile + tl.zeros((BLOCK_M,), tl.int32)
-        real = tl.arange(0, BLOCK_M) == 0
-    else:
-        expert, pairs, real = grouped_tile(tile, members, counts, capacity, EXPERTS, BLOCK_M)
+    expert, pairs, real = grouped_tile(tile, members, counts, capacity, EXPERTS, BLOCK_M)
     if expert < 0:
         return
 
@@ -107,8 +110,10 @@ def _project(
     tl.store(out + at, result, real[:, None] & (columns < N)[None, :])
 
 
+@overlapping
 @triton.jit
 def _sum_pairs(out, results, expert_ids, TOP_K: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr):
+    wait_for_earlier()
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
@@ -132,18 +137,22 @@ def run_experts(
     gate_up: Tensor,
     down: Tensor,
     spread: int = 1,
+    tilings: Tilings | None = None,
 ) -> None:
     (tokens, top_k), (experts, hidden, inner) = expert_ids.shape, down.shape
     pairs = tokens * top_k
-    grouped, gate_up_tiling, down_tiling = choose_tilings(pairs / spread / experts, x)
-    members, counts = group_pairs(expert_ids, experts) if grouped else (None, None)
+    if (pairs_per_expert := pairs / spread / experts) <= MOST_VECTOR_PAIRS:
+        vectors.run_experts(out, x, expert_ids, weights, gate_up, down)
+        return
+    gate_up_tiling, down_tiling = tilings or choose_tilings(pairs_per_expert, down)
+    members, counts = group_pairs(expert_ids, experts)
 
     def project(source: Tensor, matrices: Tensor, scales: Tensor | None, tiling: Tiling) -> Tensor:
         width = inner if scales is None else hidden
-        row_tiles = most_row_tiles(pairs, experts, tiling.rows) if grouped else pairs
+        row_tiles = most_row_tiles(pairs, experts, tiling.rows)
         target = torch.empty((pairs, width), dtype=x.dtype, device=x.device)
         _project[(row_tiles * triton.cdiv(width, tiling.columns),)](
-            *(target, source, matrices, scales, expert_ids, members, counts, tokens),
+            *(target, source, matrices, scales, members, counts, tokens),
             *(experts, top_k, width, source.shape[1], tiling.rows, tiling.columns, tiling.depth),
             num_warps=tiling.warps,
             num_stages=tiling.stages,

@@ -1,4 +1,4 @@
-"""Products with FP8 matrices, on FP8 tensor cores. A few tokens are left to `fp8_vectors`."""
+"""Products with FP8 matrices, on FP8 tensor cores. A few tokens are left to `vectors`."""
 
 import triton
 import triton.language as tl
@@ -7,22 +7,25 @@ from torch import Tensor
 from moesaic.core.model_config import FP8_BLOCK
 from moesaic.kernels.inputs import FP8_MAX, Fp8Matrix, room_for_fp8
 from moesaic.kernels.reference.fp8 import LEAST_SCALE
-from moesaic.kernels.triton import fp8_vectors
+from moesaic.kernels.triton import vectors
 from moesaic.kernels.triton.experts import group_pairs, grouped_tile, most_row_tiles, sum_pairs
+from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
 from moesaic.kernels.triton.tiles import (
     MOST_VECTOR_PAIRS,
-    Tiling,
     choose_fp8_tiling,
-    choose_fp8_tilings,
-    multiplies_alone,
+    choose_tilings,
+    multiplies_as_vectors,
 )
+from moesaic.kernels.tuned_tiles import Tiling, Tilings
 
 _BLOCK = tl.constexpr(FP8_BLOCK)
 _LARGEST, _LEAST_SCALE = tl.constexpr(FP8_MAX), tl.constexpr(LEAST_SCALE)
 
 
+@overlapping
 @triton.jit
 def _quantize(values, scales, x, STRIDE: tl.constexpr, K: tl.constexpr, AT_ONCE: tl.constexpr):
+    wait_for_earlier()
     BLOCKS: tl.constexpr = (K + _BLOCK - 1) // _BLOCK
     row = tl.program_id(0).to(tl.int64)
     blocks = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
@@ -49,6 +52,7 @@ def _product(x, weights, TRANSPOSED: tl.constexpr):
     return tl.dot(weights, tl.trans(x)) if TRANSPOSED else tl.dot(x, tl.trans(weights))
 
 
+@overlapping
 @triton.jit(do_not_specialize=["tokens"])
 def _multiply(
     out,
@@ -71,6 +75,7 @@ def _multiply(
     BLOCK_N: tl.constexpr,
 ):
     """Without members, a linear layer. With them, either product of `experts._project`."""
+    wait_for_earlier()
     # The tile's axes. Hopper's FP8 instructions need 64 along the first, and 8 along the other.
     ROWS: tl.constexpr = 1 if BLOCK_M < 64 else 0
     COLUMNS: tl.constexpr = 1 - ROWS
@@ -124,8 +129,8 @@ def _multiply(
 
 def fp8_linear(out: Tensor, x: Tensor, weight: Fp8Matrix, bias: Tensor | None) -> None:
     tokens, width = out.shape
-    if multiplies_alone(tokens, weight.values.numel()):
-        fp8_vectors.linear(out, x, weight, bias)
+    if multiplies_as_vectors(tokens, weight.values):
+        vectors.linear(out, x, weight, bias)
         return
     tiling = choose_fp8_tiling(tokens, x.device)
     _multiply[(triton.cdiv(tokens, tiling.rows) * triton.cdiv(width, tiling.columns),)](
@@ -145,12 +150,13 @@ def run_fp8_experts(
     gate_up: Fp8Matrix,
     down: Fp8Matrix,
     spread: int = 1,
+    tilings: Tilings | None = None,
 ) -> None:
     (tokens, top_k), (experts, hidden, inner) = expert_ids.shape, down.values.shape
     pairs = tokens * top_k
     pairs_per_expert = pairs / spread / experts
     if x_scales is None and pairs_per_expert <= MOST_VECTOR_PAIRS:
-        fp8_vectors.run_experts(out, x, expert_ids, weights, gate_up, down)
+        vectors.run_experts(out, x, expert_ids, weights, gate_up, down)
         return
     groups = group_pairs(expert_ids, experts)
 
@@ -168,6 +174,6 @@ def run_fp8_experts(
         )
         return target
 
-    first, second = choose_fp8_tilings(pairs_per_expert, x.device)
+    first, second = tilings or choose_tilings(pairs_per_expert, down.values)
     gated = project(_quantized(x) if x_scales is None else (x, x_scales), gate_up, None, first)
     sum_pairs(out, project(_quantized(gated), down, weights, second), expert_ids)

@@ -5,11 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moesaic.core.step import PAGE_SIZE
 from moesaic.kernels.inputs import StepInputs, require_type
-from moesaic.kernels.triton.attention import move_heads
+from moesaic.kernels.triton.attention import move_heads, slots_of
 
-_PAGE = tl.constexpr(PAGE_SIZE)
 _PROGRAMS = 528  # that score: four an SM on Hopper
 
 
@@ -51,11 +49,6 @@ def cache_index_keys(
     _cache_index_keys[(tokens, 2)](queries, keys, raw_query, raw_key, *places, *sizes)
 
 
-@triton.jit
-def _slots_of(positions, pages, inside):
-    return tl.load(pages + positions // _PAGE, inside, 0) * _PAGE + positions % _PAGE
-
-
 @triton.jit(do_not_specialize_on_alignment=["head_weights", "token_rows", "key_counts"])
 def _score_keys(
     scores,
@@ -86,9 +79,7 @@ def _score_keys(
     for start in range(tl.program_id(1) * BLOCK, count, tl.num_programs(1) * BLOCK):
         indices = start + tl.arange(0, BLOCK)
         seen = indices < count
-        at = (
-            _slots_of(indices + FIRST_KEY, pages, seen).to(tl.int64)[:, None] * D + columns[None, :]
-        )
+        at = slots_of(indices + FIRST_KEY, pages, seen).to(tl.int64)[:, None] * D + columns[None, :]
         k = tl.load(keys + at, seen[:, None] & (columns < D)[None, :], 0.0).to(q.dtype)
         products = tl.maximum(tl.dot(k, q, input_precision="ieee"), 0.0)
         tl.store(scores + token * scores_stride + indices, tl.sum(products * weights, 1), seen)
@@ -123,7 +114,7 @@ def _select_keys(
     if count <= TOP_K:
         for start in range(0, TOP_K, BLOCK):
             first = start + offsets
-            every = _slots_of(first + FIRST_KEY, pages, first < count)
+            every = slots_of(first + FIRST_KEY, pages, first < count)
             tl.store(chosen + first, tl.where(first < count, every, -1), first < TOP_K)
         return
 
@@ -148,7 +139,7 @@ def _select_keys(
         taken = tl.where(ties == 1, tl.cumsum(ties, 0) <= ties_wanted, ordered > lowest)
         taken &= indices < count
         places = listed + tl.cumsum(taken.to(tl.int32), 0) - 1
-        tl.store(chosen + places, _slots_of(indices + FIRST_KEY, pages, taken), taken)
+        tl.store(chosen + places, slots_of(indices + FIRST_KEY, pages, taken), taken)
         ties_wanted -= tl.sum(ties)
         listed += tl.sum(taken.to(tl.int32))
 

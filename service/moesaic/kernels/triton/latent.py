@@ -5,13 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moesaic.core.step import PAGE_SIZE
 from moesaic.kernels.inputs import StepInputs, require_type
 from moesaic.kernels.reference.latent import MOST_TOKENS
-from moesaic.kernels.triton.attention import MAX_SPLITS, merge_splits
+from moesaic.kernels.triton.attention import merge_splits, slots_of
+from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
 from moesaic.kernels.triton.tiles import choose_latent_tiling
 
-_PAGE = tl.constexpr(PAGE_SIZE)
+MAX_SPLITS = 32
 _MOST_TOKENS = tl.constexpr(MOST_TOKENS)
 _HEADS_AT_ONCE = 16
 
@@ -29,6 +29,7 @@ def _rotate(target, source, real, angles, PAIRS: tl.constexpr, INTERLEAVED: tl.c
     tl.store(target + PAIRS + pairs, high * cos + low * sin, inside)
 
 
+@overlapping
 @triton.jit
 def _cache_latents(
     query,
@@ -50,6 +51,7 @@ def _cache_latents(
     BLOCK_H: tl.constexpr,
 ):
     """A token's first program takes its latent, and each of the others some heads."""
+    wait_for_earlier()
     token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     angles = rotary + tl.load(positions + token) * 2 * PAIRS
     slot = tl.load(cache_slots + token)
@@ -92,11 +94,9 @@ def cache_latents(
 
 
 @triton.jit
-def _slots_of(keys, end, pages, chosen, FIRST_KEY: tl.constexpr):
+def _slots_read(keys, end, pages, chosen, FIRST_KEY: tl.constexpr):
     if chosen is None:
-        positions = keys + FIRST_KEY
-        slots = tl.load(pages + positions // _PAGE, keys < end, 0) * _PAGE + positions % _PAGE
-        slots = tl.multiple_of(slots, 1)  # or Triton 3.6 takes each for a page's first, and aligned
+        slots = slots_of(keys + FIRST_KEY, pages, keys < end)
     else:
         slots = tl.load(chosen + keys, keys < end, 0)
     return slots
@@ -122,6 +122,7 @@ def _share_out(
     return token, count, tl.sum(tl.where(earlier, splits, 0)), own
 
 
+@overlapping
 @triton.jit(
     do_not_specialize=["tokens", "budget"],
     do_not_specialize_on_alignment=["token_rows", "key_counts"],
@@ -153,6 +154,7 @@ def _attend_latents(
     SPLITS: tl.constexpr,
 ):
     """Some of one token's heads, over one split of its keys."""
+    wait_for_earlier()
     GROUPS: tl.constexpr = (HEADS + BLOCK_H - 1) // BLOCK_H
     part, most_keys = tl.program_id(0) // GROUPS, 2**30 if chosen is None else TOP_K
     token, count, first, splits = _share_out(
@@ -183,11 +185,11 @@ def _attend_latents(
     weighted = tl.zeros(q.shape, tl.float32)
     # Slots are read a round ahead. Waiting for them would also wait for the latents on their way.
     keys = split * share + tl.arange(0, BLOCK_K)
-    ahead = _slots_of(keys, end, pages, chosen, FIRST_KEY)
+    ahead = _slots_read(keys, end, pages, chosen, FIRST_KEY)
     for start in range(split * share, end, BLOCK_K):
         keys = start + tl.arange(0, BLOCK_K)
         seen, slots = keys < end, ahead
-        ahead = _slots_of(keys + BLOCK_K, end, pages, chosen, FIRST_KEY)
+        ahead = _slots_read(keys + BLOCK_K, end, pages, chosen, FIRST_KEY)
         cached = cache + slots.to(tl.int64)[:, None] * (RANK + ROTARY)
         latents = tl.load(cached + columns, seen[:, None] & (columns < RANK), 0.0).to(q.dtype)
         turned = tl.load(cached + RANK + turning, seen[:, None] & (turning < ROTARY), 0.0)
@@ -210,15 +212,16 @@ def _attend_latents(
         tl.store(log_sums + part * HEADS + members, peak + tl.log(total), real)
 
 
+@overlapping
 @triton.jit
 def _merge(out, parts, log_sums, spans, RANK: tl.constexpr, SPLITS: tl.constexpr):
+    wait_for_earlier()
     head, token, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(0)
     first, splits = tl.load(spans + 2 * token), tl.load(spans + 2 * token + 1)
     if splits > 1:
         indices, target = tl.arange(0, SPLITS), out + (token * heads + head) * RANK
-        merge_splits(
-            target, parts, log_sums, (first + indices) * heads + head, indices < splits, RANK
-        )
+        at, columns = (first + indices) * heads + head, tl.arange(0, triton.next_power_of_2(RANK))
+        merge_splits(target, parts, log_sums, at, indices < splits, columns, RANK)
 
 
 def latent_attention(

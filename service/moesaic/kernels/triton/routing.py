@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moesaic.core.model_config import ExpertsConfig
+from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
 
 
 @triton.jit
@@ -22,6 +23,7 @@ def _within_best_groups(scores, TOP_GROUPS: tl.constexpr, BEST_TWO: tl.constexpr
     return tl.where(tl.sum(ahead.to(tl.int32), 1)[:, None] < TOP_GROUPS, scores, -float("inf"))
 
 
+@overlapping
 @triton.jit
 def _route(
     expert_ids,
@@ -43,6 +45,7 @@ def _route(
     experts = places // WIDTH * MEMBERS + places % WIDTH
     exists = (places // WIDTH < GROUPS) & (places % WIDTH < MEMBERS)
     real = tl.load(token_rows + token) >= 0
+    wait_for_earlier()
     scores = tl.load(logits + token * GROUPS * MEMBERS + experts, exists).to(tl.float32)
     # Even NaN must give distinct experts that exist.
     scores = tl.where(exists, tl.where(scores > -1e30, scores, -1e30), -float("inf"))
@@ -57,10 +60,13 @@ def _route(
         scores = _within_best_groups(scores.reshape(ROWS, WIDTH), TOP_GROUPS, bias is not None)
         scores = scores.reshape(ROWS * WIDTH)
     ranks = tl.full(places.shape, TOP_K, tl.int32)
+    # As integers in the same order, since a warp finds their largest in one instruction.
+    bits = scores.to(tl.int32, bitcast=True)
+    keys = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
     for rank in tl.static_range(TOP_K):
-        best = places == tl.argmax(scores, 0)
+        best = places == tl.min(tl.where(keys == tl.max(keys), places, ROWS * WIDTH))
         ranks = tl.where(best, rank, ranks)
-        scores = tl.where(best, -float("inf"), scores)
+        keys = tl.where(best, -0x7FFFFFFF, keys)
     chosen = ranks < TOP_K
     if RENORMALIZE:
         shares /= tl.sum(tl.where(chosen, shares, 0.0)) + 1e-20

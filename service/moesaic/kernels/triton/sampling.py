@@ -7,6 +7,7 @@ from torch import Tensor
 
 from moesaic.kernels.inputs import SlotState, StepInputs
 from moesaic.kernels.reference.sampling import LOGIT_LIMIT
+from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
 
 _SCORE_BLOCK = 2048
 _SCAN_BLOCK = 8192
@@ -38,6 +39,7 @@ def _is_filtered(inputs, row):
     return narrowed & (tl.load(inputs.temperature + row) > 0)
 
 
+@overlapping
 @triton.jit
 def _score(
     scores,
@@ -57,6 +59,7 @@ def _score(
     BLOCK: tl.constexpr,
 ):
     """Score one block of a row, add its noise, and note the block's winner."""
+    wait_for_earlier()
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     slot = tl.load(inputs.slots + row)
     if slot < 0:
@@ -119,6 +122,7 @@ def _kth_score(scores, k, top, STRIDE: tl.constexpr, BLOCK: tl.constexpr):
     return low
 
 
+@overlapping
 @triton.jit
 def _pick(
     sampled,
@@ -134,6 +138,7 @@ def _pick(
     BLOCK: tl.constexpr,
 ):
     """Take the best draw. While a filter drops it, take the best among the higher scores."""
+    wait_for_earlier()
     row = tl.program_id(0).to(tl.int64)
     if tl.load(inputs.slots + row) < 0:
         tl.store(sampled + row, 0)

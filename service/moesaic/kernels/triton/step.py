@@ -6,6 +6,7 @@ from torch import Tensor
 
 from moesaic.core.step import MAX_VERIFY_ROWS, PAGE_SIZE, REJECTED
 from moesaic.kernels.inputs import SlotState, StepInputs
+from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -85,8 +86,10 @@ def embed(out: Tensor, token_ids: Tensor, table: Tensor, scale: float) -> None:
     _embed[(tokens,)](out, token_ids, table, scale, width, triton.next_power_of_2(width))
 
 
+@overlapping
 @triton.jit
 def _advance(state, sampled, inputs, VOCAB: tl.constexpr, SPAN: tl.constexpr, NONE: tl.constexpr):
+    wait_for_earlier()
     row = tl.program_id(0)
     drafts, accepted = tl.load(inputs.drafts + row), tl.zeros((), tl.int64)
     if drafts >= 0:

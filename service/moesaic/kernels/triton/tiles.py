@@ -1,4 +1,4 @@
-"""Tile sizes for the kernels that multiply matrices. Nothing is tuned at run time."""
+"""Tile sizes for the kernels that multiply matrices. Nothing is tuned while serving."""
 
 import math
 from functools import cache
@@ -7,23 +7,21 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from moesaic.core.model_config import FP8_BLOCK
+from moesaic.kernels.tuned_tiles import ExpertTable, Tiling, Tilings, read_tuned
 
 T = TypeVar("T")
 
 
-class Tiling(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-
-
 class VectorTiling(NamedTuple):
     rows: int  # of the matrix
-    blocks: int  # of its columns, read at once
     warps: int
+
+
+class AttentionTiling(NamedTuple):
+    keys: int
+    warps: int
+    stages: int
+    programs: int  # contexts are split until there are about this many
 
 
 class LatentTiling(NamedTuple):
@@ -34,43 +32,43 @@ class LatentTiling(NamedTuple):
     programs: int  # contexts are split until there are about this many
 
 
-class Tilings(NamedTuple):
-    grouped: bool  # if not, each pair is a tile of its own, which saves the launch that groups them
-    gate_up: Tiling
-    down: Tiling
-
-
 # By the most pairs an expert, on average. Each bound is at least twice the last, so that warm-up,
 # which doubles its sizes, meets every variant.
 _HOPPER = {
-    0.25: Tilings(False, Tiling(16, 32, 256, 4, 3), Tiling(16, 64, 128, 4, 4)),
-    8: Tilings(True, Tiling(16, 64, 128, 4, 3), Tiling(16, 128, 128, 4, 3)),
-    20: Tilings(True, Tiling(32, 64, 128, 4, 3), Tiling(32, 128, 128, 4, 3)),
-    48: Tilings(True, Tiling(64, 64, 64, 4, 4), Tiling(64, 128, 64, 4, 4)),
-    math.inf: Tilings(True, Tiling(128, 128, 64, 8, 4), Tiling(128, 256, 64, 8, 4)),
+    8: Tilings(Tiling(16, 64, 128, 4, 3), Tiling(16, 128, 128, 4, 3)),
+    20: Tilings(Tiling(32, 64, 128, 4, 3), Tiling(32, 128, 128, 4, 3)),
+    48: Tilings(Tiling(64, 64, 64, 4, 4), Tiling(64, 128, 64, 4, 4)),
+    math.inf: Tilings(Tiling(128, 128, 64, 8, 4), Tiling(128, 256, 64, 8, 4)),
 }
 # These fit the shared memory of any card, in float32 too.
 _MODEST = {
-    0.25: Tilings(False, Tiling(16, 32, 64, 4, 3), Tiling(16, 64, 64, 4, 3)),
-    16: Tilings(True, Tiling(16, 32, 64, 4, 3), Tiling(16, 64, 64, 4, 3)),
-    math.inf: Tilings(True, Tiling(64, 64, 32, 4, 3), Tiling(64, 128, 32, 4, 3)),
+    16: Tilings(Tiling(16, 32, 64, 4, 3), Tiling(16, 64, 64, 4, 3)),
+    math.inf: Tilings(Tiling(64, 64, 32, 4, 3), Tiling(64, 128, 32, 4, 3)),
 }
 
-# FP8.
 MOST_VECTOR_PAIRS = 0.25  # an expert. Up to this, each pair multiplies alone.
-_FP8_VECTORS = {"linear": VectorTiling(4, 16, 4), "experts": VectorTiling(4, 8, 4)}
+MOST_VECTOR_TOKENS = 4
+# The rows of a program, and the columns of a thread.
+_VECTORS = {"linear": (2, 32), "gate": (1, 16), "down": (4, 8)}
+_FP8_VECTORS = {"linear": (2, 16), "gate": (2, 32), "down": (8, 8)}
+_MOST_WARP_BYTES = 16 << 10  # of the weights. More spill out of its registers.
+
 _FP8_LINEAR = {  # by the most tokens
     16: Tiling(16, 64, 128, 4, 8),
-    64: Tiling(32, 64, 128, 4, 4),
+    64: Tiling(64, 32, 128, 4, 8),
     256: Tiling(64, 64, 128, 4, 4),
     math.inf: Tiling(64, 128, 128, 4, 4),
 }
 _FP8_EXPERTS = {
-    20: (Tiling(16, 64, 128, 4, 4), Tiling(16, 128, 128, 4, 3)),
-    math.inf: (Tiling(64, 128, 128, 8, 4), Tiling(64, 128, 128, 8, 4)),
+    20: Tilings(Tiling(16, 64, 128, 4, 5), Tiling(16, 128, 128, 4, 3)),
+    math.inf: Tilings(Tiling(64, 128, 128, 8, 4), Tiling(64, 128, 128, 8, 4)),
 }
 _FP8_MODEST = Tiling(32, 64, 128, 4, 3)
 
+_ATTENTION = {  # by the most bytes of a head
+    256: AttentionTiling(64, 4, 4, 264),
+    math.inf: AttentionTiling(32, 4, 3, 264),
+}
 _LATENT = {  # by the most heads
     16: LatentTiling(16, 32, 4, 3, 264),
     32: LatentTiling(32, 64, 8, 3, 132),
@@ -79,35 +77,63 @@ _LATENT = {  # by the most heads
 _LATENT_MODEST = LatentTiling(16, 16, 4, 1, 264)
 
 
-def choose_tilings(pairs_per_expert: float, x: Tensor) -> Tilings:
-    table = _HOPPER if x.element_size() == 2 and is_hopper(x.device) else _MODEST
-    return _first_within(table, pairs_per_expert)
+def choose_tilings(pairs_per_expert: float, weights: Tensor) -> Tilings:
+    if tuned := _tuned(weights.element_size(), weights.device):
+        return _first_within(tuned, pairs_per_expert)
+    return shipped_tilings(pairs_per_expert, weights.element_size(), weights.device)
 
 
-def multiplies_alone(tokens: int, weights: int) -> bool:
-    """Whether each token should pass over an FP8 matrix on its own, and save quantising it."""
-    return tokens == 1 or (tokens <= 4 and tokens * weights <= 48_000_000)
+@cache
+def _tuned(weight_bytes: int, device: torch.device) -> ExpertTable | None:
+    if device.type != "cuda":
+        return None
+    return read_tuned(torch.cuda.get_device_name(device), weight_bytes)
+
+
+def shipped_tilings(pairs_per_expert: float, weight_bytes: int, device: torch.device) -> Tilings:
+    if is_hopper(device) and weight_bytes <= 2:
+        return _first_within(_HOPPER if weight_bytes == 2 else _FP8_EXPERTS, pairs_per_expert)
+    if weight_bytes == 1:
+        return Tilings(_FP8_MODEST, _FP8_MODEST)
+    return _first_within(_MODEST, pairs_per_expert)
+
+
+def multiplies_as_vectors(tokens: int, weight: Tensor) -> bool:
+    """Every program reads all the tokens, which soon costs more than its weights do."""
+    if tokens == 1:
+        return weight.shape[1] <= 32768
+    read = _power_of_2(tokens) * weight.shape[1] * weight.element_size()
+    return 0 < tokens <= MOST_VECTOR_TOKENS and read <= 16 << 10
 
 
 def choose_fp8_tiling(tokens: int, device: torch.device) -> Tiling:
     return _first_within(_FP8_LINEAR, tokens) if is_hopper(device) else _FP8_MODEST
 
 
-def choose_fp8_tilings(pairs_per_expert: float, device: torch.device) -> tuple[Tiling, Tiling]:
-    table = _FP8_EXPERTS if is_hopper(device) else {math.inf: (_FP8_MODEST, _FP8_MODEST)}
-    return _first_within(table, pairs_per_expert)
+def choose_vector_tiling(product: str, values: Tensor, group: int, matrices: int) -> VectorTiling:
+    """A program reads its rows of several `matrices`. At most `group` rows share their scales."""
+    rows, columns = (_FP8_VECTORS if values.element_size() == 1 else _VECTORS)[product]
+    height, width = values.shape[-2], _power_of_2(values.shape[-1])
+    warps = min(max(width // columns // 32, 1), 16)
+    most_bytes = min(warps * _MOST_WARP_BYTES, 32 << 10 if product == "linear" else 64 << 10)
+    rows = min(rows, group, most_bytes // (_power_of_2(matrices) * width * values.element_size()))
+    if product == "linear" and height < 256 * rows:  # or there are too few programs
+        rows = 1
+    return VectorTiling(max(rows, 1), warps)
 
 
-def choose_vector_tiling(product: str, depth: int, group: int) -> VectorTiling:
-    """A program's rows share their scales, so there are at most `group`."""
-    rows, blocks, warps = _FP8_VECTORS[product]
-    needed = 1 << ((depth - 1) // FP8_BLOCK).bit_length()
-    return VectorTiling(min(rows, group), min(blocks, needed), warps)
+def choose_attention_tiling(head_bytes: int, device: torch.device) -> AttentionTiling:
+    tiling = _first_within(_ATTENTION, head_bytes)
+    return tiling if is_hopper(device) else tiling._replace(stages=3)  # less shared memory
 
 
 def choose_latent_tiling(heads: int, x: Tensor) -> LatentTiling:
     tuned = x.element_size() == 2 and is_hopper(x.device)
     return _first_within(_LATENT, heads) if tuned else _LATENT_MODEST
+
+
+def _power_of_2(size: int) -> int:
+    return 1 << (size - 1).bit_length()
 
 
 def _first_within(table: dict[float, T], size: float) -> T:
