@@ -18,6 +18,7 @@ _COMMANDS = {
     "bench": ("moesaic.bench.command", "Measure the engine or a running server."),
     "plan": ("moesaic.bench.plan_command", "List the layouts of a model that fit some GPUs."),
     "precompile": ("moesaic.machine.precompile", "Build FlashInfer's modules, without a GPU."),
+    "tune": ("moesaic.machine.tune", "Find the experts' quickest tile sizes for this GPU."),
     "doctor": ("moesaic.machine.doctor", "Check this machine, and say what to fix."),
 }
 

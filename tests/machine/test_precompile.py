@@ -21,7 +21,7 @@ from moesaic.kernels.precompile import list_modules
 import torch
 
 Engine.load(Settings(model=sys.argv[1], enforce_eager=True, max_num_seqs=1, kv_cache_tokens=256,
-                     max_num_batched_tokens=16))
+                     max_num_batched_tokens=16, gpu_memory_utilization=0.1))
 kernels.get_nvlink_one_sided_alltoall_module()  # a rank would, if the card had NVLink
 asked = set(jit_spec_registry.get_all_specs())
 modules = list_modules(torch.cuda.get_device_capability(), ["bfloat16"], [64])
