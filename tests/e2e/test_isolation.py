@@ -72,3 +72,7 @@ def test_only_the_rank_loads_torch(smol):
     ]
     assert with_torch == smol.processes_named("ray::Rank")
     assert len(with_torch) == 1
+
+
+def test_its_processes_keep_the_priority_that_it_was_started_with(smol):
+    assert {each.nice() for each in smol.processes()} == {psutil.Process().nice()}
