@@ -3,8 +3,6 @@
 CONFIG is a folder with a config.json. The weights are random, and the tokenizer is Granite's.
 """
 
-import os
-import shutil
 import statistics
 import sys
 import tempfile
@@ -17,9 +15,8 @@ from moesaic.core.sequence import SamplingParams, SequenceRequest
 from moesaic.core.settings import Settings
 from moesaic.engine.engine import Engine
 from moesaic.router.tools.lark import Lark
-from moesaic.weights.hub import locate_model
+from tests.support.real_shapes import with_a_real_tokenizer
 
-GRANITE = os.environ.get("GRANITE_FILES", "ibm-granite/granite-3.1-1b-a400m-instruct")
 FIELDS = {
     "name": {"type": "string", "maxLength": 40},
     "age": {"type": "integer", "minimum": 0, "maximum": 120},
@@ -65,9 +62,7 @@ def main(config):
         lark.json({"type": "array", "items": RECORD, "minItems": 99}, strict=True)
     )
     with tempfile.TemporaryDirectory() as folder:
-        shutil.copy(config / "config.json", folder)
-        for name in ("tokenizer.json", "tokenizer_config.json"):
-            shutil.copy(locate_model(GRANITE, with_weights=False) / name, folder)
+        with_a_real_tokenizer(config, Path(folder))
         engine = Engine.load(Settings(model=folder, load_format="dummy", language_model_only=True))
         for streams in (1, 64):
             (free, _), (guided, masks) = (

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Every GPU check, then every benchmark in docs/performance.md. Needs a Hopper card of 80 GB.
-#   scripts/gpu_checks.sh [checks] [groups] [faults] [shapes] [benchmarks]
+#   scripts/gpu_checks.sh [checks] [groups] [faults] [shapes] [benchmarks] [features] [serving]
+# `serving` needs an H200's memory, and is left out on a smaller card.
 # `groups` and `faults` give each of up to four ranks a card if there are enough, or share the first.
 # MODEL_CONFIGS is a folder with the config.json of each model named below, in a folder of that name.
 set -euo pipefail
@@ -47,27 +48,48 @@ bench() {
   "$python" -m moesaic bench "$MODEL_CONFIGS/$1" --load-format dummy --language-model-only "${@:2}"
 }
 
+script() {
+  "$python" -m "scripts.$1" "${@:2}"
+}
+
 benchmarks() {
-  bench llama-3.1-8b --work 1:1024:128 --work 64:1024:128 --work 1:8192:1
-  bench qwen3-30b-a3b --work 1:1024:128 --work 64:1024:128 --work 1:8192:1 --work 1:128:1
+  local usual=(--work 1:1024:128 --work 16:1024:128 --work 64:1024:128 --work 1:8192:1)
+  bench llama-3.1-8b "${usual[@]}"
+  bench qwen3-30b-a3b "${usual[@]}" --work 1:128:1 --work 1:32640:128
+  bench qwen3-30b-a3b-fp8 "${usual[@]}"
+  bench deepseek-v2-lite "${usual[@]}"
+  bench qwen3.5-0.8b "${usual[@]}"
+  bench qwen3.5-35b-a3b "${usual[@]}" --gpu-memory-utilization 0.96
+  script bench_latent_attention
+}
+
+features() {
   bench qwen3-30b-a3b --work 1:128:1 --enforce-eager
-  bench qwen3-30b-a3b-fp8 --work 1:1024:128 --work 64:1024:128 --work 1:8192:1
-  bench deepseek-v2-lite --work 1:1024:128 --work 64:1024:128 --work 1:8192:1
-  bench qwen3.5-0.8b --work 1:1024:128 --work 64:1024:128 --work 1:8192:1
   local large=(qwen3.5-35b-a3b --gpu-memory-utilization 0.96 --work 1:1024:128 --work 32:1024:128)
   bench "${large[@]}"
   bench "${large[@]}" --speculative-tokens 3 --no-adaptive-speculation
   bench "${large[@]}" --speculative-tokens 3 # random weights accept nothing, so it should stop
-  "$python" scripts/bench_agree.py
-  "$python" scripts/bench_delta_prefill.py
-  "$python" scripts/bench_latent_attention.py
-  "$python" -m scripts.bench_images
-  "$python" -m scripts.bench_grammars "$MODEL_CONFIGS/llama-3.1-8b"
+  script bench_agree
+  script bench_delta_prefill
+  script bench_images
+  script bench_grammars "$MODEL_CONFIGS/llama-3.1-8b"
 }
 
-for part in ${*:-checks groups faults shapes benchmarks}; do
-  case $part in
-  checks | groups | faults | shapes | benchmarks) "$part" ;;
-  *) echo "usage: $0 [checks] [groups] [faults] [shapes] [benchmarks]" >&2 && exit 2 ;;
-  esac
+serving() {
+  if (($(nvidia-smi --id=0 --query-gpu=memory.total --format=csv,noheader,nounits) < 140000)); then
+    echo "Left out: serving, which needs a card of 141 GB." && return
+  fi
+  local crowd=(qwen3.5-35b-a3b --max-num-seqs 512 --no-enable-prefix-caching --work 512:1024:128)
+  bench "${crowd[@]}" --gpu-memory-utilization 0.98
+  bench "${crowd[@]}" --quantization fp8
+  script bench_agents "$MODEL_CONFIGS/qwen3.5-35b-a3b" --language-model-only --quantization fp8
+  script profile_decode "$MODEL_CONFIGS/qwen3-30b-a3b"
+  script bench_router "$MODEL_CONFIGS/qwen3-30b-a3b" 256:1024:128
+  script bench_router "$MODEL_CONFIGS/llama-3.1-8b"
+}
+
+parts="checks groups faults shapes benchmarks features serving"
+for part in ${*:-$parts}; do
+  [[ " $parts " == *" $part "* ]] || { echo "usage: $0 [PART ...], of: $parts" >&2 && exit 2; }
+  "$part"
 done

@@ -1,7 +1,6 @@
 """Client, Serve router, gRPC, actor and graphs, on a GPU: Granite's shape with random weights."""
 
 import json
-import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -19,13 +18,11 @@ from moesaic.weights.hub import locate_model
 from moesaic.weights.loading import randomize_weights
 from tests.support.engines import reference_logits
 from tests.support.ranks import layout_flags, sharing_the_first_card
-from tests.support.real_shapes import in_float32, transformers_twin
+from tests.support.real_shapes import GRANITE, in_float32, transformers_twin
 from tests.support.server import serve
 
 pytestmark = pytest.mark.gpu
 
-# A host with no network names a folder that holds the model's JSON files.
-GRANITE = os.environ.get("GRANITE_FILES", "ibm-granite/granite-3.1-1b-a400m-instruct")
 QUESTION = [{"role": "user", "content": "Why is the sky blue?"}]
 GROUPS = {
     "alone": ("tp1", 1, "auto"),

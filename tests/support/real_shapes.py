@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import shutil
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,9 +17,14 @@ from moesaic.engine.engine import Engine
 from moesaic.kernels.inputs import Fp8Matrix
 from moesaic.kernels.reference.fp8 import from_fp8
 from moesaic.models.decoder import Decoder
+from moesaic.weights.config import read_config
+from moesaic.weights.hub import locate_model
 from moesaic.weights.names import parameter_forms
 from tests.support.toy_tokenizer import save_toy_tokenizer
 from tests.support.vision import IMAGE, SPECIALS, TEMPLATE
+
+# A host with no network names a folder that holds the model's JSON files.
+GRANITE = os.environ.get("GRANITE_FILES", "ibm-granite/granite-3.1-1b-a400m-instruct")
 
 
 def shared_file(name):
@@ -52,6 +58,20 @@ def loaded(folder, **settings):
         del holder.engine
         gc.collect()
         torch.cuda.empty_cache()
+
+
+def with_a_real_tokenizer(config, folder, whole_vocabulary=False):
+    """Granite's. With `whole_vocabulary`, made-up words stand for the model's further tokens."""
+    source = locate_model(GRANITE, with_weights=False)
+    shutil.copyfile(config / "config.json", folder / "config.json")
+    shutil.copyfile(source / "tokenizer_config.json", folder / "tokenizer_config.json")
+    tokenizer = json.loads((source / "tokenizer.json").read_text())
+    if whole_vocabulary:
+        words = tokenizer["model"]["vocab"]
+        words |= {each["content"]: each["id"] for each in tokenizer["added_tokens"]}
+        words |= {f"word{n}": n for n in range(len(words), read_config(config).vocab_size)}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return folder
 
 
 def vision_folder(name, folder):

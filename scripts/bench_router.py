@@ -1,0 +1,97 @@
+"""What the server adds to the bare engine: python -m scripts.bench_router CONFIG [STREAMS:IN:OUT]
+
+CONFIG is a folder with a config.json. The weights are random, and the tokenizer is Granite's,
+with made-up words for the model's further tokens. Without a workload, only the launch is timed.
+"""
+
+import asyncio
+import gc
+import multiprocessing
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from moesaic.bench import engine_driver, server_driver
+from moesaic.bench.arguments import workload
+from moesaic.bench.workload import RunRound, Workload
+from moesaic.client import AsyncClient
+from moesaic.core.settings import Settings
+from moesaic.engine.engine import Engine
+from moesaic.weights.config import read_config
+from tests.support.real_shapes import with_a_real_tokenizer
+from tests.support.server import serve
+
+IDLE_WORK, IDLE_ROUNDS, BUSY_ROUNDS = Workload(1, 16, 1), 50, 3
+
+
+def figures(run_round: RunRound, work: Workload, vocab_size: int) -> tuple[float, float]:
+    """Return output tokens a second, and the milliseconds to an idle server's first token."""
+
+    def median_seconds(work: Workload, rounds: int) -> float:
+        results = [run_round(work.prompts(vocab_size), work.output_len) for _ in range(1 + rounds)]
+        return statistics.median(max(times[-1] for times in each) for each in results[1:])
+
+    idle = median_seconds(IDLE_WORK, IDLE_ROUNDS)
+    return work.streams * work.output_len / median_seconds(work, BUSY_ROUNDS), 1e3 * idle
+
+
+def bare_figures(folder: Path, work: Workload) -> tuple[float, float]:
+    engine = Engine.load(Settings(model=str(folder), load_format="dummy", language_model_only=True))
+    gc.freeze()  # as a serving engine does
+    engine_driver.require_room(engine, work)
+    return figures(partial(engine_driver.run_round, engine), work, engine.info.vocab_size)
+
+
+@contextmanager
+def grpc_rounds(address: str) -> Iterator[RunRound]:
+    """All rounds share a connection, as a program's calls would."""
+
+    async def connect() -> AsyncClient:
+        return AsyncClient(address)
+
+    async def stream(ids: list[int], output_len: int, start: float) -> list[float]:
+        arrivals: list[float] = []
+        async for part in client.stream(ids, max_tokens=output_len, temperature=0, ignore_eos=True):
+            arrivals += [time.perf_counter() - start] * len(part.choices[0].token_ids)
+        assert len(arrivals) == output_len
+        return arrivals
+
+    async def run_round(prompts: list[list[int]], output_len: int) -> list[list[float]]:
+        start = time.perf_counter()
+        return await asyncio.gather(*(stream(ids, output_len, start) for ids in prompts))
+
+    with asyncio.Runner() as loop:
+        client = loop.run(connect())
+        yield lambda *args: loop.run(run_round(*args))
+        loop.run(client.close())
+
+
+def main(config: Path, work: Workload | None) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, results = with_a_real_tokenizer(config, Path(scratch), whole_vocabulary=True), {}
+        if work:
+            # In a process of its own, which gives all of the card back.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
+                results["Bare engine"] = apart.submit(bare_figures, folder, work).result()
+        launched = time.perf_counter()
+        with serve(folder, "--load-format=dummy", "--language-model-only") as server:
+            ready_s, vocab_size = time.perf_counter() - launched, read_config(folder).vocab_size
+            if work:
+                over_http = partial(server_driver.run_round, server.url, {}, str(folder))
+                results["HTTP"] = figures(over_http, work, vocab_size)
+                with grpc_rounds(server.grpc_address) as over_grpc:
+                    results["gRPC"] = figures(over_grpc, work, vocab_size)
+    print(f"Launch to ready: {ready_s:.1f} s")
+    for name, (rate, first_ms) in results.items():
+        share = rate / results["Bare engine"][0]
+        print(f"{name}: {rate:,.0f} tokens/s, {share:.1%}. Idle, a first token: {first_ms:.1f} ms")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), workload(sys.argv[2]) if sys.argv[2:] else None)

@@ -1,0 +1,45 @@
+"""Plots throughput against a user's speed: python scripts/plot_throughput.py OUT.svg < REPORTS
+
+REPORTS are lines from `moesaic bench --json`. Those of their workloads with 1,024 tokens in and 128
+out are drawn. It needs matplotlib.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+from matplotlib import pyplot
+
+# vLLM 0.26 on an H200, as in docs/performance.md: the decode step in ms, and output tokens/s.
+PEER_AT_64_STREAMS = {
+    "llama-3.1-8b": (7.69, 3270),
+    "qwen3-30b-a3b": (19.6, 2398),
+    "qwen3.5-35b-a3b": (19.6, 2266),
+}
+
+
+def main(target: str) -> None:
+    pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "moesaic"}
+    figure, axes = pyplot.subplots(figsize=(8, 4.5), layout="constrained")
+    for report in map(json.loads, sys.stdin):
+        name = Path(report["model"]).name
+        rows = [r for r in report["workloads"] if (r["input_len"], r["output_len"]) == (1024, 128)]
+        if not rows:
+            continue
+        rows.sort(key=lambda row: row["streams"])
+        points = [(1e3 / row["decode_step_ms"], row["output_tokens_per_s"]) for row in rows]
+        [line] = axes.plot(*zip(*points, strict=True), marker="o", label=name)
+        for row, point in zip(rows, points, strict=True):
+            axes.annotate(row["streams"], point, (4, 4), textcoords="offset points", size=8)
+        if name in PEER_AT_64_STREAMS:
+            step_ms, rate = PEER_AT_64_STREAMS[name]
+            axes.plot(1e3 / step_ms, rate, "x", color=line.get_color())
+    axes.plot([], "kx", label="vLLM 0.26 on an H200, 64 streams")
+    axes.set(title=f"{report['device']}, by the number of streams", xlim=0, ylim=0)
+    axes.set(xlabel="Tokens/s of one stream, decoding", ylabel="Output tokens/s, prefill included")
+    axes.legend()
+    figure.savefig(target, metadata={"Date": None, "Creator": None})
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

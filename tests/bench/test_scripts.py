@@ -1,0 +1,30 @@
+import re
+import sys
+
+import pytest
+
+from scripts import bench_agents, profile_decode
+from tests.support.checkpoints import save_tiny_checkpoint
+from tests.support.engines import tiny_engine
+from tests.support.tools import run
+
+
+def test_a_trace_charges_each_moment_once():
+    spans = [(9, 12, "a"), (0, 4, "a"), (1, 2, "hidden"), (3, 7, "b")]
+    assert +profile_decode.charge(spans) == {"a": 7, "b": 3, "idle": 2}
+
+
+@pytest.mark.parametrize(("family", "recomputed"), [("qwen3_moe", 16), ("qwen3_5_moe", 64)])
+def test_an_agents_turn_prefills_little_more_than_what_it_added(tmp_path, family, recomputed):
+    engine = tiny_engine(save_tiny_checkpoint(family, tmp_path, max_position_embeddings=1024))
+    report = bench_agents.run_chats(engine, bench_agents.Chats(2, 64, 64, 4, 1024))
+    assert 900 < report["longest_prompt"] < 1024
+    # Prompts are 580 tokens on average. Of those 64 are new, and the docs bound the rest.
+    assert 64 < 580 * (1 - report["cached_percent"] / 100) < 64 + recomputed
+
+
+@pytest.mark.slow
+def test_the_router_is_timed_beside_the_bare_engine(tmp_path):
+    save_tiny_checkpoint("qwen3_moe", tmp_path, vocab_size=50000)
+    output = run(sys.executable, "-m", "scripts.bench_router", tmp_path, "3:20:6")
+    assert re.findall(r"^(.*): [\d,]+ tokens/s", output, re.M) == ["Bare engine", "HTTP", "gRPC"]
