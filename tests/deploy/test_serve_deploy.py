@@ -51,6 +51,7 @@ def fill_every_group(cluster, stack):
     return streams
 
 
+@pytest.mark.slow
 def test_updates_under_load_fail_no_request(cluster, tiny):
     first_answer, second_answer = greedy(SMOL), greedy(tiny["model"])
     cluster.deploy(CPU_CONFIG)

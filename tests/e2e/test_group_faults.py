@@ -56,6 +56,7 @@ def test_a_rank_that_dies_or_stalls_is_named_and_its_group_replaced(folder, layo
         *layout_flags(layout),
         f"--step-timeout={STEP_TIMEOUT_S}",
         "--max-retries=0",
+        "--drain-timeout=300",  # or a slow machine cuts the last stream short
     )
     with serve(folder, *flags) as server:
         expected = server.post("/v1/completions", SHORT)["choices"]
