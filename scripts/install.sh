@@ -14,7 +14,7 @@ fail() {
 # PyPI's torch is the CUDA 13 build, of several GB. The others come from wherever pip is
 # set up to look, or else from PyTorch's own index.
 install_torch() {
-    local install=("${pip[@]}" install -q --no-deps "torch==$torch+$1")
+    local install=("${pip[@]}" install -q --no-compile --no-deps "torch==$torch+$1")
     "${install[@]}" 2>/dev/null || "${install[@]}" --index-url "https://download.pytorch.org/whl/$1"
 }
 
@@ -44,7 +44,9 @@ cu12)
     ;;
 cu13)
     extras=dev,cu13
-    "${pip[@]}" install -q --no-deps "torch===$torch" # === replaces a build for another target
+    "${pip[@]}" install -q --no-compile --no-deps "torch===$torch" # === replaces a build for another target
     ;;
 esac
-"${pip[@]}" install -q --editable ".[$extras]" "torch==$torch"
+"${pip[@]}" install -q --no-compile --editable ".[$extras]" "torch==$torch"
+# pip compiles on one core, and the packages' tests too. A few files are for another Python, and fail.
+.venv/bin/python -m compileall -qq -j0 -x /tests/ .venv/lib service || true
