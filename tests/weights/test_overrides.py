@@ -46,6 +46,14 @@ def test_each_spelling_gives_the_config_of_an_edited_file(folder, tmp_path):
     assert [overridden(folder, each) for each in spellings] == [expected] * len(spellings)
 
 
+@pytest.mark.parametrize("typed", ["n_routed_experts", "num_experts", "num_local_experts"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_moe", "granitemoe"])
+def test_an_override_beats_the_files_other_spelling(tmp_path, family, typed):
+    folder = save_tiny_checkpoint(family, tmp_path)
+    config = overridden(folder, {typed: 24, "torch_dtype": "float16"})
+    assert (config.experts.count, config.dtype) == (24, "float16")
+
+
 @pytest.mark.parametrize("overrides", ["{", "[]", {"hidden_size": "wide"}])
 def test_bad_overrides_are_refused(folder, overrides):
     with pytest.raises(StartupError, match=r"hf_overrides|hidden_size"):

@@ -6,6 +6,7 @@ from typing import Literal, TypeVar
 from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from moesaic.core.errors import StartupError
+from moesaic.weights.spellings import any_spelling
 
 T = TypeVar("T")
 # The last two are spellings of one kind.
@@ -16,7 +17,7 @@ _LayerType = Literal[
 
 class RopeKeys(BaseModel):
     rope_type: Literal["default", "mrope", "linear", "llama3", "yarn"] = Field(
-        default="default", validation_alias=AliasChoices("rope_type", "type")
+        default="default", validation_alias=any_spelling("rope_type")
     )
     rope_theta: PositiveFloat | None = None
     partial_rotary_factor: float | None = Field(default=None, gt=0, le=1)
@@ -41,9 +42,7 @@ class QuantizationKeys(BaseModel):
     weight_block_size: tuple[Literal[128], Literal[128]]
     fmt: Literal["e4m3", "e4m3fn", "float8_e4m3fn"] = "e4m3"
     activation_scheme: Literal["dynamic"] = "dynamic"
-    left_out: list[str] = Field(
-        default=[], validation_alias=AliasChoices("modules_to_not_convert", "ignored_layers")
-    )
+    left_out: list[str] = Field(default=[], validation_alias=any_spelling("ignored_layers"))
 
 
 class EosKeys(BaseModel):
@@ -66,11 +65,11 @@ class Keys(EosKeys):
     num_hidden_layers: PositiveInt
     num_attention_heads: PositiveInt
     max_position_embeddings: PositiveInt = Field(
-        validation_alias=AliasChoices("max_position_embeddings", "max_sequence_length")
+        validation_alias=any_spelling("max_position_embeddings")
     )
     num_key_value_heads: PositiveInt | None = None
     head_dim: PositiveInt | None = None
-    dtype: str = Field(default="float32", validation_alias=AliasChoices("dtype", "torch_dtype"))
+    dtype: str = Field(default="float32", validation_alias=any_spelling("dtype"))
     rms_norm_eps: PositiveFloat = 1e-6
     tie_word_embeddings: bool = False
     attention_bias: bool = False
@@ -79,8 +78,7 @@ class Keys(EosKeys):
     rope_parameters: RopeKeys = RopeKeys()
     rope_scaling: RopeKeys | None = None  # the older name, which model cards tell users to add
     num_experts: PositiveInt | None = Field(
-        default=None,
-        validation_alias=AliasChoices("n_routed_experts", "num_experts", "num_local_experts"),
+        default=None, validation_alias=any_spelling("num_experts")
     )
     num_experts_per_tok: PositiveInt | None = None
     moe_intermediate_size: PositiveInt | None = None
@@ -98,12 +96,7 @@ class Keys(EosKeys):
     linear_num_key_heads: PositiveInt = 16
     linear_num_value_heads: PositiveInt = 32
     linear_conv_kernel_dim: int = Field(default=4, ge=2, le=16)
-    mtp_num_hidden_layers: int = Field(
-        default=0,
-        validation_alias=AliasChoices(
-            "mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_layers"
-        ),
-    )
+    mtp_num_hidden_layers: int = Field(default=0, validation_alias=any_spelling("num_mtp_layers"))
     quantization_config: QuantizationKeys | None = None
     # DeepSeek's.
     q_lora_rank: NonNegativeInt = 0

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-_ROPE_TYPES = ("type", "rope_type")
+from moesaic.weights.spellings import spellings
 
 
 def overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -15,9 +15,8 @@ def overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[
         del merged["rope_scaling"]
     if "rope_theta" in overrides and isinstance(rope := merged.get("rope_parameters"), dict):
         merged["rope_parameters"] = rope | {"rope_theta": overrides["rope_theta"]}
-    if any(key in overrides for key in _ROPE_TYPES):
-        merged = {key: value for key, value in merged.items() if key not in _ROPE_TYPES}
     for key, value in overrides.items():
+        merged |= {name: value for name in spellings(key) if name != key and name in merged}
         nested = isinstance(merged.get(key), dict) and isinstance(value, dict)
         merged[key] = overridden(merged[key], value) if nested else value
     return merged

@@ -13,6 +13,7 @@ from moesaic.core.json_files import read_optional_json
 from moesaic.core.vision_config import Scaling, Tiling, VisionConfig
 from moesaic.weights.overrides import overridden
 from moesaic.weights.schema import architecture_of, validate
+from moesaic.weights.spellings import any_spelling
 
 _CLIP_MEAN, _CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _HALVES = (0.5, 0.5, 0.5)
@@ -25,10 +26,8 @@ class _Rope(BaseModel):
 
 
 class _Tower(BaseModel):
-    depth: PositiveInt = Field(validation_alias=AliasChoices("num_hidden_layers", "depth"))
-    num_heads: PositiveInt = Field(
-        default=16, validation_alias=AliasChoices("num_heads", "num_attention_heads")
-    )
+    depth: PositiveInt = Field(validation_alias=any_spelling("depth"))
+    num_heads: PositiveInt = Field(default=16, validation_alias=any_spelling("num_heads"))
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
     patch_size: PositiveInt
