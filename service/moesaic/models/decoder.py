@@ -50,10 +50,12 @@ class Decoder(nn.Module):
         )
 
     def allocate(self, device: torch.device, dtype: torch.dtype) -> Self:
-        for weight in self.parameters():
-            if weight.dtype == torch.bfloat16:  # declared with the model's type
-                weight.data = weight.to(dtype)
-        self.to_empty(device=device)
+        """Not by `to_empty`, which spends half a second importing sympy."""
+        for module in self.modules():
+            for name, declared in list(module.named_parameters(recurse=False)):
+                own_type = dtype if declared.dtype == torch.bfloat16 else declared.dtype
+                weight = torch.empty(declared.shape, dtype=own_type, device=device)
+                module.register_parameter(name, nn.Parameter(weight, requires_grad=False))
         for table in (self.embedding, self.head):
             table[max(self.config.vocab_size - self.slices.vocab.start, 0) :] = 0
         if self.vision is not None:
