@@ -18,7 +18,7 @@ TABLE = {
 @pytest.fixture(autouse=True)
 def folder(monkeypatch, tmp_path):
     monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path))
-    tuned_file(CARD, 2).parent.mkdir()
+    tuned_file(CARD, 2).parent.mkdir(parents=True)
 
 
 def test_tiles_are_read_back_in_order_for_their_own_card_and_weights():

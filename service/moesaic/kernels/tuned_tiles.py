@@ -34,7 +34,8 @@ ExpertTable = dict[float, Tilings]  # by the most pairs an expert, on average
 def tuned_file(card: str, weight_bytes: int) -> Path:
     """Another compiler may need more shared memory for the same tiles, or get them wrong."""
     name = re.sub(r"\W+", "-", card).lower()
-    return kernel_folder() / f"triton-{version('triton')}" / f"{name}-{8 * weight_bytes}-bit.json"
+    folder = kernel_folder() / "tuned" / f"triton-{version('triton')}"
+    return folder / f"{name}-{8 * weight_bytes}-bit.json"
 
 
 def write_tuned(card: str, weight_bytes: int, table: ExpertTable) -> None:
