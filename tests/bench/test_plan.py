@@ -61,6 +61,14 @@ def test_streams_that_cannot_all_run_get_no_floor(capsys, folder):
     assert rows["dp2"]["step_floor_ms"] > 0
 
 
+def test_an_override_is_planned_for_and_passed_on(capsys, folder):
+    deeper = ("--gpus=1", "--hf-overrides", '{"num_hidden_layers": 9}')
+    [own], [overridden] = (plan(capsys, folder, *flags).values() for flags in (deeper[:1], deeper))
+    assert overridden["weights_gib"] > own["weights_gib"]
+    assert cli.run(["plan", str(folder), *deeper]) == 0
+    assert shlex.join(deeper[1:]) in capsys.readouterr().out.splitlines()[-1]
+
+
 def test_the_table_is_marked_and_ends_in_a_command_that_parses(capsys, folder):
     assert cli.run(["plan", str(folder), "--gpus=6", "--gpu=H200", "--max_num_seqs=99"]) == 0
     first, *_, last = capsys.readouterr().out.splitlines()

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 # GiB that CUDA shows; then the measured bytes a second in a copy, and bfloat16 FLOP/s.
 _CARDS = {"h100": (79.1, 3.0e12, 790e12), "h200": (139.8, 4.3e12, 790e12)}
 _SETTINGS = (
+    "revision",
+    "hf_overrides",
     "dtype",
     "quantization",
     "kv_cache_dtype",
