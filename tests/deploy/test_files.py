@@ -15,6 +15,7 @@ from moesaic.core.errors import StartupError
 from moesaic.core.settings import CLUSTER_SETTINGS, Settings
 from moesaic.rpc.public_service import SERVICER_FUNCTIONS
 from tests.support.ray_cluster import CLUSTER_FILES, SERVE_FILES, start_commands
+from tests.support.real_shapes import config_folder
 from tests.support.tools import EXAMPLES, ROOT, run
 
 
@@ -49,10 +50,7 @@ def test_serve_accepts_the_config_and_ignores_none_of_it(path):
 @named([each for each in SERVE_FILES + EXAMPLES if each.stem.endswith("-node")])
 def test_the_layout_suits_its_model(path):
     settings = Settings.parse(args_of(path))
-    folder = ROOT.parent / "shared" / "model-configs" / settings.model.partition("/")[2].lower()
-    if not folder.exists():
-        pytest.skip(f"The model's config is not at {folder}")
-    check_model(settings, folder)
+    check_model(settings, config_folder(settings.model.partition("/")[2].lower()))
     assert settings.layout.spreads_experts
     assert settings.layout.size % 8 == 0
 

@@ -1,7 +1,9 @@
 """The chart, against Helm and a real API server that holds KubeRay's CRD."""
 
 import json
+import os
 import re
+from pathlib import Path
 
 import pytest
 import yaml
@@ -13,7 +15,8 @@ from tests.support.ray_cluster import CLUSTER_FILES, start_commands
 from tests.support.server import wait_until
 from tests.support.tools import CHART, EXAMPLES, ROOT, render, run, tool
 
-KUBERAY = ROOT.parent / "shared" / "kuberay" / "ray.io_rayservices.yaml"
+BESIDE_THE_CLONE = ROOT.parent / "shared" / "kuberay" / "ray.io_rayservices.yaml"
+KUBERAY = Path(os.environ.get("KUBERAY_CRD", BESIDE_THE_CLONE))
 examples = pytest.mark.parametrize("values", EXAMPLES, ids=lambda path: path.stem)
 
 
@@ -37,7 +40,7 @@ def open_crd(kind):
 @pytest.fixture(scope="module")
 def api(tmp_path_factory):
     if not KUBERAY.exists():
-        pytest.skip(f"KubeRay's CRD is not at {KUBERAY}")
+        pytest.skip(f"{KUBERAY} is absent; KUBERAY_CRD names KubeRay's ray.io_rayservices.yaml")
     with kubernetes(tmp_path_factory.mktemp("kubernetes")) as api:
         api.kubectl("apply", "--server-side", "-f", KUBERAY)
         for kind in ("PodMonitor", "PrometheusRule"):

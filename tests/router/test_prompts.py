@@ -1,7 +1,6 @@
 import json
 import random
 import shutil
-from pathlib import Path
 
 import pytest
 from tokenizers import Tokenizer, processors
@@ -12,11 +11,11 @@ from moesaic.router.chats import Chat, Message
 from moesaic.router.prompts import PromptEncoder
 from moesaic.router.sampling import read_sampling_defaults
 from moesaic.weights.hub import locate_model
+from tests.support.real_shapes import shared_file
 from tests.support.toy_tokenizer import END, START, chat_ids, save_toy_tokenizer, toy_tokenizer
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-QWEN3_TEMPLATE = Path(__file__).parents[3] / "shared/model-configs/chat-templates/qwen3.jinja"
 
 CHATS = [
     [("user", "What is 12 + 345?")],
@@ -39,13 +38,12 @@ def pair(request, tmp_path_factory):
     """Our encoder and transformers' tokenizer, from the same folder."""
     if request.param != "qwen3 template":
         folder = locate_model(request.param, with_weights=False)
-    elif QWEN3_TEMPLATE.exists():
+    else:
+        template = shared_file("chat-templates/qwen3.jinja")
         folder = tmp_path_factory.mktemp("qwen3")
         for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
             shutil.copy(locate_model(SMOLLM, with_weights=False) / name, folder)
-        shutil.copy(QWEN3_TEMPLATE, folder / "chat_template.jinja")
-    else:
-        pytest.skip("Qwen3's chat template is not beside the checkout")
+        shutil.copy(template, folder / "chat_template.jinja")
     return PromptEncoder.load(folder), AutoTokenizer.from_pretrained(folder)
 
 
