@@ -141,6 +141,14 @@ def test_tokens_listed_only_in_the_tokenizer_config_are_added(tmp_path):
     assert encoder.encode(chat(("user", "<pad>"))).ids == (*b"<pad>", END + 1)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_tokenizer_saved_on_windows_reads_the_same(tmp_path, encoding):
+    for path in save_toy_tokenizer(tmp_path).iterdir():
+        path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
+    encoded = PromptEncoder.load(tmp_path).encode(chat(("user", "Grüße")))
+    assert list(encoded.ids) == chat_ids("user:Grüße")
+
+
 @pytest.mark.parametrize(
     ("template", "problem"),
     [

@@ -12,8 +12,9 @@ from moesaic.core.layout import Layout
 from moesaic.core.sequence import SamplingParams
 from moesaic.models.decoder import Decoder
 from moesaic.weights.checkpoint import Checkpoint
-from moesaic.weights.config import count_real_tokens, read_config
+from moesaic.weights.config import read_config
 from moesaic.weights.loading import load_weights
+from moesaic.weights.tokenizer import count_real_tokens
 from tests.support.checkpoints import FAMILIES, HYBRIDS, save_tiny_checkpoint, tiny_model
 from tests.support.engines import GREEDY, generate, tiny_engine
 

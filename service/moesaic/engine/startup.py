@@ -25,11 +25,12 @@ from moesaic.runner.memory import MemoryPlan, plan_memory
 from moesaic.runner.runner import Runner
 from moesaic.runner.warmup import warm_up
 from moesaic.weights.checkpoint import Checkpoint
-from moesaic.weights.config import config_for, count_real_tokens, read_config
+from moesaic.weights.config import config_for, read_config
 from moesaic.weights.fp8 import declare_model
 from moesaic.weights.hub import locate_model
 from moesaic.weights.loading import load_weights, randomize_weights
 from moesaic.weights.revision import fingerprint
+from moesaic.weights.tokenizer import count_real_tokens
 
 logger = logging.getLogger(__name__)
 

@@ -4,9 +4,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
-from tokenizers import Tokenizer
-
 from moesaic.core.errors import StartupError
 from moesaic.core.json_files import read_json, read_optional_json
 from moesaic.core.model_config import (
@@ -23,10 +20,6 @@ from moesaic.weights.families import DEFAULTS, FAMILIES
 from moesaic.weights.overrides import overridden
 from moesaic.weights.schema import architecture_of, validate
 from moesaic.weights.vision_config import read_vision
-
-
-class _AddedTokens(BaseModel):
-    added_tokens_decoder: dict[int, Any] = {}
 
 
 def config_for(settings: Settings, folder: Path) -> ModelConfig:
@@ -111,19 +104,6 @@ def _with_defaults(values: dict[str, Any], architecture: str) -> dict[str, Any]:
     absent = [key for key in ("q_lora_rank", "n_shared_experts") if key in values]
     given = {key: value for key, value in values.items() if value is not None or key in absent}
     return DEFAULTS.get(architecture, {}) | given
-
-
-def count_real_tokens(folder: Path, config: ModelConfig) -> int:
-    """Return how many ids may be sampled. Many heads have spare rows that no token maps to."""
-    if not (path := folder / "tokenizer.json").exists():
-        return config.vocab_size
-    try:
-        ids = [*Tokenizer.from_str(path.read_text("utf-8-sig")).get_vocab().values()]
-    except Exception as error:  # tokenizers raises nothing more specific
-        raise StartupError(f"{path} is not a valid tokenizer: {error}") from None
-    path = folder / "tokenizer_config.json"
-    ids += validate(_AddedTokens, read_optional_json(path), path.name).added_tokens_decoder
-    return min(config.vocab_size, int(max([*ids, *config.eos_token_ids], default=0)) + 1)
 
 
 def _rope_scaling(rope: RopeKeys, max_positions: int) -> RopeScaling | None:

@@ -1,14 +1,18 @@
-"""Reads a model's tokenizer, for the router's text and for a shard's grammars."""
+"""Reads a model's tokenizer, for the router's text and for a shard's sampling and grammars."""
 
+import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from llguidance import LLTokenizer
+from pydantic import BaseModel
 from tokenizers import AddedToken, Tokenizer, processors
 
 from moesaic.core.errors import StartupError
 from moesaic.core.json_files import read_optional_json
+from moesaic.core.model_config import ModelConfig
+from moesaic.weights.schema import validate
 
 # A token that stands within each tag of DeepSeek-V3.2's tool calls.
 DSML = "｜DSML｜"  # noqa: RUF001
@@ -20,6 +24,10 @@ class LoadedTokenizer(NamedTuple):
     tokenizer: Tokenizer
     named_tokens: dict[str, str]  # bos_token, eos_token and the like
     eos_token_ids: frozenset[int]
+
+
+class _AddedTokens(BaseModel):
+    added_tokens_decoder: dict[int, Any] = {}
 
 
 def read_tokenizer(folder: Path) -> LoadedTokenizer | None:
@@ -49,8 +57,27 @@ def read_tokenizer(folder: Path) -> LoadedTokenizer | None:
     return LoadedTokenizer(tokenizer, named_tokens, frozenset(() if eos_id is None else (eos_id,)))
 
 
+def count_real_tokens(folder: Path, config: ModelConfig) -> int:
+    """Return how many ids may be sampled. Many heads have spare rows that no token maps to."""
+    if not (path := folder / "tokenizer.json").exists():
+        return config.vocab_size
+    try:
+        ids = [*_parse(path).get_vocab().values()]
+    except Exception as error:  # tokenizers raises plain Exception
+        raise StartupError(f"{path} is not a valid tokenizer: {error}") from None
+    path = folder / "tokenizer_config.json"
+    ids += validate(_AddedTokens, read_optional_json(path), path.name).added_tokens_decoder
+    return min(config.vocab_size, int(max([*ids, *config.eos_token_ids], default=0)) + 1)
+
+
+def _parse(path: Path) -> Tokenizer:
+    """Tokenizer.from_file reads neither a BOM nor UTF-16."""
+    data = path.read_bytes()
+    return Tokenizer.from_str(data.decode(json.detect_encoding(data)))
+
+
 def _read(folder: Path, config: Mapping[str, Any]) -> Tokenizer:
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = _parse(folder / "tokenizer.json")
     tokenizer.no_truncation()
     tokenizer.no_padding()
     # Some checkpoints list added tokens only in tokenizer_config.json.
