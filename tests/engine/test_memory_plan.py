@@ -4,7 +4,8 @@ import torch
 from moesaic.core.errors import StartupError
 from moesaic.core.settings import Settings
 from moesaic.runner.budget import memory_budget
-from moesaic.runner.memory import GIB, plan_memory
+from moesaic.runner.footprint import GIB
+from moesaic.runner.memory import plan_memory
 from moesaic.weights.config import read_config
 from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.engines import tiny_engine

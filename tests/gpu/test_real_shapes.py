@@ -11,7 +11,7 @@ from moesaic import cli
 from moesaic.core.sequence import SamplingParams, SequenceRequest
 from moesaic.core.step import GraphMode, StepShape
 from moesaic.runner.budget import used_gpu_bytes
-from moesaic.runner.memory import GIB
+from moesaic.runner.footprint import GIB
 from tests.support.engines import (
     eager_shape,
     edge_steps,

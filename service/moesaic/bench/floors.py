@@ -9,7 +9,7 @@ import torch
 
 from moesaic.bench.workload import Workload
 from moesaic.core.model_config import ModelConfig
-from moesaic.runner.memory import kv_bytes_per_token, state_bytes
+from moesaic.runner.footprint import kv_bytes_per_token, state_bytes
 
 
 class Ceilings(NamedTuple):

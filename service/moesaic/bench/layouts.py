@@ -14,7 +14,8 @@ from moesaic.core.layout import Layout
 from moesaic.core.model_config import FP8_BLOCK, ModelConfig
 from moesaic.core.settings import Settings
 from moesaic.core.step import PAGE_SIZE
-from moesaic.runner.memory import GIB, MemoryPlan, plan_memory, routed_token_bytes
+from moesaic.runner.footprint import GIB, routed_token_bytes
+from moesaic.runner.memory import MemoryPlan, plan_memory
 
 # Published for NVLink 4, one way. A node's 400 Gb/s adapters, one a GPU, add up to about as much.
 _LINK_BYTES_PER_S = 450e9

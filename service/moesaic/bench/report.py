@@ -17,7 +17,7 @@ from moesaic.core.model_config import ModelConfig
 from moesaic.core.settings import Settings
 from moesaic.engine.engine import Engine
 from moesaic.engine.startup import choose_device, choose_dtype
-from moesaic.runner.memory import GIB
+from moesaic.runner.footprint import GIB
 from moesaic.weights.config import read_config
 from moesaic.weights.hub import locate_model
 

@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from moesaic.core.errors import StartupError
-from moesaic.runner.memory import CUDA_RUNTIME_BYTES, GIB
+from moesaic.runner.footprint import CUDA_RUNTIME_BYTES, GIB
 
 _CPU_SERVICE_BYTES = 2 * GIB  # left for Ray, the router and torch itself
 _CGROUP = Path("/sys/fs/cgroup")

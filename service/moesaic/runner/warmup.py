@@ -25,8 +25,8 @@ from moesaic.core.step import (
 )
 from moesaic.graphs.buckets import Buckets
 from moesaic.runner.budget import used_gpu_bytes
+from moesaic.runner.footprint import GIB
 from moesaic.runner.image_encoder import ImageEncoder
-from moesaic.runner.memory import GIB
 from moesaic.runner.runner import Runner
 
 logger = logging.getLogger(__name__)
