@@ -1,1 +1,1 @@
-"""Preparing and checking a machine: `moesaic precompile` and `moesaic doctor`."""
+"""Preparing and checking a machine: `moesaic precompile`, `moesaic tune` and `moesaic doctor`."""

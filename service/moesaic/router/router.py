@@ -31,10 +31,7 @@ from moesaic.router.metrics import Metrics, Record
 from moesaic.router.output import ChoiceOutput, Delta
 from moesaic.router.prefixes import routing_ids
 from moesaic.router.prompts import Encoded
-from moesaic.router.request import (
-    GenerationRequest,
-    Prompt,
-)
+from moesaic.router.request import GenerationRequest, Prompt
 from moesaic.router.sampling import read_sampling_defaults
 from moesaic.router.sequences import make_sequences
 from moesaic.router.shard_pool import ShardPool

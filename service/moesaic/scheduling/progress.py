@@ -12,7 +12,7 @@ class Progress:
     def __init__(self, request: SequenceRequest, arrived_at: float = 0, number: int = 0) -> None:
         self.request = request
         self.arrived_at = arrived_at
-        self.rank = request.priority, not request.has_moved, number  # lower goes first
+        self.precedence = request.priority, not request.has_moved, number  # lower goes first
         self.token_ids = [*request.prompt_ids, *request.output_ids]
         self.final_length = len(request.prompt_ids) + request.max_tokens
         # The positions whose logits no planned step has yet turned into prompt logprobs.

@@ -33,7 +33,7 @@ from moesaic.scheduling.pages import PagePool
 from moesaic.scheduling.progress import Progress
 from moesaic.scheduling.snapshots import Snapshots
 
-_RANK = attrgetter("rank")
+_PRECEDENCE = attrgetter("precedence")
 
 
 class _InFlight(NamedTuple):
@@ -56,7 +56,7 @@ class Scheduler:
         self.snapshots = Snapshots(states, enabled=prefix_caching) if states else None
         self.images = ImagePlanner(capacity.images) if capacity.images else None
         self.waiting: deque[Progress] = deque()
-        self.running: list[Progress] = []  # by rank, like those that wait
+        self.running: list[Progress] = []  # by precedence, like those that wait
         self.preemptions = 0
         self.queue_seconds = 0.0
         self.queue_counts = [0] * (len(QUEUE_BUCKETS_S) + 1)
@@ -81,7 +81,7 @@ class Scheduler:
         if request.id in self._open:
             raise ValueError(f"sequence {request.id!r} is already open")
         self._open[request.id] = sequence = Progress(request, self._clock(), next(self._arrivals))
-        insort(self.waiting, sequence, key=_RANK)
+        insort(self.waiting, sequence, key=_PRECEDENCE)
 
     def abort(self, sequence_id: str) -> None:
         if (sequence := self._open.get(sequence_id)) is not None:
@@ -240,7 +240,7 @@ class Scheduler:
             waited = self._clock() - sequence.arrived_at
             self.queue_seconds += waited
             self.queue_counts[bisect_left(QUEUE_BUCKETS_S, waited)] += 1
-        insort(self.running, self.waiting.popleft(), key=_RANK)
+        insort(self.running, self.waiting.popleft(), key=_PRECEDENCE)
 
         request, slot = sequence.request, sequence.slot
         snapshot = self.snapshots.admit(sequence, matched) if self.snapshots else None
@@ -268,7 +268,7 @@ class Scheduler:
     def _preempt_last(self) -> None:
         sequence = self.running.pop()
         self._vacate(sequence)
-        insort(self.waiting, sequence, key=_RANK)
+        insort(self.waiting, sequence, key=_PRECEDENCE)
         self.preemptions += 1
 
     def _release(self, sequence: Progress) -> None:
