@@ -104,6 +104,7 @@ def test_updates_under_load_fail_no_request(cluster, tiny):
     assert cluster.metric("moesaic_group_restarts_total") == 0
 
 
+@pytest.mark.slow
 def test_load_alone_scales_up_and_down_and_long_streams_survive(cluster, tiny):
     cluster.deploy(CPU_CONFIG, **tiny, **QUICK_SCALING)
     cluster.wait_until_quiet()
