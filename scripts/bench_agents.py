@@ -5,12 +5,11 @@ as the last reply has ended. Lengths are random, so that the chats fall out of s
 """
 
 import argparse
-import gc
 import random
 import time
 from dataclasses import dataclass
 
-from moesaic.bench.engine_driver import require_room
+from moesaic.bench.engine_driver import load_engine, require_room
 from moesaic.bench.table import Report, as_table
 from moesaic.bench.workload import Percentiles, Workload
 from moesaic.core.flags import add_settings_flags, settings_from_flags
@@ -74,8 +73,7 @@ def run_chats(engine: Engine, chats: Chats) -> Report:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_settings_flags(parser, Settings.model_fields.keys() - SERVER_SETTINGS - GROUP_SETTINGS)
-    engine = Engine.load(settings_from_flags(parser.parse_args(), load_format="dummy"))
-    gc.freeze()  # as a serving engine does
+    engine = load_engine(settings_from_flags(parser.parse_args(), load_format="dummy"))
     print(as_table(run_chats(engine, Chats())))
 
 

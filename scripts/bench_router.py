@@ -5,9 +5,7 @@ with made-up words for the model's further tokens. Without a workload, only the 
 """
 
 import asyncio
-import gc
 import multiprocessing
-import statistics
 import sys
 import tempfile
 import time
@@ -19,10 +17,9 @@ from pathlib import Path
 
 from moesaic.bench import engine_driver, server_driver
 from moesaic.bench.arguments import workload
-from moesaic.bench.workload import RunRound, Workload
+from moesaic.bench.workload import RunRound, Workload, time_rounds
 from moesaic.client import AsyncClient
 from moesaic.core.settings import Settings
-from moesaic.engine.engine import Engine
 from moesaic.weights.config import read_config
 from tests.support.real_shapes import with_a_real_tokenizer
 from tests.support.server import serve
@@ -32,18 +29,15 @@ IDLE_WORK, IDLE_ROUNDS, BUSY_ROUNDS = Workload(1, 16, 1), 50, 3
 
 def figures(run_round: RunRound, work: Workload, vocab_size: int) -> tuple[float, float]:
     """Return output tokens a second, and the milliseconds to an idle server's first token."""
-
-    def median_seconds(work: Workload, rounds: int) -> float:
-        results = [run_round(work.prompts(vocab_size), work.output_len) for _ in range(1 + rounds)]
-        return statistics.median(max(times[-1] for times in each) for each in results[1:])
-
-    idle = median_seconds(IDLE_WORK, IDLE_ROUNDS)
-    return work.streams * work.output_len / median_seconds(work, BUSY_ROUNDS), 1e3 * idle
+    idle, _ = time_rounds(run_round, IDLE_WORK, vocab_size, IDLE_ROUNDS)
+    busy, _ = time_rounds(run_round, work, vocab_size, BUSY_ROUNDS)
+    return work.streams * work.output_len / busy, 1e3 * idle
 
 
 def bare_figures(folder: Path, work: Workload) -> tuple[float, float]:
-    engine = Engine.load(Settings(model=str(folder), load_format="dummy", language_model_only=True))
-    gc.freeze()  # as a serving engine does
+    engine = engine_driver.load_engine(
+        Settings(model=str(folder), load_format="dummy", language_model_only=True)
+    )
     engine_driver.require_room(engine, work)
     return figures(partial(engine_driver.run_round, engine), work, engine.info.vocab_size)
 

@@ -4,7 +4,6 @@ It traces a running engine with random weights. The GPU is idle whenever no kern
 runs, within a step too. Kernels overlap, so each is charged from the end of those before it.
 """
 
-import gc
 import sys
 from collections import Counter
 from collections.abc import Iterable
@@ -12,9 +11,8 @@ from collections.abc import Iterable
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from moesaic.bench.engine_driver import require_room
+from moesaic.bench.engine_driver import load_engine, require_room, submit
 from moesaic.bench.workload import Workload
-from moesaic.core.sequence import SamplingParams, SequenceRequest
 from moesaic.core.settings import Settings
 from moesaic.engine.engine import Engine
 
@@ -36,9 +34,7 @@ def charge(spans: Iterable[Span]) -> Counter[str]:
 
 def trace(engine: Engine, streams: int) -> list[Span]:
     require_room(engine, work := Workload(streams, 1024, 128))
-    prompts = work.prompts(engine.info.vocab_size)
-    ids, greedy = list(map(str, range(streams))), SamplingParams(temperature=0)
-    engine.add([SequenceRequest(*each, 128, greedy) for each in zip(ids, prompts, strict=True)])
+    ids = submit(engine, work.prompts(engine.info.vocab_size), work.output_len)
     while len(engine.step()) < streams:
         assert engine.has_work, "the first streams ended before the last began"
     with profile(activities=[ProfilerActivity.CUDA]) as traced:
@@ -56,8 +52,7 @@ def trace(engine: Engine, streams: int) -> list[Span]:
 
 
 def main(config: str, *streams: str) -> None:
-    engine = Engine.load(Settings(model=config, load_format="dummy", language_model_only=True))
-    gc.freeze()  # as a serving engine does
+    engine = load_engine(Settings(model=config, load_format="dummy", language_model_only=True))
     for count in map(int, streams or (1, 16, 64, 256)):
         times = charge(trace(engine, count))
         step_ms, idle = times.total() / STEPS / 1e3, times[IDLE] / times.total()

@@ -1,5 +1,6 @@
 """Drives an engine in this process: scheduler, model and sampler, with no router."""
 
+import gc
 import time
 from collections.abc import Iterator
 from statistics import mean
@@ -7,11 +8,18 @@ from statistics import mean
 from moesaic.bench.workload import Workload
 from moesaic.core.errors import StartupError
 from moesaic.core.sequence import SamplingParams, SequenceRequest, SequenceUpdate
+from moesaic.core.settings import Settings
 from moesaic.core.step import PAGE_SIZE, pages_for
 from moesaic.engine.engine import Engine
 from moesaic.graphs.buckets import Buckets
 from moesaic.layers.feed_forward import ExpertRouter
 from moesaic.parallel.dispatch import RoutedTokens
+
+
+def load_engine(settings: Settings) -> Engine:
+    engine = Engine.load(settings)
+    gc.freeze()  # as a serving engine does
+    return engine
 
 
 def require_room(engine: Engine, workload: Workload) -> None:
@@ -69,11 +77,17 @@ def count_experts_read(engine: Engine, workload: Workload) -> float | None:
     return mean(experts for tokens, experts in counts if tokens == fullest)
 
 
-def _steps(
-    engine: Engine, prompts: list[list[int]], output_len: int
-) -> Iterator[list[SequenceUpdate]]:
+def submit(engine: Engine, prompts: list[list[int]], output_len: int) -> list[str]:
+    """Add a greedy sequence for each prompt, and return their ids."""
     greedy = SamplingParams(temperature=0)
     requests = [SequenceRequest(str(i), ids, output_len, greedy) for i, ids in enumerate(prompts)]
     engine.add(requests)
+    return [request.id for request in requests]
+
+
+def _steps(
+    engine: Engine, prompts: list[list[int]], output_len: int
+) -> Iterator[list[SequenceUpdate]]:
+    submit(engine, prompts, output_len)
     while engine.has_work:
         yield engine.step()

@@ -1,6 +1,5 @@
 """Runs workloads against an engine or a server, and sets each figure beside its floor."""
 
-import gc
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -15,7 +14,6 @@ from moesaic.bench.table import Report
 from moesaic.bench.workload import Percentiles, Timing, Workload, measure
 from moesaic.core.model_config import ModelConfig
 from moesaic.core.settings import Settings
-from moesaic.engine.engine import Engine
 from moesaic.engine.startup import choose_device, choose_dtype
 from moesaic.runner.footprint import GIB
 from moesaic.weights.config import read_config
@@ -29,8 +27,7 @@ def bench_engine(
 ) -> Report:
     config, device, dtype = _describe(settings)
     ceilings = ceilings or floors.measure_ceilings(device, dtype)  # while there is room
-    engine = Engine.load(settings)
-    gc.freeze()  # as a serving engine does
+    engine = engine_driver.load_engine(settings)
     rows = []
     for work in workloads:
         engine_driver.require_room(engine, work)

@@ -44,17 +44,20 @@ class Timing:
     tokens_per_step: float | None  # above 1 if drafts are accepted
 
 
+def time_rounds(
+    run_round: RunRound, workload: Workload, vocab_size: int, rounds: int
+) -> tuple[float, list[list[float]]]:
+    """After one round of warm-up, return the median seconds, and every stream's arrivals."""
+    output_len = workload.output_len
+    results = [run_round(workload.prompts(vocab_size), output_len) for _ in range(1 + rounds)]
+    seconds = statistics.median(max(times[-1] for times in result) for result in results[1:])
+    return seconds, [times for result in results[1:] for times in result]
+
+
 def measure(run_round: RunRound, workload: Workload, vocab_size: int, rounds: int) -> Timing:
-    """Take medians over `rounds`, after one round of warm-up."""
-
-    def run(output_len: int) -> tuple[float, list[list[float]]]:
-        results = [run_round(workload.prompts(vocab_size), output_len) for _ in range(1 + rounds)]
-        seconds = statistics.median(max(times[-1] for times in result) for result in results[1:])
-        return seconds, [times for result in results[1:] for times in result]
-
-    whole, streams = run(workload.output_len)
-    decodes = workload.output_len - 1
-    prefill = run(1)[0] if decodes else whole
+    whole, streams = time_rounds(run_round, workload, vocab_size, rounds)
+    decodes, first_tokens = workload.output_len - 1, workload._replace(output_len=1)
+    prefill = time_rounds(run_round, first_tokens, vocab_size, rounds)[0] if decodes else whole
     gaps = [later - earlier for times in streams for earlier, later in pairwise(times)]
     steps = [gap for gap in gaps if gap] or gaps
     return Timing(
