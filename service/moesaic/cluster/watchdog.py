@@ -33,11 +33,14 @@ async def wait_for_fault(ranks: Sequence[Any], limit_s: float) -> str:
     heard = dict.fromkeys(readings, time.monotonic())
     dead: set[int] = set()
 
+    async def ask(index: int) -> None:
+        readings[index] = await ranks[index].pulse.remote()
+        heard[index] = time.monotonic()
+
     async def listen(index: int) -> None:
         while index not in dead:
             try:
-                readings[index] = await ranks[index].pulse.remote()
-                heard[index] = time.monotonic()
+                await ask(index)
             except ActorUnavailableError:
                 pass  # if it lasts, it counts as silence
             except RayError:  # Ray's memory monitor has an error of its own
@@ -52,9 +55,13 @@ async def wait_for_fault(ranks: Sequence[Any], limit_s: float) -> str:
     try:
         while True:
             await asyncio.sleep(PULSE_PERIOD_S / 2)
-            if not dead and fault():  # what was heard first may be only an effect
+            if dead:  # the others may have run many steps since they were last asked
+                answers = asyncio.gather(*map(ask, readings.keys() - dead), return_exceptions=True)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(answers, FAULT_SETTLE_S)
+            elif fault():  # what was heard first may be only an effect
                 await asyncio.sleep(FAULT_SETTLE_S)
-            elif not dead:
+            else:
                 continue
             if found := fault():
                 return found
