@@ -4,6 +4,7 @@ import json
 import signal
 import sys
 from contextlib import ExitStack, closing
+from itertools import product
 
 import pytest
 import torch
@@ -139,8 +140,8 @@ def test_logs_are_json_with_the_request_id_and_no_prompt(cluster, tiny):
     client.headers = cluster.headers | {"X-Request-Id": 'my "id"'}
     reply = client.post("/v1/completions", {"prompt": [1, 2], "max_tokens": 1, "user": "a secret"})
     assert client.request("POST", "/v1/completions", {"prompt": "a secret"})[0] == 400
-    with grpc_client(cluster) as stub:
-        for key in (KEY, "a secret"):
+    for address, key in product((cluster, cluster.fallback), (KEY, "a secret")):
+        with grpc_client(address) as stub:
             call = stub.Generate.future(
                 pb.GenerateRequest(model="a secret", text="a secret"),
                 metadata=[("authorization", f"Bearer {key}")],

@@ -83,6 +83,8 @@ class RayCluster(Api):
             "RAY_memory_monitor_refresh_ms": "0",
             "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "300",
         }
+        # The proxy of Serve's own that HAProxy falls back on.
+        self.fallback = Api(ports=(0, int(self._env["RAY_SERVE_FALLBACK_PROXY_GRPC_PORT"])))
         self._commands = start_commands(CLUSTER_FILES[0])
 
     def start_head(self):

@@ -5,6 +5,7 @@ import os
 from contextlib import suppress
 
 from moesaic.cluster import events
+from moesaic.core.errors import MoesaicError, StartupError
 from moesaic.core.logs import formatter
 from moesaic.core.settings import Settings
 
@@ -24,6 +25,17 @@ def forward_logs(settings: Settings) -> None:
     logger.handlers = handlers
     logger.setLevel(logging.INFO)
     logger.propagate = False
+
+
+def hide_refusals() -> None:
+    logging.getLogger("ray.serve").addFilter(_is_no_refusal)
+
+
+def _is_no_refusal(record: logging.LogRecord) -> bool:
+    """A gRPC call is refused by raising, and Serve would log that with the text that it quotes."""
+    error = record.exc_info[1] if record.exc_info else None
+    error = getattr(error, "original_exception", error)
+    return isinstance(error, StartupError) or not isinstance(error, MoesaicError)
 
 
 class _EventHandler(logging.Handler):

@@ -6,6 +6,8 @@ Ray's workers then import it as they start, which is before they import Serve.
 import os
 from collections.abc import Mapping
 
+from moesaic.cluster.logs import hide_refusals
+
 for name, value in {
     # Any change of routers reloads HAProxy, and by default cuts its streams 120 s later.
     "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "3600",
@@ -16,6 +18,8 @@ for name, value in {
     "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "5",
 }.items():
     os.environ.setdefault(name, value)
+
+hide_refusals()  # while HAProxy has no router to pick, it falls back on a proxy that logs them too
 
 
 def edit_template(edits: Mapping[str, str]) -> None:

@@ -4,7 +4,7 @@ import logging
 
 from ray.serve.context import _get_serve_request_context
 
-from moesaic.core.errors import MoesaicError, StartupError
+from moesaic.cluster.logs import hide_refusals
 from moesaic.core.logs import details_of
 
 _MAX_ID_CHARS = 128
@@ -14,14 +14,7 @@ def filter_request_logs() -> None:
     """Call this after `forward_logs`, which makes the handlers."""
     for handler in logging.getLogger("moesaic").handlers:
         handler.addFilter(_add_request_id)
-    logging.getLogger("ray.serve").addFilter(_is_no_refusal)
-
-
-def _is_no_refusal(record: logging.LogRecord) -> bool:
-    """A gRPC call is refused by raising, and Serve would log that with the text that it quotes."""
-    error = record.exc_info[1] if record.exc_info else None
-    error = getattr(error, "original_exception", error)
-    return isinstance(error, StartupError) or not isinstance(error, MoesaicError)
+    hide_refusals()
 
 
 def _add_request_id(record: logging.LogRecord) -> bool:

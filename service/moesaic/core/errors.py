@@ -4,6 +4,10 @@
 class MoesaicError(Exception):
     """The base of all errors that Moesaic raises on purpose."""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Ray pickles errors, and the default would pass `args` to a subclass's own `__init__`."""
+        return Exception.__new__, (type(self), *self.args), vars(self)
+
 
 class StartupError(MoesaicError):
     """The settings, the checkpoint or the machine do not allow serving."""
