@@ -17,8 +17,9 @@ import psutil
 import ray
 from ray import serve
 from ray._private.node import Node
+from ray.serve._private.client import ServeControllerClient
 from ray.serve._private.common import DeploymentID
-from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
+from ray.serve.context import _get_global_client
 
 from moesaic.cluster import events
 from moesaic.cluster.app import GROUP, bind, with_device
@@ -31,6 +32,7 @@ from moesaic.rpc.public_service import SERVICER_FUNCTIONS
 
 _APP = "moesaic"
 _POLL_S = 0.05
+_DRAIN_POLL_S = 0.25  # only `serve.status` counts replicas, and see `_client` for its cost
 # Ray starts a worker for each CPU that it is told of. These are for Serve's controller and
 # its two proxies; routers, groups and ranks add theirs. It is no limit on the cores they use.
 _SERVE_WORKERS = 3
@@ -100,9 +102,16 @@ def _start_ray(folder: Path, workers: int) -> None:
         )
 
 
+def _client() -> ServeControllerClient:
+    """It gives a status cheaply. Each `serve.status` takes about 0.1 s of a core from the ranks."""
+    client = _get_global_client()
+    assert client is not None
+    return client
+
+
 def _wait_until_healthy(settings: Settings) -> None:
     while True:
-        status = serve.status().applications[_APP]
+        status = _client().get_serve_status(_APP).app_status
         if status.status == "DEPLOY_FAILED":
             raise StartupError(f"The server could not start. {status.message}")
         if status.status == "RUNNING" and _is_healthy(settings):
@@ -130,12 +139,12 @@ def _is_alive(process: psutil.Process) -> bool:
 
 def _drain() -> None:
     """The groups go first, so that the router is there to answer latecomers with a 503."""
-    controller = ray.get_actor(SERVE_CONTROLLER_NAME, namespace=SERVE_NAMESPACE)
+    controller = _client()._controller
     ray.get(controller.update_deployment_replicas.remote(DeploymentID(GROUP, _APP), 0))
     while serve.status().applications[_APP].deployments[GROUP].replica_states:
-        time.sleep(_POLL_S)
+        time.sleep(_DRAIN_POLL_S)
     serve.delete(_APP, _blocking=False)
-    while _APP in serve.status().applications:
+    while _client().get_serve_status(_APP).app_status.status != "NOT_STARTED":
         time.sleep(_POLL_S)
 
 
