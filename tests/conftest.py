@@ -3,6 +3,8 @@ import sys
 
 import pytest
 
+from tests.support.served_models import SMOL
+
 sys.modules["fla"] = None  # a benchmark needs it, but transformers' plain code is our reference
 
 
@@ -15,6 +17,9 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Under xdist, each group stays on one worker, so that its tests share their servers."""
+    # The shared server lives from its first use to the end, and idles at a quarter of a core.
+    late = {item.path for item in items if "smol" in item.fixturenames or SMOL in item.name}
+    items.sort(key=lambda item: item.path in late)
     groups = dict.fromkeys(("bench", "cli", "e2e", "router", "scheduling"), "servers")
     groups["deploy"] = "deploy"
     for item in items if config.pluginmanager.hasplugin("xdist") else ():

@@ -1,5 +1,7 @@
 """Each kernel test runs in Triton's interpreter on the CPU, and at real sizes on a GPU."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -8,7 +10,13 @@ from tests.support.steps import CAPACITY, TOKENS, filled_step
 
 
 @pytest.fixture
-def device(device_type):
+def device(device_type, monkeypatch):
+    if device_type == "cpu":
+        from triton.runtime.interpreter import interpreter_builder as builder
+
+        # A third of its time goes to overflow checks, whose results only `debug` would read.
+        options = replace(builder.options, sanitize_overflow=builder.options.debug)
+        monkeypatch.setattr(builder, "options", options)
     torch.manual_seed(0)
     with torch.device(device_type):
         yield torch.device(device_type)

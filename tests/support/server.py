@@ -115,7 +115,7 @@ class Program:
                 return True
             assert not ended, f"It ended before it showed {text!r}:\n{self.log}"
 
-        wait_until(shown, timeout_s)
+        wait_until(shown, timeout_s, period_s=0.2)  # listing processes is no cheap poll
 
     def processes(self):
         """Every live process that it has been seen to own, even after it has ended."""
