@@ -102,7 +102,7 @@ def test_errors_name_their_cause(folder):
 
 
 @pytest.mark.parametrize(
-    ("faults", "work"), [(1, "8:16:48"), pytest.param(20, "32:64:64", marks=pytest.mark.slow)]
+    ("faults", "work"), [(3, "8:16:48"), pytest.param(20, "32:64:64", marks=pytest.mark.slow)]
 )
 @pytest.mark.timeout(1800)
 def test_faults_lose_no_request_and_change_no_text(tmp_path, faults, work):
