@@ -83,7 +83,7 @@ serving() {
   bench "${crowd[@]}" --gpu-memory-utilization 0.98
   bench "${crowd[@]}" --quantization fp8
   script bench_agents "$MODEL_CONFIGS/qwen3.5-35b-a3b" --language-model-only --quantization fp8
-  script profile_decode "$MODEL_CONFIGS/qwen3-30b-a3b"
+  script profile_steps "$MODEL_CONFIGS/qwen3-30b-a3b"
   script bench_router "$MODEL_CONFIGS/qwen3-30b-a3b" 256:1024:128
   script bench_router "$MODEL_CONFIGS/llama-3.1-8b"
 }

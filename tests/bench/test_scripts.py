@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from scripts import bench_agents, profile_decode
+from scripts import bench_agents, profile_steps
 from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.engines import tiny_engine
 from tests.support.tools import run
@@ -11,7 +11,7 @@ from tests.support.tools import run
 
 def test_a_trace_charges_each_moment_once():
     spans = [(9, 12, "a"), (0, 4, "a"), (1, 2, "hidden"), (3, 7, "b")]
-    assert +profile_decode.charge(spans) == {"a": 7, "b": 3, "idle": 2}
+    assert +profile_steps.charge(spans) == {"a": 7, "b": 3, "idle": 2}
 
 
 @pytest.mark.parametrize(("family", "recomputed"), [("qwen3_moe", 16), ("qwen3_5_moe", 64)])

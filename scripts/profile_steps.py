@@ -1,0 +1,77 @@
+"""Where a step's time goes: python -m scripts.profile_steps CONFIG [FLAGS OF AN ENGINE]
+
+It traces a running engine with random weights. The GPU is idle whenever no kernel or copy
+runs, within a step too. Kernels overlap, so each is charged from the end of those before it.
+"""
+
+import argparse
+from collections import Counter
+from collections.abc import Iterable
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from moesaic.bench.engine_driver import load_engine, require_room, submit
+from moesaic.bench.workload import Workload
+from moesaic.core.flags import add_settings_flags, settings_from_flags
+from moesaic.core.settings import GROUP_SETTINGS, SERVER_SETTINGS, Settings
+from moesaic.engine.engine import Engine
+
+PROMPT, IDLE = 1024, "idle"
+Span = tuple[float, float, str]  # its start, end and name
+
+
+def charge(spans: Iterable[Span]) -> Counter[str]:
+    """Give each moment to the earliest span that covers it, or to IDLE."""
+    times: Counter[str] = Counter()
+    ordered = sorted(spans)
+    reached = ordered[0][0]
+    for start, end, name in ordered:
+        times[IDLE] += max(start - reached, 0)
+        times[name] += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return times
+
+
+def report(title: str, engine: Engine, steps: int) -> None:
+    """Trace twice as many steps, since the first ones also pay for the start of the trace."""
+    with profile(activities=[ProfilerActivity.CUDA]) as traced:
+        for _ in range(2 * steps):
+            engine.step()
+        torch.cuda.synchronize()
+    events = (each for each in traced.events() if each.device_type.name == "CUDA")
+    spans = sorted((each.time_range.start, each.time_range.end, each.name) for each in events)
+    starts = [index for index, span in enumerate(spans) if span[2] == "_embed"]
+    times = charge(spans[starts[-steps - 1] : starts[-1] + 1])
+    step_ms, idle = times.total() / steps / 1e3, times[IDLE] / times.total()
+    print(f"{title}: {step_ms:.2f} ms a step, {idle:.1%} of it idle")
+    for name, microseconds in times.most_common(16):
+        print(f"  {microseconds / steps:8.0f} us  {name[:60]}")
+
+
+def profile_engine(engine: Engine, streams: Iterable[int]) -> None:
+    vocab_size, step_tokens = engine.info.vocab_size, engine.rank.memory.capacity.max_step_tokens
+    submit(engine, Workload(4 * step_tokens // PROMPT, PROMPT, 1).prompts(vocab_size), 1)
+    report(f"Prefill of {step_tokens} tokens, in prompts of {PROMPT}", engine, 2)
+    for count in streams:
+        while engine.has_work:
+            engine.step()
+        require_room(engine, work := Workload(count, PROMPT, 128))
+        ids = submit(engine, work.prompts(vocab_size), work.output_len)
+        while len(engine.step()) < count:
+            assert engine.has_work, "the first streams ended before the last began"
+        report(f"Decode of {count} streams", engine, 20)
+        engine.abort(ids)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--streams", type=int, nargs="+", default=[1, 16, 64, 256])
+    add_settings_flags(parser, Settings.model_fields.keys() - SERVER_SETTINGS - GROUP_SETTINGS)
+    args = parser.parse_args()
+    settings = settings_from_flags(args, load_format="dummy", language_model_only=True)
+    profile_engine(load_engine(settings), args.streams)
+
+
+if __name__ == "__main__":
+    main()
