@@ -16,6 +16,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+from moesaic.core.heap import keep_collections_out_of_steps
 from moesaic.core.sequence import SequenceRequest
 from moesaic.core.step import PAGE_SIZE, Capacity, StepResult
 from moesaic.scheduling.scheduler import Scheduler
@@ -37,11 +38,14 @@ def requests(count: int, prompt: int, output: int) -> list[SequenceRequest]:
 
 
 def scheduling_seconds(scheduler: Scheduler, work: list[SequenceRequest]) -> float:
+    thresholds = gc.get_threshold()
+    keep_collections_out_of_steps()  # as a rank does, and a router does not
     start = time.process_time()
     for request in work:
         scheduler.add(request)
     while plan := scheduler.plan():
         scheduler.commit(StepResult([7] * plan.num_rows, {}))
+    gc.set_threshold(*thresholds)
     return time.process_time() - start
 
 
@@ -63,7 +67,6 @@ def scheduler_by_prompt(tokens: int) -> float:
 def scheduler_by_cache(pages: int) -> float:
     scheduler = new_scheduler(256, pages)
     scheduling_seconds(scheduler, requests(pages * PAGE_SIZE // 8192 + 1, 8192, 1))
-    gc.freeze()  # or a collection would walk the filling's garbage
     return 1e6 * scheduling_seconds(scheduler, requests(1000, 1024, 1)) / 1000
 
 

@@ -1,11 +1,13 @@
 """Rules 2 to 5 of docs/architecture.md. Each test fails if its rule is broken."""
 
+import gc
 import itertools
 from unittest import mock
 
 import pytest
 import torch
 
+from moesaic.core.sequence import SamplingParams
 from moesaic.core.step import GraphMode, StepShape
 from moesaic.engine.engine import Engine
 from moesaic.graphs.buckets import Buckets
@@ -132,6 +134,19 @@ def test_rule_3_nothing_is_compiled_or_captured_after_readiness(engine):
     stats = engine.stats()
     assert min(stats.eager_steps, stats.piecewise_steps, stats.decode_graph_steps) > 0
     assert (stats.late_compiles, stats.late_captures) == (0, 0)
+
+
+def test_steps_leave_no_tensor_for_the_garbage_collector(engine):
+    """A serving rank seldom runs it, so they would pile up on the device."""
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        generate(engine, random_prompts([2060, 3, 40]), 3, SamplingParams(top_p=0.9, logprobs=2))
+        gc.collect()
+        assert not [each for each in gc.garbage if type(each) is torch.Tensor]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
 
 
 NEW_WIDTHS = itertools.count(7, 2)  # a process compiles each only once

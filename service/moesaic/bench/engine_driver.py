@@ -1,12 +1,12 @@
 """Drives an engine in this process: scheduler, model and sampler, with no router."""
 
-import gc
 import time
 from collections.abc import Iterator
 from statistics import mean
 
 from moesaic.bench.workload import Workload
 from moesaic.core.errors import StartupError
+from moesaic.core.heap import keep_collections_out_of_steps
 from moesaic.core.sequence import SamplingParams, SequenceRequest, SequenceUpdate
 from moesaic.core.settings import Settings
 from moesaic.core.step import PAGE_SIZE, pages_for
@@ -18,7 +18,7 @@ from moesaic.parallel.dispatch import RoutedTokens
 
 def load_engine(settings: Settings) -> Engine:
     engine = Engine.load(settings)
-    gc.freeze()  # as a serving engine does
+    keep_collections_out_of_steps()  # as a serving engine does
     return engine
 
 

@@ -1,7 +1,6 @@
 """A rank: the actor that holds one device and runs its part of the model on it."""
 
 import asyncio
-import gc
 import logging
 import os
 import socket
@@ -13,6 +12,7 @@ from ray._private.utils import get_num_cpus
 
 from moesaic.cluster.logs import forward_logs
 from moesaic.cluster.timing import HANDOVER_S
+from moesaic.core.heap import keep_collections_out_of_steps
 from moesaic.core.pulse import Pulse, Reading
 from moesaic.core.seat import Seat
 from moesaic.core.settings import Settings
@@ -81,7 +81,7 @@ class Rank:
 
         rank = start_rank(self._settings, seat, self._store_socket)
         self._pulse = rank.topology.pulse
-        gc.freeze()  # or a full collection would walk all of torch in mid-step
+        keep_collections_out_of_steps()
         if rank.topology.links.leader is not None:
             follow(rank)
             return None
