@@ -39,9 +39,13 @@ def test_a_null_takes_the_familys_default(tmp_path):
     assert read_config(tmp_path, dict.fromkeys(("topk_method", "norm_topk_prob"))) == expected
 
 
-def test_rotary_pairs_may_be_halves(tmp_path):
-    folder = save_tiny_checkpoint("deepseek_v3", tmp_path, rope_interleave=False)
-    [prompt], model = random_prompts([40]), tiny_model("deepseek_v3", rope_interleave=False)
+LINEAR = {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0, "mscale_all_dim": 1.0}
+
+
+@pytest.mark.parametrize("keys", [{"rope_interleave": False}, {"rope_parameters": LINEAR}])
+def test_rarer_rotary_embeddings_match_transformers(tmp_path, keys):
+    folder = save_tiny_checkpoint("deepseek_v3", tmp_path, **keys)
+    [prompt], model = random_prompts([40]), tiny_model("deepseek_v3", **keys)
     [result] = generate(tiny_engine(folder, enforce_eager=True), [prompt], 3)
     expected = reference_logits(model, prompt, result.token_ids)
     torch.testing.assert_close(torch.stack(result.logits), expected, atol=5e-4, rtol=0)
@@ -52,6 +56,8 @@ def test_rotary_pairs_may_be_halves(tmp_path):
     [
         ("deepseek_v2", {"norm_topk_prob": True}, "norm_topk_prob is True"),
         ("deepseek_v2", {"topk_method": "noaux_tc"}, "needs scoring_func sigmoid"),
+        ("deepseek_v2", {"rope_interleave": False}, "rope_interleave is False"),
+        ("deepseek_v32", {"rope_interleave": False}, "rope_interleave is False"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func is 'softmax'"),
         ("deepseek_v3", {"attention_bias": True}, "attention_bias is True"),
         ("deepseek_v3", {"n_group": 5}, "n_group is 5 and topk_group is 2"),

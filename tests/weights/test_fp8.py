@@ -13,7 +13,7 @@ from moesaic.core.errors import StartupError
 from moesaic.core.layout import Layout
 from moesaic.core.model_config import Fp8Config
 from moesaic.core.settings import Settings
-from moesaic.kernels.reference.fp8 import from_fp8
+from moesaic.kernels.reference.fp8 import from_fp8, to_fp8
 from moesaic.layers.linear import Matrix
 from moesaic.weights.checkpoint import Checkpoint
 from moesaic.weights.config import config_for, read_config
@@ -75,6 +75,16 @@ def test_every_rank_holds_the_values_that_transformers_gives(tmp_path, family):
             for pair in zip(parts, expected[name], strict=True) if "kv_b" not in name else ():
                 # It divides by the scale where transformers multiplies, so a rare tie differs.
                 assert (~torch.isclose(*pair, rtol=1e-5, atol=0)).sum() <= 2, name
+
+
+def test_stacked_experts_start_their_second_half_on_a_scale_of_its_own(tmp_path):
+    """The GPU's kernel assumes so, and 192 rows end within a block."""
+    save_tiny_checkpoint("granitemoe", tmp_path, hidden_size=128, intermediate_size=192)
+    whole, quantized = load(tmp_path), load(tmp_path, quantization="fp8")
+    matrix = next(quantized.each_moe()).experts.gate_up.fp8
+    assert 192 % matrix.group == 0
+    expected = from_fp8(to_fp8(next(whole.each_moe()).experts.gate_up.weight[1], 128))
+    assert torch.equal(from_fp8(matrix)[1], expected)
 
 
 def test_scales_that_are_powers_of_two_load_in_every_type(tmp_path):

@@ -11,7 +11,6 @@ from moesaic.core.model_config import (
     IndexerConfig,
     LatentConfig,
     ModelConfig,
-    YarnScaling,
 )
 from moesaic.weights.config_keys import Keys, required
 
@@ -95,7 +94,7 @@ def _qwen3_5_moe(keys: Keys, config: ModelConfig) -> ModelConfig:
 
 
 def _deepseek_v2(keys: Keys, config: ModelConfig) -> ModelConfig:
-    _require_values(keys, scoring_func="softmax", norm_topk_prob=False)
+    _require_values(keys, scoring_func="softmax", norm_topk_prob=False, rope_interleave=True)
     return _deepseek(keys, config)
 
 
@@ -105,6 +104,7 @@ def _deepseek_v3(keys: Keys, config: ModelConfig) -> ModelConfig:
 
 
 def _deepseek_v32(keys: Keys, config: ModelConfig) -> ModelConfig:
+    _require_values(keys, rope_interleave=True)
     config = _deepseek_v3(keys, config)
     assert config.latent is not None
     if not keys.q_lora_rank:
@@ -121,8 +121,7 @@ def _deepseek(keys: Keys, config: ModelConfig) -> ModelConfig:
         raise StartupError("config.json: qk_rope_head_dim must be even")
     sizes = (keys.qk_nope_head_dim, keys.qk_rope_head_dim, keys.v_head_dim)
     head_dim = keys.qk_nope_head_dim + keys.qk_rope_head_dim
-    yarn = isinstance(config.rope_scaling, YarnScaling)
-    sharpening = keys.rope.yarn_gain(keys.rope.mscale_all_dim) ** 2 if yarn else 1
+    sharpening = keys.rope.yarn_gain(keys.rope.mscale_all_dim) ** 2 if config.rope_scaling else 1
     return replace(
         config,
         num_kv_heads=1,

@@ -54,6 +54,8 @@ def declare_model(
     for moe in model.each_moe():
         if plain & (both := {moe.experts.gate_up, moe.experts.down}):
             plain |= both
+        gate_up = moe.experts.gate_up  # the kernel needs the second half to start a group
+        groups[gate_up] = math.gcd(groups[gate_up], gate_up.weight.shape[1] // 2)
     for matrix in groups.keys() - plain:
         matrix.declare_fp8(groups[matrix])
     return model

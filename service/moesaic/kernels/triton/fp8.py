@@ -158,6 +158,7 @@ def run_fp8_experts(
     if x_scales is None and pairs_per_expert <= MOST_VECTOR_PAIRS:
         vectors.run_experts(out, x, expert_ids, weights, gate_up, down)
         return
+    assert inner % gate_up.group == 0, "the up projection would take the gate's scales"
     groups = group_pairs(expert_ids, experts)
 
     def project(
