@@ -43,6 +43,18 @@ def test_the_options_are_all_the_fields_of_a_request():
     assert set(Options.__annotations__) <= fields
 
 
+def test_constraints_are_neither_split_nor_displaced(model, client):
+    def grammar(**options):
+        client.generate("Hi", max_tokens=1, **options)
+        return model.shard.submitted[-1].grammar
+
+    model.say("a")
+    assert grammar(choices="yes") == grammar(choices=["yes"]) != ""
+    assert grammar(regex="a+", json_object=False, choices=None) == grammar(regex="a+") != ""
+    with pytest.raises(ValueError, match="not json_object and regex"):
+        grammar(regex="a+", json_object=True)
+
+
 def test_a_tool_loop_is_the_same_request_as_over_http(model, client):
     model.say(TWO_CALLS)
     chat = messages.Chat(messages=HI, tools=OWN_TOOLS)

@@ -234,6 +234,26 @@ def test_the_body_size_limit(stack, shard, excess, status):
     assert stack.request(COMPLETE, body)[0] == status
 
 
+@pytest.mark.parametrize(
+    ("path", "body", "said"),
+    [
+        ("/tokenize", {"prompt": "a\ud800"}, "prompt: has a lone surrogate"),
+        (COMPLETE, {"prompt": "a", "guided_regex": r"[^\s\S]"}, "no text matches it"),
+        ("/v1/responses", {"input": []}, "input: must not be empty"),
+        ("/v1/responses", {"input": "a", "tools": [{"type": "mcp"}]}, "custom or namespace"),
+        (
+            "/v1/responses",
+            {"input": "a", "tools": [{"type": "web_search", "x": math.nan}]},
+            "tools: has a number that is not finite",
+        ),
+    ],
+)
+def test_a_refusal_says_why(stack, shard, path, body, said):
+    status, *_, reply = stack.request(path, body)
+    assert status == 400
+    assert said in str(reply)
+
+
 def test_no_mix_of_odd_values_is_a_server_error(stack, shard):
     shard.say(END)
     rng = random.Random(0)

@@ -359,6 +359,24 @@ def test_the_grammar_allows_just_the_calls_that_were_asked_for(accepts, name):
     ]
 
 
+@pytest.mark.parametrize(
+    ("constraint", "text"),
+    [
+        (Constraint("f", regex="<think>a</think>"), "<think>a</think>"),
+        (Constraint("f", choices=("use <tool_call> tags",)), "use <tool_call> tags"),
+        (Constraint("f", schema={"const": "<think>"}), '"<think>"'),
+    ],
+)
+def test_masks_lead_through_fixed_text_that_spells_a_tag(tmp_path, constraint, text):
+    save_tagged_tokenizer(tmp_path)
+    grammar = Grammars(None, {}, lambda _: None).build(constraint, None, Thinking.NO)
+    matcher = LLMatcher(read_grammar_tokenizer(tmp_path), grammar, log_level=0)
+    for byte in text.encode():
+        assert matcher.compute_bitmask()[byte // 8] >> byte % 8 & 1
+        assert matcher.consume_token(byte)
+    assert matcher.is_accepting()
+
+
 def test_reasoning_is_free_and_the_answer_is_not(accepts):
     def check(text, thinking):
         return accepts(text, "hermes", None, Constraint("f", regex="[0-9]+"), thinking)

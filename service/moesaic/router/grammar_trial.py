@@ -117,6 +117,8 @@ def _problem(error: str) -> Problem | None:
         return None
     if error.startswith("panic"):  # one of its tables is full
         return Problem("it is too complex", True)
+    if error.startswith("NoExtension"):
+        return Problem("no text matches it")
     lines = error.partition("): ")[2].splitlines() or error.splitlines()
     cause = next((line for line in lines if line.startswith("error: ")), lines[0])
     return Problem(cause.removeprefix("error: ")[:_MAX_ERROR_CHARS])

@@ -81,7 +81,8 @@ class Grammars:
             if thinking is Thinking.MAY_BEGIN:
                 thought = f"({lark.tag(THINK)} {thought})?"
             start = f"{thought} {start}"
-        return lark.grammar(start)
+        given = constraint, [tool.parameters for tool in tools]
+        return lark.grammar(start, may_spell_tags="<" in repr(given))
 
 
 def _answer(lark: Lark, constraint: Constraint) -> str:

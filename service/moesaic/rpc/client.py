@@ -156,11 +156,17 @@ def _prompt(prompt: Prompt) -> dict[str, Any]:
 
 
 def _request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
-    fields: dict[str, Any] = dict(options)
+    fields: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     names = fields.keys() & pb.Sampling.DESCRIPTOR.fields_by_name.keys()
     sampling = {name: fields.pop(name) for name in names}
-    if isinstance(fields.get("stop"), str):  # or each of its characters would be a stop
-        fields["stop"] = [fields["stop"]]
+    for name in ("stop", "choices"):
+        if isinstance(fields.get(name), str):  # or each of its characters would be one
+            fields[name] = [fields[name]]
+    if not fields.get("json_object"):  # even False would displace another constraint
+        fields.pop("json_object", None)
+    constraints = pb.GenerateRequest.DESCRIPTOR.oneofs_by_name["constraint"].fields
+    if len(given := [each.name for each in constraints if each.name in fields]) > 1:
+        raise ValueError(f"Give one constraint, not {' and '.join(given)}.")
     if "choices" in fields:
         fields["choices"] = {"texts": fields["choices"]}
     return pb.GenerateRequest(**_prompt(prompt), sampling=sampling, **fields)

@@ -14,6 +14,7 @@ from moesaic.router.chats import (
     join_parts,
     thinking_values,
 )
+from moesaic.router.json_values import as_text
 from moesaic.router.lengths import require_few_messages
 from moesaic.router.openai.chats import read_arguments, read_tool_choice
 from moesaic.router.openai.formats import read_format
@@ -80,6 +81,8 @@ def read_response(body: Fields, context: int) -> Call:
         handling=read_handling(body),
         **read_stopping(body),
     )
+    for name, value in given.items():  # the reply repeats them, unread parts too
+        as_text(name, value)
     stream = bool(body.take("stream", bool))
     reasoning.finish(["summary", "generate_summary"])
     text.finish(["verbosity"])
@@ -92,6 +95,8 @@ def _read_input(body: Fields, context: int) -> tuple[Message, ...]:
     messages = [Message("system", instructions)] if instructions else []
     if isinstance(body.peek("input"), str):
         return (*messages, Message("user", body.require("input", str)))
+    if body.peek("input") == [] and not messages:
+        raise InvalidRequestError("input", "must not be empty")
     require_few_messages(body.peek("input", list) or (), context)
     for item in body.objects("input", required=True):
         messages.append(_read_item(item))

@@ -38,6 +38,7 @@ def read_tools(holder: Fields, namespace: str | None = None) -> Iterator[Offered
         if kind == "namespace" and namespace is None:
             yield from read_tools(entry, entry.require("name", str))
         elif not kind.startswith(_HOSTED):
+            entry.choose("type", "function", "custom", *["namespace"] * (namespace is None))
             tool = _read_custom(entry) if kind == "custom" else read_tool(entry)
             function = replace(tool, name=full_name(namespace, tool.name))
             yield Offered(function, tool.name, namespace, kind == "custom")

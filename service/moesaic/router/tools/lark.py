@@ -66,8 +66,10 @@ class Lark:
             + json.dumps(without_annotations(schema) | {"x-guidance": options}, ensure_ascii=False)
         )
 
-    def grammar(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._rules, ""])
+    def grammar(self, start: str, *, may_spell_tags: bool = False) -> str:
+        """llguidance forces fixed text's usual tokens, even a tag's, which it then rejects."""
+        options = ['%llguidance {"no_forcing": true}'] * may_spell_tags
+        return "\n".join([*options, f"start: {start}", *self._rules, ""])
 
     def _define(self, prefix: str, body: str, options: str = "") -> str:
         self._size += len(body)
