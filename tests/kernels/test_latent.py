@@ -100,6 +100,18 @@ def test_contexts_are_split_by_their_lengths(mixed_step, dtype, programs, monkey
     assert_near(actual, expected)
 
 
+def test_a_long_context_is_merged_from_many_splits(dtype):
+    counts, pages = torch.tensor([2400, 70]), pages_for(2400)
+    cache = torch.randn(pages, PAGE_SIZE, 48, dtype=dtype)
+    absorbed, rotated = (torch.randn(2, 2, size, dtype=dtype) for size in (32, 16))
+    table = torch.randperm(pages, dtype=torch.int32)[None]
+    arguments = (absorbed, rotated, cache, table, torch.tensor([0, 0]), counts, None, 0.5)
+    actual, expected = torch.full((2, *absorbed.shape), torch.nan, dtype=dtype)
+    latent.latent_attention(actual, *arguments)
+    reference.latent_attention(expected, *arguments)
+    assert_near(actual, expected)
+
+
 @pytest.mark.parametrize(("heads", "head_dim", "rotary_dim"), [(64, 128, 64), (3, 20, 12)])
 def test_the_indexers_cache_write_matches_the_reference(
     mixed_step, dtype, heads, head_dim, rotary_dim

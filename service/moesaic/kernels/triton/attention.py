@@ -186,15 +186,6 @@ def _attend(
         tl.store(log_sums + parts, peak + tl.log(total), members < GROUP)
 
 
-@triton.jit
-def merge_splits(out, parts, log_sums, at, present, columns, D: tl.constexpr):
-    """Join some columns of one head's results, which are the rows `at`."""
-    logs = tl.load(log_sums + at, present, -1e30)
-    x = tl.load(parts + at[:, None] * D + columns, present[:, None] & (columns < D), 0.0)
-    shares = tl.exp(logs - tl.max(logs))
-    tl.store(out + columns, tl.sum(x * shares[:, None], 0) / tl.sum(shares), columns < D)
-
-
 @overlapping
 @triton.jit(do_not_specialize=["splits"], do_not_specialize_on_alignment=["key_counts"])
 def _merge(
@@ -213,7 +204,11 @@ def _merge(
     _, used = _cut(tl.load(key_counts + token).to(tl.int32), splits, BLOCK_K)
     at, columns = head * splits + indices, tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     wait_for_earlier()
-    merge_splits(out + head * D, parts, log_sums, at, indices < used, columns, D)
+    present = indices < used
+    logs = tl.load(log_sums + at, present, -1e30)
+    x = tl.load(parts + at[:, None] * D + columns, present[:, None] & (columns < D), 0.0)
+    shares = tl.exp(logs - tl.max(logs))
+    tl.store(out + head * D + columns, tl.sum(x * shares[:, None], 0) / tl.sum(shares), columns < D)
 
 
 def paged_attention(

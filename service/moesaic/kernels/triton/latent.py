@@ -7,11 +7,13 @@ from torch import Tensor
 
 from moesaic.kernels.inputs import StepInputs, require_type
 from moesaic.kernels.reference.latent import MOST_TOKENS
-from moesaic.kernels.triton.attention import merge_splits, slots_of
+from moesaic.kernels.triton.attention import slots_of
 from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
 from moesaic.kernels.triton.tiles import choose_latent_tiling
 
-MAX_SPLITS = 32
+MAX_SPLITS = 128
+_LEAST_SHARE = tl.constexpr(64)  # keys that are worth a split
+_MERGED_AT_ONCE = tl.constexpr(16)  # splits. All of them would not fit in registers.
 _MOST_TOKENS = tl.constexpr(MOST_TOKENS)
 _HEADS_AT_ONCE = 16
 
@@ -114,6 +116,7 @@ def _share_out(
     counts = tl.load(key_counts + every, every < tokens, 0) - FIRST_KEY
     counts = tl.minimum(tl.maximum(counts, 0), most_keys).to(tl.int32)
     fair = (counts.to(tl.int64) * budget // tl.maximum(tl.sum(counts), 1)).to(tl.int32)
+    fair = tl.minimum(fair, tl.cdiv(counts, _LEAST_SHARE))
     splits = tl.where(every < tokens, tl.minimum(tl.maximum(fair, 1), SPLITS), 0)
     earlier = tl.cumsum(splits, 0) <= part
     token = tl.sum(earlier.to(tl.int32))
@@ -194,8 +197,11 @@ def _attend_latents(
         latents = tl.load(cached + columns, seen[:, None] & (columns < RANK), 0.0).to(q.dtype)
         turned = tl.load(cached + RANK + turning, seen[:, None] & (turning < ROTARY), 0.0)
         scores = tl.dot(q, tl.trans(latents), input_precision="ieee")
-        scores = tl.dot(q_rotated, tl.trans(turned.to(q.dtype)), scores, input_precision="ieee")
-        scores = tl.where(seen[None, :], scores * scale, -1e30)
+        # If one product fed another directly, Triton would repeat it in both halves of the warps.
+        turned = tl.dot(q_rotated, tl.trans(turned.to(q.dtype)), input_precision="ieee")
+        scores = scores * scale + turned * scale
+        if start + BLOCK_K > end:
+            scores = tl.where(seen[None, :], scores, -1e30)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         shares, decay = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
         total = total * decay + tl.sum(shares, 1)
@@ -219,9 +225,16 @@ def _merge(out, parts, log_sums, spans, RANK: tl.constexpr, SPLITS: tl.constexpr
     head, token, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(0)
     first, splits = tl.load(spans + 2 * token), tl.load(spans + 2 * token + 1)
     if splits > 1:
-        indices, target = tl.arange(0, SPLITS), out + (token * heads + head) * RANK
-        at, columns = (first + indices) * heads + head, tl.arange(0, triton.next_power_of_2(RANK))
-        merge_splits(target, parts, log_sums, at, indices < splits, columns, RANK)
+        every, columns = tl.arange(0, SPLITS), tl.arange(0, triton.next_power_of_2(RANK))
+        logs = tl.load(log_sums + (first + every) * heads + head, every < splits, -1e30)
+        peak, merged = tl.max(logs), tl.zeros(columns.shape, tl.float32)
+        for start in range(0, splits, _MERGED_AT_ONCE):
+            some = start + tl.arange(0, _MERGED_AT_ONCE)[:, None]
+            at, present = (first + some) * heads + head, some < splits
+            x = tl.load(parts + at * RANK + columns, present & (columns < RANK), 0.0)
+            merged += tl.sum(x * tl.exp(tl.load(log_sums + at, present, -1e30) - peak), 0)
+        merged /= tl.sum(tl.exp(logs - peak))
+        tl.store(out + (token * heads + head) * RANK + columns, merged, columns < RANK)
 
 
 def latent_attention(
