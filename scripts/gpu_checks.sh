@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Every GPU check, then every benchmark in docs/performance.md. Needs a Hopper card of 80 GB.
-#   scripts/gpu_checks.sh [checks] [groups] [faults] [shapes] [benchmarks] [features] [serving]
+#   scripts/gpu_checks.sh [kernels] [checks] [groups] [faults] [shapes] [benchmarks] [features] [serving]
 # `serving` needs an H200's memory, and is left out on a smaller card.
 # `groups` and `faults` give each of up to four ranks a card if there are enough, or share the first.
 # MODEL_CONFIGS is a folder with the config.json of each model named below, in a folder of that name.
@@ -26,6 +26,15 @@ together() {
   return $failed
 }
 
+kernels() {
+  "$python" -m moesaic precompile
+}
+
+# As on a machine where `moesaic precompile` has never run.
+unbuilt() {
+  MOESAIC_KERNEL_DIR=$(mktemp -d) "$@"
+}
+
 checks() {
   together tests/kernels tests/engine/test_{design_rules,generation,speculation,images,grammars,fp8}.py \
     "tests/gpu/test_whole_path.py -k alone" tests/machine
@@ -42,6 +51,7 @@ faults() {
 
 shapes() {
   check tests/gpu/test_{hybrid,vision,real}_shapes.py tests/e2e/test_flagship.py
+  unbuilt check tests/gpu/test_real_shapes.py -k "BesideTransformers and llama"
 }
 
 bench() {
@@ -59,14 +69,14 @@ benchmarks() {
   bench qwen3-30b-a3b-fp8 "${usual[@]}"
   bench deepseek-v2-lite "${usual[@]}"
   bench qwen3.5-0.8b "${usual[@]}"
-  bench qwen3.5-35b-a3b "${usual[@]}" --gpu-memory-utilization 0.96
+  bench qwen3.5-35b-a3b "${usual[@]}" --work 32:1024:128 --gpu-memory-utilization 0.96
   script bench_latent_attention
 }
 
 features() {
+  unbuilt bench llama-3.1-8b --work 1:8192:1
   bench qwen3-30b-a3b --work 1:128:1 --enforce-eager
   local large=(qwen3.5-35b-a3b --gpu-memory-utilization 0.96 --work 1:1024:128 --work 32:1024:128)
-  bench "${large[@]}"
   bench "${large[@]}" --speculative-tokens 3 --no-adaptive-speculation
   bench "${large[@]}" --speculative-tokens 3 # random weights accept nothing, so it should stop
   script bench_agree
@@ -86,9 +96,10 @@ serving() {
   script profile_steps "$MODEL_CONFIGS/qwen3-30b-a3b"
   script bench_router "$MODEL_CONFIGS/qwen3-30b-a3b" 256:1024:128
   script bench_router "$MODEL_CONFIGS/llama-3.1-8b"
+  TRITON_CACHE_DIR=$(mktemp -d) unbuilt script bench_router "$MODEL_CONFIGS/llama-3.1-8b"
 }
 
-parts="checks groups faults shapes benchmarks features serving"
+parts="kernels checks groups faults shapes benchmarks features serving"
 for part in ${*:-$parts}; do
   [[ " $parts " == *" $part "* ]] || { echo "usage: $0 [PART ...], of: $parts" >&2 && exit 2; }
   "$part"

@@ -60,6 +60,7 @@ def serve_mixed_load(settings):
     drafts = settings["speculative_tokens"]
     assert max(len(plan.decodes) for plan in plans if plan.drafts == drafts) >= 32
     assert set(while_capturing) == {0}
+    assert "flashinfer" not in sys.modules
     assert (stats.late_compiles, stats.late_captures) == (0, 0)
     assert used_gpu_bytes(engine.rank.runner.device) <= memory.budget
     print(memory, engine.rank.warmup)
@@ -74,7 +75,8 @@ def test_it_starts_from_an_empty_cache_and_compiles_only_in_warm_up(tmp_path, na
     # A larger card gets no more room than an H100.
     settings["gpu_memory_utilization"] = share * min(H100_BYTES / torch.cuda.mem_get_info()[1], 1)
     command = [sys.executable, "-m", "tests.gpu.test_hybrid_shapes", json.dumps(settings)]
-    assert subprocess.call(command, env=os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}) == 0
+    empty = dict.fromkeys(("TRITON_CACHE_DIR", "MOESAIC_KERNEL_DIR"), str(tmp_path))
+    assert subprocess.call(command, env=os.environ | empty) == 0
 
 
 if __name__ == "__main__":

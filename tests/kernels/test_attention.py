@@ -1,15 +1,16 @@
+import random
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from moesaic.core.step import (
-    PAGE_SIZE,
-)
+from moesaic.core.step import PAGE_SIZE
 from moesaic.kernels.inputs import FP8, KvCache, Rotary
 from moesaic.kernels.reference import attention as reference
+from moesaic.kernels.reference import prompt_attention as reference_prompts
 from moesaic.kernels.reference import step as reference_step
 from moesaic.kernels.triton import attention, step
+from moesaic.kernels.triton.prompt_attention import prompt_attention
 from tests.support.steps import CAPACITY, TOKENS, assert_near
 
 HEADS = [(32, 8, 128), (9, 3, 64), (4, 4, 24), (8, 2, 256)]
@@ -103,6 +104,33 @@ def test_paged_attention_matches_the_reference(
     actual, expected = torch.full((2, *query.shape), torch.nan, dtype=dtype)
     attention.paged_attention(actual, query, cache, *rows, 0.15, first_key)
     reference.paged_attention(expected, query, cache, *rows, 0.15, first_key)
+    assert_near(actual, expected)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [*HEADS, (28, 4, 128), (72, 1, 16)])
+@pytest.mark.parametrize("fp8", [False, True])
+def test_prompt_attention_matches_the_reference(device, dtype, heads, kv_heads, head_dim, fp8):
+    """Rows start and end anywhere in a tile. What they never cached is NaN, and must not spread."""
+    rng, on_gpu = random.Random(heads), device.type == "cuda"
+    if not on_gpu:
+        heads, kv_heads = heads // kv_heads * min(kv_heads, 2), min(kv_heads, 2)
+    lens = [1, 1, *(rng.randint(1, 70 if on_gpu else 12) for _ in range(300 if on_gpu else 3)), 33]
+    totals = [count + rng.choice([0, rng.randint(1, 90)]) for count in lens]
+    table = torch.randperm(10 * len(lens), dtype=torch.int32).view(-1, 10)
+    cache = torch.randn(2, table.numel(), PAGE_SIZE, kv_heads, head_dim, dtype=dtype)
+    for pages, total in zip(table, totals, strict=True):
+        slots = (pages[:, None] * PAGE_SIZE + torch.arange(PAGE_SIZE)).flatten()
+        cache.flatten(1, 2)[:, slots[total:]] = torch.nan
+    inputs = SimpleNamespace(page_table=table, query_lens=torch.tensor(lens))
+    inputs.seq_lens, inputs.query_ends = torch.tensor(totals), inputs.query_lens.cumsum(0)
+    inputs.token_rows = torch.repeat_interleave(inputs.query_lens)
+    to_come = inputs.query_ends[inputs.token_rows] - 1 - torch.arange(sum(lens))
+    inputs.key_counts = inputs.seq_lens[inputs.token_rows] - to_come
+    query = torch.randn(sum(lens) - 1, heads, head_dim, dtype=dtype)
+    actual, expected = torch.full((2, *query.shape), torch.nan, dtype=dtype)
+    arguments = (query, KvCache(*cache.to(FP8 if fp8 else dtype)), inputs, 1, 0.15)
+    prompt_attention(actual, *arguments)
+    reference_prompts.prompt_attention(expected, *arguments)
     assert_near(actual, expected)
 
 

@@ -96,7 +96,7 @@ def test_a_sound_machine_has_no_complaint(machine, capsys):
         (lambda m: m.gpus(links=LINKS.format("<inactive>")), "warn NVLink Some links are down"),
         (lambda m: m.gpus(links="GPU 0: L4\nGPU 1: L4"), "warn NVLink .*PCIe"),
         (lambda m: m.remove(MODULE), "warn Kernel cache .*precompile --arch 9.0"),
-        (lambda m: m.remove(MODULE, "cuda/bin/nvcc"), "FAIL Kernel cache .*set CUDA_HOME"),
+        (lambda m: m.remove(MODULE, "cuda/bin/nvcc"), "warn Kernel cache .*set CUDA_HOME"),
         (lambda m: m.remove(PORT), "FAIL RDMA There is no RDMA adapter"),
         (lambda m: m.write(PORT, "1: DOWN"), "FAIL RDMA No RDMA port is active"),
         (lambda m: m.remove(DEVICE), "FAIL RDMA .*--device /dev/infiniband"),

@@ -26,7 +26,7 @@ class AttentionBackend(Protocol[Memory]):
 
 
 class TokenAttention:
-    """Treats each token alone, so it needs no plan and takes any type and head size."""
+    """Needs no plan, and takes any type and head size."""
 
     def __init__(self, config: ModelConfig, device: torch.device) -> None:
         self.name = "Triton" if device.type == "cuda" else "torch"
@@ -36,15 +36,10 @@ class TokenAttention:
         self._inputs, self._first_prefill = inputs, host.num_decodes
 
     def decode(self, out: Tensor, query: Tensor, cache: KvCache, first_key: int = 0) -> None:
-        self._attend(out, query, cache, 0, first_key)
+        inputs, scale = self._inputs, self._config.attention_scale
+        rows, counts = inputs.token_rows[: len(query)], inputs.key_counts[: len(query)]
+        ops.paged_attention(out, query, cache, inputs.page_table, rows, counts, scale, first_key)
 
     def prefill(self, out: Tensor, query: Tensor, cache: KvCache) -> None:
-        self._attend(out, query, cache, self._first_prefill, 0)
-
-    def _attend(
-        self, out: Tensor, query: Tensor, cache: KvCache, first: int, first_key: int
-    ) -> None:
-        inputs, tokens = self._inputs, slice(first, first + len(query))
-        rows, counts = inputs.token_rows[tokens], inputs.key_counts[tokens]
         scale = self._config.attention_scale
-        ops.paged_attention(out, query, cache, inputs.page_table, rows, counts, scale, first_key)
+        ops.prompt_attention(out, query, cache, self._inputs, self._first_prefill, scale)

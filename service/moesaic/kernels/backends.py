@@ -1,5 +1,6 @@
 """Chooses a device's kernels, and counts how many have been compiled."""
 
+import logging
 import shutil
 import sys
 from importlib.util import find_spec
@@ -8,11 +9,13 @@ from typing import Any
 import torch
 
 from moesaic.core.errors import StartupError
-from moesaic.core.kernel_cache import HEAD_DIMS, LATENT_DIMS
+from moesaic.core.kernel_cache import HEAD_DIMS, LATENT_DIMS, prebuilt_folder
 from moesaic.core.model_config import ModelConfig
 from moesaic.core.step import Capacity
 from moesaic.kernels.attention import TokenAttention
 from moesaic.kernels.latent_attention import LatentBackend
+
+logger = logging.getLogger(__name__)
 
 
 def require_kernels(device: torch.device) -> None:
@@ -45,10 +48,16 @@ def require_fp8(device: torch.device) -> None:
 def choose_attention(
     config: ModelConfig, device: torch.device, dtype: torch.dtype
 ) -> TokenAttention:
+    """FlashInfer is a little quicker, but not worth the minutes that it would take to build now."""
     if device.type == "cuda" and dtype.itemsize == 2 and config.head_dim in HEAD_DIMS:
-        from moesaic.kernels.flashinfer import FlashInferAttention
+        capability = torch.cuda.get_device_capability(device)
+        if prebuilt_folder(capability).is_dir():  # or even the import is spared
+            from moesaic.kernels.flashinfer import FlashInferAttention
+            from moesaic.kernels.precompile import is_attention_built
 
-        return FlashInferAttention(config, device, dtype)
+            if is_attention_built(capability, dtype, config.head_dim, config.fp8_cache):
+                return FlashInferAttention(config, device, dtype)
+        logger.info("`moesaic precompile` would make long prompts a few percent quicker.")
     return TokenAttention(config, device)
 
 

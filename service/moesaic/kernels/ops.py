@@ -26,6 +26,7 @@ from moesaic.kernels.reference import (
 )
 from moesaic.kernels.reference import delta_decode as decode
 from moesaic.kernels.reference import delta_prefill as prefill
+from moesaic.kernels.reference import prompt_attention as prompts
 
 P = ParamSpec("P")
 
@@ -73,6 +74,7 @@ delta_decode = _kernel(decode.delta_decode)
 delta_commit = _kernel(decode.delta_commit)
 rotate_and_cache = _kernel(attention.rotate_and_cache)
 paged_attention = _kernel(attention.paged_attention)
+prompt_attention = _kernel(prompts.prompt_attention)
 cache_latents = _kernel(latent.cache_latents)
 latent_attention = _kernel(latent.latent_attention)
 cache_index_keys = _kernel(indexer.cache_index_keys)

@@ -1,4 +1,4 @@
-"""Builds the FlashInfer modules that a rank would build at its first start. Needs no GPU.
+"""Builds the FlashInfer modules that a rank can load. Needs no GPU.
 
 Set FLASHINFER_CUDA_ARCH_LIST before importing this, since FlashInfer reads it on import.
 """
@@ -13,7 +13,7 @@ import torch
 from flashinfer.jit import build_jit_specs, comm
 from flashinfer.jit.attention import modules as attention
 
-from moesaic.core.kernel_cache import LATENT_DIMS, LATENT_HEAD_DIM
+from moesaic.core.kernel_cache import LATENT_DIMS, LATENT_HEAD_DIM, prebuilt_folder
 from moesaic.kernels.flashinfer import attention_backend, put_ninja_on_path
 from moesaic.kernels.inputs import FP8
 
@@ -33,6 +33,17 @@ def list_modules(
         list_for = _latent_modules if size == LATENT_HEAD_DIM else _paged_modules
         modules += list_for(capability, getattr(torch, name), size, fp8_cache)
     return modules
+
+
+def is_attention_built(
+    capability: tuple[int, int], dtype: torch.dtype, head_dim: int, fp8_cache: bool
+) -> bool:
+    [module] = _paged_modules(capability, dtype, head_dim, fp8_cache)
+    return _place_of(module, prebuilt_folder(capability)).exists()
+
+
+def _place_of(module: Any, folder: Path) -> Path:
+    return Path(folder, module.name, module.jit_library_path.name)
 
 
 def _paged_modules(
@@ -64,7 +75,7 @@ def build(modules: list[Any], folder: Path) -> None:
     put_ninja_on_path()
     build_jit_specs(modules, verbose=False, skip_prebuilt=False)
     for module in modules:
-        target = folder / module.name / module.jit_library_path.name
+        target = _place_of(module, folder)
         target.parent.mkdir(parents=True, exist_ok=True)
         partial = target.with_suffix(".partial")  # a rank that starts now must not load half
         shutil.copy(module.jit_library_path, partial)

@@ -146,6 +146,8 @@ def _kernel_cache(gpu: Gpu) -> Finding:
     if modules := list(folder.glob("*/*.so")):
         return Finding(Verdict.OK, f"{len(modules)} precompiled modules in {folder}.")
     if find_nvcc() is None:
-        return Finding(Verdict.FAIL, f"Nothing is precompiled in {folder}, and {NO_NVCC}")
+        lost = "DeepSeek's models and the NVLink all-to-all cannot start."
+        return Finding(Verdict.WARN, f"{lost} Nothing is precompiled in {folder}, and {NO_NVCC}")
     command = "moesaic precompile --arch {}.{}".format(*gpu.capability)
-    return Finding(Verdict.WARN, f"A first start will compile for minutes. Run `{command}`.")
+    lost = "Long prompts will be a little slower, and a first start may compile for minutes."
+    return Finding(Verdict.WARN, f"{lost} Run `{command}`.")

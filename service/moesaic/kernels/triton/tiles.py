@@ -24,6 +24,13 @@ class AttentionTiling(NamedTuple):
     programs: int  # contexts are split until there are about this many
 
 
+class PromptTiling(NamedTuple):
+    queries: int  # tokens times heads
+    keys: int
+    warps: int
+    stages: int
+
+
 class LatentTiling(NamedTuple):
     heads: int
     keys: int
@@ -68,6 +75,12 @@ _FP8_MODEST = Tiling(32, 64, 128, 4, 3)
 _ATTENTION = {  # by the most bytes of a head
     256: AttentionTiling(64, 4, 4, 264),
     math.inf: AttentionTiling(32, 4, 3, 264),
+}
+_PROMPTS = {128: PromptTiling(128, 64, 8, 3), 256: PromptTiling(128, 64, 8, 2)}  # by head size
+_PROMPTS_MODEST = {  # by the most bytes of a head
+    256: PromptTiling(64, 32, 4, 3),
+    512: PromptTiling(32, 16, 4, 3),
+    math.inf: PromptTiling(16, 16, 4, 1),
 }
 _LATENT = {  # by the most heads
     16: LatentTiling(16, 32, 4, 3, 264),
@@ -125,6 +138,13 @@ def choose_vector_tiling(product: str, values: Tensor, group: int, matrices: int
 def choose_attention_tiling(head_bytes: int, device: torch.device) -> AttentionTiling:
     tiling = _first_within(_ATTENTION, head_bytes)
     return tiling if is_hopper(device) else tiling._replace(stages=3)  # less shared memory
+
+
+def choose_prompt_tiling(query: Tensor) -> PromptTiling:
+    size = _power_of_2(query.shape[2])
+    if query.element_size() == 2 and is_hopper(query.device) and 64 <= size <= 256:
+        return _PROMPTS[max(size, 128)]
+    return _first_within(_PROMPTS_MODEST, size * query.element_size())
 
 
 def choose_latent_tiling(heads: int, x: Tensor) -> LatentTiling:

@@ -1,0 +1,120 @@
+"""Causal attention for the prefill rows, in tiles of many tokens. It needs no plan."""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moesaic.kernels.inputs import KvCache, StepInputs
+from moesaic.kernels.triton.attention import slots_of
+from moesaic.kernels.triton.tiles import choose_prompt_tiling
+
+_ROWS_AT_ONCE = tl.constexpr(256)
+
+
+@triton.jit
+def _row_of(tile, query_ends, query_lens, first, rows, TOKENS: tl.constexpr):
+    """Row n's tiles are numbered from n + its first token // TOKENS. A spare may follow them."""
+    found = 0
+    for start in range(0, rows, _ROWS_AT_ONCE):
+        n = start + tl.arange(0, _ROWS_AT_ONCE)
+        ends, lens = tl.load(query_ends + n, n < rows), tl.load(query_lens + n, n < rows)
+        begun = n + (ends - lens - first).to(tl.int32) // TOKENS <= tile
+        found += tl.sum(((n < rows) & begun).to(tl.int32))
+    return found - 1
+
+
+@triton.jit
+def _fold(sums, q, cache, pages, span, limits, scale, STRIDE: tl.constexpr, KEYS: tl.constexpr):
+    """Add a span of keys to the running sums. With `limits`, each query sees only so many."""
+    peak, total, weighted = sums
+    keys, values = cache
+    begin, end = span
+    # Slots are read a round ahead. Waiting for them would also wait for the keys on their way.
+    ahead = slots_of(begin + tl.arange(0, KEYS), pages, begin + tl.arange(0, KEYS) < end)
+    for start in range(begin, end, KEYS):
+        positions = start + tl.arange(0, KEYS)
+        at = ahead.to(tl.int64)[:, None] * STRIDE
+        ahead = slots_of(positions + KEYS, pages, positions + KEYS < end)
+        if limits is None:
+            k, v = tl.load(keys + at), tl.load(values + at)
+        else:
+            there = (positions < end)[:, None]
+            k, v = tl.load(keys + at, there, 0.0), tl.load(values + at, there, 0.0)
+        scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
+        if limits is not None:
+            scores = tl.where(positions[None, :] < limits[:, None], scores, -1e30)
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+        shares, decay = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
+        total = total * decay + tl.sum(shares, 1)
+        weighted *= decay[:, None]
+        weighted = tl.dot(shares.to(q.dtype), v.to(q.dtype), weighted, input_precision="ieee")
+        peak = new_peak
+    return peak, total, weighted
+
+
+@triton.jit(do_not_specialize=["first", "rows"])
+def _attend_prompts(
+    out,
+    query,
+    keys,
+    values,
+    page_table,
+    table_stride,
+    query_ends,
+    query_lens,
+    seq_lens,
+    first,
+    rows,
+    log2_scale,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    D: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+):
+    """Some tokens of one row, with all their heads that share a KV head. Late tokens go first."""
+    TOKENS: tl.constexpr = QUERIES // GROUP
+    tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
+    kv_head = tl.program_id(0) % KV_HEADS
+    number = _row_of(tile, query_ends + first, query_lens + first, first, rows, TOKENS)
+    row = first + number
+    length = tl.load(query_lens + row).to(tl.int32)
+    first_token = tl.load(query_ends + row).to(tl.int32) - length - first
+    skipped = (tile - number - first_token // TOKENS) * TOKENS
+    if skipped >= length:
+        return
+
+    count = tl.minimum(length - skipped, TOKENS)
+    before = tl.load(seq_lens + row).to(tl.int32) - length + skipped
+    lanes, columns = tl.arange(0, QUERIES), tl.arange(0, max(triton.next_power_of_2(D), 16))
+    tokens = (first_token + skipped + lanes // GROUP).to(tl.int64)
+    at = ((tokens * KV_HEADS + kv_head) * GROUP + lanes % GROUP)[:, None] * D + columns[None, :]
+    inside = (lanes // GROUP < count)[:, None] & (columns < D)[None, :]
+    q = tl.load(query + at, inside, 0.0)
+    own = kv_head * D + (columns % D)[None, :]  # spare columns meet zeros, and are not stored
+    cache, pages = (keys + own, values + own), page_table + row.to(tl.int64) * table_stride
+    zeros = tl.zeros((QUERIES,), tl.float32)
+    sums = zeros - 1e30, zeros, tl.zeros(q.shape, tl.float32)
+    seen_by_all, limits = before // KEYS * KEYS, before + 1 + lanes // GROUP
+    rest = seen_by_all, before + count
+    sums = _fold(sums, q, cache, pages, (0, seen_by_all), None, log2_scale, KV_HEADS * D, KEYS)
+    sums = _fold(sums, q, cache, pages, rest, limits, log2_scale, KV_HEADS * D, KEYS)
+    tl.store(out + at, sums[2] / sums[1][:, None], inside)
+
+
+def prompt_attention(
+    out: Tensor, query: Tensor, cache: KvCache, inputs: StepInputs, first: int, scale: float
+) -> None:
+    (tokens, heads, head_dim), kv_heads = query.shape, cache.keys.shape[2]
+    group, rows, table = heads // kv_heads, len(inputs.seq_lens) - first, inputs.page_table
+    tiling = choose_prompt_tiling(query)
+    queries = max(tiling.queries, triton.next_power_of_2(group))
+    _attend_prompts[((tokens // (queries // group) + rows) * kv_heads,)](
+        *(out, query, *cache, table, table.stride(0)),
+        *(inputs.query_ends, inputs.query_lens, inputs.seq_lens, first, rows, scale / math.log(2)),
+        *(kv_heads, group, head_dim, queries, tiling.keys),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )
