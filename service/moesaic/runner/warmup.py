@@ -82,7 +82,9 @@ def warm_up(runner: Runner, buckets: Buckets) -> WarmupReport:
 def _build_kernels(runner: Runner) -> None:
     """Run each phase at sizes that halve down to 1. The largest step sets the allocator's peak."""
     capacity, attention = runner.capacity, runner.attention.backend.name
-    logger.info("Building kernels, with %s attention. The first start takes minutes.", attention)
+    logger.info(
+        "Building kernels, with %s attention. Later starts will find them built.", attention
+    )
     most_decodes = capacity.max_sequences - 1
     room = min(capacity.max_step_tokens - most_decodes, capacity.max_model_len)
     plans = [_plan(capacity, 0, size) for size in _halving(capacity.max_step_tokens)]
