@@ -8,19 +8,20 @@ import json
 import sys
 from pathlib import Path
 
-from matplotlib import pyplot
+from matplotlib import pyplot, ticker
 
 # vLLM 0.26 on an H200, as in docs/performance.md: the decode step in ms, and output tokens/s.
 PEER_AT_64_STREAMS = {
     "llama-3.1-8b": (7.69, 3270),
     "qwen3-30b-a3b": (19.6, 2398),
+    "qwen3.5-0.8b": (7.05, 6891),
     "qwen3.5-35b-a3b": (19.6, 2266),
 }
 
 
 def main(target: str) -> None:
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "moesaic"}
-    figure, axes = pyplot.subplots(figsize=(8, 4.5), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(9, 6), layout="constrained")
     for report in map(json.loads, sys.stdin):
         name = Path(report["model"]).name
         rows = [r for r in report["workloads"] if (r["input_len"], r["output_len"]) == (1024, 128)]
@@ -35,9 +36,12 @@ def main(target: str) -> None:
             step_ms, rate = PEER_AT_64_STREAMS[name]
             axes.plot(1e3 / step_ms, rate, "x", color=line.get_color())
     axes.plot([], "kx", label="vLLM 0.26 on an H200, 64 streams")
-    axes.set(title=f"{report['device']}, by the number of streams", xlim=0, ylim=0)
+    axes.set(title=f"{report['device']}, by the number of streams", xscale="log", yscale="log")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+        axis.set(major_formatter="{x:,.0f}", minor_formatter=ticker.NullFormatter())
     axes.set(xlabel="Tokens/s of one stream, decoding", ylabel="Output tokens/s, prefill included")
-    axes.legend()
+    figure.legend(loc="outside lower center", ncols=3)
     figure.savefig(target, metadata={"Date": None, "Creator": None})
 
 
