@@ -365,10 +365,11 @@ def test_the_grammar_allows_just_the_calls_that_were_asked_for(accepts, name):
         (Constraint("f", regex="<think>a</think>"), "<think>a</think>"),
         (Constraint("f", choices=("use <tool_call> tags",)), "use <tool_call> tags"),
         (Constraint("f", schema={"const": "<think>"}), '"<think>"'),
+        (Constraint("f", choices=("a ｜DSML｜ mark",)), "a ｜DSML｜ mark"),
     ],
 )
 def test_masks_lead_through_fixed_text_that_spells_a_tag(tmp_path, constraint, text):
-    save_tagged_tokenizer(tmp_path)
+    save_tagged_tokenizer(tmp_path, tags=TAGS + DEEPSEEK_TAGS)
     grammar = Grammars(None, {}, lambda _: None).build(constraint, None, Thinking.NO)
     matcher = LLMatcher(read_grammar_tokenizer(tmp_path), grammar, log_level=0)
     for byte in text.encode():
