@@ -4,6 +4,8 @@
 # `serving` needs an H200's memory, and is left out on a smaller card.
 # `groups` and `faults` give each of up to four ranks a card if there are enough, or share the first.
 # MODEL_CONFIGS is a folder with the config.json of each model named below, in a folder of that name.
+# Without a network, GRANITE_FILES is a folder with the JSON files of Granite 3.1 1B-A400M.
+# The figures assume that `kernels` has run once on the machine.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export MODEL_CONFIGS=${MODEL_CONFIGS:-../shared/model-configs}
@@ -74,6 +76,7 @@ benchmarks() {
 }
 
 features() {
+  bench llama-3.1-8b --work 1:8192:1
   unbuilt bench llama-3.1-8b --work 1:8192:1
   bench qwen3-30b-a3b --work 1:128:1 --enforce-eager
   local large=(qwen3.5-35b-a3b --gpu-memory-utilization 0.96 --work 1:1024:128 --work 32:1024:128)

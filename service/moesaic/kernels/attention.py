@@ -25,7 +25,7 @@ class AttentionBackend(Protocol[Memory]):
         """Attend for the rest, outside any graph."""
 
 
-class TokenAttention:
+class PagedAttention:
     """Needs no plan, and takes any type and head size."""
 
     def __init__(self, config: ModelConfig, device: torch.device) -> None:

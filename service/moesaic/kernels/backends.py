@@ -12,7 +12,7 @@ from moesaic.core.errors import StartupError
 from moesaic.core.kernel_cache import HEAD_DIMS, LATENT_DIMS, prebuilt_folder
 from moesaic.core.model_config import ModelConfig
 from moesaic.core.step import Capacity
-from moesaic.kernels.attention import TokenAttention
+from moesaic.kernels.attention import PagedAttention
 from moesaic.kernels.latent_attention import LatentBackend
 
 logger = logging.getLogger(__name__)
@@ -47,18 +47,20 @@ def require_fp8(device: torch.device) -> None:
 
 def choose_attention(
     config: ModelConfig, device: torch.device, dtype: torch.dtype
-) -> TokenAttention:
+) -> PagedAttention:
     """FlashInfer is a little quicker, but not worth the minutes that it would take to build now."""
     if device.type == "cuda" and dtype.itemsize == 2 and config.head_dim in HEAD_DIMS:
         capability = torch.cuda.get_device_capability(device)
-        if prebuilt_folder(capability).is_dir():  # or even the import is spared
+        if prebuilt_folder(capability).is_dir():  # first, to spare a slow import
             from moesaic.kernels.flashinfer import FlashInferAttention
             from moesaic.kernels.precompile import is_attention_built
 
             if is_attention_built(capability, dtype, config.head_dim, config.fp8_cache):
                 return FlashInferAttention(config, device, dtype)
-        logger.info("`moesaic precompile` would make long prompts a few percent quicker.")
-    return TokenAttention(config, device)
+        flags = "--arch {}.{} --dtype {}".format(*capability, str(dtype).removeprefix("torch."))
+        flags += f" --head-dim {config.head_dim}" + " --kv-cache-dtype fp8" * config.fp8_cache
+        logger.info("`moesaic precompile %s` may make long prompts quicker.", flags)
+    return PagedAttention(config, device)
 
 
 def choose_latent_attention(
@@ -70,6 +72,7 @@ def choose_latent_attention(
     if device.type == "cuda" and dtype.itemsize == 2 and dims == LATENT_DIMS:
         from moesaic.kernels.flashinfer import FlashInferLatentBackend
 
+        logger.info("Without `moesaic precompile`, this model's first start builds for minutes.")
         return FlashInferLatentBackend(config, capacity, device, dtype)
     return LatentBackend(config, capacity, device)
 

@@ -19,14 +19,14 @@ from torch.distributed import ProcessGroup
 from moesaic.core.kernel_cache import prebuilt_folder
 from moesaic.core.model_config import ModelConfig
 from moesaic.core.step import PAGE_SIZE, Capacity
-from moesaic.kernels.attention import TokenAttention
+from moesaic.kernels.attention import PagedAttention
 from moesaic.kernels.inputs import FP8, HostRows, KvCache, Latents, StepInputs, TokenFormat
 from moesaic.kernels.latent_attention import LatentBackend
 
 _WORKSPACE_BYTES = 32 << 20
 
 
-class FlashInferAttention(TokenAttention):
+class FlashInferAttention(PagedAttention):
     """FlashAttention 3 on Hopper, else 2. Decode is left to the Triton kernel."""
 
     def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
