@@ -23,7 +23,7 @@ from tests.support.server import serve, wait_until
 from tests.support.tool_chats import TOOLS
 from tests.support.vision import IMAGE, as_file, data_url, picture, save_vision_checkpoint
 
-RUNNING, QUEUED, CLIENTS = 16, 32, 32
+RUNNING, QUEUED, CLIENTS = 16, 32, 21
 FLAGS = (
     "--device=cpu",
     f"--max-num-seqs={RUNNING}",
@@ -78,7 +78,7 @@ def draw_request(rng):
 async def post(session, path, body):
     async with session.post(path, json=body) as response:
         text = await response.text()
-        ends = '"finish_reason":"', '"stop_reason":"', '"usage":{"input_tokens'
+        ends = '"finish_reason":"', '"stop_reason":"', '"input_tokens_details":'
         whole = any(end in text for end in ends) and '"error":{' not in text
         return "ok" if response.status == 200 and whole else f"{response.status} {text[-200:]}"
 
@@ -116,7 +116,7 @@ async def soak(server, seeds):
         aiohttp.ClientSession(server.url) as session,
         AsyncClient(server.grpc_address) as client,
     ):
-        await asyncio.gather(*(work(session, client) for _ in range(CLIENTS * 2 // 3)))
+        await asyncio.gather(*(work(session, client) for _ in range(CLIENTS)))
     return outcomes
 
 

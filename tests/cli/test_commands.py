@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from moesaic import __version__
-from moesaic.cli import run
+from moesaic.cli import _COMMANDS, run
 from tests.support.server import free_port
 
 
@@ -14,9 +14,7 @@ def test_version(capsys):
     assert capsys.readouterr().out == f"moesaic {__version__}\n"
 
 
-@pytest.mark.parametrize(
-    "command", [[], ["serve"], ["chat"], ["bench"], ["precompile"], ["doctor"]], ids=str
-)
+@pytest.mark.parametrize("command", [[], *([name] for name in _COMMANDS)], ids=str)
 def test_help_imports_nothing_slow(command):
     line = [sys.executable, "-X", "importtime", "-m", "moesaic", *command, "--help"]
     result = subprocess.run(line, capture_output=True, text=True, check=True)

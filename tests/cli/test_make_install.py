@@ -2,11 +2,11 @@
 
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
-CHECKOUT = Path(__file__).parents[2]
+from tests.support.tools import ROOT
+
 FAKE_PYTHON = """#!/bin/sh
 case "$*" in
 "-m venv"*)
@@ -24,7 +24,7 @@ def install(tmp_path):
     """Map a target to the extras that have been installed in .venv since it was made."""
     (tmp_path / "scripts").mkdir()
     for name in ("Makefile", "pyproject.toml", "scripts/install.sh"):
-        shutil.copy(CHECKOUT / name, tmp_path / name)
+        shutil.copy(ROOT / name, tmp_path / name)
     python = tmp_path / "python"
     python.write_text(FAKE_PYTHON)
     python.chmod(0o755)

@@ -92,7 +92,7 @@ def test_install_and_upgrade(api, values):
     api.kubectl("apply", *strictly, input=manifest)
     # The CRD checks only a pod's field names. As real pods, they face all the rules.
     _, head, workers = parts(after)
-    level = "privileged" if "IPC_LOCK" in manifest else "restricted"
+    level = "privileged" if values.stem == "multi-node" else "restricted"  # only it has RDMA
     api.kubectl("label", "namespace", values.stem, f"pod-security.kubernetes.io/enforce={level}")
     for pod in (head, workers["template"], render("-f", values)["Pod"][0]):
         pod["metadata"]["name"] = "pod"

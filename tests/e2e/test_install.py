@@ -3,27 +3,25 @@
 import subprocess
 import sys
 from importlib.metadata import version
-from pathlib import Path
 
 import pytest
 
 from tests.support.served_models import SMOL
 from tests.support.server import serve
-
-CHECKOUT = Path(__file__).parents[2]
+from tests.support.tools import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 
 def built_wheel(folder):
     # By way of the source distribution, so that both are checked.
-    subprocess.run([sys.executable, "-m", "build", "--outdir", folder, CHECKOUT], check=True)
+    subprocess.run([sys.executable, "-m", "build", "--outdir", folder, ROOT], check=True)
     [wheel] = folder.glob("*.whl")
     return wheel
 
 
 def git_url(_):
-    return f"git+{CHECKOUT.as_uri()}"
+    return f"git+{ROOT.as_uri()}"
 
 
 @pytest.mark.parametrize("source", [built_wheel, git_url])

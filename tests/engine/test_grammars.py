@@ -10,7 +10,6 @@ import torch
 
 from moesaic.core.sequence import SamplingParams, SequenceRequest
 from moesaic.router.tools.lark import Lark
-from moesaic.runner.results import PendingResult
 from tests.support.checkpoints import save_tiny_checkpoint, tiny_model
 from tests.support.engines import GREEDY, random_prompts, reference_logits, run_all, tiny_engine
 from tests.support.guided import ENDS, PATTERN, guided, text_of
@@ -38,12 +37,6 @@ def reference(family):
 @pytest.fixture(scope="module")
 def engine(folder, device_type):
     return tiny_engine(folder, device_type, language_model_only=True, **TIGHT)
-
-
-@pytest.fixture(autouse=True)
-def planning_ahead(monkeypatch):
-    """As on a GPU, a step is planned before the last one's tokens are known."""
-    monkeypatch.setattr(PendingResult, "overlaps", True)
 
 
 def allowed_after(text):

@@ -37,7 +37,8 @@ def test_the_row_with_the_largest_logit_is_never_drafted_sampled_or_listed(tmp_p
     with mock.patch.object(runner, "_draft", keep_drafts):
         greedy, seeded = generate(engine, [prompt] * 2, 4, [GREEDY, SamplingParams(logprobs=5)])
     listed = [id_ for logprobs in seeded.logprobs for id_, _ in logprobs.top]
-    assert len(drafted) >= len(listed) - 2 == 18
+    assert len(listed) == 20
+    assert len(drafted) >= 18
     assert max(drafted + listed + seeded.token_ids) < IDS
     real = reference_logits(model, prompt, greedy.token_ids)[:, :IDS]
     assert greedy.token_ids == real.argmax(1).tolist()

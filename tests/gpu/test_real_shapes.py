@@ -84,6 +84,7 @@ class TestBesideTransformers:
     def test_logits_are_within_bf16_error(self, model, errors):
         ours, theirs = errors
         print(f"\nerror against float32: ours {ours:.4f}, transformers in bfloat16 {theirs:.4f}")
+        print(f"with {model.engine.rank.runner.attention.backend.name} attention")
         fp8 = model.engine.rank.runner.model.config.fp8
         assert theirs < (0.2 if fp8 else 0.1), "the reference is too noisy to judge by"
         assert ours <= (1.5 if fp8 else 2) * theirs

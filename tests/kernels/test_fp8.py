@@ -48,7 +48,8 @@ def test_rows_are_quantised_block_by_block(device, dtype):
     for kernels in (fp8, reference):
         results.append(Fp8Matrix(torch.empty(x.shape, dtype=FP8), torch.empty(5, 10), 1))
         kernels.quantize_rows(*results[-1][:2], x)
-        assert max(map(relative_error, reference.from_fp8(results[-1]), x)) < FP8_ERROR
+        errors = map(relative_error, reference.from_fp8(results[-1]), x)
+        assert all(error < FP8_ERROR for error in errors)
     assert_near(results[0].scales, results[1].scales)
 
 

@@ -131,7 +131,8 @@ def test_tokens_travel_in_fp8(tmp_path, device_type, backend, layout):
     actual, expected = (
         torch.cat([step.logits for shard in each for step in shard]) for each in (steps, expected)
     )
-    assert max(map(relative_error, actual, expected)) < (1e-4 if on_cpu else 2e-2)
+    limit = 1e-4 if on_cpu else 2e-2
+    assert all(error < limit for error in map(relative_error, actual, expected))
     if (
         on_cpu and backend == "collective"
     ):  # 24 rows of 256 bytes, 2 scales and 3 choices, and results

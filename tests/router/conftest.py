@@ -5,11 +5,6 @@ from tests.support.tool_chats import Talking, save_tagged_tokenizer
 from tests.support.toy_tokenizer import save_toy_tokenizer
 
 
-def pytest_configure(config):
-    # The openai package says this of every call to /v1/completions.
-    config.addinivalue_line("filterwarnings", "ignore:deprecated$:DeprecationWarning")
-
-
 @pytest.fixture(scope="session")
 def toy_folder(tmp_path_factory):
     return save_toy_tokenizer(tmp_path_factory.mktemp("toy"))

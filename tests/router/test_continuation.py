@@ -9,6 +9,7 @@ import pytest
 from moesaic.router import generation
 from moesaic.rpc.v1 import inference_pb2 as pb
 from tests.support.router_stack import RouterStack, eventually
+from tests.support.scripted_shard import ScriptedShard
 from tests.support.toy_tokenizer import END, GO, HELLO, NO, NOW, RTH
 
 DEATH = RuntimeError("out of memory")
@@ -104,7 +105,7 @@ def test_a_poisonous_request_stops_at_its_second_group_and_the_others_go_on(stac
     with stack.post_without_reading("/v1/completions", {"prompt": [6, 6, 6]}) as poison:
         for name in "bc":
             eventually(lambda: not stack.call(lambda: stack.router.ready))
-            shard = type(shards[0])()
+            shard = ScriptedShard()
             shard.script = script(shard)
             shards.append(stack.add_shard(name, shard))
         head = poison.recv(10_000).decode().lower()
@@ -149,11 +150,11 @@ def test_requests_that_only_waited_beside_a_poisonous_one_are_spared(stack):
     eventually(lambda: len(first.open) == 4)
     first.fail(DEATH)
     eventually(lambda: stack.metric("moesaic_continuations_total") == 4)
-    second = type(first)()
+    second = ScriptedShard()
     second.script = lambda request: [GO, END] * (request.prompt_ids != poison)
     stack.add_shard("b", second)
     eventually(lambda: poison in [each.prompt_ids for each in second.submitted])
-    third = type(first)()
+    third = ScriptedShard()
     third.say(GO, END)
     stack.add_shard("c", third)
     assert second.submitted[-1].prompt_ids == poison  # the rest wait for its outcome
@@ -167,7 +168,7 @@ def test_it_passes_over_another_revision_and_too_short_a_context(stack, other):
     unfit = stack.add_shard("unfit", **other)
     first.fail(DEATH)
     eventually(lambda: stack.metric("moesaic_continuations_total") == 1)
-    fit = type(first)()
+    fit = ScriptedShard()
     fit.say(NOW, END)
     stack.add_shard("fit", fit)
     assert (read(stream), unfit.submitted) == (("Go now", "stop"), [])

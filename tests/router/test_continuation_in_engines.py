@@ -84,3 +84,8 @@ def test_nothing_is_lost_repeated_or_changed(folder, ranks, name):
         assert [*map(list, reply.prompt_logprobs[1:])] == [
             [str(id_)] for id_ in reply.prompt_token_ids[1:]
         ]
+        ours, theirs = (
+            [score["logprob"] for each in whole.prompt_logprobs[1:] for score in each.values()]
+            for whole in (reply, expected)
+        )
+        assert ours == pytest.approx(theirs, abs=1e-3)

@@ -125,6 +125,13 @@ def test_v32s_words_about_tools_stay_those_of_the_published_example(v32):
     assert hashlib.sha256(text.encode()).hexdigest()[:16] == "130118f4e81c69f2"
 
 
+def test_v32_gives_the_published_example(v32):
+    example = json.loads(shared_file("deepseek-v3.2/test_input.json").read_text())
+    expected = shared_file("deepseek-v3.2/test_output.txt").read_text().rstrip("\n")
+    fields = {"reasoning_effort": "high", "add_generation_prompt": False}
+    assert text_of(v32, **example, **fields) == expected
+
+
 @pytest.mark.parametrize("asked", [False, True])
 def test_a_plain_text_begins_as_tokenizer_config_says(tmp_path, asked):
     encoder = PromptEncoder.load(
@@ -133,13 +140,6 @@ def test_a_plain_text_begins_as_tokenizer_config_says(tmp_path, asked):
     assert encoder.encode("Hi").ids == (*[START] * asked, *b"Hi")
     assert encoder.encode("Hi", add_special_tokens=False).ids == tuple(b"Hi")
     assert list(encode(encoder, [USER]).ids) == chat_ids("user:Rain?")
-
-
-def test_v32_gives_the_published_example(v32):
-    example = json.loads(shared_file("deepseek-v3.2/test_input.json").read_text())
-    expected = shared_file("deepseek-v3.2/test_output.txt").read_text().rstrip("\n")
-    fields = {"reasoning_effort": "high", "add_generation_prompt": False}
-    assert text_of(v32, **example, **fields) == expected
 
 
 @pytest.mark.parametrize(

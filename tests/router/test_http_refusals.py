@@ -249,9 +249,9 @@ def test_the_body_size_limit(stack, shard, excess, status):
     ],
 )
 def test_a_refusal_says_why(stack, shard, path, body, said):
-    status, *_, reply = stack.request(path, body)
+    status, text = stack.request(path, body)
     assert status == 400
-    assert said in str(reply)
+    assert said in text
 
 
 def test_no_mix_of_odd_values_is_a_server_error(stack, shard):

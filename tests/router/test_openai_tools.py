@@ -10,7 +10,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 from moesaic.router import router
-from tests.support.router_stack import MODEL, eventually
+from tests.support.router_stack import MODEL, PATIENCE_S, eventually
 from tests.support.tool_chats import CLOCK, TOOLS, TWO_CALLS, WEATHER
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -72,12 +72,12 @@ def test_a_chat_calls_two_tools_and_is_sent_back_as_it_came(model, stream):
 
 def test_arguments_are_streamed_before_the_call_ends(model):
     model.say('<tool_call>{"name": "weather", "arguments": {"city": "K')
-    arguments = ""
-    with model.stack.chat(tools=TOOLS, stream=True) as chunks:
-        while arguments != '{"city": "K':
-            arguments += "".join(
-                c.function.arguments for c in next(chunks).choices[0].delta.tool_calls or ()
-            )
+    arguments, begun, deadline = "", '{"city": "K', {"timeout": PATIENCE_S}
+    with model.stack.chat(tools=TOOLS, stream=True, extra_body=deadline) as chunks:
+        while len(arguments) < len(begun):
+            calls = next(chunks).choices[0].delta.tool_calls or ()
+            arguments += "".join(call.function.arguments for call in calls)
+    assert arguments == begun
 
 
 def test_without_parallel_calls_the_reply_ends_after_the_first(model):

@@ -12,10 +12,8 @@ from moesaic.router.prompts import PromptEncoder
 from moesaic.router.sampling import read_sampling_defaults
 from moesaic.weights.hub import locate_model
 from tests.support.real_shapes import shared_file
+from tests.support.served_models import GRANITE, SMOL
 from tests.support.toy_tokenizer import END, START, chat_ids, save_toy_tokenizer, toy_tokenizer
-
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 CHATS = [
     [("user", "What is 12 + 345?")],
@@ -33,7 +31,7 @@ def as_dicts(turns):
     return [{"role": role, "content": content} for role, content in turns]
 
 
-@pytest.fixture(scope="module", params=[SMOLLM, GRANITE, "qwen3 template"])
+@pytest.fixture(scope="module", params=[SMOL, GRANITE, "qwen3 template"])
 def pair(request, tmp_path_factory):
     """Our encoder and transformers' tokenizer, from the same folder."""
     if request.param != "qwen3 template":
@@ -42,7 +40,7 @@ def pair(request, tmp_path_factory):
         template = shared_file("chat-templates/qwen3.jinja")
         folder = tmp_path_factory.mktemp("qwen3")
         for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
-            shutil.copy(locate_model(SMOLLM, with_weights=False) / name, folder)
+            shutil.copy(locate_model(SMOL, with_weights=False) / name, folder)
         shutil.copy(template, folder / "chat_template.jinja")
     return PromptEncoder.load(folder), AutoTokenizer.from_pretrained(folder)
 

@@ -2,11 +2,9 @@ import pickle
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 from moesaic.rpc.v1 import inference_pb2
-
-ROOT = Path(__file__).parents[2]
+from tests.support.tools import ROOT
 
 
 def check(root):

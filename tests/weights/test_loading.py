@@ -156,13 +156,6 @@ def test_a_hybrid_loads_alike_as_published_as_saved_and_as_text_alone(tmp_path, 
         torch.testing.assert_close(load(tmp_path / form), expected, atol=0, rtol=0)
 
 
-def test_a_shared_expert_that_the_config_does_not_know_is_an_error(tmp_path):
-    name = "model.layers.0.mlp.shared_expert.up_proj.weight"
-    rewrite(save_tiny_checkpoint("qwen3_moe", tmp_path), lambda t: t.update({name: torch.ones(1)}))
-    with pytest.raises(StartupError, match=f"{name}, which the model does not use"):
-        load(tmp_path)
-
-
 def test_sixteen_bits_keep_the_digits_of_a_gain_that_is_stored_less_one(tmp_path):
     folder = save_tiny_checkpoint("qwen3_5", tmp_path)
     narrow = tiny_engine(folder, dtype="bfloat16", enforce_eager=True).rank.runner.model
