@@ -58,7 +58,7 @@ def grpc_rounds(address: str) -> Iterator[RunRound]:
 
     async def run_round(prompts: list[list[int]], output_len: int) -> list[list[float]]:
         start = time.perf_counter()
-        return await asyncio.gather(*(stream(ids, output_len, start) for ids in prompts))
+        return await server_driver.gather_streams(stream(ids, output_len, start) for ids in prompts)
 
     with asyncio.Runner() as loop:
         client = loop.run(connect())

@@ -3,11 +3,21 @@
 import asyncio
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Coroutine, Iterable, Mapping
+from typing import Any
 
 import aiohttp
 
 from moesaic.core.errors import UnavailableError
+
+
+async def gather_streams(streams: Iterable[Coroutine[Any, Any, list[float]]]) -> list[list[float]]:
+    """Begun in one turn of the loop, no request would leave until the last had been encoded."""
+    tasks = []
+    for stream in streams:
+        tasks.append(asyncio.create_task(stream))
+        await asyncio.sleep(0)
+    return await asyncio.gather(*tasks)
 
 
 def run_round(
@@ -38,7 +48,7 @@ def run_round(
             connector=connector, timeout=timeout, headers=headers
         ) as session:
             start = time.perf_counter()
-            return await asyncio.gather(*(stream(session, ids, start) for ids in prompts))
+            return await gather_streams(stream(session, ids, start) for ids in prompts)
 
     try:
         return asyncio.run(all_streams())
