@@ -82,7 +82,9 @@ def test_streams_get_keep_alives_until_the_group_is_back(stack, monkeypatch):
         seen = []
         while not seen or seen[-1].choices or not any(each.choices for each in seen):
             seen.append(next(call))
-        stack.add_shard("restarted").say(NOW, END)
+        restarted = ScriptedShard()
+        restarted.say(NOW, END)  # first, since the waiting streams reach it at once
+        stack.add_shard("restarted", restarted)
         assert "data: [DONE]\n" in chat_lines
         assert "event: message_stop\n" in anthropic_lines
     assert "".join(c.text for each in (*seen, *call) for c in each.choices) == "Go now"
