@@ -8,7 +8,7 @@ fills it is planned.
 import time
 from bisect import bisect_left, insort
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, MutableSequence
 from itertools import count
 from operator import attrgetter
 from typing import NamedTuple
@@ -276,10 +276,10 @@ class Scheduler:
         del self._open[sequence.request.id]
         sequence.released = True
         if sequence.pages:
-            self.running.remove(sequence)
+            _remove(self.running, sequence)
             self._vacate(sequence)
         else:
-            self.waiting.remove(sequence)
+            _remove(self.waiting, sequence)
 
     def _vacate(self, sequence: Progress) -> None:
         self.pool.release(sequence.pages)
@@ -291,6 +291,10 @@ class Scheduler:
         sequence.pages = []
         sequence.planned = sequence.published = 0
         sequence.decoding = False
+
+
+def _remove(queue: MutableSequence[Progress], sequence: Progress) -> None:
+    del queue[bisect_left(queue, sequence.precedence, key=_PRECEDENCE)]
 
 
 def _plan_score(sequence: Progress, end: int, step_token: int) -> Score:
