@@ -33,12 +33,8 @@ RECORD = {
 def step_ms(engine, streams, grammar):
     """The mean of the steps in which all streams decode, and of the host's time for masks."""
     prompts = Workload(streams, 1024, 128).prompts(engine.rank.runner.real_tokens)
-    engine.add(
-        [
-            SequenceRequest(str(n), prompt, 128, SamplingParams(seed=n), grammar=grammar)
-            for n, prompt in enumerate(prompts)
-        ]
-    )
+    for n, prompt in enumerate(prompts):  # one by one, or they would count as a request's choices
+        engine.add([SequenceRequest(str(n), prompt, 128, SamplingParams(seed=n), grammar=grammar)])
     times, masks, spent = [], engine.grammars.masks, []
 
     def timed_masks(rows):

@@ -62,6 +62,7 @@ class Grammars:
             }
         except Exception as error:  # llguidance cannot read every tokenizer
             return {request.id: Guide(None, request, str(error)) for request in guided}
+        # Copies share one lexer under a lock, so their masks are computed one after another.
         return {each.id: Guide(matchers[each.grammar].deep_copy(), each) for each in guided}
 
     def masks(self, rows: Sequence[tuple[Progress, Guide | None, list[int]]]) -> NDArray[np.int32]:
