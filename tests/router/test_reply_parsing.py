@@ -18,6 +18,7 @@ from moesaic.router.chats import Chat, Message, Tool, ToolCall, ToolChoice
 from moesaic.router.grammar_trial import GrammarTrials
 from moesaic.router.grammars import Grammars
 from moesaic.router.output import ChoiceOutput
+from moesaic.router.quoting import TokenQuoter
 from moesaic.router.request import Constraint, TextOptions
 from moesaic.router.tools.choosing import choose_format
 from moesaic.router.tools.reply_parser import ReplyParser, Thinking
@@ -366,11 +367,14 @@ def test_the_grammar_allows_just_the_calls_that_were_asked_for(accepts, name):
         (Constraint("f", choices=("use <tool_call> tags",)), "use <tool_call> tags"),
         (Constraint("f", schema={"const": "<think>"}), '"<think>"'),
         (Constraint("f", choices=("a ｜DSML｜ mark",)), "a ｜DSML｜ mark"),
+        (Constraint("f", regex=r"a \[INST\] b"), "a [INST] b"),
     ],
 )
 def test_masks_lead_through_fixed_text_that_spells_a_tag(tmp_path, constraint, text):
-    save_tagged_tokenizer(tmp_path, tags=TAGS + DEEPSEEK_TAGS)
-    grammar = Grammars(None, {}, lambda _: None).build(constraint, None, Thinking.NO)
+    specials = "<start>", "<end>", "[INST]"
+    tokenizer = save_tagged_tokenizer(tmp_path, specials=specials, tags=TAGS + DEEPSEEK_TAGS)
+    grammars = Grammars(None, TokenQuoter(tokenizer).tag_ids, lambda _: None)
+    grammar = grammars.build(constraint, None, Thinking.NO)
     matcher = LLMatcher(read_grammar_tokenizer(tmp_path), grammar, log_level=0)
     for byte in text.encode():
         assert matcher.compute_bitmask()[byte // 8] >> byte % 8 & 1

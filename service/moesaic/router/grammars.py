@@ -12,7 +12,6 @@ from moesaic.router.request import Constraint
 from moesaic.router.tools.format import ToolFormat
 from moesaic.router.tools.lark import Lark, literal, one_of
 from moesaic.router.tools.reply_parser import END_THINK, THINK, Thinking, after_reasoning
-from moesaic.weights.tokenizer import DSML
 
 
 def needs_grammar(constraint: Constraint | None, chat: Chat | None) -> bool:
@@ -82,8 +81,10 @@ class Grammars:
             if thinking is Thinking.MAY_BEGIN:
                 thought = f"({lark.tag(THINK)} {thought})?"
             start = f"{thought} {start}"
-        given = repr((constraint, [tool.parameters for tool in tools]))
-        return lark.grammar(start, may_spell_tags="<" in given or DSML in given)
+        given = repr((constraint, [tool.parameters for tool in tools])).replace("\\", "")
+        # A pattern such as <(a|b)> spells a tag without holding it.
+        spells_tags = "<" in given or any(tag in given for tag in self.tag_ids)
+        return lark.grammar(start, may_spell_tags=spells_tags)
 
 
 def _answer(lark: Lark, constraint: Constraint) -> str:

@@ -7,8 +7,6 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from moesaic.weights.tokenizer import DSML
-
 QUOTE_CHARS = 28  # the marker and the token's id
 _NOTHING = "99999999"  # in place of an id
 # DeepSeek's control tokens hold this bar. Most do not count as special, not even those of roles.
@@ -22,19 +20,19 @@ class TokenQuoter:
         self._added = tokenizer.get_added_tokens_decoder()
         self._added_ids = {token.content: id_ for id_, token in self._added.items()}
         self._added_pattern = _any_of(self._added_ids)
-        specials = [
+        specials = {
             t.content
             for t in self._added.values()
             if t.special or t.content == image_marker or _is_barred(t.content)
-        ]
+        }
         self._special_pattern = _any_of(specials)
         # Tags such as <tool_call> are often added tokens that do not count as special.
         self.tag_ids = {
             text: id_
             for text, id_ in self._added_ids.items()
-            if text[0] + text[-1] == "<>" or text == DSML
+            if text in specials or text[0] + text[-1] == "<>"
         }
-        self._tag_pattern = _any_of({*specials, *self.tag_ids})
+        self._tag_pattern = _any_of(self.tag_ids)
         self._beginnings = {tag[:end] for tag in self.tag_ids for end in range(1, len(tag))}
         # Digits pass unchanged through a template's filters, and users cannot guess these.
         self._marker = f"{secrets.randbits(64):020d}"
