@@ -115,6 +115,11 @@ REFUSALS = [
     (CHAT, user("x" * 5000), "messages"),
     (CHAT, user(None), "messages[0].content"),
     (CHAT, user("\ud83d"), "messages[0].content"),
+    (
+        CHAT,
+        user([{"type": "image_url", "image_url": {"url": "data:image/png;base64,\ud800"}}]),
+        "messages[0].content[0].image_url.url",
+    ),
     (CHAT, user([{"type": "input_audio"}]), "messages[0].content[0].type"),
     (CHAT, user([{"type": "image_url", "image_url": {}}]), "messages[0].content[0].image_url.url"),
 ]
@@ -238,6 +243,13 @@ def test_the_body_size_limit(stack, shard, excess, status):
     ("path", "body", "said"),
     [
         ("/tokenize", {"prompt": "a\ud800"}, "prompt: has a lone surrogate"),
+        (COMPLETE, {"prompt": ["a", "\ud800"]}, "prompt: has a lone surrogate"),
+        ("/v1/responses", {"input": "a", "instructions": "\ud800"}, "instructions: has a lone"),
+        (
+            "/v1/messages",
+            {"system": "\ud800", "messages": [{"role": "user", "content": "a"}], "max_tokens": 1},
+            "system: has a lone surrogate",
+        ),
         (COMPLETE, {"prompt": "a", "guided_regex": r"[^\s\S]"}, "no text matches it"),
         ("/v1/responses", {"input": []}, "input: must not be empty"),
         ("/v1/responses", {"input": "a", "tools": [{"type": "mcp"}]}, "custom or namespace"),

@@ -158,7 +158,7 @@ def test_every_spelling_of_an_image_gives_the_same_patches(stack, shard, sites):
         (data_url(FILE[:200]), "is a broken PNG file"),
         (data_url(as_file(picture(600, 1))), "has 600 by 1 pixels; this model needs"),
         ("data:image/png;base64,@@@@", "is not valid base64"),
-        ("data:image/png;base64,\ud800", "is not valid base64"),
+        ("data:image/png;base64,é", "is not valid base64"),
         ("data:image/png;base64", "is a data: URL with no comma"),
         ("", "is no http or https URL"),
         ("http://[", "is an invalid URL"),

@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any, Literal
 
 from moesaic.core.errors import InvalidRequestError
-from moesaic.router.json_values import as_text, require_unicode
+from moesaic.router.json_values import as_text
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 MAX_TOOLS = 1024
@@ -59,15 +59,10 @@ class Message:
             raise InvalidRequestError(f"{path}.role", f"must be one of {', '.join(ROLES)}")
         if self.role != "assistant" and (self.tool_calls or self.reasoning):
             raise InvalidRequestError(path, "only an assistant has tool calls or reasoning")
-        texts = [("content", part) for part in self.parts if isinstance(part, str)]
-        for name in ("name", "reasoning", "tool_call_id"):
-            texts.append((name, getattr(self, name) or ""))
+        texts = [self.role, self.name, self.reasoning, self.tool_call_id, *self.parts]
         for call in self.tool_calls:
-            values = call.id, call.name, call.arguments
-            texts.append(("tool_calls", as_text(f"{path}.tool_calls", values)))
-        for name, text in texts:
-            require_unicode(f"{path}.{name}", text)
-        return len(self.role) + sum(len(text) for _, text in texts)
+            texts.append(as_text(f"{path}.tool_calls", (call.id, call.name, call.arguments)))
+        return sum(len(text) for text in texts if isinstance(text, str))
 
 
 @dataclass(frozen=True, slots=True)

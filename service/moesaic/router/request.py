@@ -8,7 +8,7 @@ from typing import Any
 from moesaic.core.errors import InvalidRequestError
 from moesaic.core.sequence import MAX_TOP_LOGPROBS, require_range
 from moesaic.router.chats import Chat
-from moesaic.router.json_values import as_text, require_unicode
+from moesaic.router.json_values import as_text
 from moesaic.router.sampling import SamplingOptions
 
 MAX_REQUEST_BYTES = 16 * 2**20  # by default
@@ -61,7 +61,6 @@ class TextOptions:
     def __post_init__(self) -> None:
         _require_few("stop", self.stop)
         for stop in self.stop:
-            require_unicode("stop", stop)
             if not 1 <= len(stop) <= MAX_STOP_CHARS:
                 raise InvalidRequestError(
                     "stop", f"each string must have 1 to {MAX_STOP_CHARS} characters"
@@ -80,7 +79,6 @@ class Handling:
         require_range("priority", self.priority, -(2**31), 2**31 - 1)
         if self.timeout is not None:
             require_range("timeout", self.timeout, 0.001, MAX_TIMEOUT_S)
-        require_unicode("cache_salt", self.cache_salt)
 
     @property
     def salt(self) -> bytes:
@@ -118,9 +116,6 @@ class GenerationRequest:
             raise InvalidRequestError(
                 "prompt", f"the number of prompts times n may be at most {MAX_SEQUENCES}"
             )
-        for prompt in self.prompts:
-            if isinstance(prompt, str):
-                require_unicode("prompt", prompt)
         _require_few("stop_token_ids", self.stop_token_ids)
         require_range("prompt_logprobs", self.prompt_logprobs or 0, 0, MAX_TOP_LOGPROBS)
 

@@ -25,7 +25,6 @@ from moesaic.router.generation import Generation
 from moesaic.router.grammar_trial import GrammarTrials
 from moesaic.router.grammars import Grammars, needs_grammar
 from moesaic.router.intake import Intake
-from moesaic.router.json_values import require_unicode
 from moesaic.router.keys import ApiKeys
 from moesaic.router.lanes import Lanes
 from moesaic.router.metrics import Metrics, Record
@@ -146,8 +145,6 @@ class Router:
 
     async def tokenize(self, prompt: Prompt, *, add_special_tokens: bool = True) -> Encoded:
         """For a client that counts tokens, so it may pass the context."""
-        if isinstance(prompt, str):
-            require_unicode("prompt", prompt)
         with self.admission.admit(1, urgent=False):
             most = max(MAX_TOKENIZED, self.context if self.ready else 0)
             [encoded] = await self._intake.encode([prompt], most, add_special_tokens, b"")

@@ -76,7 +76,9 @@ def _read_message(message: Fields) -> Message:
         content = join_parts(map(_read_part, message.objects("content")))
     elif content is None and role in ("assistant", "tool"):
         content = ""
-    elif not isinstance(message.take_any("content"), str):
+    elif isinstance(content, str):
+        content = message.require("content", str)
+    else:
         raise InvalidRequestError(message.path("content"), "must be a string or a list of parts")
     newer, older = message.take("reasoning", str), message.take("reasoning_content", str)
     read = Message(

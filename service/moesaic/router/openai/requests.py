@@ -12,7 +12,7 @@ from moesaic.router.openai.formats import read_constraint
 from moesaic.router.openai.replies import ChatReply, CompletionReply, Wishes
 from moesaic.router.request import MAX_SEQUENCES, GenerationRequest, Prompt
 from moesaic.router.web.calls import Call
-from moesaic.router.web.fields import Fields
+from moesaic.router.web.fields import Fields, expect
 from moesaic.router.web.options import (
     HARMLESS,
     read_handling,
@@ -125,7 +125,7 @@ def _read_prompts(value: Any, context: int) -> tuple[Prompt, ...]:
 
 def _read_prompt(value: Any, context: int) -> Prompt:
     if isinstance(value, str):
-        return value
+        return expect("prompt", value, str)
     if isinstance(value, list):
         require_room(len(value), context)
     return read_token_ids("prompt", value)

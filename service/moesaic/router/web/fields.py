@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 from moesaic.core.errors import InvalidRequestError
-from moesaic.router.json_values import parse_json
+from moesaic.router.json_values import parse_json, require_unicode
 
 T = TypeVar("T")
 
@@ -94,5 +94,7 @@ def expect(path: str, value: Any, kind: type[T]) -> T:
         value = int(value)
     if type(value) is not kind and (kind, type(value)) != (float, int):
         raise InvalidRequestError(path, f"must be {_TYPE_NAMES[kind]}")
+    if kind is str:  # JSON can spell half a character, and protobuf cannot
+        require_unicode(path, value)
     checked: T = value
     return checked

@@ -57,7 +57,7 @@ def read_strings(body: Fields, name: str) -> tuple[str, ...]:
     strings = value if isinstance(value, list) else [value]
     if not all(isinstance(each, str) for each in strings):
         raise InvalidRequestError(body.path(name), "must be a string or a list of strings")
-    return tuple(strings)
+    return tuple(expect(body.path(name), each, str) for each in strings)
 
 
 def read_token_ids(name: str, value: Any) -> tuple[int, ...]:
