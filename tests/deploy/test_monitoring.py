@@ -115,6 +115,9 @@ def test_every_alert_reads_real_series(scraped):
     assert len(selectors) >= len(RULES)
     assert [each for each in selectors if not prometheus.values(each)] == []
     assert prometheus.values('ALERTS{alertstate="firing"}') == []
+    # Nor is one pending, bar those that follow the machine's speed and the random weights.
+    others = 'ALERTS{alertname!~"MoesaicQueueIsSlow|MoesaicExpertsAreUneven"}'
+    wait_until(lambda: not prometheus.values(others))
 
 
 def test_promtool_accepts_the_page_and_the_docs_list_its_names(scraped):
