@@ -27,8 +27,8 @@ _OBJECT_STORE_BYTES = 80 * 2**20  # the least that Ray accepts; nothing is put t
 
 def main(folder: Path, settings: Settings) -> None:
     adopt_orphans()
-    deploy, stop = threading.Event(), threading.Event()
-    threading.Thread(target=_obey, args=(folder, deploy, stop), daemon=True).start()
+    downloaded, stop = threading.Event(), threading.Event()
+    threading.Thread(target=_obey, args=(folder, downloaded, stop), daemon=True).start()
     with events.reporting_failure():
         routers = settings.routers + (settings.routers > 1)  # several share an actor for metrics
         _start_ray(folder, _SERVE_WORKERS + routers + settings.groups * (1 + settings.layout.size))
@@ -36,7 +36,7 @@ def main(folder: Path, settings: Settings) -> None:
         # Imported only now, while Ray's workers are busy with their own imports.
         from moesaic.cluster.local import application
 
-        application.deploy(settings, deploy)
+        application.deploy(settings, downloaded)
     events.send(events.Event.READY)
     while not stop.wait(1):
         if not all(map(_is_alive, ray_processes)):
