@@ -367,7 +367,9 @@ def test_the_grammar_allows_just_the_calls_that_were_asked_for(accepts, name):
         (Constraint("f", choices=("use <tool_call> tags",)), "use <tool_call> tags"),
         (Constraint("f", schema={"const": "<think>"}), '"<think>"'),
         (Constraint("f", choices=("a ｜DSML｜ mark",)), "a ｜DSML｜ mark"),
-        (Constraint("f", regex=r"a \[INST\] b"), "a [INST] b"),
+        (Constraint("f", choices=("a [INST] b",)), "a [INST] b"),
+        (Constraint("f", regex=r"a \[(INST)\] b"), "a [INST] b"),
+        (Constraint("f", schema={"type": "string", "pattern": r"^\x3cthink>$"}), '"<think>"'),
     ],
 )
 def test_masks_lead_through_fixed_text_that_spells_a_tag(tmp_path, constraint, text):

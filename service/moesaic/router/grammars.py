@@ -81,9 +81,10 @@ class Grammars:
             if thinking is Thinking.MAY_BEGIN:
                 thought = f"({lark.tag(THINK)} {thought})?"
             start = f"{thought} {start}"
-        given = repr((constraint, [tool.parameters for tool in tools])).replace("\\", "")
-        # A pattern such as <(a|b)> spells a tag without holding it.
-        spells_tags = "<" in given or any(tag in given for tag in self.tag_ids)
+        given = repr((constraint, [tool.parameters for tool in tools]))
+        # A pattern can spell a tag without holding it.
+        has_patterns = bool(constraint and constraint.regex) or "'pattern" in given
+        spells_tags = has_patterns or any(tag in given for tag in self.tag_ids)
         return lark.grammar(start, may_spell_tags=spells_tags)
 
 
