@@ -9,6 +9,7 @@ from huggingface_hub import snapshot_download
 from moesaic.core.errors import InvalidRequestError
 from moesaic.router.openai.chats import read_chat_prompt
 from moesaic.router.prompts import PromptEncoder
+from moesaic.router.quoting import TokenQuoter
 from moesaic.router.tools.reply_parser import Thinking
 from moesaic.router.web.fields import Fields
 from tests.support.real_shapes import shared_file
@@ -152,3 +153,12 @@ def test_a_template_with_room_for_one_call_gets_two_as_text(tmp_path):
     )
     one, two = (text_of(encoder, [{"role": "assistant", "tool_calls": [call] * n}]) for n in (1, 2))
     assert (one, two) == ("[f]", '{"name": "f", "parameters": {}}; {"name": "f", "parameters": {}}')
+
+
+@pytest.mark.parametrize("token", ["<start>", "[INST]"])
+def test_two_texts_cannot_join_into_a_special_token(tmp_path, token):
+    quoter = TokenQuoter(save_tagged_tokenizer(tmp_path, specials=("<start>", "<end>", "[INST]")))
+    assert quoter.tag_ids[token] in quoter.encode("a " + token)
+    for cut in range(1, len(token)):
+        joined = quoter.quote("a " + token[:cut]) + quoter.quote(token[cut:])
+        assert quoter.tag_ids[token] not in quoter.encode(joined)

@@ -34,6 +34,7 @@ class TokenQuoter:
         }
         self._tag_pattern = _any_of(self.tag_ids)
         self._beginnings = {tag[:end] for tag in self.tag_ids for end in range(1, len(tag))}
+        self._firsts = {tag[0] for tag in self.tag_ids}
         # Digits pass unchanged through a template's filters, and users cannot guess these.
         self._marker = f"{secrets.randbits(64):020d}"
         self._marker_pattern = re.compile(self._marker + r"([0-9]{8})")
@@ -46,7 +47,7 @@ class TokenQuoter:
 
     def quote(self, text: str, *, tags_too: bool = False) -> str:
         # Or what the template writes next could complete a token.
-        ends = (text[max(text.rfind(first), 0) :] for first in ("<", _WIDE_BAR))
+        ends = (text[max(text.rfind(first), 0) :] for first in self._firsts)
         seal = "" if self._beginnings.isdisjoint(ends) else self._marker + _NOTHING
         quoted = (self._tag_pattern if tags_too else self._special_pattern).sub(
             lambda token: f"{self._marker}{self._added_ids[token[0]]:08d}", text
