@@ -39,7 +39,9 @@ def deploy(settings: Settings, downloaded: threading.Event) -> None:
         controller_options=ControllerOptions(),
     )
     application = bind(settings, local=True)
-    downloaded.wait()
+    if not downloaded.is_set():  # or a proxy's failure would be told only after a long download
+        ray.get(proxies_ready, timeout=HTTP_PROXY_TIMEOUT)
+        downloaded.wait()
     target = serve.RunTarget(application, _APP, external_scaler_enabled=True)  # for `drain`
     serve.run_many([target], wait_for_applications_running=False)
     ray.get(proxies_ready, timeout=HTTP_PROXY_TIMEOUT)
