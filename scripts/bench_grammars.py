@@ -30,11 +30,15 @@ RECORD = {
 }
 
 
-def step_ms(engine, streams, grammar):
+def step_ms(engine, streams, choices, grammar):
     """The mean of the steps in which all streams decode, and of the host's time for masks."""
     prompts = Workload(streams, 1024, 128).prompts(engine.rank.runner.real_tokens)
-    for n, prompt in enumerate(prompts):  # one by one, or they would count as a request's choices
-        engine.add([SequenceRequest(str(n), prompt, 128, SamplingParams(seed=n), grammar=grammar)])
+    sequences = [
+        SequenceRequest(str(n), prompt, 128, SamplingParams(seed=n), grammar=grammar)
+        for n, prompt in enumerate(prompts)
+    ]
+    for first in range(0, streams, choices):
+        engine.add(sequences[first : first + choices])
     times, masks, spent = [], engine.grammars.masks, []
 
     def timed_masks(rows):
@@ -60,12 +64,13 @@ def main(config):
     with tempfile.TemporaryDirectory() as folder:
         with_a_real_tokenizer(config, Path(folder))
         engine = Engine.load(Settings(model=folder, load_format="dummy", language_model_only=True))
-        for streams in (1, 64):
+        for streams, choices in ((1, 1), (64, 64), (64, 1)):
             (free, _), (guided, masks) = (
-                sorted(step_ms(engine, streams, each) for _ in range(3))[1]
+                sorted(step_ms(engine, streams, choices, each) for _ in range(3))[1]
                 for each in ("", grammar)
             )
-            print(f"{streams} streams: {free:.2f} ms, or {guided:.2f} with masks of {masks:.2f}")
+            case = f"{streams} streams, {choices} to a request"
+            print(f"{case}: {free:.2f} ms, or {guided:.2f} with masks of {masks:.2f}")
 
 
 if __name__ == "__main__":
