@@ -64,6 +64,8 @@ def as_text(name: str, value: object) -> str:
 
 
 def require_unicode(name: str, text: str) -> None:
+    if text.isascii():  # known without a scan, and an image's URL can be tens of megabytes
+        return
     try:
         text.encode()
     except UnicodeEncodeError as error:
