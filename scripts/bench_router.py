@@ -66,25 +66,28 @@ def grpc_rounds(address: str) -> Iterator[RunRound]:
         loop.run(client.close())
 
 
+def show(name: str, rate: float, first_ms: float, bare_rate: float) -> None:
+    share = rate / bare_rate
+    print(f"{name}: {rate:,.0f} tokens/s, {share:.1%}. Idle, a first token: {first_ms:.1f} ms")
+
+
 def main(config: Path, work: Workload | None) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        folder, results = with_a_real_tokenizer(config, Path(scratch), whole_vocabulary=True), {}
+        folder = with_a_real_tokenizer(config, Path(scratch), whole_vocabulary=True)
         if work:
             # In a process of its own, which gives all of the card back.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
-                results["Bare engine"] = apart.submit(bare_figures, folder, work).result()
+                bare_rate, first_ms = apart.submit(bare_figures, folder, work).result()
+            show("Bare engine", bare_rate, first_ms, bare_rate)
         launched = time.perf_counter()
         with serve(folder, "--load-format=dummy", "--language-model-only") as server:
-            ready_s, vocab_size = time.perf_counter() - launched, read_config(folder).vocab_size
+            print(f"Launch to ready: {time.perf_counter() - launched:.1f} s")
             if work:
+                vocab_size = read_config(folder).vocab_size
                 over_http = partial(server_driver.run_round, server.url, {}, str(folder))
-                results["HTTP"] = figures(over_http, work, vocab_size)
+                show("HTTP", *figures(over_http, work, vocab_size), bare_rate)
                 with grpc_rounds(server.grpc_address) as over_grpc:
-                    results["gRPC"] = figures(over_grpc, work, vocab_size)
-    print(f"Launch to ready: {ready_s:.1f} s")
-    for name, (rate, first_ms) in results.items():
-        share = rate / results["Bare engine"][0]
-        print(f"{name}: {rate:,.0f} tokens/s, {share:.1%}. Idle, a first token: {first_ms:.1f} ms")
+                    show("gRPC", *figures(over_grpc, work, vocab_size), bare_rate)
 
 
 if __name__ == "__main__":
