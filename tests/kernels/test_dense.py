@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from moesaic.kernels.reference import dense as reference
-from moesaic.kernels.triton import dense
+from moesaic.kernels.triton import dense, gated, tiles
+from moesaic.kernels.tuned_tiles import Tiling
 from tests.support.steps import assert_near
 
 
@@ -21,6 +22,36 @@ def test_linear_layers_match_float32_within_wider_buffers(device, dtype, tokens,
     assert_near(exact, expected)
     assert not room[tokens:].any()
     assert not room[:, rows:].any()
+
+
+def gated_in_float32(x, weight):
+    gate, up = (x.float() @ weight.float().T).chunk(2, dim=1)
+    return gate * gate.sigmoid() * up
+
+
+@pytest.mark.parametrize(
+    ("tokens", "fused"), [(1, False), (5, True), (64, True), (65, False), (2300, True)]
+)
+def test_a_gated_product_matches_float32_either_way(device, dtype, tokens, fused):
+    width, depth = (14344, 4104) if device.type == "cuda" else (24, 40)
+    x, weight = torch.randn(tokens, depth, dtype=dtype), torch.randn(2 * width, depth, dtype=dtype)
+    if device.type == "cpu":
+        x = x[:70]
+    room = torch.zeros(len(x) + 1, width, dtype=dtype)
+    dense.gated_linear(room[:-1], x, weight.mul_(depth**-0.5))
+    assert_near(room[:-1], gated_in_float32(x, weight))
+    assert not room[-1].any()
+    if tiles.is_hopper(device):
+        assert bool(tiles.choose_gated_tiling(room[:-1], weight)) == fused
+
+
+@pytest.mark.parametrize("programs", [1, 7, 100])
+def test_the_fused_gated_product_writes_every_tile(device, dtype, programs):
+    """No size divides a tile, and the second band of rows is short."""
+    x, weight = torch.randn(280, 40, dtype=dtype), torch.randn(2 * 24, 40, dtype=dtype) / 6
+    out = torch.full((280, 24), torch.nan, dtype=dtype)
+    gated.multiply(out, x, weight, Tiling(16, 16, 32, 4, 2), programs)
+    assert_near(out, gated_in_float32(x, weight))
 
 
 @pytest.mark.parametrize("width", [576, 4096])

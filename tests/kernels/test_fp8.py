@@ -7,6 +7,7 @@ from moesaic.kernels.inputs import FP8, Fp8Matrix
 from moesaic.kernels.reference import experts as reference_experts
 from moesaic.kernels.reference import fp8 as reference
 from moesaic.kernels.triton import fp8
+from moesaic.kernels.tuned_tiles import Tiling, Tilings
 from tests.support.steps import assert_near, relative_error
 
 FP8_ERROR = 2**-4 / 3**0.5  # the root mean square of rounding to 3 bits, at its worst
@@ -41,19 +42,21 @@ def exact_rounding_in_the_interpreter(monkeypatch):
     monkeypatch.setattr(interpreter, "_convert_float", by_torch)
 
 
-def test_rows_are_quantised_block_by_block(device, dtype):
+@pytest.mark.parametrize("scale_strides", [(10, 1), (1, 5)])
+def test_rows_are_quantised_block_by_block(device, dtype, scale_strides):
     x = (torch.randn(5, 1300) * 10 ** (6 * torch.rand(5, 1) - 3)).to(dtype)[:, :1160]
     x[1, 128:256] = 0
     results = []
     for kernels in (fp8, reference):
-        results.append(Fp8Matrix(torch.empty(x.shape, dtype=FP8), torch.empty(5, 10), 1))
+        scales = torch.empty_strided((5, 10), scale_strides)
+        results.append(Fp8Matrix(torch.empty(x.shape, dtype=FP8), scales, 1))
         kernels.quantize_rows(*results[-1][:2], x)
         errors = map(relative_error, reference.from_fp8(results[-1]), x)
         assert all(error < FP8_ERROR for error in errors)
     assert_near(results[0].scales, results[1].scales)
 
 
-@pytest.mark.parametrize("tokens", [1, 2, 5, 40, 200, 1500])
+@pytest.mark.parametrize("tokens", [1, 2, 5, 40, 200, 512, 513, 1500, 1503])
 @pytest.mark.parametrize(("group", "biased"), [(128, False), (2, True)])
 def test_a_linear_layer_matches_the_reference(device, dtype, tokens, group, biased):
     rows, columns = (2112, 7168) if group == 128 else (2050, 10944)
@@ -94,3 +97,18 @@ def test_experts_match_the_reference(device, dtype, tokens, arrive_in_fp8):
             expected, *reference.to_fp8(x, 1)[:2], ids, weights, gate_up, down
         )
         assert relative_error(actual, expected) < FP8_ERROR
+
+
+@pytest.mark.parametrize("rows", [16, 64])
+@pytest.mark.parametrize("hidden", [136, 144])
+def test_experts_in_wide_tiles_quantise_their_own_results(device, dtype, rows, hidden):
+    """Tiles reach past a matrix's edge, into rows that would spoil the scale of a whole block."""
+    gate_up, down = random_matrix(3, 288, hidden, group=16), random_matrix(3, hidden, 144, group=16)
+    gate_up.scales[:, 8::9] *= 1e-3  # of the last block, whose rows `down` then makes as important
+    down.scales[..., 1] *= 1e6
+    x, (weights, ids) = exact_tokens(100, hidden, dtype), torch.rand(100, 3).topk(2)
+    actual, expected = torch.full_like(x, torch.nan), torch.empty(x.shape)
+    tilings = Tilings(*[Tiling(rows, 128, 128, 4, 2)] * 2)
+    fp8.run_fp8_experts(actual, x, None, ids.int(), weights, gate_up, down, 1, tilings)
+    reference.run_fp8_experts(expected, x.float(), None, ids, weights, gate_up, down)
+    assert relative_error(actual, expected) < FP8_ERROR

@@ -22,6 +22,7 @@ from triton.runtime.jit import JITFunction
 from moesaic.kernels import reference
 
 compiled = {}
+_HASTY = ("st.global", "cp.async.bulk.tensor")  # the copy engine moves more than weights
 
 
 def compile_in_place_of_launching():
@@ -65,13 +66,14 @@ def shadow_the_references():
 def writes_before_it_waits(kernel):
     """Only a kernel that overlaps those before it must wait for them."""
     before, wait, _ = kernel.asm["ptx"].partition("griddepcontrol.wait")
-    return kernel.metadata.launch_pdl and (not wait or "st.global" in before)
+    return kernel.metadata.launch_pdl and (not wait or any(map(before.__contains__, _HASTY)))
 
 
 def main(folder, settings="{}"):
     compile_in_place_of_launching()
     shadow_the_references()
-    import_module("moesaic.kernels.triton.tiles").is_hopper = lambda _: True
+    tiles = import_module("moesaic.kernels.triton.tiles")
+    tiles.is_hopper, tiles._processors = lambda _: True, lambda _: 1  # which a tiny model fills
     from moesaic.core.sequence import SamplingParams
     from moesaic.runner import warmup
     from tests.support.engines import GREEDY, generate, random_prompts, tiny_engine

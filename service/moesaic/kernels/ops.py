@@ -60,6 +60,7 @@ def opaque(function: Callable[P, None]) -> Callable[P, None]:
 
 
 linear = _kernel(dense.linear)
+gated_linear = _kernel(dense.gated_linear)
 float32_linear = _kernel(dense.float32_linear)
 linear_by_head = opaque(dense.linear_by_head)  # cuBLAS
 quantize_rows = _kernel(fp8.quantize_rows)

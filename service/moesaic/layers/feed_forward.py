@@ -27,7 +27,10 @@ class GatedMlp(nn.Module):
 
     def forward(self, x: Tensor, ctx: StepContext) -> Tensor:
         gated = x.new_empty((x.shape[0], self.down.weight.shape[1]))
-        ops.silu_gate(gated, self.gate_up(x))
+        if self.gate_up.fp8 is None and self.gate_up.bias is None:
+            ops.gated_linear(gated, x, self.gate_up.weight)
+        else:
+            ops.silu_gate(gated, self.gate_up(x))
         return ctx.shard.all_reduce(self.down(gated))
 
 

@@ -12,6 +12,11 @@ def linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         torch.addmm(bias, x, weight.T, out=out)
 
 
+def gated_linear(out: Tensor, x: Tensor, weight: Tensor) -> None:
+    """`weight` has the gate's rows, and then the up projection's."""
+    silu_gate(out, x @ weight.T)
+
+
 def float32_linear(out: Tensor, x: Tensor, weight: Tensor) -> None:
     if x.is_cuda and x.itemsize == 2:
         torch.mm(x, weight.T, torch.float32, out=out)

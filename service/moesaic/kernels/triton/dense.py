@@ -6,14 +6,22 @@ from torch import Tensor
 
 from moesaic.kernels.reference.dense import float32_linear as float32_cublas
 from moesaic.kernels.reference.dense import linear as cublas
-from moesaic.kernels.triton import vectors
+from moesaic.kernels.triton import gated, vectors
 from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
-from moesaic.kernels.triton.tiles import multiplies_as_vectors
+from moesaic.kernels.triton.tiles import choose_gated_tiling, multiplies_as_vectors
 
 
 def linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     multiply = vectors.linear if multiplies_as_vectors(len(x), weight) else cublas
     multiply(out, x, weight, bias)
+
+
+def gated_linear(out: Tensor, x: Tensor, weight: Tensor) -> None:
+    if choice := choose_gated_tiling(out, weight):
+        gated.multiply(out, x, weight, *choice)
+    else:
+        linear(gate_up := x.new_empty((len(x), len(weight))), x, weight, None)
+        silu_gate(out, gate_up)
 
 
 def float32_linear(out: Tensor, x: Tensor, weight: Tensor) -> None:

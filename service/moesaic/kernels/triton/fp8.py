@@ -1,11 +1,13 @@
 """Products with FP8 matrices, on FP8 tensor cores. A few tokens are left to `vectors`."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moesaic.core.model_config import FP8_BLOCK
-from moesaic.kernels.inputs import FP8_MAX, Fp8Matrix, room_for_fp8
+from moesaic.kernels.inputs import FP8, FP8_MAX, Fp8Matrix, room_for_fp8
 from moesaic.kernels.reference.fp8 import LEAST_SCALE
 from moesaic.kernels.triton import vectors
 from moesaic.kernels.triton.experts import group_pairs, grouped_tile, most_row_tiles, sum_pairs
@@ -14,6 +16,7 @@ from moesaic.kernels.triton.tiles import (
     MOST_VECTOR_PAIRS,
     choose_fp8_tiling,
     choose_tilings,
+    cublas_suits_fp8,
     multiplies_as_vectors,
 )
 from moesaic.kernels.tuned_tiles import Tiling, Tilings
@@ -22,23 +25,36 @@ _BLOCK = tl.constexpr(FP8_BLOCK)
 _LARGEST, _LEAST_SCALE = tl.constexpr(FP8_MAX), tl.constexpr(LEAST_SCALE)
 
 
-@overlapping
 @triton.jit
-def _quantize(values, scales, x, STRIDE: tl.constexpr, K: tl.constexpr, AT_ONCE: tl.constexpr):
+def _scale_of(blocks, AXIS: tl.constexpr):
+    return tl.maximum(tl.max(tl.abs(blocks), AXIS, keep_dims=True) / _LARGEST, _LEAST_SCALE)
+
+
+@overlapping
+@triton.jit(do_not_specialize=["row_stride", "block_stride"])
+def _quantize(
+    values,
+    x,
+    scales,
+    row_stride,
+    block_stride,
+    X_STRIDE: tl.constexpr,
+    K: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+):
     wait_for_earlier()
-    BLOCKS: tl.constexpr = (K + _BLOCK - 1) // _BLOCK
     row = tl.program_id(0).to(tl.int64)
-    blocks = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
-    columns = blocks[:, None] * _BLOCK + tl.arange(0, _BLOCK)[None, :]
-    exact = tl.load(x + row * STRIDE + columns, columns < K, 0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(exact), 1) / _LARGEST, _LEAST_SCALE)
-    tl.store(values + row * K + columns, exact / scale[:, None], columns < K)
-    tl.store(scales + row * BLOCKS + blocks, scale, blocks < BLOCKS)
+    blocks = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]
+    columns = blocks * _BLOCK + tl.arange(0, _BLOCK)[None, :]
+    exact = tl.load(x + row * X_STRIDE + columns, columns < K, 0.0).to(tl.float32)
+    scale = _scale_of(exact, 1)
+    tl.store(values + row * K + columns, exact / scale, columns < K)
+    tl.store(scales + row * row_stride + blocks * block_stride, scale, blocks * _BLOCK < K)
 
 
 def quantize_rows(values: Tensor, scales: Tensor, x: Tensor) -> None:
     grid = (len(x), triton.cdiv(scales.shape[1], 8))
-    _quantize[grid](values, scales, x, x.stride(0), x.shape[1], 8, num_warps=2)
+    _quantize[grid](values, x, scales, *scales.stride(), x.stride(0), x.shape[1], 8, num_warps=2)
 
 
 def _quantized(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -56,9 +72,11 @@ def _product(x, weights, TRANSPOSED: tl.constexpr):
 @triton.jit(do_not_specialize=["tokens"])
 def _multiply(
     out,
+    out_scales,
     x,
     x_scales,
     matrices,
+    tiles,
     scales,
     bias,
     pair_weights,
@@ -74,7 +92,10 @@ def _multiply(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ):
-    """Without members, a linear layer. With them, either product of `experts._project`."""
+    """Without members, a linear layer. With them, either product of `experts._project`.
+
+    With `out_scales`, the result is quantised. With `tiles`, the copy engine reads the weights.
+    """
     wait_for_earlier()
     # The tile's axes. Hopper's FP8 instructions need 64 along the first, and 8 along the other.
     ROWS: tl.constexpr = 1 if BLOCK_M < 64 else 0
@@ -93,6 +114,7 @@ def _multiply(
         if expert < 0:
             return
         matrices += expert.to(tl.int64) * (HEIGHT * K)
+        top = expert * HEIGHT + first_column
         scales += expert * ((HEIGHT + GROUP - 1) // GROUP * BLOCKS)
 
     columns, depth = first_column + tl.arange(0, BLOCK_N), tl.arange(0, _BLOCK)[None, :]
@@ -110,9 +132,13 @@ def _multiply(
         inside = depth < (_BLOCK if BLOCKS * _BLOCK == K else K - start)
         a = tl.load(x + start, inside, 0.0)
         a_scales = tl.expand_dims(tl.load(x_scales + block), COLUMNS)
-        b, b_scales = tl.load(matrices + start, inside, 0.0), tl.load(scales + block)
+        b = tl.load(matrices + start, inside, 0.0) if tiles is None else tiles.load([top, start])
+        b_scales = tl.load(scales + block)
         if GATED:
-            up = tl.load(matrices + N * K + start, inside, 0.0)
+            if tiles is None:
+                up = tl.load(matrices + N * K + start, inside, 0.0)
+            else:
+                up = tiles.load([top + N, start])
             up_scales = tl.load(scales + N // GROUP * BLOCKS + block)
             second += _product(a, up, ROWS) * (a_scales * up_scales)
         first += _product(a, b, ROWS) * (a_scales * b_scales)
@@ -124,7 +150,18 @@ def _multiply(
         first *= tl.load(pair_weights + rows)
     if bias is not None:
         first += tl.load(bias + columns % N)
+    if out_scales is not None:
+        scale = _scale_of(tl.where(columns < N, first, 0.0), COLUMNS)
+        tl.store(out_scales + rows * COLUMN_TILES + first_column // _BLOCK, scale, real)
+        first /= scale
     tl.store(out + rows.to(tl.int64) * OUT_STRIDE + columns, first, real & (columns < N))
+
+
+def _multiply_in_cublas(out: Tensor, x: Tensor, weight: Fp8Matrix) -> None:
+    values = torch.empty_like(x, dtype=FP8)
+    scales = weight.scales.new_empty((weight.scales.shape[1], len(x))).T
+    quantize_rows(values, scales, x)
+    torch._scaled_mm(values, weight.values.T, scales, weight.scales.T, out_dtype=x.dtype, out=out)
 
 
 def fp8_linear(out: Tensor, x: Tensor, weight: Fp8Matrix, bias: Tensor | None) -> None:
@@ -132,10 +169,16 @@ def fp8_linear(out: Tensor, x: Tensor, weight: Fp8Matrix, bias: Tensor | None) -
     if multiplies_as_vectors(tokens, weight.values):
         vectors.linear(out, x, weight, bias)
         return
+    if bias is None and cublas_suits_fp8(out, weight):
+        whole = tokens - tokens % 4  # it takes rows four at a time
+        _multiply_in_cublas(out[:whole], x[:whole], weight)
+        if whole < tokens:
+            fp8_linear(out[whole:], x[whole:], weight, None)
+        return
     tiling = choose_fp8_tiling(tokens, x.device)
     _multiply[(triton.cdiv(tokens, tiling.rows) * triton.cdiv(width, tiling.columns),)](
-        *(out, *_quantized(x), weight.values, weight.scales, bias, None, None, None, tokens),
-        *(out.stride(0), 1, 1, width, x.shape[1], weight.group, tiling.rows, tiling.columns),
+        *(out, None, *_quantized(x), weight.values, None, weight.scales, bias, None, None, None),
+        *(tokens, out.stride(0), 1, 1, width, x.shape[1], weight.group, *tiling[:2]),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
@@ -162,19 +205,36 @@ def run_fp8_experts(
     groups = group_pairs(expert_ids, experts)
 
     def project(
-        source: tuple[Tensor, Tensor], matrix: Fp8Matrix, shares: Tensor | None, tiling: Tiling
-    ) -> Tensor:
-        width, depth = (inner, hidden) if shares is None else (hidden, inner)
-        target = out.new_empty((pairs, width))
+        target: tuple[Tensor, Tensor | None],
+        source: tuple[Tensor, Tensor],
+        matrix: Fp8Matrix,
+        shares: Tensor | None,
+        tiling: Tiling,
+    ) -> None:
+        width, depth = target[0].shape[1], source[0].shape[1]
+        tiles = None
+        if tiling.rows >= 64 and depth % 16 == 0:  # the copy engine needs aligned rows
+            stack = matrix.values.view(-1, depth)
+            tiles = TensorDescriptor.from_tensor(stack, [tiling.columns, FP8_BLOCK])
         row_tiles = most_row_tiles(pairs, experts, tiling.rows)
         _multiply[(row_tiles * triton.cdiv(width, tiling.columns),)](
-            *(target, *source, matrix.values, matrix.scales, None, shares, *groups, tokens),
+            *(*target, *source, matrix.values, tiles, matrix.scales, None, shares, *groups, tokens),
             *(width, experts, top_k, width, depth, matrix.group, tiling.rows, tiling.columns),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )
-        return target
+
+    def gate(tiling: Tiling) -> tuple[Tensor, Tensor]:
+        source = _quantized(x) if x_scales is None else (x, x_scales)
+        if tiling.columns == FP8_BLOCK:  # a program has whole blocks, so it can quantise them
+            gated = room_for_fp8(pairs, down.values[0])
+            project(gated, source, gate_up, None, tiling)
+            return gated
+        exact = out.new_empty((pairs, inner))
+        project((exact, None), source, gate_up, None, tiling)
+        return _quantized(exact)
 
     first, second = tilings or choose_tilings(pairs_per_expert, down.values)
-    gated = project(_quantized(x) if x_scales is None else (x, x_scales), gate_up, None, first)
-    sum_pairs(out, project(_quantized(gated), down, weights, second), expert_ids)
+    gated, results = gate(first), out.new_empty((pairs, hidden))
+    project((results, None), gated, down, weights, second)
+    sum_pairs(out, results, expert_ids)

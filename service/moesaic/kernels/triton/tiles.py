@@ -7,6 +7,8 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from moesaic.core.model_config import FP8_BLOCK
+from moesaic.kernels.inputs import Fp8Matrix
 from moesaic.kernels.tuned_tiles import ExpertTable, Tiling, Tilings, read_tuned
 
 T = TypeVar("T")
@@ -60,6 +62,8 @@ _VECTORS = {"linear": (2, 32), "gate": (1, 16), "down": (4, 8)}
 _FP8_VECTORS = {"linear": (2, 16), "gate": (2, 32), "down": (8, 8)}
 _MOST_WARP_BYTES = 16 << 10  # of the weights. More spill out of its registers.
 
+_GATED_FEW, _GATED_MANY = Tiling(64, 64, 64, 4, 4), Tiling(128, 128, 64, 8, 3)
+
 _FP8_LINEAR = {  # by the most tokens
     16: Tiling(16, 64, 128, 4, 8),
     64: Tiling(64, 32, 128, 4, 8),
@@ -68,7 +72,7 @@ _FP8_LINEAR = {  # by the most tokens
 }
 _FP8_EXPERTS = {
     20: Tilings(Tiling(16, 64, 128, 4, 5), Tiling(16, 128, 128, 4, 3)),
-    math.inf: Tilings(Tiling(64, 128, 128, 8, 4), Tiling(64, 128, 128, 8, 4)),
+    math.inf: Tilings(Tiling(64, 128, 128, 8, 4), Tiling(64, 128, 128, 4, 3)),
 }
 _FP8_MODEST = Tiling(32, 64, 128, 4, 3)
 
@@ -119,6 +123,27 @@ def multiplies_as_vectors(tokens: int, weight: Tensor) -> bool:
     return 0 < tokens <= MOST_VECTOR_TOKENS and read <= 16 << 10
 
 
+def choose_gated_tiling(out: Tensor, weight: Tensor) -> tuple[Tiling, int] | None:
+    """Return the tiling and the number of programs, or None if these would not fill the card."""
+    (tokens, width), depth = out.shape, weight.shape[1]
+    if not is_hopper(out.device) or out.element_size() != 2 or width % 8 or depth % 8:
+        return None
+    processors = _processors(out.device)
+    if MOST_VECTOR_TOKENS < tokens <= _GATED_FEW.rows:  # all at once, and two to most processors
+        tiles = math.ceil(width / _GATED_FEW.columns)
+        return (_GATED_FEW, tiles) if 1.5 * processors <= tiles <= 2 * processors else None
+    tiles = tokens // _GATED_MANY.rows * (width // _GATED_MANY.columns)
+    return (_GATED_MANY, processors) if tokens >= 2048 and tiles >= 10 * processors else None
+
+
+def cublas_suits_fp8(out: Tensor, weight: Fp8Matrix) -> bool:
+    """It is quicker for many tokens, but takes only whole blocks of scales, in aligned rows."""
+    (tokens, width), depth = out.shape, weight.values.shape[1]
+    aligned = width % 16 == out.stride(0) % 8 == depth % (4 * FP8_BLOCK) == 0
+    regular = aligned and weight.group == FP8_BLOCK and out.element_size() == 2
+    return tokens > 512 and regular and _cublas_scales_blocks(out.device)
+
+
 def choose_fp8_tiling(tokens: int, device: torch.device) -> Tiling:
     return _first_within(_FP8_LINEAR, tokens) if is_hopper(device) else _FP8_MODEST
 
@@ -158,6 +183,17 @@ def _power_of_2(size: int) -> int:
 
 def _first_within(table: dict[float, T], size: float) -> T:
     return next(choice for bound, choice in table.items() if size <= bound)
+
+
+@cache
+def _cublas_scales_blocks(device: torch.device) -> bool:
+    cuda = tuple(map(int, (torch.version.cuda or "0").split(".")))
+    return is_hopper(device) and cuda >= (12, 9)
+
+
+@cache
+def _processors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 @cache
