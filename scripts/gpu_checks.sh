@@ -92,7 +92,7 @@ serving() {
   if (($(nvidia-smi --id=0 --query-gpu=memory.total --format=csv,noheader,nounits) < 140000)); then
     echo "Left out: serving, which needs a card of 141 GB." && return
   fi
-  local crowd=(qwen3.5-35b-a3b --max-num-seqs 512 --no-enable-prefix-caching --work 512:1024:128)
+  local crowd=(qwen3.5-35b-a3b --max-num-seqs 512 --no-enable-prefix-caching --work 512:1024:128 --rounds 1)
   bench "${crowd[@]}" --gpu-memory-utilization 0.98
   bench "${crowd[@]}" --quantization fp8
   script bench_agents "$MODEL_CONFIGS/qwen3.5-35b-a3b" --language-model-only --quantization fp8

@@ -30,7 +30,7 @@ def gated_in_float32(x, weight):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "fused"), [(1, False), (5, True), (64, True), (65, False), (2300, True)]
+    ("tokens", "fused"), [(48, False), (49, True), (64, True), (65, False), (2300, True)]
 )
 def test_a_gated_product_matches_float32_either_way(device, dtype, tokens, fused):
     width, depth = (14344, 4104) if device.type == "cuda" else (24, 40)

@@ -124,13 +124,13 @@ def multiplies_as_vectors(tokens: int, weight: Tensor) -> bool:
 
 
 def choose_gated_tiling(out: Tensor, weight: Tensor) -> tuple[Tiling, int] | None:
-    """Return the tiling and the number of programs, or None if these would not fill the card."""
+    """Return the tiling and the number of programs, or None where cuBLAS would be quicker."""
     (tokens, width), depth = out.shape, weight.shape[1]
     if not is_hopper(out.device) or out.element_size() != 2 or width % 8 or depth % 8:
         return None
     processors = _processors(out.device)
-    if MOST_VECTOR_TOKENS < tokens <= _GATED_FEW.rows:  # all at once, and two to most processors
-        tiles = math.ceil(width / _GATED_FEW.columns)
+    if 0.75 < tokens / _GATED_FEW.rows <= 1:  # cuBLAS beats a tile that is mostly padding
+        tiles = math.ceil(width / _GATED_FEW.columns)  # all at once, and two on most processors
         return (_GATED_FEW, tiles) if 1.5 * processors <= tiles <= 2 * processors else None
     tiles = tokens // _GATED_MANY.rows * (width // _GATED_MANY.columns)
     return (_GATED_MANY, processors) if tokens >= 2048 and tiles >= 10 * processors else None
