@@ -12,8 +12,8 @@ from matplotlib import pyplot, ticker
 
 # vLLM 0.26 on an H200, as in docs/performance.md: the decode step in ms, and output tokens/s.
 PEER_AT_64_STREAMS = {
-    "llama-3.1-8b": (7.69, 3270),
-    "qwen3-30b-a3b": (19.6, 2398),
+    "llama-3.1-8b": (7.52, 3345),
+    "qwen3-30b-a3b": (19.1, 2460),
     "qwen3.5-0.8b": (7.05, 6891),
     "qwen3.5-35b-a3b": (19.6, 2266),
 }
