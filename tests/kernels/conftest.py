@@ -29,6 +29,16 @@ def dtype(device):
 
 
 @pytest.fixture
+def as_on_hopper(device, monkeypatch):
+    """Make the CPU choose among the kernels as an H100 does."""
+    if device.type == "cpu":
+        from moesaic.kernels.triton import tiles
+
+        monkeypatch.setattr(tiles, "is_hopper", lambda _: True)
+        monkeypatch.setattr(tiles, "_processors", lambda _: 132)
+
+
+@pytest.fixture
 def mixed_step(device):
     """Three decodes, a chunk in mid-prompt, a whole prompt and padding, on shuffled pages."""
     pages = torch.randperm(CAPACITY.num_pages).view(5, -1).tolist()

@@ -30,9 +30,26 @@ def gated_in_float32(x, weight):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "fused"), [(48, False), (49, True), (64, True), (65, False), (2300, True)]
+    ("tokens", "width", "rows"),
+    [
+        (48, 14344, 0),
+        (49, 14344, 64),
+        (65, 14344, 0),
+        (2300, 14344, 128),
+        (64, 18944, 0),
+        (8192, 512, 0),
+        (8192, 14340, 0),
+    ],
 )
-def test_a_gated_product_matches_float32_either_way(device, dtype, tokens, fused):
+@pytest.mark.usefixtures("as_on_hopper")
+def test_only_some_sizes_get_the_fused_gated_product(device, tokens, width, rows):
+    out, weight = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((tokens, width), (1, 64)))
+    choice = tiles.choose_gated_tiling(out, weight)
+    assert (choice[0].rows if choice else 0) == rows
+
+
+@pytest.mark.parametrize("tokens", [1, 49, 64, 65, 2300])
+def test_a_gated_product_matches_float32_either_way(device, dtype, tokens):
     width, depth = (14344, 4104) if device.type == "cuda" else (24, 40)
     x, weight = torch.randn(tokens, depth, dtype=dtype), torch.randn(2 * width, depth, dtype=dtype)
     if device.type == "cpu":
@@ -41,8 +58,6 @@ def test_a_gated_product_matches_float32_either_way(device, dtype, tokens, fused
     dense.gated_linear(room[:-1], x, weight.mul_(depth**-0.5))
     assert_near(room[:-1], gated_in_float32(x, weight))
     assert not room[-1].any()
-    if tiles.is_hopper(device):
-        assert bool(tiles.choose_gated_tiling(room[:-1], weight)) == fused
 
 
 @pytest.mark.parametrize("programs", [1, 7, 100])

@@ -1,12 +1,14 @@
 """The products get inputs that FP8 holds exactly, so they must meet the usual tolerance."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 from moesaic.kernels.inputs import FP8, Fp8Matrix
 from moesaic.kernels.reference import experts as reference_experts
 from moesaic.kernels.reference import fp8 as reference
-from moesaic.kernels.triton import fp8
+from moesaic.kernels.triton import fp8, tiles
 from moesaic.kernels.tuned_tiles import Tiling, Tilings
 from tests.support.steps import assert_near, relative_error
 
@@ -71,6 +73,27 @@ def test_a_linear_layer_matches_the_reference(device, dtype, tokens, group, bias
     assert not room[:, rows:].any()
 
 
+@pytest.mark.parametrize("tokens", [516, 519])
+@pytest.mark.usefixtures("as_on_hopper")
+def test_cublas_gets_whole_fours_of_rows_in_its_own_layout(monkeypatch, device, dtype, tokens):
+    def on_the_cpu(a, b, a_scales, b_scales, out_dtype, out):
+        x, weight = Fp8Matrix(a, a_scales, 1), Fp8Matrix(b.T, b_scales.T, 128)
+        out.copy_(reference.from_fp8(x) @ reference.from_fp8(weight).T)
+
+    if device.type == "cpu":
+        dtype = torch.float16
+        monkeypatch.setattr(tiles, "_cublas_scales_blocks", lambda _: True)
+        monkeypatch.setattr(fp8, "quantize_rows", reference.quantize_rows)  # for speed
+    cublas = mock.Mock(wraps=torch._scaled_mm if device.type == "cuda" else on_the_cpu)
+    monkeypatch.setattr(torch, "_scaled_mm", cublas)
+    weight, x = random_matrix(16, 512, group=128), exact_tokens(tokens, 512, dtype)
+    out = torch.full((tokens, 16), torch.nan, dtype=dtype)
+    fp8.fp8_linear(out, x, weight, None)
+    assert_near(out, x.float() @ reference.from_fp8(weight).T)
+    [call] = cublas.call_args_list
+    assert (call.args[2].shape, call.args[2].stride()) == ((516, 4), (1, 516))
+
+
 @pytest.mark.parametrize("tokens", [1, 4, 5, 64, 200, 600, 3000])
 @pytest.mark.parametrize("arrive_in_fp8", [False, True])
 def test_experts_match_the_reference(device, dtype, tokens, arrive_in_fp8):
@@ -101,6 +124,7 @@ def test_experts_match_the_reference(device, dtype, tokens, arrive_in_fp8):
 
 @pytest.mark.parametrize("rows", [16, 64])
 @pytest.mark.parametrize("hidden", [136, 144])
+@pytest.mark.usefixtures("as_on_hopper")
 def test_experts_in_wide_tiles_quantise_their_own_results(device, dtype, rows, hidden):
     """Tiles reach past a matrix's edge, into rows that would spoil the scale of a whole block."""
     gate_up, down = random_matrix(3, 288, hidden, group=16), random_matrix(3, hidden, 144, group=16)
@@ -112,3 +136,16 @@ def test_experts_in_wide_tiles_quantise_their_own_results(device, dtype, rows, h
     fp8.run_fp8_experts(actual, x, None, ids.int(), weights, gate_up, down, 1, tilings)
     reference.run_fp8_experts(expected, x.float(), None, ids, weights, gate_up, down)
     assert relative_error(actual, expected) < FP8_ERROR
+
+
+@pytest.mark.usefixtures("as_on_hopper")
+def test_tilings_agree_whether_or_not_they_quantise_their_results(device, dtype):
+    """`moesaic tune` rejects a tiling whose result differs."""
+    dtype = dtype if device.type == "cuda" else torch.float16
+    matrices = random_matrix(3, 256, 128, group=128), random_matrix(3, 128, 128, group=128)
+    x, (weights, ids) = exact_tokens(40, 128, dtype), torch.rand(40, 3).topk(2)
+    results = {columns: torch.empty_like(x) for columns in (64, 128)}
+    for columns, out in results.items():
+        tilings = Tilings(Tiling(64, columns, 128, 4, 2), Tiling(64, 128, 128, 4, 2))
+        fp8.run_fp8_experts(out, x, None, ids.int(), weights, *matrices, 1, tilings)
+    assert relative_error(*results.values()) < 1e-4

@@ -22,7 +22,7 @@ from triton.runtime.jit import JITFunction
 from moesaic.kernels import reference
 
 compiled = {}
-_HASTY = ("st.global", "cp.async.bulk.tensor")  # the copy engine moves more than weights
+_HASTY = ("st.global", "cp.async.bulk.tensor")  # the latter moves tokens as well as weights
 
 
 def compile_in_place_of_launching():

@@ -17,6 +17,7 @@ from moesaic.kernels.triton.tiles import (
     choose_fp8_tiling,
     choose_tilings,
     cublas_suits_fp8,
+    loads_by_descriptor,
     multiplies_as_vectors,
 )
 from moesaic.kernels.tuned_tiles import Tiling, Tilings
@@ -72,7 +73,7 @@ def _product(x, weights, TRANSPOSED: tl.constexpr):
 @triton.jit(do_not_specialize=["tokens"])
 def _multiply(
     out,
-    out_scales,
+    quantized,
     x,
     x_scales,
     matrices,
@@ -94,7 +95,8 @@ def _multiply(
 ):
     """Without members, a linear layer. With them, either product of `experts._project`.
 
-    With `out_scales`, the result is quantised. With `tiles`, the copy engine reads the weights.
+    With `quantized`, the result goes there and `out` only gives its type. `tiles`, if given,
+    describes the matrices to Hopper's tensor memory accelerator.
     """
     wait_for_earlier()
     # The tile's axes. Hopper's FP8 instructions need 64 along the first, and 8 along the other.
@@ -150,11 +152,14 @@ def _multiply(
         first *= tl.load(pair_weights + rows)
     if bias is not None:
         first += tl.load(bias + columns % N)
-    if out_scales is not None:
-        scale = _scale_of(tl.where(columns < N, first, 0.0), COLUMNS)
-        tl.store(out_scales + rows * COLUMN_TILES + first_column // _BLOCK, scale, real)
-        first /= scale
-    tl.store(out + rows.to(tl.int64) * OUT_STRIDE + columns, first, real & (columns < N))
+    at, wanted = rows.to(tl.int64) * OUT_STRIDE + columns, real & (columns < N)
+    if quantized is None:
+        tl.store(out + at, first, wanted)
+    else:  # rounded as if it had been stored, so that every tiling gives the same result
+        first = tl.where(columns < N, first, 0.0).to(out.dtype.element_ty).to(tl.float32)
+        scale = _scale_of(first, COLUMNS)
+        tl.store(quantized[0] + at, first / scale, wanted)
+        tl.store(quantized[1] + rows * COLUMN_TILES + first_column // _BLOCK, scale, real)
 
 
 def _multiply_in_cublas(out: Tensor, x: Tensor, weight: Fp8Matrix) -> None:
@@ -205,20 +210,20 @@ def run_fp8_experts(
     groups = group_pairs(expert_ids, experts)
 
     def project(
-        target: tuple[Tensor, Tensor | None],
+        target: Tensor | tuple[Tensor, Tensor],
         source: tuple[Tensor, Tensor],
         matrix: Fp8Matrix,
         shares: Tensor | None,
         tiling: Tiling,
     ) -> None:
-        width, depth = target[0].shape[1], source[0].shape[1]
-        tiles = None
-        if tiling.rows >= 64 and depth % 16 == 0:  # the copy engine needs aligned rows
+        width, depth = (inner, hidden) if shares is None else (hidden, inner)
+        outs, tiles = (target, None) if isinstance(target, Tensor) else (out, target), None
+        if loads_by_descriptor(tiling, matrix.values):
             stack = matrix.values.view(-1, depth)
             tiles = TensorDescriptor.from_tensor(stack, [tiling.columns, FP8_BLOCK])
         row_tiles = most_row_tiles(pairs, experts, tiling.rows)
         _multiply[(row_tiles * triton.cdiv(width, tiling.columns),)](
-            *(*target, *source, matrix.values, tiles, matrix.scales, None, shares, *groups, tokens),
+            *(*outs, *source, matrix.values, tiles, matrix.scales, None, shares, *groups, tokens),
             *(width, experts, top_k, width, depth, matrix.group, tiling.rows, tiling.columns),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
@@ -231,10 +236,10 @@ def run_fp8_experts(
             project(gated, source, gate_up, None, tiling)
             return gated
         exact = out.new_empty((pairs, inner))
-        project((exact, None), source, gate_up, None, tiling)
+        project(exact, source, gate_up, None, tiling)
         return _quantized(exact)
 
     first, second = tilings or choose_tilings(pairs_per_expert, down.values)
     gated, results = gate(first), out.new_empty((pairs, hidden))
-    project((results, None), gated, down, weights, second)
+    project(results, gated, down, weights, second)
     sum_pairs(out, results, expert_ids)

@@ -144,6 +144,11 @@ def cublas_suits_fp8(out: Tensor, weight: Fp8Matrix) -> bool:
     return tokens > 512 and regular and _cublas_scales_blocks(out.device)
 
 
+def loads_by_descriptor(tiling: Tiling, weights: Tensor) -> bool:
+    """Older cards would read such a tile byte by byte. Its rows must be aligned."""
+    return tiling.rows >= 64 and weights.shape[-1] % 16 == 0 and is_hopper(weights.device)
+
+
 def choose_fp8_tiling(tokens: int, device: torch.device) -> Tiling:
     return _first_within(_FP8_LINEAR, tokens) if is_hopper(device) else _FP8_MODEST
 
