@@ -27,7 +27,7 @@ REAL_LATENTS |= {"num_attention_heads": 64, "num_key_value_heads": 64, "index_he
         ("qwen3_5_moe", {"speculative_tokens": 3}, "_pair"),
         ("qwen3_5", {"speculative_tokens": 2, "speculative_method": "ngram"}, "_match"),
         ("qwen3_5", {"enforce_eager": True}, "_walk"),
-        ("llama", {}, "_gated"),
+        ("qwen3", {}, "_gated"),
         ("qwen3_moe", {}, "_attend_prompts"),
         ("qwen3_moe", {"quantization": "fp8", "kv_cache_dtype": "fp8"}, "_multiply"),
         ("deepseek_v32", {"quantization": "fp8"}, "_select_keys"),
