@@ -25,8 +25,9 @@ def test_linear_layers_match_float32_within_wider_buffers(device, dtype, tokens,
 
 
 def gated_in_float32(x, weight):
-    gate, up = (x.float() @ weight.float().T).chunk(2, dim=1)
-    return gate * gate.sigmoid() * up
+    expected = torch.empty(len(x), len(weight) // 2)
+    reference.gated_linear(expected, x.float(), weight.float())
+    return expected
 
 
 @pytest.mark.parametrize(

@@ -183,7 +183,8 @@ def fp8_linear(out: Tensor, x: Tensor, weight: Fp8Matrix, bias: Tensor | None) -
     tiling = choose_fp8_tiling(tokens, x.device)
     _multiply[(triton.cdiv(tokens, tiling.rows) * triton.cdiv(width, tiling.columns),)](
         *(out, None, *_quantized(x), weight.values, None, weight.scales, bias, None, None, None),
-        *(tokens, out.stride(0), 1, 1, width, x.shape[1], weight.group, *tiling[:2]),
+        *(tokens, out.stride(0), 1, 1, width, x.shape[1], weight.group),
+        *(tiling.rows, tiling.columns),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
@@ -210,36 +211,35 @@ def run_fp8_experts(
     groups = group_pairs(expert_ids, experts)
 
     def project(
-        target: Tensor | tuple[Tensor, Tensor],
         source: tuple[Tensor, Tensor],
         matrix: Fp8Matrix,
         shares: Tensor | None,
         tiling: Tiling,
-    ) -> None:
+        quantized: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:
         width, depth = (inner, hidden) if shares is None else (hidden, inner)
-        outs, tiles = (target, None) if isinstance(target, Tensor) else (out, target), None
+        target = out.new_empty((pairs, width)) if quantized is None else out
+        tiles = None
         if loads_by_descriptor(tiling, matrix.values):
             stack = matrix.values.view(-1, depth)
             tiles = TensorDescriptor.from_tensor(stack, [tiling.columns, FP8_BLOCK])
         row_tiles = most_row_tiles(pairs, experts, tiling.rows)
         _multiply[(row_tiles * triton.cdiv(width, tiling.columns),)](
-            *(*outs, *source, matrix.values, tiles, matrix.scales, None, shares, *groups, tokens),
-            *(width, experts, top_k, width, depth, matrix.group, tiling.rows, tiling.columns),
+            *(target, quantized, *source, matrix.values, tiles, matrix.scales, None, shares),
+            *(*groups, tokens, width, experts, top_k, width, depth, matrix.group),
+            *(tiling.rows, tiling.columns),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )
+        return target
 
     def gate(tiling: Tiling) -> tuple[Tensor, Tensor]:
         source = _quantized(x) if x_scales is None else (x, x_scales)
         if tiling.columns == FP8_BLOCK:  # a program has whole blocks, so it can quantise them
             gated = room_for_fp8(pairs, down.values[0])
-            project(gated, source, gate_up, None, tiling)
+            project(source, gate_up, None, tiling, gated)
             return gated
-        exact = out.new_empty((pairs, inner))
-        project(exact, source, gate_up, None, tiling)
-        return _quantized(exact)
+        return _quantized(project(source, gate_up, None, tiling))
 
     first, second = tilings or choose_tilings(pairs_per_expert, down.values)
-    gated, results = gate(first), out.new_empty((pairs, hidden))
-    project(results, gated, down, weights, second)
-    sum_pairs(out, results, expert_ids)
+    sum_pairs(out, project(gate(first), down, weights, second), expert_ids)
