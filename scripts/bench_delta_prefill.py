@@ -14,7 +14,7 @@ from triton.testing import do_bench_cudagraph
 
 from moesaic.core.model_config import DeltaNetConfig
 from moesaic.kernels import ops
-from moesaic.kernels.delta_inputs import DeltaState, DeltaWeights, cut_into_chunks
+from moesaic.kernels.delta_inputs import DeltaWeights, cut_into_chunks, new_state
 from moesaic.kernels.inputs import HostRows
 
 TOKENS, EPS = 8192, 1e-6
@@ -27,10 +27,7 @@ def compare(config: DeltaNetConfig) -> None:
     weights = DeltaWeights(
         conv, torch.linspace(-5, 1, heads), torch.randn(heads), torch.randn(size)
     )
-    state = DeltaState(
-        torch.zeros(1, heads, size, size),
-        torch.zeros(1, config.conv_width, config.channels, dtype=bf16),
-    )
+    state = new_state(config, 0, (1,), projected)
     length = np.array([TOKENS])
     host = HostRows(0, length, length, np.zeros((1, 1), np.int32), np.array([0]), {})
     chunks, out = cut_into_chunks(host, projected.device), projected.new_empty(TOKENS, heads, size)

@@ -94,13 +94,13 @@ def test_rule_2_every_mode_reads_the_registry(engine, mode):
 def test_rule_3_padding_owns_no_memory(engine, padded_step):
     plan, shape = padded_step
     runner = engine.rank.runner
-    for part in runner.recurrent.states if runner.recurrent else ():
+    states = [*runner.recurrent.states] if runner.recurrent else []
+    for part in filter(torch.is_floating_point, states):
         part.normal_()
     pages = [part.flatten(0, 1) for part in runner.attention.pages]
     for part in pages:
         part.normal_()
     runner.slots.state.lengths[[6, -1]] = 9
-    states = [*runner.recurrent.states] if runner.recurrent else []
     before, old_states = ([part.clone() for part in each] for each in (pages, states))
     lengths = runner.slots.state.lengths.clone()
     runner.launch(plan, shape)
@@ -109,9 +109,11 @@ def test_rule_3_padding_owns_no_memory(engine, padded_step):
     written += range(80, 88) if plan.prefills else []
     for old, new in zip(before, pages, strict=True):
         assert (old != new).flatten(1).any(1).nonzero().flatten().tolist() == written
-    for old, new in zip(old_states, states, strict=True):
-        changed = (old.view(torch.int32) != new.view(torch.int32)).flatten(2).any(dim=(0, 2))
-        assert changed.nonzero().flatten().tolist() == plan.slots
+    changed = [
+        (old.view(torch.uint8) != new.view(torch.uint8)).flatten(2).any(dim=(0, 2))
+        for old, new in zip(old_states, states, strict=True)
+    ]
+    assert not states or torch.stack(changed).any(0).nonzero().flatten().tolist() == plan.slots
     assert torch.equal(runner.slots.state.lengths[plan.num_rows :], lengths[plan.num_rows :])
 
 

@@ -1,5 +1,7 @@
 """Gated DeltaNet's kernels. The references stand against transformers in the engine's tests."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -16,13 +18,13 @@ from moesaic.core.step import (
     StepPlan,
     StepShape,
 )
-from moesaic.kernels.delta_inputs import DeltaState, DeltaUpdates, DeltaWeights, cut_into_chunks
+from moesaic.kernels.delta_inputs import DeltaState, DeltaWeights, cut_into_chunks, new_state
 from moesaic.kernels.reference import delta_decode as reference_decode
 from moesaic.kernels.reference import delta_prefill as reference_prefill
 from moesaic.kernels.triton import delta_decode, delta_prefill
 from tests.support.steps import filled_step, relative_error
 
-STATES, EPS = 9, 1e-6
+STATES, SNAPSHOTS, EPS = 9, (0, 6, 7, 8), 1e-6
 
 
 # Key heads, value heads, and their sizes: on a GPU, then in the interpreter.
@@ -47,13 +49,13 @@ def random_weights(config, dtype):
 
 
 def random_state(config, dtype, drafts):
-    """State 1 starts a sequence, so nothing may be read from it."""
-    state = DeltaState(
-        torch.randn(STATES, config.value_heads, config.key_dim, config.value_dim),
-        torch.randn(STATES, config.ring_size(drafts), config.channels, dtype=dtype),
-    )
-    for part in state:
-        part[1] = torch.nan
+    """State 1 starts a sequence, so nothing may be read from it. None has a backlog."""
+    state = new_state(config, drafts, (STATES,), torch.empty(0, dtype=dtype))
+    for part in (state.matrices, state.recent):
+        part.normal_()[1] = torch.nan
+    for part in (state.decays, state.keys, state.changes):
+        part.fill_(torch.nan)
+    state.applied.fill_(999)
     return state
 
 
@@ -73,6 +75,16 @@ def assert_near(actual, expected, dtype):
     assert relative_error(actual, expected) < (2e-5 if dtype == torch.float32 else 1.5e-2)
 
 
+def caught_up(state, index, length):
+    """Return the matrices of a sequence that stands at `length`."""
+    [applied] = state.applied[index].unique().tolist()
+    matrix = state.matrices[index]
+    for entry in range(length - applied):
+        decay, key, change = (part[index, :, entry] for part in state[3:])
+        matrix = decay[:, None, None] * matrix + torch.einsum("hk,hv->hkv", key, change)
+    return matrix
+
+
 def assert_same_states(actual, expected, before, lengths, dtype):
     """`lengths` has each state that may change, and the position that it must then stand at."""
     for index in range(STATES):
@@ -80,7 +92,10 @@ def assert_same_states(actual, expected, before, lengths, dtype):
             untouched = [[part[index] for part in each] for each in (actual, before)]
             torch.testing.assert_close(*untouched, rtol=0, atol=0, equal_nan=True)
             continue
-        assert_near(actual.matrices[index], expected.matrices[index], dtype)
+        matrix = actual.matrices[index]
+        if index not in SNAPSHOTS:
+            matrix = caught_up(actual, index, lengths[index])
+        assert_near(matrix, expected.matrices[index], dtype)
         ring = actual.recent.shape[1]
         needed = [at % ring for at in range(max(lengths[index] - 3, 0), lengths[index])]
         assert torch.equal(actual.recent[index, needed], expected.recent[index, needed])
@@ -121,40 +136,57 @@ def test_packed_prefills_match_the_reference(config, device, dtype, fresh, alike
     assert_same_states(*states, before, {1: fresh, 2: 131, 3: 3, 7: 48, 0: 128}, dtype)
 
 
-@pytest.mark.parametrize("drafts", [0, 1, 4])
-def test_verifying_commits_exactly_the_accepted_tokens(config, device, dtype, drafts):
-    """Sequence n accepts n drafts. The expected states come from prefilling only those tokens."""
-    starts, span = {0: 0, 1: 2, 2: 47, 3: 100, 4: 15 - drafts}, 1 + drafts
-    accepted = [min(slot, drafts) for slot in starts]
-    snapshots = (Snapshot(2, 48, 7), Snapshot(4, 16, 0))
-    plan = StepPlan(tuple(map(DecodeRow, starts)), snapshots=snapshots, drafts=drafts)
-    rows = plan.num_rows + 2
-    inputs, *_ = step_of(plan, rows, device, starts)
-    inputs.accepted[: plan.num_rows : span] = torch.tensor(accepted)
-    weights, before = random_weights(config, dtype), random_state(config, dtype, drafts)
-    projected = torch.randn(rows, config.projected_size, dtype=dtype)
-    projected[-2:] = torch.nan
+def prefill_of(slot, start, count, snapshots, device):
+    due = tuple(each for each in snapshots if each.slot == slot)
+    plan = StepPlan(prefills=(PrefillRow(slot, start, range(count), True),), snapshots=due)
+    return cut_into_chunks(step_of(plan, 8, device)[1], device)
 
-    expected, scratch = copies(before)
-    answers = torch.full((rows, config.value_heads, config.value_dim), 7.0, dtype=dtype)
-    for slot, start in starts.items():
-        for state, count in ((expected, 1 + accepted[slot]), (scratch, span)):
-            due = tuple(each for each in snapshots if each.slot == slot)
-            row = StepPlan(prefills=(PrefillRow(slot, start, range(count), True),), snapshots=due)
-            chunks, own = cut_into_chunks(step_of(row, 8, device)[1], device), slot * span
-            reference_prefill.delta_prefill(
-                answers[own:], state, projected[own:], weights, chunks, EPS
-            )
-    lengths = {slot + 1: start + 1 + accepted[slot] for slot, start in starts.items()}
 
-    for kernels, state in zip((delta_decode, reference_decode), copies(before), strict=True):
-        heads, keys = config.value_heads, (config.key_heads, config.key_dim)
-        shapes = ((heads,), keys, (heads, config.value_dim))
-        updates = DeltaUpdates(*(torch.full((2, rows, *shape), torch.nan) for shape in shapes))
-        out, own = torch.full_like(answers, 7.0), DeltaUpdates(*(part[1] for part in updates))
-        kernels.delta_decode(out, state, own, projected, weights, inputs, EPS)
-        layers = torch.stack([torch.zeros_like(state.matrices), state.matrices])
-        kernels.delta_commit(layers, updates, inputs)
-        assert_near(out, answers, dtype)
-        state = state._replace(matrices=layers[1])
-        assert_same_states(state, expected, before, lengths | {7: 48, 0: 16}, dtype)
+@pytest.mark.parametrize(
+    ("drafts", "crowded"),
+    [((0,) * 8, {0, 1, 2, 3, 4, 5, 7}), ((1, 1, 0), {0, 1, 2}), ((4, 0, 2), set())],
+    ids=["plain", "few drafts", "most drafts"],
+)
+def test_steps_keep_exactly_the_accepted_tokens(
+    config, device, dtype, drafts, crowded, monkeypatch
+):
+    """Sequence n accepts n drafts. The expected states come from prefilling only those tokens.
+
+    The crowded steps run as if the card were full. They fill each backlog, and go on from there.
+    """
+    starts = {0: 0, 1: 2, 2: 47, 3: 100, 4: 15 - drafts[0]}
+    weights, before = random_weights(config, dtype), random_state(config, dtype, max(drafts))
+    for slot in (1, 2, 3, 4):
+        before.applied[slot + 1] = starts[slot]
+    expected, saved = copies(before)[0], {}
+    states = dict(zip((delta_decode, reference_decode), copies(before), strict=True))
+    for step, count in enumerate(drafts):
+        monkeypatch.setattr(delta_decode, "lets_matrices_lag", Mock(return_value=step in crowded))
+        snapshots = {
+            0: (Snapshot(2, 48, 7), Snapshot(4, 16, 0)),
+            2: (Snapshot(3, starts[3] + 1, 8),),
+            4: (Snapshot(1, starts[1] + 1, 6),),
+        }.get(step, ())
+        saved |= {each.state: each.length for each in snapshots}
+        plan = StepPlan(tuple(map(DecodeRow, starts)), snapshots=snapshots, drafts=count)
+        rows = plan.num_rows + 2
+        inputs, *_ = step_of(plan, rows, device, starts)
+        projected = torch.randn(rows, config.projected_size, dtype=dtype)
+        projected[-2:] = torch.nan
+
+        answers = torch.full((rows, config.value_heads, config.value_dim), 7.0, dtype=dtype)
+        for slot, start in starts.items():
+            own, kept = slot * (1 + count), 1 + min(slot, count)
+            for state, tokens in ((copies(expected)[0], 1 + count), (expected, kept)):
+                chunks = prefill_of(slot, start, tokens, snapshots, device)
+                reference_prefill.delta_prefill(
+                    answers[own:], state, projected[own:], weights, chunks, EPS
+                )
+            starts[slot] += kept
+        lengths = {slot + 1: length for slot, length in starts.items()}
+
+        for kernels, state in states.items():
+            out = torch.full_like(answers, 7.0)
+            kernels.delta_decode(out, state, projected, weights, inputs, EPS)
+            assert_near(out, answers, dtype)
+            assert_same_states(state, expected, before, lengths | saved, dtype)

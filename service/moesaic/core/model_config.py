@@ -115,6 +115,10 @@ class DeltaNetConfig:
         """Inputs kept for the convolution: enough that drafts overwrite none it may need again."""
         return self.conv_width + max_drafts
 
+    def backlog_size(self, max_drafts: int) -> int:
+        """Tokens by which a state's matrices may lag. All of a verify step's must fit."""
+        return max(4, 1 + max_drafts)
+
 
 @dataclass(frozen=True, slots=True)
 class ModelConfig:

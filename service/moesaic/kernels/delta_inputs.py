@@ -8,11 +8,13 @@ token's value, and answers the query:
     out = query @ matrix
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from moesaic.core.model_config import DeltaNetConfig
 from moesaic.kernels.inputs import HostRows
 
 CHUNK = 64
@@ -27,18 +29,36 @@ class DeltaWeights(NamedTuple):
 
 
 class DeltaState(NamedTuple):
-    """Of one layer, or with a first dimension for all. At position 0 its content does not count."""
+    """Of one layer, or with a first dimension for all. At position 0 its content does not count.
+
+    A decoding sequence's matrices may lag behind it, while its last few tokens wait in a backlog.
+    So most steps need not write the matrices, and a shorter length discards rejected drafts.
+    A snapshot has no backlog, and neither has a sequence in prefill.
+    """
 
     matrices: Tensor  # [states, value_heads, key_dim, value_dim] float32
     recent: Tensor  # [states, ring_size, channels]: the convolution's inputs, by position
+    applied: Tensor  # [states, value_heads] int32: the tokens that a matrix stands for
+    # The backlog, in float32: what each later token does to the matrix.
+    decays: Tensor  # [states, value_heads, backlog_size]
+    keys: Tensor  # [states, value_heads, backlog_size, key_dim]
+    changes: Tensor  # [states, value_heads, backlog_size, value_dim]
 
 
-class DeltaUpdates(NamedTuple):
-    """What each verify row would do to its matrices. Of one layer, or of all. In float32."""
-
-    decays: Tensor  # [rows, value_heads]
-    keys: Tensor  # [rows, key_heads, key_dim]
-    changes: Tensor  # [rows, value_heads, value_dim]
+def new_state(
+    config: DeltaNetConfig, max_drafts: int, leading: tuple[int, ...], like: Tensor
+) -> DeltaState:
+    heads = (*leading, config.value_heads)
+    backlog = (*heads, config.backlog_size(max_drafts))
+    floats = partial(like.new_empty, dtype=torch.float32)
+    return DeltaState(
+        floats((*heads, config.key_dim, config.value_dim)),
+        like.new_empty((*leading, config.ring_size(max_drafts), config.channels)),
+        like.new_zeros(heads, dtype=torch.int32),
+        floats(backlog),
+        floats((*backlog, config.key_dim)),
+        floats((*backlog, config.value_dim)),
+    )
 
 
 class Chunks(NamedTuple):

@@ -2,13 +2,12 @@
 
 from functools import partial
 
-import torch
 from torch import Tensor, nn
 
 from moesaic.core.model_config import DeltaNetConfig
 from moesaic.core.step import Capacity, GraphMode
 from moesaic.kernels import ops
-from moesaic.kernels.delta_inputs import DeltaState, DeltaUpdates, DeltaWeights, cut_into_chunks
+from moesaic.kernels.delta_inputs import DeltaState, DeltaWeights, cut_into_chunks, new_state
 from moesaic.kernels.inputs import HostRows, StepInputs
 from moesaic.layers.context import StepContext
 from moesaic.layers.linear import ExactLinear, Linear, parameter
@@ -40,35 +39,24 @@ class DeltaNet(nn.Module):
 
 
 class RecurrentStates:
-    """One state a sequence. Verify rows leave it alone, and `commit` applies what was accepted."""
+    """A state for each sequence and each snapshot."""
 
     def __init__(
         self, config: DeltaNetConfig, eps: float, capacity: Capacity, like: Tensor
     ) -> None:
         layers, heads = sorted(config.layers), config.value_heads
-        states = (len(layers), capacity.num_states)
-        rows = (len(layers), max(capacity.max_verify_rows, 1))  # a kernel's tensor needs an address
-        floats = partial(like.new_empty, dtype=torch.float32)
-        self.states = DeltaState(
-            floats((*states, heads, config.key_dim, config.value_dim)),
-            like.new_empty((*states, config.ring_size(capacity.max_drafts), config.channels)),
-        )
-        self._updates = DeltaUpdates(
-            floats((*rows, heads)),
-            floats((*rows, config.key_heads, config.key_dim)),
-            floats((*rows, heads, config.value_dim)),
-        )
+        leading = (len(layers), capacity.num_states)
+        self.states = new_state(config, capacity.max_drafts, leading, like)
         self._of_layer = {
-            layer: (DeltaState(*parts[:2]), DeltaUpdates(*parts[2:]))
-            for layer, *parts in zip(layers, *self.states, *self._updates, strict=True)
+            layer: DeltaState(*parts) for layer, *parts in zip(layers, *self.states, strict=True)
         }
-        self._eps, self._verifies = eps, capacity.max_drafts > 0
+        self._eps = eps
         # Static, because the call at a graph break reads the one and writes the other.
         self.projected = like.new_zeros((capacity.max_step_tokens, config.projected_size))
         self._results = like.new_zeros((capacity.max_step_tokens, heads, config.value_dim))
 
     def restore(self, state: int, snapshot: int) -> None:
-        for part in self.states:
+        for part in (self.states.matrices, self.states.recent):
             part[:, state] = part[:, snapshot]
 
     def prepare(self, inputs: StepInputs, host: HostRows) -> None:
@@ -86,17 +74,12 @@ class RecurrentStates:
             ctx.graph_break(partial(self._mix, layer, weights))
         return results.flatten(1)
 
-    def commit(self, inputs: StepInputs) -> None:
-        if self._verifies:
-            ops.delta_commit(self.states.matrices, self._updates, inputs)
-
     def _decode(self, out: Tensor, layer: int, weights: DeltaWeights, inputs: StepInputs) -> None:
-        state, updates = self._of_layer[layer]
-        ops.delta_decode(out, state, updates, self.projected, weights, inputs, self._eps)
+        ops.delta_decode(out, self._of_layer[layer], self.projected, weights, inputs, self._eps)
 
     def _mix(self, layer: int, weights: DeltaWeights) -> None:
         if len(self._decoded):
             self._decode(self._decoded, layer, weights, self._inputs)
         if (chunks := self._chunks) is not None:
-            state, _ = self._of_layer[layer]
+            state = self._of_layer[layer]
             ops.delta_prefill(self._filled, state, self.projected, weights, chunks, self._eps)

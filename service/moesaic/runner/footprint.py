@@ -32,6 +32,14 @@ def state_bytes(config: ModelConfig, itemsize: int, max_drafts: int = 0) -> int:
     return len(delta.layers) * (4 * delta.key_dim * delta.value_size + ring)
 
 
+def backlog_bytes(config: ModelConfig, max_drafts: int) -> int:
+    """Return what a state takes besides, for the tokens that its matrices lag by."""
+    if (delta := config.delta_net) is None:
+        return 0
+    floats = delta.backlog_size(max_drafts) * (1 + delta.key_dim + delta.value_dim)
+    return len(delta.layers) * delta.value_heads * 4 * (1 + floats)
+
+
 def routed_token_bytes(config: ModelConfig, itemsize: int) -> int:
     """Return the size of a token on its way to the experts, with their ids and weights."""
     return config.hidden_size * itemsize + (8 * config.experts.top_k if config.experts else 0)
@@ -79,9 +87,7 @@ def fixed_parts(
         "activations": activations(tokens, rows, 3),
     }
     if delta:
-        update = delta.value_heads + delta.key_heads * delta.key_dim + delta.value_size
         parts["buffers"] += tokens * (delta.projected_size + delta.value_size) * itemsize
-        parts["buffers"] += capacity.max_verify_rows * len(delta.layers) * update * 4
     if own.latent:
         static, passing = scratch_bytes(own, capacity, itemsize, on_gpu=on_gpu)
         parts["buffers"] += static

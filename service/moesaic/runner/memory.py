@@ -14,7 +14,13 @@ from moesaic.core.settings import Settings
 from moesaic.core.step import PAGE_SIZE, Capacity, ImageCapacity, pages_for
 from moesaic.core.vision_config import Tiling, VisionConfig
 from moesaic.graphs.buckets import Buckets
-from moesaic.runner.footprint import GIB, fixed_parts, kv_bytes_per_token, state_bytes
+from moesaic.runner.footprint import (
+    GIB,
+    backlog_bytes,
+    fixed_parts,
+    kv_bytes_per_token,
+    state_bytes,
+)
 from moesaic.weights.checkpoint import Checkpoint
 from moesaic.weights.fp8 import declare_model
 
@@ -104,7 +110,7 @@ def _plan(
         asked = pages_for(settings.kv_cache_tokens or settings.max_model_len or 0) * page_bytes
         return min((left if on_gpu else min(left, _CPU_CACHE_BYTES)) // 2, left - asked) // size
 
-    if size := state_bytes(own, dtype.itemsize, drafts):
+    if size := state_bytes(own, dtype.itemsize, drafts) + backlog_bytes(own, drafts):
         sequences, states = _share_states(settings, sequences, affordable_states)
     elif settings.state_slots:
         raise StartupError(

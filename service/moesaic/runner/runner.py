@@ -159,11 +159,9 @@ class Runner:
             self._finish(hidden, ctx.inputs, ctx.graph_break)
 
     def _finish(self, last_hidden: Tensor, inputs: StepInputs, graph_break: GraphBreak) -> None:
-        """Sample, accept and commit."""
+        """Sample, and move each sequence past what it accepts."""
         graph_break(self._before_sampling)
         ops.advance(self.slots.state, self._sample(last_hidden, inputs), inputs)
-        if self.recurrent is not None:
-            self.recurrent.commit(inputs)
         if self.drafter is not None:
             self.drafter.commit(self._hidden, inputs)
 

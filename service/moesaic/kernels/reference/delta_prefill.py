@@ -34,10 +34,9 @@ def delta_prefill(
         tokens, own = slice(start, start + length), DeltaState(*(part[index] for part in state))
         steps = run_tokens(out[tokens], own, projected[tokens], position, weights, eps)
         [last] = deque(steps, maxlen=1)
-        own.matrices.copy_(last.matrix)
+        own.matrices[:], own.applied[:] = last.matrix, position + length
         if snapshot >= 0:
-            for part in state:
-                part[snapshot] = part[index]
+            state.matrices[snapshot], state.recent[snapshot] = own.matrices, own.recent
 
 
 def run_tokens(
@@ -67,6 +66,6 @@ def run_tokens(
         matrix.addcmul_(key.mT, change[:, None])
         answers[token] = (query @ matrix)[:, 0] * key_dim**-0.5
         own.recent[(first + token) % ring] = raw[token]
-        yield Step(decays[token], keys[token], change, matrix)
+        yield Step(decays[token], key[:, 0], change, matrix)
     normed = F.rms_norm(answers, (value_dim,), weights.norm, eps)
     out.copy_(normed * F.silu(gate).view_as(normed))

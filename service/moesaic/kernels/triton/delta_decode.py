@@ -4,10 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moesaic.kernels.delta_inputs import DeltaState, DeltaUpdates, DeltaWeights
+from moesaic.kernels.delta_inputs import DeltaState, DeltaWeights
 from moesaic.kernels.inputs import StepInputs
+from moesaic.kernels.triton.delta_backlog import ask, catch_up, write_and_ask
 from moesaic.kernels.triton.delta_math import gated_norm, log_decay, sizes_of, unit
 from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
+from moesaic.kernels.triton.tiles import lets_matrices_lag
 
 _WARPS = 4  # so that two programs share an SM, and one's matrix loads while the other computes
 
@@ -38,7 +40,6 @@ def _keep(ring, windows, wanted):
 def _recur(
     out,
     state,
-    updates,
     projected,
     weights,
     inputs,
@@ -51,23 +52,40 @@ def _recur(
     N: tl.constexpr,
     W: tl.constexpr,
     RING: tl.constexpr,
+    BACKLOG: tl.constexpr,
+    LAGS: tl.constexpr,
     WARPS: tl.constexpr,
 ):
-    """One value head of one sequence. Its matrix stays in registers through all the drafts."""
+    """One value head of one sequence.
+
+    Its matrix stays in registers through all the drafts, which is quickest for a few sequences.
+    With LAGS there are no drafts. The matrix then only passes through, and is written when the
+    backlog is full, which moves the fewest bytes.
+    """
     head, first = tl.program_id(0), tl.program_id(1).to(tl.int64)
     drafts = tl.load(inputs.drafts + first).to(tl.int32)
     own, start = tl.load(inputs.states + first), tl.load(inputs.seq_lens + first) - 1
     key_head, keys, values = head // (HV // HK), tl.arange(0, DK), tl.arange(0, DV)
     cells = keys[:, None] * DV + values[None, :]
-    has_past = keys[:, None] < tl.where(tl.minimum(drafts + 1, start) > 0, DK, 0)
-    matrix = tl.load(state.matrices + (own * HV + head) * DK * DV + cells, has_past, 0.0)
+    # A padding row reads some of the first state, and writes nothing.
+    owned, known = tl.maximum(own, 0) * HV + head, tl.where(drafts >= 0, start, 0).to(tl.int32)
+    waiting = tl.minimum(tl.maximum(known - tl.load(state.applied + owned), 0), BACKLOG)
+    own_cells = state.matrices + owned * DK * DV + cells
+    if not LAGS:
+        matrix = tl.load(own_cells, keys[:, None] < known * DK, 0.0)
     # A row for each warp, as the matrix has, or that would move to the window's layout and spill.
     ages = tl.arange(0, max(triton.next_power_of_2(W), WARPS))[:, None]
     query_at, query_taps = _taps(weights.conv, ages, key_head * DK, DK, W)
     key_at, key_taps = _taps(weights.conv, ages, (HK + key_head) * DK, DK, W)
     value_at, value_taps = _taps(weights.conv, ages, 2 * HK * DK + head * DV, DV, W)
     gain = tl.load(weights.norm + values)
+    if not LAGS and waiting > 0:
+        matrix = catch_up(matrix, state, owned, waiting, keys, DK, BACKLOG)
     wait_for_earlier()
+    if not LAGS:
+        if drafts > 0:
+            tl.store(own_cells, matrix)
+        waiting = 0
     for back in range(drafts + 1):
         row, at = first + back, start + back
         source = projected + row * N
@@ -86,28 +104,47 @@ def _recur(
         query = unit(_convolve(queries, query_taps)) * DK**-0.5
         key, value = unit(_convolve(keys_seen, key_taps)), _convolve(values_seen, value_taps)
 
-        matrix *= decay
-        change = rate * (value - tl.sum(matrix * key[:, None], 0))
-        matrix += key[:, None] * change[None, :]
-        answer = tl.sum(matrix * query[:, None], 0)
+        if LAGS:
+            if (start == 0) | (waiting == BACKLOG):
+                held, heard = write_and_ask(
+                    owned, state, owned, waiting, known, key, query, DV, BACKLOG
+                )
+                waiting = 0
+            else:
+                held, heard = ask(state, owned, waiting, key, query, DV, BACKLOG)
+            change = rate * (value - decay * held)
+            answer = decay * heard + tl.sum(query * key) * change
+        else:
+            matrix *= decay
+            change = rate * (value - tl.sum(matrix * key[:, None], 0))
+            matrix += key[:, None] * change[None, :]
+            answer = tl.sum(matrix * query[:, None], 0)
         tl.store(out + (row * HV + head) * DV + values, gated_norm(answer, gate, gain, eps, DV))
         windows = ((query_at, queries), (key_at, keys_seen), (value_at, values_seen))
         _keep(in_ring + own * RING * C, windows, ages == 0)
-        if drafts > 0:
-            tl.store(updates.decays + row * HV + head, decay)
-            tl.store(updates.keys + (row * HK + key_head) * DK + keys, key)
-            tl.store(updates.changes + (row * HV + head) * DV + values, change)
+        if LAGS or drafts > 0:
+            entry = owned * BACKLOG + waiting + back
+            tl.store(state.decays + entry, decay)
+            tl.store(state.keys + entry * DK + keys, key)
+            tl.store(state.changes + entry * DV + values, change)
         if due:
             _keep(in_ring + saved * RING * C, windows, ages < W)
-            tl.store(state.matrices + (saved * HV + head) * DK * DV + cells, matrix)
-    if drafts == 0:
-        tl.store(state.matrices + (own * HV + head) * DK * DV + cells, matrix)
+            target = saved * HV + head
+            if LAGS:
+                tl.debug_barrier()  # other threads wrote parts of the new entry
+                write_and_ask(target, state, owned, waiting + 1, 1, key, query, DV, BACKLOG)
+            else:
+                tl.store(state.matrices + target * DK * DV + cells, matrix)
+    if not LAGS and drafts == 0:
+        tl.store(own_cells, matrix)
+        start += 1
+    if drafts >= 0:  # only now have all the warps read it
+        tl.store(state.applied + owned, start - waiting)
 
 
 def delta_decode(
     out: Tensor,
     state: DeltaState,
-    updates: DeltaUpdates,
     projected: Tensor,
     weights: DeltaWeights,
     inputs: StepInputs,
@@ -115,57 +152,19 @@ def delta_decode(
 ) -> None:
     rows, heads, _ = out.shape
     sizes = sizes_of(state, weights)
+    may_draft = sizes["RING"] > sizes["W"]
+    lags = not may_draft and lets_matrices_lag(rows * heads, out.device)
+    warps = 1 if lags else _WARPS
     _recur[(heads, rows)](
         out,
         state,
-        updates,
         projected,
         weights,
         inputs,
         eps,
         **sizes,
-        WARPS=_WARPS,
-        num_warps=_WARPS,
-    )
-
-
-@triton.jit(do_not_specialize=["num_rows"])
-def _commit(
-    matrices,
-    updates,
-    inputs,
-    num_rows,
-    num_states,
-    noted_rows,
-    HK: tl.constexpr,
-    HV: tl.constexpr,
-    DK: tl.constexpr,
-    DV: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
-    """Walk the verify rows, which come first. So a step with none costs next to nothing."""
-    head, layer = tl.program_id(1), tl.program_id(2).to(tl.int64)
-    keys, values = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, DV)
-    first, drafts = tl.zeros((), tl.int64), tl.load(inputs.drafts)
-    while drafts > 0:
-        own = layer * num_states + tl.load(inputs.states + first)
-        cells = matrices + ((own * HV + head) * DK + keys[:, None]) * DV + values[None, :]
-        matrix = tl.where(tl.load(inputs.seq_lens + first) > 1, tl.load(cells), 0.0)
-        for back in range(tl.load(inputs.accepted + first).to(tl.int32) + 1):
-            row = layer * noted_rows + first + back
-            key = tl.load(updates.keys + (row * HK + head // (HV // HK)) * DK + keys)
-            change = tl.load(updates.changes + (row * HV + head) * DV + values)
-            matrix *= tl.load(updates.decays + row * HV + head)
-            matrix += key[:, None] * change[None, :]
-        tl.store(cells, matrix)
-        first += drafts + 1
-        drafts = tl.load(inputs.drafts + first, first < num_rows, 0)
-
-
-def delta_commit(matrices: Tensor, updates: DeltaUpdates, inputs: StepInputs) -> None:
-    layers, states, heads, key_dim, value_dim = matrices.shape
-    _, noted_rows, key_heads, _ = updates.keys.shape
-    block, counts = min(key_dim, 32), (len(inputs.drafts), states, noted_rows)
-    _commit[(key_dim // block, heads, layers)](
-        matrices, updates, inputs, *counts, key_heads, heads, key_dim, value_dim, block
+        BACKLOG=state.decays.shape[2],
+        LAGS=lags,
+        WARPS=warps,
+        num_warps=warps,
     )

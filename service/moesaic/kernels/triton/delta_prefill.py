@@ -247,8 +247,10 @@ def _finish(
 @triton.jit
 def _remember(
     recent,
+    applied,
     projected,
     chunks,
+    HV: tl.constexpr,
     C: tl.constexpr,
     N: tl.constexpr,
     W: tl.constexpr,
@@ -259,12 +261,14 @@ def _remember(
     chunk = tl.load(chunks.row_chunks + tl.program_id(1) + 1) - 1
     channels = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     start, last = tl.load(chunks.starts + chunk), tl.load(chunks.lens + chunk) - 1
-    ring = recent + tl.load(chunks.states + chunk) * RING * C + channels
+    own, position = tl.load(chunks.states + chunk), tl.load(chunks.positions + chunk) + last
+    tl.store(applied + own * HV + channels, position + 1, channels < HV)
     for age in tl.static_range(W - 1):
         if start + last - age >= tl.load(chunks.row_starts + chunk):
             x = tl.load(projected + (start + last - age) * N + channels, channels < C)
-            position = tl.load(chunks.positions + chunk) + last - age
-            tl.store(ring + position % RING * C, x, channels < C)
+            tl.store(
+                recent + (own * RING + (position - age) % RING) * C + channels, x, channels < C
+            )
 
 
 def delta_prefill(
@@ -296,7 +300,7 @@ def delta_prefill(
         state.matrices, solved, mixed, chunks, block, **sizes, num_stages=stages
     )
     _finish[(heads, count)](out, projected, weights.norm, chunks, eps, **sizes, num_warps=8)
-    ring_sizes = (sizes[name] for name in ("C", "N", "W", "RING"))
+    ring_sizes = (sizes[name] for name in ("HV", "C", "N", "W", "RING"))
     _remember[(triton.cdiv(sizes["C"], 1024), rows)](
-        state.recent, projected, chunks, *ring_sizes, 1024
+        state.recent, state.applied, projected, chunks, *ring_sizes, 1024
     )

@@ -196,6 +196,11 @@ def _cublas_scales_blocks(device: torch.device) -> bool:
     return is_hopper(device) and cuda >= (12, 9)
 
 
+def lets_matrices_lag(heads: int, device: torch.device) -> bool:
+    """Whether a step has enough Gated DeltaNet heads to fill the card with one warp for each."""
+    return heads >= 6 * _processors(device)
+
+
 @cache
 def _processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count

@@ -1,0 +1,77 @@
+"""Reads a Gated DeltaNet head whose matrix lags behind its sequence.
+
+`owned` counts heads through all the states, and `waiting` the tokens in that head's backlog.
+"""
+
+import triton
+import triton.language as tl
+
+_READ_ROWS, _WRITTEN_ROWS = tl.constexpr(16), tl.constexpr(16)
+
+
+@triton.jit
+def _entries(state, owned, waiting, rows, DK: tl.constexpr, DV: tl.constexpr, SIZE: tl.constexpr):
+    """Load them all before any is used, so that they wait for memory together."""
+    entries = ()  # type: tuple[tuple[tl.tensor, ...], ...]
+    for index in tl.static_range(SIZE):
+        entry = owned * SIZE + tl.where(index < waiting, index, 0)
+        key = tl.load(state.keys + entry * DK + rows)
+        change = tl.load(state.changes + entry * DV + tl.arange(0, DV))
+        entries += ((tl.load(state.decays + entry), key, change),)
+    return entries
+
+
+@triton.jit
+def catch_up(tile, state, owned, waiting, rows, DK: tl.constexpr, SIZE: tl.constexpr):
+    """Apply the backlog to some rows of the matrix."""
+    entries = _entries(state, owned, waiting, rows, DK, tile.shape[1], SIZE)
+    for index in tl.static_range(SIZE):
+        if index < waiting:
+            decay, key, change = entries[index]
+            tile = tile * decay + key[:, None] * change[None, :]
+    return tile
+
+
+@triton.jit
+def _times(vector, tile, block):
+    """Return one block of rows' share of `vector @ matrix`."""
+    blocks = tl.reshape(vector, (vector.shape[0] // tile.shape[0], tile.shape[0]))
+    own = tl.sum(tl.where(tl.arange(0, blocks.shape[0])[:, None] == block, blocks, 0.0), 0)
+    return tl.sum(own[:, None] * tile, 0)
+
+
+@triton.jit
+def ask(state, owned, waiting, key, query, DV: tl.constexpr, SIZE: tl.constexpr):
+    """Return `key @ matrix` and `query @ matrix` as of the backlog's end, and write nothing."""
+    DK: tl.constexpr = key.shape[0]
+    ROWS: tl.constexpr = min(DK, _READ_ROWS)
+    entries = _entries(state, owned, waiting, tl.arange(0, DK), DK, DV, SIZE)
+    cells = state.matrices + (owned * DK + tl.arange(0, ROWS)[:, None]) * DV + tl.arange(0, DV)
+    held, heard = tl.zeros((DV,), tl.float32), tl.zeros((DV,), tl.float32)
+    for block in range(DK // ROWS):
+        tile = tl.load(cells + block * ROWS * DV)
+        held, heard = held + _times(key, tile, block), heard + _times(query, tile, block)
+    for index in tl.static_range(SIZE):
+        if index < waiting:
+            decay, earlier, change = entries[index]
+            held = held * decay + tl.sum(key * earlier) * change
+            heard = heard * decay + tl.sum(query * earlier) * change
+    return held, heard
+
+
+@triton.jit
+def write_and_ask(
+    target, state, owned, waiting, past, key, query, DV: tl.constexpr, SIZE: tl.constexpr
+):
+    """As `ask`, and write the caught-up matrix to head `target`. With no `past` it starts at 0."""
+    DK: tl.constexpr = key.shape[0]
+    ROWS: tl.constexpr = min(DK, _WRITTEN_ROWS)
+    held, heard = tl.zeros((DV,), tl.float32), tl.zeros((DV,), tl.float32)
+    for block in range(DK // ROWS):
+        rows = block * ROWS + tl.arange(0, ROWS)
+        cells = state.matrices + rows[:, None] * DV + tl.arange(0, DV)
+        tile = tl.load(cells + owned * DK * DV, rows[:, None] < past * DK, 0.0)
+        tile = catch_up(tile, state, owned, waiting, rows, DK, SIZE)
+        tl.store(cells + target * DK * DV, tile)
+        held, heard = held + _times(key, tile, block), heard + _times(query, tile, block)
+    return held, heard
