@@ -13,7 +13,9 @@ import time
 import tracemalloc
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from moesaic.core.heap import keep_collections_out_of_steps
@@ -37,13 +39,15 @@ def requests(count: int, prompt: int, output: int) -> list[SequenceRequest]:
     ]
 
 
-def scheduling_seconds(scheduler: Scheduler, work: list[SequenceRequest]) -> float:
+def scheduling_seconds(
+    scheduler: Scheduler, work: list[SequenceRequest], steps: int | None = None
+) -> float:
     thresholds = gc.get_threshold()
     keep_collections_out_of_steps()  # as a rank does, and a router does not
     start = time.process_time()
     for request in work:
         scheduler.add(request)
-    while plan := scheduler.plan():
+    for plan in islice(iter(scheduler.plan, None), steps):
         scheduler.commit(StepResult([7] * plan.num_rows, {}))
     gc.set_threshold(*thresholds)
     return time.process_time() - start
@@ -64,17 +68,38 @@ def scheduler_by_prompt(tokens: int) -> float:
     return 1e6 * scheduling_seconds(new_scheduler(8, 20000), requests(8, tokens, 1)) / (8 * tokens)
 
 
+def scheduler_by_cached_prompt(tokens: int) -> float:
+    scheduler, work = new_scheduler(8, 8 * CONTEXT // PAGE_SIZE), requests(8, tokens, 1)
+    scheduling_seconds(scheduler, work)
+    return 1e6 * scheduling_seconds(scheduler, work) / (8 * tokens)
+
+
 def scheduler_by_cache(pages: int) -> float:
     scheduler = new_scheduler(256, pages)
     scheduling_seconds(scheduler, requests(pages * PAGE_SIZE // 8192 + 1, 8192, 1))
     return 1e6 * scheduling_seconds(scheduler, requests(1000, 1024, 1)) / 1000
 
 
+def scheduler_by_waiting_prompt(tokens: int) -> float:
+    """Eight streams decode, and a chat's next turn finds its past in the cache, but no room."""
+    scheduler = new_scheduler(64, tokens // PAGE_SIZE + 700)
+    [turn] = requests(1, tokens, 1)
+    scheduling_seconds(scheduler, [SequenceRequest("past", turn.prompt_ids[:-4000], 1)])
+    streams = [replace(each, max_tokens=400) for each in requests(8, 1400, 1)]
+    for request in (*streams, turn):
+        scheduler.add(request)
+    scheduling_seconds(scheduler, [], steps=5)
+    seconds = scheduling_seconds(scheduler, [], steps=200)
+    assert len(scheduler.waiting) == 1
+    return 1e6 * seconds / 200
+
+
 def route(streams: int, prompt: int, measure: Callable[[], float]) -> tuple[float, float]:
     """Return what `measure` gains while the streams open, and then over all their tokens."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         router = stack.enter_context(RouterStack(save_toy_tokenizer(Path(folder))))
-        shard = router.add_shard(max_model_len=CONTEXT, max_num_seqs=4096, cache_tokens=1 << 22)
+        sizes = {"max_model_len": CONTEXT, "max_num_seqs": 4096, "cache_tokens": 1 << 22}
+        shards = [router.add_shard(key, **sizes) for key in "ab"]  # or it would not route by prefix
         body = {"model": MODEL, "max_tokens": ROUTED_TOKENS, "stream": True}
         texts = ["".join(_rng.choices("abcdefgh ", k=prompt)) for _ in range(streams)]
         start = measure()
@@ -82,10 +107,11 @@ def route(streams: int, prompt: int, measure: Callable[[], float]) -> tuple[floa
             stack.enter_context(
                 router.post_without_reading("/v1/completions", body | {"prompt": text})
             )
-        eventually(lambda: time.sleep(0.05) or len(shard.open) == streams)
+        eventually(lambda: time.sleep(0.05) or sum(len(each.open) for each in shards) == streams)
         opened = measure()
         for _ in range(ROUTED_TOKENS):
-            shard.step(dict.fromkeys(list(shard.open), ord("a")))
+            for shard in shards:
+                shard.step(dict.fromkeys(list(shard.open), ord("a")))
             wait_until_idle()
         return opened - start, measure() - opened
 
@@ -114,6 +140,8 @@ CASES: dict[str, tuple[int, Callable[[int], float]]] = {
     "scheduler, us an output token, by streams": (256, partial(scheduler_by_streams, hybrid=False)),
     "the same for a hybrid model": (256, partial(scheduler_by_streams, hybrid=True)),
     "scheduler, us a prompt token, by its length": (12800, scheduler_by_prompt),
+    "the same if it is cached": (12800, scheduler_by_cached_prompt),
+    "scheduler, us a step, by the length of a waiting prompt": (12800, scheduler_by_waiting_prompt),
     "scheduler, us a request, by a full cache's pages": (50000, scheduler_by_cache),
     "router, us a request, by streams": (
         256,

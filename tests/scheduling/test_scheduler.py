@@ -3,6 +3,7 @@
 import random
 from collections import Counter, defaultdict, deque
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
@@ -116,3 +117,17 @@ def test_queue_time_runs_from_arrival_to_admission():
     counted = zip(QUEUE_BUCKETS_S, scheduler.queue_counts, strict=False)
     assert {bound: count for bound, count in counted if count} == {0.001: 1, 5: 1}
     assert scheduler.queue_seconds == 3
+
+
+def test_a_prompt_without_room_is_matched_again_only_when_it_may_fit():
+    scheduler = Scheduler(Capacity(4, 512, 512, 24), prefix_caching=True)
+    device, ended = ToyDevice(random.Random(0), hybrid=False), []
+    for name, tokens in (("short", 10), ("long", 30)):
+        scheduler.add(SequenceRequest(name, [tokens % VOCAB] * 2 * PAGE_SIZE, tokens))
+    scheduler.add(SequenceRequest("large", [1] * 23 * PAGE_SIZE, 1))
+    with mock.patch.object(scheduler.pool, "match", wraps=scheduler.pool.match) as match:
+        while plan := scheduler.plan():
+            updates = scheduler.commit(device.run(plan))
+            ended += [each.id for each in updates if each.finish_reason]
+    assert ended == ["short", "long", "large"]
+    assert match.call_count == 4  # once for each admission, and once for the refusal

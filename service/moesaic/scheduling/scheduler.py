@@ -67,6 +67,9 @@ class Scheduler:
         self._free_slots = list(reversed(range(capacity.max_sequences)))
         self._in_flight: deque[_InFlight] = deque()  # the plans not yet committed
         self._arrivals = count()
+        # The last sequence to find no room, and the free pages that it needed. Only a prompt's
+        # chunk is likely to lower that, and matching a long prefix takes as long as a step.
+        self._refused: dict[Progress, int] = {}
 
     @property
     def has_work(self) -> bool:
@@ -196,6 +199,7 @@ class Scheduler:
 
     def _plan_chunk(self, sequence: Progress, end: int) -> PrefillRow:
         start, sequence.planned = sequence.planned, end
+        self._refused = {}
         if sequence.planned == len(sequence.token_ids):
             sequence.decoding = True
             sequence.samples_in_flight += 1
@@ -214,6 +218,10 @@ class Scheduler:
         sequence = self.waiting[0]
         if encoder_busy and sequence.request.images:
             return None
+        # A spare page for each running sequence, or the newcomer would be preempted at once.
+        room = self.pool.num_free - len(self.running)
+        if self._refused.get(sequence, 0) > room:
+            return None
         length = len(sequence.token_ids)
         # Tokens whose logits are needed always run.
         first_needed = sequence.unscored.start if sequence.unscored else length - 1
@@ -226,8 +234,8 @@ class Scheduler:
             del hits[resumed // PAGE_SIZE :]
         fresh = pages_for(length) - len(hits)
         revived = sum(self.pool.holders(page) == 0 for page in hits)
-        # A spare page for each running sequence, or the newcomer would be preempted at once.
-        if fresh + revived + len(self.running) > self.pool.num_free:
+        if fresh + revived > room:
+            self._refused = {sequence: fresh + revived}
             return None
 
         self.pool.share(hits)
