@@ -25,6 +25,7 @@ test-slow: install eval-tools
 	$(BIN)/pytest -m slow $(ARGS)
 
 test-gpu: install
+	$(BIN)/pip install --quiet 'fla-core==0.6.*' matplotlib
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash scripts/gpu_checks.sh $(ARGS)
 
 lint: install

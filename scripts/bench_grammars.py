@@ -10,10 +10,10 @@ import time
 from itertools import pairwise
 from pathlib import Path
 
+from moesaic.bench.engine_driver import load_engine
 from moesaic.bench.workload import Workload
 from moesaic.core.sequence import SamplingParams, SequenceRequest
 from moesaic.core.settings import Settings
-from moesaic.engine.engine import Engine
 from moesaic.router.tools.lark import Lark
 from tests.support.real_shapes import with_a_real_tokenizer
 
@@ -63,7 +63,7 @@ def main(config):
     )
     with tempfile.TemporaryDirectory() as folder:
         with_a_real_tokenizer(config, Path(folder))
-        engine = Engine.load(Settings(model=folder, load_format="dummy", language_model_only=True))
+        engine = load_engine(Settings(model=folder, load_format="dummy", language_model_only=True))
         for streams, choices in ((1, 1), (64, 64), (64, 1)):
             (free, _), (guided, masks) = (
                 sorted(step_ms(engine, streams, choices, each) for _ in range(3))[1]

@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
 # Every GPU check, then every benchmark in docs/performance.md. Needs a Hopper card of 80 GB.
-#   scripts/gpu_checks.sh [kernels] [checks] [groups] [faults] [shapes] [benchmarks] [features] [serving]
-# `serving` needs an H200's memory, and is left out on a smaller card.
+#   scripts/gpu_checks.sh [kernels] [checks] [groups] [faults] [shapes] [benchmarks] [serving] [features]
+# The runs at 512 streams and with agents need an H200's memory, and are left out on a smaller card.
 # `groups` and `faults` give each of up to four ranks a card if there are enough, or share the first.
 # MODEL_CONFIGS is a folder with the config.json of each model named below, in a folder of that name.
 # Without a network, GRANITE_FILES is a folder with the JSON files of Granite 3.1 1B-A400M.
+# `benchmarks` needs matplotlib, and `features` needs fla-core.
 # The figures assume that `kernels` has run once on the machine.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -64,22 +65,47 @@ script() {
   "$python" -m "scripts.$1" "${@:2}"
 }
 
-benchmarks() {
-  local usual=(--work 1:1024:128 --work 16:1024:128 --work 64:1024:128 --work 1:8192:1)
+reports() {
+  local usual=(--json --work 1:1024:128 --work 16:1024:128 --work 64:1024:128 --work 1:8192:1)
   bench llama-3.1-8b "${usual[@]}"
   bench qwen3-30b-a3b "${usual[@]}" --work 1:128:1 --work 1:32640:128
   bench qwen3-30b-a3b-fp8 "${usual[@]}"
   bench deepseek-v2-lite "${usual[@]}"
   bench qwen3.5-0.8b "${usual[@]}"
-  bench qwen3.5-35b-a3b "${usual[@]}" --work 32:1024:128 --gpu-memory-utilization 0.96
+  bench qwen3.5-35b-a3b "${usual[@]}" --work 32:1024:128 --gpu-memory-utilization 0.97
+}
+
+benchmarks() {
+  mkdir -p build
+  reports | script plot_throughput build/throughput.svg
   script bench_latent_attention
+}
+
+serving() {
+  script profile_steps "$MODEL_CONFIGS/qwen3-30b-a3b"
+  script profile_steps "$MODEL_CONFIGS/qwen3.5-0.8b"
+  script bench_router "$MODEL_CONFIGS/qwen3-30b-a3b" 256:1024:128
+  local launch=(script bench_router "$MODEL_CONFIGS/llama-3.1-8b")
+  echo "Cold:" && TRITON_CACHE_DIR=$(mktemp -d) unbuilt "${launch[@]}"
+  "${launch[@]}" >/dev/null # builds whatever Triton's own cache lacks
+  echo "With kernels built:" && "${launch[@]}"
+
+  if (($(nvidia-smi --id=0 --query-gpu=memory.total --format=csv,noheader,nounits) < 140000)); then
+    echo "Left out: 512 streams and agents, which need a card of 141 GB." && return
+  fi
+  local crowd=(--max-num-seqs 512 --no-enable-prefix-caching) round=(--work 512:1024:128 --rounds 1)
+  local fp8=("$MODEL_CONFIGS/qwen3.5-35b-a3b" --language-model-only --quantization fp8)
+  bench qwen3.5-35b-a3b "${crowd[@]}" "${round[@]}" --gpu-memory-utilization 0.98
+  bench qwen3.5-35b-a3b "${crowd[@]}" "${round[@]}" --quantization fp8
+  script profile_steps "${fp8[@]}" "${crowd[@]}" --streams 512
+  script bench_agents "${fp8[@]}"
 }
 
 features() {
   bench llama-3.1-8b --work 1:8192:1
   unbuilt bench llama-3.1-8b --work 1:8192:1
   bench qwen3-30b-a3b --work 1:128:1 --enforce-eager
-  local large=(qwen3.5-35b-a3b --gpu-memory-utilization 0.96 --work 1:1024:128 --work 32:1024:128)
+  local large=(qwen3.5-35b-a3b --gpu-memory-utilization 0.97 --work 1:1024:128 --work 32:1024:128)
   bench "${large[@]}" --speculative-tokens 3 --no-adaptive-speculation
   bench "${large[@]}" --speculative-tokens 3 # random weights accept nothing, so it should stop
   script bench_agree
@@ -88,21 +114,7 @@ features() {
   script bench_grammars "$MODEL_CONFIGS/llama-3.1-8b"
 }
 
-serving() {
-  if (($(nvidia-smi --id=0 --query-gpu=memory.total --format=csv,noheader,nounits) < 140000)); then
-    echo "Left out: serving, which needs a card of 141 GB." && return
-  fi
-  local crowd=(qwen3.5-35b-a3b --max-num-seqs 512 --no-enable-prefix-caching --work 512:1024:128 --rounds 1)
-  bench "${crowd[@]}" --gpu-memory-utilization 0.98
-  bench "${crowd[@]}" --quantization fp8
-  script bench_agents "$MODEL_CONFIGS/qwen3.5-35b-a3b" --language-model-only --quantization fp8
-  script profile_steps "$MODEL_CONFIGS/qwen3-30b-a3b"
-  script bench_router "$MODEL_CONFIGS/qwen3-30b-a3b" 256:1024:128
-  script bench_router "$MODEL_CONFIGS/llama-3.1-8b"
-  TRITON_CACHE_DIR=$(mktemp -d) unbuilt script bench_router "$MODEL_CONFIGS/llama-3.1-8b"
-}
-
-parts="kernels checks groups faults shapes benchmarks features serving"
+parts="kernels checks groups faults shapes benchmarks serving features"
 for part in ${*:-$parts}; do
   [[ " $parts " == *" $part "* ]] || { echo "usage: $0 [PART ...], of: $parts" >&2 && exit 2; }
   "$part"

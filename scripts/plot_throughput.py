@@ -1,7 +1,7 @@
-"""Plots throughput against a user's speed: python scripts/plot_throughput.py OUT.svg < REPORTS
+"""Plots throughput against a user's speed: python -m scripts.plot_throughput OUT.svg < REPORTS
 
-REPORTS are lines from `moesaic bench --json`. Those of their workloads with 1,024 tokens in and 128
-out are drawn. It needs matplotlib.
+REPORTS are lines from `moesaic bench --json`. Each is printed as a table, and its workloads with
+1,024 tokens in and 128 out are drawn. It needs matplotlib.
 """
 
 import json
@@ -9,6 +9,8 @@ import sys
 from pathlib import Path
 
 from matplotlib import pyplot, ticker
+
+from moesaic.bench.table import as_table
 
 # vLLM 0.26 on an H200, as in docs/performance.md: the decode step in ms, and output tokens/s.
 PEER_AT_64_STREAMS = {
@@ -23,6 +25,7 @@ def main(target: str) -> None:
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "moesaic"}
     figure, axes = pyplot.subplots(figsize=(9, 6), layout="constrained")
     for report in map(json.loads, sys.stdin):
+        print(as_table(report), end="\n\n", flush=True)
         name = Path(report["model"]).name
         rows = [r for r in report["workloads"] if (r["input_len"], r["output_len"]) == (1024, 128)]
         if not rows:
