@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Every GPU check, then every benchmark in docs/performance.md. Needs a Hopper card of 80 GB.
 #   scripts/gpu_checks.sh [kernels] [checks] [groups] [faults] [shapes] [benchmarks] [serving] [features]
-# The runs at 512 streams and with agents need an H200's memory, and are left out on a smaller card.
+# Most of `serving` needs an H200's memory, and is left out on a smaller card.
 # `groups` and `faults` give each of up to four ranks a card if there are enough, or share the first.
 # MODEL_CONFIGS is a folder with the config.json of each model named below, in a folder of that name.
 # Without a network, GRANITE_FILES is a folder with the JSON files of Granite 3.1 1B-A400M.
@@ -40,7 +40,7 @@ unbuilt() {
 
 checks() {
   together tests/kernels tests/engine/test_{design_rules,generation,speculation,images,grammars,fp8}.py \
-    "tests/gpu/test_whole_path.py -k alone" tests/machine
+    "tests/gpu/test_whole_path.py -k alone" tests/gpu/test_lagging_states.py tests/machine
 }
 
 groups() {
@@ -72,7 +72,7 @@ reports() {
   bench qwen3-30b-a3b-fp8 "${usual[@]}"
   bench deepseek-v2-lite "${usual[@]}"
   bench qwen3.5-0.8b "${usual[@]}"
-  bench qwen3.5-35b-a3b "${usual[@]}" --work 32:1024:128 --gpu-memory-utilization 0.97
+  bench qwen3.5-35b-a3b "${usual[@]}" --work 32:1024:128 --gpu-memory-utilization 0.975
 }
 
 benchmarks() {
@@ -82,20 +82,20 @@ benchmarks() {
 }
 
 serving() {
-  script profile_steps "$MODEL_CONFIGS/qwen3-30b-a3b"
   script profile_steps "$MODEL_CONFIGS/qwen3.5-0.8b"
-  script bench_router "$MODEL_CONFIGS/qwen3-30b-a3b" 256:1024:128
   local launch=(script bench_router "$MODEL_CONFIGS/llama-3.1-8b")
   echo "Cold:" && TRITON_CACHE_DIR=$(mktemp -d) unbuilt "${launch[@]}"
   "${launch[@]}" >/dev/null # builds whatever Triton's own cache lacks
   echo "With kernels built:" && "${launch[@]}"
 
   if (($(nvidia-smi --id=0 --query-gpu=memory.total --format=csv,noheader,nounits) < 140000)); then
-    echo "Left out: 512 streams and agents, which need a card of 141 GB." && return
+    echo "Left out: the runs under load, which need a card of 141 GB." && return
   fi
+  script profile_steps "$MODEL_CONFIGS/qwen3-30b-a3b"
+  script bench_router "$MODEL_CONFIGS/qwen3-30b-a3b" 256:1024:128
   local crowd=(--max-num-seqs 512 --no-enable-prefix-caching) round=(--work 512:1024:128 --rounds 1)
   local fp8=("$MODEL_CONFIGS/qwen3.5-35b-a3b" --language-model-only --quantization fp8)
-  bench qwen3.5-35b-a3b "${crowd[@]}" "${round[@]}" --gpu-memory-utilization 0.98
+  bench qwen3.5-35b-a3b "${crowd[@]}" "${round[@]}" --gpu-memory-utilization 0.985
   bench qwen3.5-35b-a3b "${crowd[@]}" "${round[@]}" --quantization fp8
   script profile_steps "${fp8[@]}" "${crowd[@]}" --streams 512
   script bench_agents "${fp8[@]}"
@@ -105,7 +105,7 @@ features() {
   bench llama-3.1-8b --work 1:8192:1
   unbuilt bench llama-3.1-8b --work 1:8192:1
   bench qwen3-30b-a3b --work 1:128:1 --enforce-eager
-  local large=(qwen3.5-35b-a3b --gpu-memory-utilization 0.97 --work 1:1024:128 --work 32:1024:128)
+  local large=(qwen3.5-35b-a3b --gpu-memory-utilization 0.975 --work 1:1024:128 --work 32:1024:128)
   bench "${large[@]}" --speculative-tokens 3 --no-adaptive-speculation
   bench "${large[@]}" --speculative-tokens 3 # random weights accept nothing, so it should stop
   script bench_agree

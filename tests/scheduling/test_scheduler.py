@@ -119,15 +119,31 @@ def test_queue_time_runs_from_arrival_to_admission():
     assert scheduler.queue_seconds == 3
 
 
+def order_of_ending(scheduler, device):
+    steps = (scheduler.commit(device.run(plan)) for plan in iter(scheduler.plan, None))
+    return [update.id for updates in steps for update in updates if update.finish_reason]
+
+
 def test_a_prompt_without_room_is_matched_again_only_when_it_may_fit():
     scheduler = Scheduler(Capacity(4, 512, 512, 24), prefix_caching=True)
-    device, ended = ToyDevice(random.Random(0), hybrid=False), []
+    device = ToyDevice(random.Random(0), hybrid=False)
     for name, tokens in (("short", 10), ("long", 30)):
         scheduler.add(SequenceRequest(name, [tokens % VOCAB] * 2 * PAGE_SIZE, tokens))
-    scheduler.add(SequenceRequest("large", [1] * 23 * PAGE_SIZE, 1))
+    scheduler.add(SequenceRequest("large", [1] * (23 * PAGE_SIZE + 1), 1))  # the whole pool
     with mock.patch.object(scheduler.pool, "match", wraps=scheduler.pool.match) as match:
-        while plan := scheduler.plan():
-            updates = scheduler.commit(device.run(plan))
-            ended += [each.id for each in updates if each.finish_reason]
-    assert ended == ["short", "long", "large"]
+        assert order_of_ending(scheduler, device) == ["short", "long", "large"]
     assert match.call_count == 4  # once for each admission, and once for the refusal
+
+
+def test_a_prompt_without_room_needs_less_once_another_has_computed_its_prefix():
+    scheduler = Scheduler(Capacity(4, 512, 512, 24), prefix_caching=True)
+    device, prefix = ToyDevice(random.Random(0), hybrid=False), [1] * 10 * PAGE_SIZE
+    for request in (
+        SequenceRequest("other", [2] * (7 * PAGE_SIZE + 1), 5),
+        SequenceRequest("long", prefix + [3] * 8 * PAGE_SIZE, 1),
+        SequenceRequest("urgent", [*prefix, 4], 12, priority=-1),
+    ):
+        scheduler.add(request)
+        scheduler.commit(device.run(scheduler.plan()))
+    assert len(scheduler.waiting) == 1
+    assert order_of_ending(scheduler, device) == ["other", "long", "urgent"]

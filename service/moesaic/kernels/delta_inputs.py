@@ -32,7 +32,7 @@ class DeltaState(NamedTuple):
     """Of one layer, or with a first dimension for all. At position 0 its content does not count.
 
     A decoding sequence's matrices may lag behind it, while its last few tokens wait in a backlog.
-    So most steps need not write the matrices, and a shorter length discards rejected drafts.
+    So a step need not write the matrices, and a shorter length discards rejected drafts.
     A snapshot has no backlog, and neither has a sequence in prefill.
     """
 

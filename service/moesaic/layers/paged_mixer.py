@@ -16,7 +16,7 @@ Memory = TypeVar("Memory")
 
 
 class PagedMixer(Generic[Memory]):
-    """It has nothing to commit: keys past a row's length are never read."""
+    """Rejected drafts need no undoing: keys past a row's length are never read."""
 
     def __init__(
         self,

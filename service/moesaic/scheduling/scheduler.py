@@ -283,6 +283,7 @@ class Scheduler:
         """End a sequence. Every way of ending comes through here, once."""
         del self._open[sequence.request.id]
         sequence.released = True
+        self._refused.pop(sequence, None)
         if sequence.pages:
             _remove(self.running, sequence)
             self._vacate(sequence)
