@@ -144,7 +144,7 @@ def prefill_of(slot, start, count, snapshots, device):
 
 @pytest.mark.parametrize(
     ("drafts", "crowded"),
-    [((0,) * 8, {0, 1, 2, 3, 4, 5, 7}), ((1, 1, 0), {0, 1, 2}), ((4, 0, 2), set())],
+    [((0,) * 8, {0, 1, 2, 3, 4, 5, 7}), ((1, 0, 0, 1, 0), {0, 1, 2}), ((4, 0, 2), set())],
     ids=["plain", "few drafts", "most drafts"],
 )
 def test_steps_keep_exactly_the_accepted_tokens(
@@ -161,7 +161,7 @@ def test_steps_keep_exactly_the_accepted_tokens(
     expected, saved = copies(before)[0], {}
     states = dict(zip((delta_decode, reference_decode), copies(before), strict=True))
     for step, count in enumerate(drafts):
-        monkeypatch.setattr(delta_decode, "lets_matrices_lag", Mock(return_value=step in crowded))
+        monkeypatch.setattr(delta_decode, "streams_matrices", Mock(return_value=step in crowded))
         snapshots = {
             0: (Snapshot(2, 48, 7), Snapshot(4, 16, 0)),
             2: (Snapshot(3, starts[3] + 1, 8),),

@@ -9,7 +9,7 @@ from moesaic.kernels.inputs import StepInputs
 from moesaic.kernels.triton.delta_backlog import ask, catch_up, write_and_ask
 from moesaic.kernels.triton.delta_math import gated_norm, log_decay, sizes_of, unit
 from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
-from moesaic.kernels.triton.tiles import lets_matrices_lag
+from moesaic.kernels.triton.tiles import streams_matrices
 
 _WARPS = 4  # so that two programs share an SM, and one's matrix loads while the other computes
 
@@ -53,14 +53,13 @@ def _recur(
     W: tl.constexpr,
     RING: tl.constexpr,
     BACKLOG: tl.constexpr,
-    LAGS: tl.constexpr,
+    STREAMS: tl.constexpr,
     WARPS: tl.constexpr,
 ):
-    """One value head of one sequence.
+    """One value head of one sequence. Its matrix is written only when the backlog has no room.
 
-    Its matrix stays in registers through all the drafts, which is quickest for a few sequences.
-    With LAGS there are no drafts. The matrix then only passes through, and is written when the
-    backlog is full, which moves the fewest bytes.
+    The matrix stays in registers through all the drafts, which is quickest for a few sequences.
+    With STREAMS there are no drafts, and it only passes through, so more heads share an SM.
     """
     head, first = tl.program_id(0), tl.program_id(1).to(tl.int64)
     drafts = tl.load(inputs.drafts + first).to(tl.int32)
@@ -70,8 +69,9 @@ def _recur(
     # A padding row reads some of the first state, and writes nothing.
     owned, known = tl.maximum(own, 0) * HV + head, tl.where(drafts >= 0, start, 0).to(tl.int32)
     waiting = tl.minimum(tl.maximum(known - tl.load(state.applied + owned), 0), BACKLOG)
+    full = (drafts >= 0) & ((start == 0) | (waiting + drafts >= BACKLOG))
     own_cells = state.matrices + owned * DK * DV + cells
-    if not LAGS:
+    if not STREAMS:
         matrix = tl.load(own_cells, keys[:, None] < known * DK, 0.0)
     # A row for each warp, as the matrix has, or that would move to the window's layout and spill.
     ages = tl.arange(0, max(triton.next_power_of_2(W), WARPS))[:, None]
@@ -79,13 +79,12 @@ def _recur(
     key_at, key_taps = _taps(weights.conv, ages, (HK + key_head) * DK, DK, W)
     value_at, value_taps = _taps(weights.conv, ages, 2 * HK * DK + head * DV, DV, W)
     gain = tl.load(weights.norm + values)
-    if not LAGS and waiting > 0:
+    if not STREAMS:
         matrix = catch_up(matrix, state, owned, waiting, keys, DK, BACKLOG)
     wait_for_earlier()
-    if not LAGS:
-        if drafts > 0:
-            tl.store(own_cells, matrix)
-        waiting = 0
+    if not STREAMS and full:
+        tl.store(own_cells, matrix)
+    kept = tl.where(full, 0, waiting)
     for back in range(drafts + 1):
         row, at = first + back, start + back
         source = projected + row * N
@@ -104,12 +103,11 @@ def _recur(
         query = unit(_convolve(queries, query_taps)) * DK**-0.5
         key, value = unit(_convolve(keys_seen, key_taps)), _convolve(values_seen, value_taps)
 
-        if LAGS:
-            if (start == 0) | (waiting == BACKLOG):
+        if STREAMS:
+            if full:
                 held, heard = write_and_ask(
                     owned, state, owned, waiting, known, key, query, DV, BACKLOG
                 )
-                waiting = 0
             else:
                 held, heard = ask(state, owned, waiting, key, query, DV, BACKLOG)
             change = rate * (value - decay * held)
@@ -122,24 +120,20 @@ def _recur(
         tl.store(out + (row * HV + head) * DV + values, gated_norm(answer, gate, gain, eps, DV))
         windows = ((query_at, queries), (key_at, keys_seen), (value_at, values_seen))
         _keep(in_ring + own * RING * C, windows, ages == 0)
-        if LAGS or drafts > 0:
-            entry = owned * BACKLOG + waiting + back
-            tl.store(state.decays + entry, decay)
-            tl.store(state.keys + entry * DK + keys, key)
-            tl.store(state.changes + entry * DV + values, change)
+        entry = owned * BACKLOG + kept + back
+        tl.store(state.decays + entry, decay)
+        tl.store(state.keys + entry * DK + keys, key)
+        tl.store(state.changes + entry * DV + values, change)
         if due:
             _keep(in_ring + saved * RING * C, windows, ages < W)
             target = saved * HV + head
-            if LAGS:
+            if STREAMS:
                 tl.debug_barrier()  # other threads wrote parts of the new entry
-                write_and_ask(target, state, owned, waiting + 1, 1, key, query, DV, BACKLOG)
+                write_and_ask(target, state, owned, kept + 1, 1, key, query, DV, BACKLOG)
             else:
                 tl.store(state.matrices + target * DK * DV + cells, matrix)
-    if not LAGS and drafts == 0:
-        tl.store(own_cells, matrix)
-        start += 1
-    if drafts >= 0:  # only now have all the warps read it
-        tl.store(state.applied + owned, start - waiting)
+    if full:  # only now have all the warps read it
+        tl.store(state.applied + owned, start)
 
 
 def delta_decode(
@@ -153,8 +147,8 @@ def delta_decode(
     rows, heads, _ = out.shape
     sizes = sizes_of(state, weights)
     may_draft = sizes["RING"] > sizes["W"]
-    lags = not may_draft and lets_matrices_lag(rows * heads, out.device)
-    warps = 1 if lags else _WARPS
+    streams = not may_draft and streams_matrices(rows * heads, out.device)
+    warps = 1 if streams else _WARPS
     _recur[(heads, rows)](
         out,
         state,
@@ -164,7 +158,7 @@ def delta_decode(
         eps,
         **sizes,
         BACKLOG=state.decays.shape[2],
-        LAGS=lags,
+        STREAMS=streams,
         WARPS=warps,
         num_warps=warps,
     )

@@ -196,7 +196,7 @@ def _cublas_scales_blocks(device: torch.device) -> bool:
     return is_hopper(device) and cuda >= (12, 9)
 
 
-def lets_matrices_lag(heads: int, device: torch.device) -> bool:
+def streams_matrices(heads: int, device: torch.device) -> bool:
     """Whether a step has enough Gated DeltaNet heads to fill the card with one warp for each."""
     return heads >= 6 * _processors(device)
 
