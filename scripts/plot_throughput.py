@@ -16,8 +16,8 @@ from moesaic.bench.table import as_table
 PEER_AT_64_STREAMS = {
     "llama-3.1-8b": (7.52, 3345),
     "qwen3-30b-a3b": (19.1, 2460),
-    "qwen3.5-0.8b": (7.05, 6891),
-    "qwen3.5-35b-a3b": (19.6, 2266),
+    "qwen3.5-0.8b": (4.15, 10535),
+    "qwen3.5-35b-a3b": (18.9, 2324),
 }
 
 

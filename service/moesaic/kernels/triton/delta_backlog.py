@@ -6,15 +6,15 @@
 import triton
 import triton.language as tl
 
-_ROWS = tl.constexpr(16)  # at a time. With more, one warp's registers spill.
+_ROWS = tl.constexpr(16)  # of a matrix at a time. With more, one warp's registers spill.
 
 
 @triton.jit
-def _entries(state, owned, rows, DK: tl.constexpr, DV: tl.constexpr, SIZE: tl.constexpr):
-    """Load them all, used or not, so that they wait for memory together and for nothing else."""
+def _entries(state, owned, waiting, rows, DK: tl.constexpr, DV: tl.constexpr, SIZE: tl.constexpr):
+    """Load them all before any is used, so that they wait for memory together."""
     entries = ()  # type: tuple[tuple[tl.tensor, ...], ...]
     for index in tl.static_range(SIZE):
-        entry = owned * SIZE + index
+        entry = owned * SIZE + tl.where(index < waiting, index, 0)
         key = tl.load(state.keys + entry * DK + rows)
         change = tl.load(state.changes + entry * DV + tl.arange(0, DV))
         entries += ((tl.load(state.decays + entry), key, change),)
@@ -24,7 +24,7 @@ def _entries(state, owned, rows, DK: tl.constexpr, DV: tl.constexpr, SIZE: tl.co
 @triton.jit
 def catch_up(tile, state, owned, waiting, rows, DK: tl.constexpr, SIZE: tl.constexpr):
     """Apply the backlog to some rows of the matrix."""
-    entries = _entries(state, owned, rows, DK, tile.shape[1], SIZE)
+    entries = _entries(state, owned, waiting, rows, DK, tile.shape[1], SIZE)
     for index in tl.static_range(SIZE):
         if index < waiting:
             decay, key, change = entries[index]
@@ -45,7 +45,7 @@ def ask(state, owned, waiting, key, query, DV: tl.constexpr, SIZE: tl.constexpr)
     """Return `key @ matrix` and `query @ matrix` as of the backlog's end, and write nothing."""
     DK: tl.constexpr = key.shape[0]
     ROWS: tl.constexpr = min(DK, _ROWS)
-    entries = _entries(state, owned, tl.arange(0, DK), DK, DV, SIZE)
+    entries = _entries(state, owned, waiting, tl.arange(0, DK), DK, DV, SIZE)
     cells = state.matrices + (owned * DK + tl.arange(0, ROWS)[:, None]) * DV + tl.arange(0, DV)
     held, heard = tl.zeros((DV,), tl.float32), tl.zeros((DV,), tl.float32)
     for block in range(DK // ROWS):
