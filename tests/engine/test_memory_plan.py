@@ -42,7 +42,7 @@ def test_the_default_context_shrinks_to_the_cache():
         (22, {"max_model_len": 100_000}, r"KV cache 12\.21.*--max-model-len"),
         (22, {"kv_cache_tokens": 100_000}, "--kv-cache-tokens"),
         (72, {"state_slots": 8}, "needs recurrent layers"),
-        (72, {"model": "qwen3.5-35b-a3b", "state_slots": 256}, r"states 15\.47.*--state-slots"),
+        (72, {"model": "qwen3.5-35b-a3b", "state_slots": 256}, r"states 16\.41.*--state-slots"),
         (72, {"max_model_len": 200_000}, "limit is 131072"),
         (72, {"max_model_len": 100, "kv_cache_tokens": 64}, "holds only 64"),
     ],
@@ -56,7 +56,8 @@ def test_states_that_are_short_limit_the_sequences_and_leave_room_for_snapshots(
     roomy, tight = (plan(gib, **HYBRID, speculative_tokens=3) for gib in (135, 75))
     assert roomy.capacity.max_sequences == 256 < roomy.capacity.num_states
     assert 32 <= tight.capacity.max_sequences < tight.capacity.num_states < 64
-    assert 60 < tight.parts["states"] / tight.capacity.num_states / 2**20 < 64  # one a sequence
+    each = tight.parts["states"] / tight.capacity.num_states / 2**20
+    assert each == pytest.approx(60 + 3.28 + 3.77, abs=0.01)  # matrices, ring and backlog, once
 
 
 def test_states_leave_room_for_a_context_that_was_asked_for():
