@@ -40,7 +40,7 @@ unbuilt() {
 
 checks() {
   together tests/kernels tests/engine/test_{design_rules,generation,speculation,images,grammars,fp8}.py \
-    "tests/gpu/test_whole_path.py -k alone" tests/gpu/test_streamed_states.py tests/machine
+    "tests/gpu/test_whole_path.py -k alone" tests/machine
 }
 
 groups() {

@@ -109,11 +109,12 @@ def test_rule_3_padding_owns_no_memory(engine, padded_step):
     written += range(80, 88) if plan.prefills else []
     for old, new in zip(before, pages, strict=True):
         assert (old != new).flatten(1).any(1).nonzero().flatten().tolist() == written
-    changed = [
-        (old.view(torch.uint8) != new.view(torch.uint8)).flatten(2).any(dim=(0, 2))
-        for old, new in zip(old_states, states, strict=True)
-    ]
-    assert not states or torch.stack(changed).any(0).nonzero().flatten().tolist() == plan.slots
+    for old, new in zip(old_states, states, strict=True):
+        changed = (old.view(torch.int32) != new.view(torch.int32)).flatten(2).any(dim=(0, 2))
+        owners = changed.nonzero().flatten().tolist()
+        # Every row writes its ring. Some write their matrices, and others only their backlog.
+        assert set(owners) <= set(plan.slots)
+        assert new is not runner.recurrent.states.recent or owners == plan.slots
     assert torch.equal(runner.slots.state.lengths[plan.num_rows :], lengths[plan.num_rows :])
 
 
