@@ -18,6 +18,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = self._send_head()
         if self.path.endswith(".safetensors"):
             self.server.weights_flow.wait()
+        if self.path.endswith("/config.json"):
+            self.server.config_flow.wait()
         self.wfile.write(body)
 
     def _send_head(self):
@@ -51,10 +53,12 @@ def _digest(data):
 
 @contextmanager
 def fake_hub(files, home):
-    """`env` points a process at it. Weights stall while `weights_flow` is clear."""
+    """`env` points a process at it. Files stall while `weights_flow` or `config_flow` is clear."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as hub:
-        hub.files, hub.paths, hub.weights_flow = files, [], threading.Event()
+        hub.files, hub.paths = files, []
+        hub.weights_flow, hub.config_flow = threading.Event(), threading.Event()
         hub.weights_flow.set()
+        hub.config_flow.set()
         hub.env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         hub.env |= {
             "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
@@ -67,4 +71,5 @@ def fake_hub(files, home):
             yield hub
         finally:
             hub.weights_flow.set()
+            hub.config_flow.set()
             hub.shutdown()

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.cli.fake_hub import fake_hub
 from tests.support.checkpoints import save_tiny_checkpoint
+from tests.support.lifecycle import assert_nothing_is_left
 from tests.support.ranks import posing_as_cards
 from tests.support.served_models import QUICK_FLAGS
 from tests.support.server import free_port, launch
@@ -54,6 +55,23 @@ def test_a_busy_port(checkpoint, flag):
         message, started_ray = failed_start(checkpoint, flag, port)
     assert message == f"error: Port {port} is in use. Choose another with {flag}."
     assert not started_ray
+
+
+def test_a_port_is_held_from_the_start_and_named_if_a_server_takes_it(checkpoint, tmp_path):
+    files = {path.name: path.read_bytes() for path in checkpoint.iterdir()}
+    with fake_hub(files, tmp_path / "hub") as hub:
+        hub.config_flow.clear()
+        with launch("toy/model", *QUICK_FLAGS, env=hub.env) as server:
+            server.wait_for_line("Fetching the config")
+            for port in server.port, server.grpc_port:
+                with socket.socket() as other, pytest.raises(OSError, match="in use"):
+                    other.bind((server.host, port))
+            with socket.create_server((server.host, server.grpc_port)):
+                hub.config_flow.set()
+                assert server.wait() == 1
+            message = f"error: Port {server.grpc_port} is in use. Choose another with --grpc-port."
+            assert server.log.splitlines()[-1] == message
+            assert_nothing_is_left(server)
 
 
 def test_cuda_without_a_gpu(checkpoint):

@@ -1,10 +1,13 @@
-"""Checks the public ports, and finds free ones for Ray's own use."""
+"""Holds the public ports, and finds free ones for Ray's own use."""
 
 import errno
 import random
 import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 from moesaic.core.errors import StartupError
+from moesaic.core.ports import hold_port
 from moesaic.core.settings import Settings
 
 LOOPBACK = "127.0.0.1"
@@ -25,19 +28,27 @@ def reachable_host(host: str) -> str:
     return LOOPBACK if host == ALL_INTERFACES else host
 
 
-def require_free_ports(settings: Settings) -> None:
+@contextmanager
+def hold_public_ports(settings: Settings) -> Iterator[None]:
+    with _holding_both(settings):
+        try:
+            yield
+        except StartupError:
+            with _holding_both(settings):  # says so if another server has taken one meanwhile
+                raise
+
+
+@contextmanager
+def _holding_both(settings: Settings) -> Iterator[None]:
     if settings.port == settings.grpc_port:
         raise StartupError(f"--port and --grpc-port must differ, but both are {settings.port}.")
-    for flag, port in (("--port", settings.port), ("--grpc-port", settings.grpc_port)):
-        try:
-            _try_to_bind(settings.host, port)
-        except OSError as error:
-            if error.errno == errno.EADDRINUSE:
-                raise StartupError(f"Port {port} is in use. Choose another with {flag}.") from None
-            raise StartupError(
-                f"Cannot listen on {settings.host}:{port}: {error.strerror}. "
-                f"Check --host and {flag}."
-            ) from None
+    with ExitStack() as held:
+        for flag, port in (("--port", settings.port), ("--grpc-port", settings.grpc_port)):
+            try:
+                held.enter_context(hold_port(settings.host, port))
+            except OSError as error:
+                raise StartupError(_why_not(settings.host, port, flag, error)) from None
+        yield
 
 
 def find_side_ports(count: int, settings: Settings) -> list[int]:
@@ -52,15 +63,12 @@ def find_side_ports(count: int, settings: Settings) -> list[int]:
 
 
 def is_free(port: int) -> bool:
-    try:
-        _try_to_bind(ALL_INTERFACES, port)
-    except OSError:
-        return False
-    return True
+    with suppress(OSError), hold_port(ALL_INTERFACES, port):
+        return True
+    return False
 
 
-def _try_to_bind(host: str, port: int) -> None:
-    with socket.socket() as probe:
-        # As the servers do, so that a last run's closing connections do not count.
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        probe.bind((host, port))
+def _why_not(host: str, port: int, flag: str, error: OSError) -> str:
+    if error.errno == errno.EADDRINUSE:
+        return f"Port {port} is in use. Choose another with {flag}."
+    return f"Cannot listen on {host}:{port}: {error.strerror}. Check --host and {flag}."

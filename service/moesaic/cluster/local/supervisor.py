@@ -14,7 +14,7 @@ from pathlib import Path
 
 from moesaic.cluster.events import PATH_VARIABLE, Event, EventReader
 from moesaic.cluster.local.environment import ray_environment
-from moesaic.cluster.local.ports import require_free_ports, resolve_host
+from moesaic.cluster.local.ports import hold_public_ports, resolve_host
 from moesaic.cluster.local.processes import adopt_orphans, kill_descendants
 from moesaic.cluster.local.tls import write_tls_file
 from moesaic.cluster.preflight import check_model
@@ -37,9 +37,8 @@ def serve_locally(settings: Settings, on_ready: Callable[[Settings, Path], None]
         raise StartupError("Moesaic serves on Linux only.")
     settled = {"host": resolve_host(settings.host), "chat_template": given_template(settings)}
     settings = settings.model_copy(update=settled)
-    require_free_ports(settings)
     ApiKeys()  # refuses a malformed variable now, and not after Ray has started
-    with suppress(_StoppedError):
+    with hold_public_ports(settings), suppress(_StoppedError):
         _Supervisor(settings, on_ready).run()
 
 

@@ -1,0 +1,19 @@
+"""Keeps a port for a server that will listen on it later."""
+
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def hold_port(host: str, port: int = 0) -> Iterator[int]:
+    """Yield the port, any free one for 0. Raise OSError if it is in use.
+
+    Linux gives a bound port to nobody who asks for just any, as each of Ray's processes does.
+    A server that names it can still listen on it, because this socket does not.
+    """
+    with socket.socket() as holder:
+        # The servers set it too. With it, a last run's closing connections do not count either.
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((host, port))
+        yield holder.getsockname()[1]
