@@ -4,11 +4,10 @@ import asyncio
 import json
 import os
 import secrets
-import socket
 import sys
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 
 import aiohttp
 import psutil
@@ -16,8 +15,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from moesaic.core.errors import MoesaicError
+from moesaic.core.ports import hold_port
 from moesaic.core.settings import Settings
 from moesaic.router.keys import KEYS_VARIABLE, client_headers
+
+_LOOPBACK = "127.0.0.1"
 
 
 class OwnServer:
@@ -25,7 +27,7 @@ class OwnServer:
         self.session = session
         self._process = process
         self._groups: list[list[psutil.Process]] = []  # all that have been ready, by rank
-        self._last_error = ""
+        self._plain_lines: deque[str] = deque(maxlen=100)  # its log is JSON, so these are errors
         self._reading = asyncio.create_task(self._read_log())
 
     @property
@@ -45,7 +47,9 @@ class OwnServer:
 
     async def _samples(self, name: str) -> list[Sample]:
         if self._reading.done():
-            raise MoesaicError(f"The server has ended. {self._last_error}")
+            code = self._reading.result()
+            how = f"by signal {-code}" if code < 0 else f"with code {code}"
+            raise MoesaicError(f"The server has ended {how}. {''.join(self._plain_lines)}".strip())
         with suppress(aiohttp.ClientError):  # it is not listening yet
             async with self.session.get("/metrics", raise_for_status=True) as response:
                 families = text_string_to_metric_families(await response.text())
@@ -54,22 +58,30 @@ class OwnServer:
                 ]
         return []
 
-    async def _read_log(self) -> None:
+    async def _read_log(self) -> int:
+        """Return the server's exit code."""
         assert self._process.stderr is not None
         async for line in self._process.stderr:
             try:
                 pids = json.loads(line).get("rank_pids")
             except (ValueError, AttributeError):
-                self._last_error = line.decode(errors="replace").strip().removeprefix("error: ")
+                self._plain_lines.append(line.decode(errors="replace").removeprefix("error: "))
                 continue
             with suppress(psutil.NoSuchProcess):
                 self._groups += [list(map(psutil.Process, pids))] if pids else []
+        return await self._process.wait()
 
 
 @asynccontextmanager
 async def own_server(settings: Settings) -> AsyncIterator[OwnServer]:
     """On free ports of the loopback address. It may not be ready yet."""
-    port, grpc_port = _free_ports(2)
+    with hold_port(_LOOPBACK) as port, hold_port(_LOOPBACK) as grpc_port:
+        async with _serving(settings, port, grpc_port) as server:
+            yield server
+
+
+@asynccontextmanager
+async def _serving(settings: Settings, port: int, grpc_port: int) -> AsyncIterator[OwnServer]:
     given = settings.model_dump(exclude_unset=True, exclude={"model"})
     given |= {"port": port, "grpc_port": grpc_port, "log_format": "json"}
     key = secrets.token_hex(16)
@@ -84,7 +96,7 @@ async def own_server(settings: Settings) -> AsyncIterator[OwnServer]:
     )
     try:
         async with aiohttp.ClientSession(
-            f"http://127.0.0.1:{port}",
+            f"http://{_LOOPBACK}:{port}",
             connector=aiohttp.TCPConnector(limit=0),
             headers=client_headers(key),
             timeout=aiohttp.ClientTimeout(),
@@ -107,9 +119,3 @@ def _flag(name: str, value: object) -> str:
     if isinstance(value, bool):
         return f"--{name}" if value else f"--no-{name}"
     return f"--{name}={value if isinstance(value, str) else json.dumps(value)}"
-
-
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as held:
-        probes = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [probe.getsockname()[1] for probe in probes]
