@@ -2,6 +2,7 @@
 
 It traces a running engine with random weights. The GPU is idle whenever no kernel or copy
 runs, within a step too. Kernels overlap, so each is charged from the end of those before it.
+Idle time is listed under the kernel or copy that ends it.
 """
 
 import argparse
@@ -17,20 +18,34 @@ from moesaic.core.flags import add_settings_flags, settings_from_flags
 from moesaic.core.settings import GROUP_SETTINGS, SERVER_SETTINGS, Settings
 from moesaic.engine.engine import Engine
 
-PROMPT, IDLE = 1024, "idle"
+PROMPT = 1024
 Span = tuple[float, float, str]  # its start, end and name
 
 
-def charge(spans: Iterable[Span]) -> Counter[str]:
-    """Give each moment to the earliest span that covers it, or to IDLE."""
-    times: Counter[str] = Counter()
+def charge(spans: Iterable[Span]) -> tuple[Counter[str], Counter[str]]:
+    """Give each moment to the earliest span that covers it, or else as idle to the next one."""
+    busy: Counter[str] = Counter()
+    idle: Counter[str] = Counter()
     ordered = sorted(spans)
     reached = ordered[0][0]
     for start, end, name in ordered:
-        times[IDLE] += max(start - reached, 0)
-        times[name] += max(end - max(start, reached), 0)
+        idle[name] += max(start - reached, 0)
+        busy[name] += max(end - max(start, reached), 0)
         reached = max(reached, end)
-    return times
+    return +busy, +idle
+
+
+def summary(title: str, spans: Iterable[Span], steps: int) -> str:
+    """Of the last `steps` whole steps. Times are in microseconds."""
+    ordered = sorted(spans)
+    starts = [index for index, span in enumerate(ordered) if span[2] == "_embed"]
+    busy, idle = charge(ordered[starts[-steps - 1] : starts[-1] + 1])
+    total = busy.total() + idle.total()
+    lines = [f"{title}: {total / steps / 1e3:.2f} ms a step, {idle.total() / total:.1%} of it idle"]
+    gaps = [(f"idle before {name}", time) for name, time in idle.most_common(8)]
+    for name, microseconds in busy.most_common(16) + gaps:
+        lines.append(f"  {microseconds / steps:8.0f} us  {name[:60]}")
+    return "\n".join(lines)
 
 
 def report(title: str, engine: Engine, steps: int) -> None:
@@ -40,13 +55,8 @@ def report(title: str, engine: Engine, steps: int) -> None:
             engine.step()
         torch.cuda.synchronize()
     events = (each for each in traced.events() if each.device_type.name == "CUDA")
-    spans = sorted((each.time_range.start, each.time_range.end, each.name) for each in events)
-    starts = [index for index, span in enumerate(spans) if span[2] == "_embed"]
-    times = charge(spans[starts[-steps - 1] : starts[-1] + 1])
-    step_ms, idle = times.total() / steps / 1e3, times[IDLE] / times.total()
-    print(f"{title}: {step_ms:.2f} ms a step, {idle:.1%} of it idle")
-    for name, microseconds in times.most_common(16):
-        print(f"  {microseconds / steps:8.0f} us  {name[:60]}")
+    spans = ((each.time_range.start, each.time_range.end, each.name) for each in events)
+    print(summary(title, spans, steps))
 
 
 def profile_engine(engine: Engine, streams: Iterable[int]) -> None:

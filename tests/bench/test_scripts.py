@@ -11,7 +11,20 @@ from tests.support.tools import run
 
 def test_a_trace_charges_each_moment_once():
     spans = [(9, 12, "a"), (0, 4, "a"), (1, 2, "hidden"), (3, 7, "b")]
-    assert +profile_steps.charge(spans) == {"a": 7, "b": 3, "idle": 2}
+    assert profile_steps.charge(spans) == ({"a": 7, "b": 3}, {"a": 2})
+
+
+def test_a_trace_tells_gaps_between_steps_from_those_within():
+    step = [(0, 0, "_embed"), (0, 900, "layer"), (920, 970, "sample")]
+    starts = 0, 5000, 6000, 7000  # the first step is slow, and left out
+    spans = [(at + start, at + end, name) for at in starts for start, end, name in step]
+    assert profile_steps.summary("Decode", spans, 2).splitlines() == [
+        "Decode: 1.00 ms a step, 5.0% of it idle",
+        "       900 us  layer",
+        "        50 us  sample",
+        "        30 us  idle before _embed",
+        "        20 us  idle before sample",
+    ]
 
 
 @pytest.mark.parametrize(("family", "recomputed"), [("qwen3_moe", 16), ("qwen3_5_moe", 64)])
