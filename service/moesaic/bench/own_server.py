@@ -5,7 +5,7 @@ import json
 import os
 import secrets
 import sys
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
@@ -27,7 +27,7 @@ class OwnServer:
         self.session = session
         self._process = process
         self._groups: list[list[psutil.Process]] = []  # all that have been ready, by rank
-        self._plain_lines: deque[str] = deque(maxlen=100)  # its log is JSON, so these are errors
+        self._plain_lines: list[str] = []  # its log is JSON, so these are errors
         self._reading = asyncio.create_task(self._read_log())
 
     @property
