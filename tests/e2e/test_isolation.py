@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 import select
 import socket
 from contextlib import suppress
@@ -62,6 +63,18 @@ def test_everything_listens_on_loopback(smol):
     addresses = listening(smol)
     assert {smol.port, smol.grpc_port} < {address.port for address in addresses}
     assert {ip(address) for address in addresses} == {"127.0.0.1"}
+
+
+def test_ray_listens_on_the_ports_that_it_is_given(smol):
+    [raylet] = [each for each in smol.processes() if each.name() == "raylet"]
+    assert "--listen-port=0 " in " ".join(raylet.cmdline())  # the agent's, fixed by default
+    held = {
+        int(port)
+        for name, port in raylet.environ().items()
+        if re.fullmatch("RAY_SERVE_(FALLBACK|HAPROXY)_.*_PORT", name)
+    }
+    assert len(held) == 3
+    assert held < {address.port for address in listening(smol)}
 
 
 def test_only_the_rank_loads_torch(smol):

@@ -7,12 +7,14 @@ import os
 import sys
 import threading
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from unittest.mock import DEFAULT, patch
 
 import psutil
 import ray
 from ray._private.node import Node
+from ray._private.parameter import RayParams
 
 from moesaic.cluster import events
 from moesaic.cluster.local.ports import LOOPBACK
@@ -57,8 +59,12 @@ def _obey(folder: Path, *stages: threading.Event) -> None:
 def _start_ray(folder: Path, workers: int) -> None:
     # Even with include_dashboard=False Ray starts its API server, which asks cloud metadata
     # services where it runs. The two monitors have no work here, and only slow the start.
-    with patch.multiple(
-        Node, start_api_server=DEFAULT, start_monitor=DEFAULT, start_log_monitor=DEFAULT
+    unwanted = dict.fromkeys(("start_api_server", "start_monitor", "start_log_monitor"), DEFAULT)
+    # The agent's port is fixed by default, and a second server would spend 3 s trying for it.
+    any_agent_port = partial(RayParams, dashboard_agent_listen_port=0)
+    with (
+        patch.multiple(Node, **unwanted),
+        patch("ray._private.parameter.RayParams", any_agent_port),
     ):
         ray.init(
             address="local",

@@ -3,19 +3,32 @@
 import os
 import secrets
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from moesaic.cluster.local.ports import LOOPBACK, find_side_ports
+from moesaic.cluster.local.ports import LOOPBACK, find_router_ports
+from moesaic.core.ports import hold_port
 from moesaic.core.settings import Settings
 
 PUBLIC_HOST_VARIABLE = "MOESAIC_PUBLIC_HOST"
 _PORTS_TO_TRY = 100
+_HELD_PORTS = (
+    "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT",
+    "RAY_SERVE_FALLBACK_PROXY_GRPC_PORT",
+    "RAY_SERVE_HAPROXY_METRICS_PORT",
+)
 
 
-def ray_environment(settings: Settings, folder: Path) -> dict[str, str]:
+@contextmanager
+def ray_environment(settings: Settings, folder: Path) -> Iterator[dict[str, str]]:
+    """It holds ports for Ray, until the block ends."""
     # The user's RAY_ variables describe some other cluster. All else stays: tokens and caches.
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
-    return inherited | _isolation() | _serving(settings) | _own_paths(folder) | _own_ports(settings)
+    own = _isolation() | _serving(settings) | _own_paths(folder) | _router_ports(settings)
+    with ExitStack() as held:
+        ports = {name: str(held.enter_context(hold_port(LOOPBACK))) for name in _HELD_PORTS}
+        yield inherited | own | ports
 
 
 def _isolation() -> dict[str, str]:
@@ -41,6 +54,7 @@ def _serving(settings: Settings) -> dict[str, str]:
         PUBLIC_HOST_VARIABLE: settings.host,
         "RAY_SERVE_ENABLE_HA_PROXY": "1",
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
+        "SERVE_SOCKET_REUSE_PORT_ENABLED": "1",  # or the fallback proxy cannot bind a held port
         # No load balancer stands in front, so there is none to wait for before draining.
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
         # The proxies start while the ranks do. At Ray's 5, a busy machine's would be killed.
@@ -60,12 +74,10 @@ def _own_paths(folder: Path) -> dict[str, str]:
     }
 
 
-def _own_ports(settings: Settings) -> dict[str, str]:
-    fallback_http, fallback_grpc, metrics, router_http, router_grpc = find_side_ports(5, settings)
+def _router_ports(settings: Settings) -> dict[str, str]:
+    """These need no holding: a router that finds its port taken tries the next."""
+    router_http, router_grpc = find_router_ports(2, settings)
     ports = {
-        "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": fallback_http,
-        "RAY_SERVE_FALLBACK_PROXY_GRPC_PORT": fallback_grpc,
-        "RAY_SERVE_HAPROXY_METRICS_PORT": metrics,
         "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": router_http,
         "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": router_http + _PORTS_TO_TRY,
         "RAY_SERVE_DIRECT_INGRESS_MIN_GRPC_PORT": router_grpc,

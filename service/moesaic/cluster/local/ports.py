@@ -1,4 +1,4 @@
-"""Holds the public ports, and finds free ones for Ray's own use."""
+"""Holds the public ports, and finds free ones for the routers."""
 
 import errno
 import random
@@ -13,7 +13,7 @@ from moesaic.core.settings import Settings
 LOOPBACK = "127.0.0.1"
 ALL_INTERFACES = "0.0.0.0"
 # Below the range that the kernel hands out, so that nothing takes one before Ray binds it.
-_SIDE_PORTS = range(20000, 30000)
+_ROUTER_PORTS = range(20000, 30000)
 
 
 def resolve_host(host: str) -> str:
@@ -33,8 +33,10 @@ def hold_public_ports(settings: Settings) -> Iterator[None]:
     with _holding_both(settings):
         try:
             yield
-        except StartupError:
-            with _holding_both(settings):  # says so if another server has taken one meanwhile
+        except StartupError as error:
+            if "Address already in use" not in str(error):
+                raise
+            with _holding_both(settings):  # names the port, which HAProxy buries in a traceback
                 raise
 
 
@@ -51,15 +53,15 @@ def _holding_both(settings: Settings) -> Iterator[None]:
         yield
 
 
-def find_side_ports(count: int, settings: Settings) -> list[int]:
+def find_router_ports(count: int, settings: Settings) -> list[int]:
     """Pick at random, so that servers which start together do not choose alike."""
     found: list[int] = []
-    for port in random.sample(_SIDE_PORTS, len(_SIDE_PORTS)):
+    for port in random.sample(_ROUTER_PORTS, len(_ROUTER_PORTS)):
         if port not in (settings.port, settings.grpc_port) and is_free(port):
             found.append(port)
         if len(found) == count:
             return found
-    raise StartupError(f"Too few ports are free from {_SIDE_PORTS[0]} to {_SIDE_PORTS[-1]}.")
+    raise StartupError(f"Too few ports are free from {_ROUTER_PORTS[0]} to {_ROUTER_PORTS[-1]}.")
 
 
 def is_free(port: int) -> bool:

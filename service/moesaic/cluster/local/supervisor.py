@@ -62,18 +62,21 @@ class _Supervisor:
         check_model(self._settings, model_folder)
         adopt_orphans()
         # Not under TMPDIR: the sockets in here have a limit of about 100 characters on their path.
-        with tempfile.TemporaryDirectory(prefix="moesaic-", dir="/tmp") as folder:
+        with (
+            tempfile.TemporaryDirectory(prefix="moesaic-", dir="/tmp") as folder,
+            ray_environment(self._settings, Path(folder)) as environment,
+        ):
             try:
-                self._serve(Path(folder), model_folder)
+                self._serve(Path(folder), model_folder, environment)
             finally:
                 kill_descendants()
 
-    def _serve(self, folder: Path, model_folder: Path) -> None:
-        tls_file = write_tls_file(self._settings, folder)
+    def _serve(self, folder: Path, model_folder: Path, environment: dict[str, str]) -> None:
+        tls = {TLS_VARIABLE: str(write_tls_file(self._settings, folder) or "")}
         logger.info("Starting Ray, with its logs in %s until the server stops", folder)
         # The actors get the folder, so that none of them asks the hub again.
         names = {"model": str(model_folder), "served_model_name": self._settings.model_name}
-        driver = _Driver(folder, self._settings.model_copy(update=names), tls_file)
+        driver = _Driver(folder, self._settings.model_copy(update=names), environment | tls)
         if self._settings.load_format != "dummy":
             self._locate(with_weights=True, meanwhile=lambda: self._watch(driver))
         driver.tell("deploy")
@@ -142,16 +145,15 @@ class _Supervisor:
 
 
 class _Driver:
-    def __init__(self, folder: Path, settings: Settings, tls_file: Path | None) -> None:
+    def __init__(self, folder: Path, settings: Settings, environment: dict[str, str]) -> None:
         self.model_folder = Path(settings.model)
         self.events = EventReader(folder / "events")
         self._output = folder / "driver.log"
         module = [sys.executable, "-P", "-m", "moesaic.cluster.local.driver"]
-        own = {PATH_VARIABLE: str(folder / "events"), TLS_VARIABLE: str(tls_file or "")}
         with self._output.open("wb") as output:
             self._process = subprocess.Popen(
                 [*module, folder, settings.model_dump_json()],
-                env=ray_environment(settings, folder) | own,
+                env=environment | {PATH_VARIABLE: str(folder / "events")},
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,

@@ -1,0 +1,33 @@
+import socket
+from contextlib import ExitStack
+
+import pytest
+
+from moesaic.cluster.local.environment import ray_environment
+from moesaic.cluster.local.ports import hold_public_ports
+from moesaic.core.errors import StartupError
+from moesaic.core.settings import Settings
+from tests.support.server import free_port
+
+
+def test_serves_side_ports_are_held_for_it(tmp_path):
+    with ray_environment(Settings(model="any/model"), tmp_path) as environment:
+        names = "FALLBACK_PROXY_HTTP", "FALLBACK_PROXY_GRPC", "HAPROXY_METRICS"
+        addresses = {("127.0.0.1", int(environment[f"RAY_SERVE_{name}_PORT"])) for name in names}
+        assert len(addresses) == 3
+        for address in addresses:
+            with socket.socket() as other, pytest.raises(OSError, match="in use"):
+                other.bind(address)
+            socket.create_server(address).close()
+
+
+def test_a_port_that_is_taken_hides_no_other_error():
+    settings = Settings(model="any/model", port=free_port(), grpc_port=free_port())
+
+    def start(others):
+        with hold_public_ports(settings):
+            others.enter_context(socket.create_server((settings.host, settings.port)))
+            raise StartupError("A broken checkpoint.")
+
+    with ExitStack() as others, pytest.raises(StartupError, match="broken checkpoint"):
+        start(others)
