@@ -20,7 +20,8 @@ class VisionLinear(Linear):
     """Always cuBLAS: warm-up runs no image so small that it would build a kernel for few rows."""
 
     def forward(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+        product = F.linear(x, self.weight, self.bias)
+        return product if out is None else out.copy_(product)
 
 
 class VisionNorm(nn.Module):
