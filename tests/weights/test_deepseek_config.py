@@ -44,11 +44,28 @@ LINEAR = {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0, "mscale_all_d
 
 @pytest.mark.parametrize("keys", [{"rope_interleave": False}, {"rope_parameters": LINEAR}])
 def test_rarer_rotary_embeddings_match_transformers(tmp_path, keys):
-    folder = save_tiny_checkpoint("deepseek_v3", tmp_path, **keys)
+    assert_matches_transformers(save_tiny_checkpoint("deepseek_v3", tmp_path, **keys), keys)
+
+
+def assert_matches_transformers(folder, keys):
     [prompt], model = random_prompts([40]), tiny_model("deepseek_v3", **keys)
     [result] = generate(tiny_engine(folder, enforce_eager=True), [prompt], 3)
     expected = reference_logits(model, prompt, result.token_ids)
     torch.testing.assert_close(torch.stack(result.logits), expected, atol=5e-4, rtol=0)
+
+
+def test_kimis_spelling_of_v3_matches_transformers(tmp_path):
+    """Its experts are one group, and YaRN's ramp is a step."""
+    yarn = {"factor": 4.0, "original_max_position_embeddings": 128, "beta_fast": 1.0}
+    yarn |= {"beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+    rope = yarn | {"rope_type": "yarn", "rope_theta": 5e4}
+    keys = {"n_group": 1, "topk_group": 1, "rope_parameters": rope}
+    path = save_tiny_checkpoint("deepseek_v3", tmp_path, **keys) / "config.json"
+    config = json.loads(path.read_text()) | {"model_type": "kimi_k2", "num_nextn_predict_layers": 0}
+    del config["rope_parameters"]
+    config |= {"rope_theta": 5e4, "rope_scaling": yarn | {"type": "yarn"}}
+    path.write_text(json.dumps(config))
+    assert_matches_transformers(tmp_path, keys)
 
 
 @pytest.mark.parametrize(

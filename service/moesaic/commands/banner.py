@@ -11,6 +11,7 @@ from moesaic.cluster.local.ports import reachable_host
 from moesaic.core.settings import Settings
 from moesaic.router.chat_template import read_template_source
 from moesaic.router.keys import CLIENT_KEY_VARIABLE, KEYS_VARIABLE
+from moesaic.weights.tokenizer import tokenizer_file
 
 
 def banner(settings: Settings, model_folder: Path, seconds: float) -> str:
@@ -39,7 +40,7 @@ Try it{note}:
 
 
 def _example_prompt(folder: Path, *, has_template: bool) -> dict[str, object]:
-    if not (folder / "tokenizer.json").exists():
+    if tokenizer_file(folder) is None:
         return {"prompt": [1, 2, 3], "return_token_ids": True}
     if not has_template and read_template_source(folder) is None:
         return {"prompt": "Once upon a time"}

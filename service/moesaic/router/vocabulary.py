@@ -7,19 +7,9 @@ from functools import cache
 
 from tokenizers import Tokenizer
 
+from moesaic.weights.byte_level import BYTE_OF_CHARACTER
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes a visible byte as itself, and the others from U+0100 on."""
-    visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-    hidden = [byte for byte in range(256) if byte not in visible]
-    return {chr(byte): byte for byte in visible} | {
-        chr(0x100 + rank): byte for rank, byte in enumerate(hidden)
-    }
-
-
-_ALPHABET = _byte_level_alphabet()
 
 
 class Vocabulary:
@@ -68,8 +58,8 @@ class Vocabulary:
         if token_id in self._special_ids:
             return token.encode()
         if "ByteLevel" in self._decoders:
-            if all(character in _ALPHABET for character in token):
-                return bytes(_ALPHABET[character] for character in token)
+            if all(character in BYTE_OF_CHARACTER for character in token):
+                return bytes(BYTE_OF_CHARACTER[character] for character in token)
             return token.encode()  # an added token
         if "ByteFallback" in self._decoders and (match := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(match[1])

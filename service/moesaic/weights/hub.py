@@ -12,7 +12,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from moesaic.core.errors import StartupError
 
 # Never code and never pickles.
-_TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "tiktoken.model"]
 _WEIGHT_FILES = ["model*.safetensors"]
 
 # A process asks for a model's latest commit once, so all its files are of that commit.

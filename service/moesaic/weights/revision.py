@@ -4,6 +4,7 @@ from hashlib import blake2b
 from pathlib import Path
 
 from moesaic.core.model_config import ModelConfig
+from moesaic.weights.tokenizer import tokenizer_file
 
 # Hashing all the weights would take minutes. Training changes nearly every block.
 _BLOCKS_A_FILE = 64
@@ -13,7 +14,7 @@ _BLOCK_BYTES = 4096
 def fingerprint(config: ModelConfig, folder: Path, weight_files: list[Path]) -> str:
     """`config` is the model as published, after any overrides."""
     digest = blake2b(repr(config).encode(), digest_size=12)
-    if (tokenizer := folder / "tokenizer.json").exists():
+    if tokenizer := tokenizer_file(folder):
         digest.update(tokenizer.read_bytes())
     for path in weight_files:
         size = path.stat().st_size

@@ -12,11 +12,13 @@ from tokenizers import AddedToken, Tokenizer, processors
 from moesaic.core.errors import StartupError
 from moesaic.core.json_files import read_optional_json
 from moesaic.core.model_config import ModelConfig
+from moesaic.weights.kimi_tokenizer import RANKS_FILE, build_kimi_tokenizer, is_kimis
 from moesaic.weights.schema import validate
 
 # A token that stands within each tag of DeepSeek-V3.2's tool calls.
 DSML = "｜DSML｜"  # noqa: RUF001
-_OTHER_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.model", "vocab.json")
+_CONFIG_FILE = "tokenizer_config.json"
+_OTHER_TOKENIZER_FILES = (_CONFIG_FILE, "tokenizer.model", "vocab.json", RANKS_FILE)
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -30,25 +32,33 @@ class _AddedTokens(BaseModel):
     added_tokens_decoder: dict[int, Any] = {}
 
 
+def tokenizer_file(folder: Path) -> Path | None:
+    """Return the file with the vocabulary, if there is one that we can read."""
+    if (path := folder / "tokenizer.json").exists():
+        return path
+    path = folder / RANKS_FILE
+    return path if path.exists() and is_kimis(_config_beside(path)) else None
+
+
 def read_tokenizer(folder: Path) -> LoadedTokenizer | None:
     """None if the folder has no tokenizer at all."""
-    if not (folder / "tokenizer.json").exists():
+    if (path := tokenizer_file(folder)) is None:
         if any((folder / name).exists() for name in _OTHER_TOKENIZER_FILES):
             raise StartupError(
                 f"{folder} has a tokenizer, but no tokenizer.json. To write that file, "
                 "load the tokenizer with transformers and call save_pretrained. "
-                "A tiktoken.model needs transformers' convert_tiktoken_to_fast instead."
+                f"Of the tokenizers in a {RANKS_FILE}, only Kimi-K2's is read."
             )
         return None
     config = read_optional_json(folder / "special_tokens_map.json")
-    config |= read_optional_json(folder / "tokenizer_config.json")
+    config |= _config_beside(path)
     try:
         named_tokens = {
             name: token if isinstance(token, str) else token["content"]
             for name, token in config.items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
-        tokenizer = _read(folder, config)
+        tokenizer = _read(path, config)
         if config.get("add_bos_token") is True and not tokenizer.encode("").ids:
             _begin_texts_with(tokenizer, named_tokens.get("bos_token", ""))
     except Exception as error:  # tokenizers raises plain Exception
@@ -59,25 +69,29 @@ def read_tokenizer(folder: Path) -> LoadedTokenizer | None:
 
 def count_real_tokens(folder: Path, config: ModelConfig) -> int:
     """Return how many ids may be sampled. Many heads have spare rows that no token maps to."""
-    if not (path := folder / "tokenizer.json").exists():
+    if (path := tokenizer_file(folder)) is None:
         return config.vocab_size
     try:
         ids = [*_parse(path).get_vocab().values()]
     except Exception as error:  # tokenizers raises plain Exception
         raise StartupError(f"{path} is not a valid tokenizer: {error}") from None
-    path = folder / "tokenizer_config.json"
-    ids += validate(_AddedTokens, read_optional_json(path), path.name).added_tokens_decoder
+    ids += validate(_AddedTokens, _config_beside(path), _CONFIG_FILE).added_tokens_decoder
     return min(config.vocab_size, int(max([*ids, *config.eos_token_ids], default=0)) + 1)
 
 
+def _config_beside(path: Path) -> dict[str, Any]:
+    return read_optional_json(path.with_name(_CONFIG_FILE))
+
+
 def _parse(path: Path) -> Tokenizer:
-    """Tokenizer.from_file reads neither a BOM nor UTF-16."""
-    data = path.read_bytes()
+    if path.name == RANKS_FILE:
+        return build_kimi_tokenizer(path, _config_beside(path))
+    data = path.read_bytes()  # Tokenizer.from_file reads neither a BOM nor UTF-16
     return Tokenizer.from_str(data.decode(json.detect_encoding(data)))
 
 
-def _read(folder: Path, config: Mapping[str, Any]) -> Tokenizer:
-    tokenizer = _parse(folder / "tokenizer.json")
+def _read(path: Path, config: Mapping[str, Any]) -> Tokenizer:
+    tokenizer = _parse(path)
     tokenizer.no_truncation()
     tokenizer.no_padding()
     # Some checkpoints list added tokens only in tokenizer_config.json.

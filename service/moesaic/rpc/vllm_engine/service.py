@@ -24,6 +24,7 @@ from moesaic.rpc.vllm_engine.generating import ResponseEncoder, decode_request
 
 _TOKENIZER_FILES = (
     "tokenizer.json",
+    "tiktoken.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
