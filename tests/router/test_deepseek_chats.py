@@ -14,7 +14,16 @@ from moesaic.router.tools.reply_parser import Thinking
 from moesaic.router.web.fields import Fields
 from tests.support.real_shapes import shared_file
 from tests.support.router_stack import RouterStack
-from tests.support.tool_chats import DEEPSEEK_TAGS, TOOLS, Talking, save_deepseek_tokenizer
+from tests.support.tool_chats import (
+    DEEPSEEK_TAGS,
+    TOOLS,
+    Talking,
+    call,
+    encode,
+    said,
+    save_deepseek_tokenizer,
+    text_of,
+)
 from tests.support.toy_tokenizer import START, chat_ids, save_toy_tokenizer
 
 BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
@@ -38,28 +47,11 @@ LIKE_V31 = (
 )
 
 
-def said(role, content, **fields):
-    return {"role": role, "content": content, **fields}
-
-
-def call(name, arguments):
-    text = json.dumps(arguments, ensure_ascii=False)
-    return {"id": "a", "type": "function", "function": {"name": name, "arguments": text}}
-
-
 SYSTEM, USER = said("system", "Be brief."), said("user", "Rain?")
 CALLING = said(
     "assistant", None, reasoning="Hm.", tool_calls=[call("weather", KOELN), call("clock", {})]
 )
 ROUND = [CALLING, said("tool", "Wet."), said("tool", "Noon.")]
-
-
-def encode(encoder, messages, **fields):
-    return encoder.encode(read_chat_prompt(Fields({"messages": messages, **fields}), 100))
-
-
-def text_of(encoder, messages, **fields):
-    return encoder.vocabulary.decode(encode(encoder, messages, **fields).ids)
 
 
 def load(folder, template=None):

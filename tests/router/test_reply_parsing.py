@@ -23,11 +23,12 @@ from moesaic.router.request import Constraint, TextOptions
 from moesaic.router.tools.choosing import choose_format
 from moesaic.router.tools.reply_parser import ReplyParser, Thinking
 from moesaic.weights.tokenizer import read_grammar_tokenizer
+from tests.support.kimi import CALL_TAGS
 from tests.support.tool_chats import CLOCK, DEEPSEEK_TAGS, TAGS, WEATHER, save_tagged_tokenizer
 from tests.support.toy_tokenizer import END
 
-DEEPSEEK_FORMATS = "deepseek_v3", "deepseek_v31", "deepseek_v32"
-FORMATS = "hermes", "qwen3_coder", "granite", "llama3_json", *DEEPSEEK_FORMATS
+BLOCK_FORMATS = "deepseek_v3", "deepseek_v31", "deepseek_v32", "kimi_k2"
+FORMATS = "hermes", "qwen3_coder", "granite", "llama3_json", *BLOCK_FORMATS
 OSLO = ("weather", {"city": "Oslo"})
 HERMES = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 
@@ -164,6 +165,13 @@ def block(*calls):
     return f"<｜tool▁calls▁begin｜>{inside}<｜tool▁calls▁end｜>".replace("|", "<｜tool▁sep｜>")
 
 
+def section(*calls):
+    """A ~ stands for the token before the arguments."""
+    inside = "".join(f"<|tool_call_begin|>{call}<|tool_call_end|>\n" for call in calls)
+    whole = f"<|tool_calls_section_begin|>\n{inside}<|tool_calls_section_end|>"
+    return whole.replace("~", "<|tool_call_argument_begin|>")
+
+
 def dsml(*lines):
     """An @ stands for the token."""
     return "\n".join(["<@function_calls>", *lines, "</@function_calls>"]).replace("@", "｜DSML｜")
@@ -223,9 +231,18 @@ INVOKE, CLOCKED = '<@invoke name="weather">', ("clock", {})
         ),
         ("deepseek_v32", dsml(INVOKE, '{"city": "Oslo"}', "</@invoke>"), "", [OSLO]),
         ("deepseek_v32", dsml("..."), dsml("..."), []),
+        (
+            "kimi_k2",
+            "So:" + section('\nfunctions.weather:12 ~ {"city": "Oslo"}', "clock:13~"),
+            "So:",
+            [OSLO, CLOCKED],
+        ),
+        ("kimi_k2", section("functions.a.b:1:0~{}"), "", [("a.b:1", {})]),
+        ("kimi_k2", section("call_5f~{}"), section("call_5f~{}"), []),
+        ("kimi_k2", section("functions.clock:0"), section("functions.clock:0"), []),
     ],
 )
-def test_known_replies_of_deepseek(name, reply, text, calls):
+def test_known_replies_with_a_block_of_calls(name, reply, text, calls):
     reasoning, actual_text, actual_calls, reason = parse(
         f"Hm {reply}</think>{reply}", name, 3, thinking=Thinking.BEGUN
     )
@@ -233,7 +250,7 @@ def test_known_replies_of_deepseek(name, reply, text, calls):
     assert reason == ("tool_calls" if calls else "stop")
 
 
-@pytest.mark.parametrize("name", DEEPSEEK_FORMATS)
+@pytest.mark.parametrize("name", BLOCK_FORMATS)
 def test_a_string_is_passed_on_before_its_call_ends(name):
     begun = choose_format(name, "").write([ToolCall("", *OSLO)]).partition("slo")[0]
     assert parse(begun, name, 3) == ("", "", [("weather", '{"city": "O')], "stop")
@@ -290,7 +307,7 @@ SCRAPS = [
 ]
 
 
-@pytest.mark.parametrize("name", DEEPSEEK_FORMATS)
+@pytest.mark.parametrize("name", BLOCK_FORMATS)
 def test_any_split_of_a_damaged_block_gives_the_same_result(name):
     rng, with_calls = random.Random(name), 0
     for _ in range(60):
@@ -317,7 +334,7 @@ def test_any_split_of_any_reply_gives_the_same_result(name):
 @pytest.fixture(scope="module", params=["tags are tokens", "tags are text"])
 def accepts(request, tmp_path_factory):
     tokenizer = save_tagged_tokenizer(
-        folder := tmp_path_factory.mktemp("tagged"), tags=TAGS + DEEPSEEK_TAGS
+        folder := tmp_path_factory.mktemp("tagged"), tags=TAGS + DEEPSEEK_TAGS + CALL_TAGS
     )
     trials = GrammarTrials(folder)
     tags = {token.content: id_ for id_, token in tokenizer.get_added_tokens_decoder().items()}
@@ -396,9 +413,10 @@ def test_reasoning_is_free_and_the_answer_is_not(accepts):
 
 
 @pytest.mark.parametrize(
-    ("name", "gap"), [("deepseek_v3", "\n\n"), ("deepseek_v31", ""), ("deepseek_v32", "")]
+    ("name", "gap"),
+    [("deepseek_v3", "\n\n"), ("deepseek_v31", ""), ("deepseek_v32", ""), ("kimi_k2", "")],
 )
-def test_what_follows_deepseeks_reasoning_and_text(accepts, name, gap):
+def test_what_follows_reasoning_and_text_before_a_block(accepts, name, gap):
     tool_format, digits = choose_format(name, ""), Constraint("f", regex="[0-9]+")
     good, bad = (
         tool_format.after_text + tool_format.write([ToolCall("", each, {})])
@@ -408,7 +426,7 @@ def test_what_follows_deepseeks_reasoning_and_text(accepts, name, gap):
     assert not accepts(f"Hm</think>{gap}\n42", name, None, digits, Thinking.BEGUN)
     required = chat_with(mode="required")
     assert accepts(f"Hm</think>{gap}{good}", name, required, thinking=Thinking.BEGUN)
-    assert accepts(f"If 1 < 2:{good}", name, chat_with(strict=True))
+    assert accepts(f"If 1 < 2:{good.replace(':0', ':417')}", name, chat_with(strict=True))
     assert not accepts(f"If 1 < 2:{bad}", name, chat_with(strict=True))
 
 

@@ -1,8 +1,12 @@
 # ruff: noqa: RUF001
 """Tools, and a router whose model thinks and calls them."""
 
+import json
+
 from tokenizers import AddedToken, Tokenizer
 
+from moesaic.router.openai.chats import read_chat_prompt
+from moesaic.router.web.fields import Fields
 from tests.support.toy_tokenizer import save_toy_tokenizer
 
 WEATHER = {
@@ -44,6 +48,23 @@ TWO_CALLS = (
     '<tool_call>\n{"name": "weather", "arguments": {"city": "Köln"}}\n</tool_call>\n'
     '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call><end>'
 )
+
+
+def said(role, content, **fields):
+    return {"role": role, "content": content, **fields}
+
+
+def call(name, arguments):
+    text = json.dumps(arguments, ensure_ascii=False)
+    return {"id": "a", "type": "function", "function": {"name": name, "arguments": text}}
+
+
+def encode(encoder, messages, **fields):
+    return encoder.encode(read_chat_prompt(Fields({"messages": messages, **fields}), 100))
+
+
+def text_of(encoder, messages, **fields):
+    return encoder.vocabulary.decode(encode(encoder, messages, **fields).ids)
 
 
 def save_tagged_tokenizer(folder, template=TEMPLATE, specials=("<start>", "<end>"), tags=TAGS):

@@ -33,6 +33,7 @@ ToolCallParser = Literal[
     "deepseek_v3",
     "deepseek_v31",
     "deepseek_v32",
+    "kimi_k2",
 ]
 TLS_VARIABLE = "MOESAIC_TLS_FILE"
 # On a cluster, these belong in this part of the Serve config, or elsewhere.

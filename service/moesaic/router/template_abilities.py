@@ -8,7 +8,7 @@ from moesaic.router.chats import ToolCall
 from moesaic.router.tools.format import ToolFormat
 
 _SYSTEM, _USER, _RESULT = ({"role": role, "content": "Hi"} for role in ("system", "user", "tool"))
-_CALL = ToolCall("a", "trial_function", {})
+_CALL = ToolCall("trial_function", "trial_function", {})  # Kimi's template writes only the id
 
 
 class EarlierCalls(NamedTuple):

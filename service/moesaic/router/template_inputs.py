@@ -1,11 +1,10 @@
 """Turns a chat into the values that a template reads, with all of the client's text quoted."""
 
 import json
-from dataclasses import replace
 from typing import Any
 
 from moesaic.router.chat_template import ChatTemplate
-from moesaic.router.chats import Chat, Message
+from moesaic.router.chats import Chat, Message, ToolCall
 from moesaic.router.quoting import TokenQuoter
 from moesaic.router.template_abilities import earlier_calls, takes_late_system
 from moesaic.router.tools.choosing import knows_tools, lists_tools
@@ -35,7 +34,8 @@ class TemplateInputs:
     def values(self, chat: Chat, end_marker: str = "") -> tuple[list[Values], list[Values] | None]:
         """Return the messages, the last with `end_marker` after its text, and the tools."""
         tools = self.quoter.quote_all([tool.definition for tool in chat.tools])
-        messages = [self._message(message) for message in chat.messages]
+        given = self.tool_format.with_own_ids(chat.messages) if self.tool_format else chat.messages
+        messages = [self._message(message) for message in given]
         _append(messages[-1], end_marker)
         if not self._takes_late_system:
             messages = _with_one_system_message(messages)
@@ -68,10 +68,10 @@ class TemplateInputs:
             ("reasoning_content", message.reasoning),
         ):
             if text is not None:
-                values[name] = quoter.quote(text)
+                values[name] = quoter.quote(text, tags_too=tags_too)
         calls = [
-            replace(
-                call,
+            ToolCall(
+                id=quoter.quote(call.id, tags_too=True),
                 name=quoter.quote(call.name, tags_too=True),
                 arguments=quoter.quote_all(call.arguments, tags_too=True),
             )
@@ -83,7 +83,7 @@ class TemplateInputs:
         elif calls:
             values["tool_calls"] = [
                 {
-                    "id": quoter.quote(call.id),
+                    "id": call.id,
                     "type": "function",
                     "function": {"name": call.name, "arguments": self._arguments(call.arguments)},
                 }

@@ -6,6 +6,7 @@ from moesaic.router.tools.deepseek_formats import SEPARATOR, DeepSeekV3, DeepSee
 from moesaic.router.tools.dsml_format import Dsml
 from moesaic.router.tools.format import ToolFormat
 from moesaic.router.tools.json_formats import Granite, Hermes, Llama3
+from moesaic.router.tools.kimi_format import KimiK2
 from moesaic.router.tools.xml_format import Qwen3Coder
 from moesaic.weights.tokenizer import DSML
 
@@ -14,6 +15,7 @@ _FORMATS: dict[str, tuple[tuple[str, ...], ToolFormat]] = {
     "deepseek_v32": ((DSML, "function_calls"), Dsml()),
     "deepseek_v3": ((SEPARATOR, "```json"), DeepSeekV3()),
     "deepseek_v31": ((SEPARATOR,), DeepSeekV31()),
+    "kimi_k2": (("<|im_system|>tool_declare",), KimiK2()),
     "qwen3_coder": (("<function=",), Qwen3Coder()),
     "granite": (("<|tool_call|>",), Granite()),
     "hermes": (("<tool_call>",), Hermes()),

@@ -1,15 +1,13 @@
 # ruff: noqa: RUF001
-"""The formats of DeepSeek-V3, R1 and V3.1: a name, then the arguments as JSON, between tokens."""
+"""The formats of DeepSeek-V3, R1 and V3.1."""
 
 import json
-from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from moesaic.router.chats import TOOL_NAME, Tool, ToolCall
+from moesaic.router.chats import ToolCall
 from moesaic.router.tools.cursor import Cursor, Reading
-from moesaic.router.tools.format import BlockFormat, Calls, arguments_schema
-from moesaic.router.tools.lark import Lark, literal, one_of
+from moesaic.router.tools.separated_format import SeparatedFormat
 
 SEPARATOR = "<｜tool▁sep｜>"
 _CALLS, _END_CALLS = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
@@ -30,58 +28,10 @@ _V31_RULES = (
 )
 
 
-class _DeepSeek(BlockFormat):
-    openers = (_CALLS,)
-    call_opener, closer = _CALL, _END_CALLS
-    inner_tags = (_CALL, SEPARATOR, _END_CALL, _END_CALLS)
-    after_text = ""
-    between_calls: str
-    after_arguments: str
-
-    def grammar(self, lark: Lark, tools: Sequence[Tool], *, parallel: bool) -> str:
-        options = one_of(self._function_grammar(lark, tool) for tool in tools)
-        call = lark.rule(f"{lark.tag(_CALL)} {options} {lark.tag(_END_CALL)}")
-        more = f" ({literal(self.between_calls)} {call})*" * parallel
-        return f"{call}{more} {lark.tag(_END_CALLS)}"
-
-    def write(self, calls: Sequence[ToolCall]) -> str:
-        written = (
-            f"{_CALL}{self._head(call.name)}{json.dumps(call.arguments, ensure_ascii=False)}"
-            f"{self.after_arguments}{_END_CALL}"
-            for call in calls
-        )
-        return f"{_CALLS}{self.between_calls.join(written)}{_END_CALLS}"
-
-    def _read_call(self, calls: Calls) -> Reading[bool]:
-        cursor, out = calls.cursor, calls.out
-        if not TOOL_NAME.fullmatch(name := (yield from self._read_head(cursor))):
-            return False
-        yield from cursor.skip_space()
-        if (yield from cursor.sees("{")):
-            out.begin_call(name)
-            if (yield from cursor.json_value(out.add_arguments)):
-                out.end_call()
-        elif (yield from cursor.sees(_END_CALL)):
-            out.begin_call(name)
-            out.add_arguments("{}")
-            out.end_call()
-        else:
-            return False
-        return True
-
-    def _function_grammar(self, lark: Lark, tool: Tool) -> str:
-        before, _, after = self._head(tool.name).partition(SEPARATOR)
-        head = f"{literal(before)} {lark.tag(SEPARATOR)} {literal(after)}"
-        arguments = lark.json(arguments_schema(tool), strict=tool.strict)
-        return f"{head} {arguments} {literal(self.after_arguments)}"
-
-    @abstractmethod
-    def _head(self, name: str) -> str:
-        """What stands before the arguments."""
-
-    @abstractmethod
-    def _read_head(self, cursor: Cursor) -> Reading[str]:
-        """Return the name, which is empty if there is none."""
+class _DeepSeek(SeparatedFormat):
+    openers, closer = (_CALLS,), _END_CALLS
+    call_opener, call_closer = _CALL, _END_CALL
+    separator = SEPARATOR
 
 
 class DeepSeekV3(_DeepSeek):
@@ -89,8 +39,8 @@ class DeepSeekV3(_DeepSeek):
 
     between_calls, after_arguments = "\n", "\n```"
 
-    def _head(self, name: str) -> str:
-        return f"function{SEPARATOR}{name}\n```json\n"
+    def _head(self, call: ToolCall) -> str:
+        return f"function{SEPARATOR}{call.name}\n```json\n"
 
     def _read_head(self, cursor: Cursor) -> Reading[str]:
         if not (yield from cursor.take_after_space(f"function{SEPARATOR}")):
@@ -104,7 +54,7 @@ class DeepSeekV3(_DeepSeek):
 class DeepSeekV31(_DeepSeek):
     """V3.2-Exp too."""
 
-    between_calls = after_arguments = after_reasoning = ""
+    after_reasoning = ""
 
     def instruction(self, tools: Sequence[Mapping[str, Any]]) -> str:
         listed = "".join(
@@ -117,8 +67,8 @@ class DeepSeekV31(_DeepSeek):
         )
         return _V31_HEADING + listed + _V31_RULES
 
-    def _head(self, name: str) -> str:
-        return name + SEPARATOR
+    def _head(self, call: ToolCall) -> str:
+        return call.name + SEPARATOR
 
     def _read_head(self, cursor: Cursor) -> Reading[str]:
         name, end = yield from cursor.collect(SEPARATOR, "\n")

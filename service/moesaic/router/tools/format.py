@@ -2,10 +2,10 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from moesaic.router.chats import Tool, ToolCall
+from moesaic.router.chats import Message, Tool, ToolCall
 from moesaic.router.tools.cursor import Cursor, Reading, discard
 from moesaic.router.tools.lark import Lark, literal
 from moesaic.router.tools.parts import PartWriter
@@ -41,6 +41,10 @@ class ToolFormat(ABC):
         """Return what tells the model of these definitions, for a template that cannot."""
         listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
         return _INSTRUCTION.format(tools=listed, example=self.write([_EXAMPLE]))
+
+    def with_own_ids(self, messages: Sequence[Message]) -> Iterable[Message]:
+        """Return a chat's messages, with the ids that the model expects of calls and results."""
+        return messages
 
     @abstractmethod
     def read(self, calls: Calls) -> Reading[None]:

@@ -1,0 +1,53 @@
+"""The format of Kimi-K2, which names a function only in its call's id: functions.NAME:NUMBER."""
+
+import re
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import count
+
+from moesaic.router.chats import Message, ToolCall
+from moesaic.router.tools.cursor import Cursor, Reading
+from moesaic.router.tools.lark import Lark, literal
+from moesaic.router.tools.separated_format import SeparatedFormat
+
+_ID = re.compile(r"(?:functions\.)?(.+):[0-9]+")
+
+
+class KimiK2(SeparatedFormat):
+    openers, closer = ("<|tool_calls_section_begin|>",), "<|tool_calls_section_end|>"
+    call_opener, call_closer = "<|tool_call_begin|>", "<|tool_call_end|>"
+    separator = "<|tool_call_argument_begin|>"
+    after_reasoning = ""
+
+    def with_own_ids(self, messages: Sequence[Message]) -> Iterator[Message]:
+        """The model would imitate a client's ids, and then name no function."""
+        numbers = count()
+        waiting: dict[str, deque[str]] = {}  # our ids by the client's, which may repeat
+        for message in messages:
+            if message.tool_calls:
+                calls = [replace(c, id=_id(c.name, next(numbers))) for c in message.tool_calls]
+                waiting |= {given.id: deque() for given in message.tool_calls}
+                for given, call in zip(message.tool_calls, calls, strict=True):
+                    waiting[given.id].append(call.id)
+                waiting[""] = deque(call.id for call in calls)  # for results that name no call
+                yield replace(message, tool_calls=tuple(calls))
+            elif message.role == "tool" and (ids := waiting.get(message.tool_call_id or "")):
+                yield replace(message, tool_call_id=ids.popleft())
+            else:
+                yield message
+
+    def _head(self, call: ToolCall) -> str:
+        return (call.id or _id(call.name, 0)) + self.separator
+
+    def _head_grammar(self, lark: Lark, name: str) -> str:
+        return f"{literal(_id(name, ''))} /[0-9]{{1,6}}/ {lark.tag(self.separator)}"
+
+    def _read_head(self, cursor: Cursor) -> Reading[str]:
+        id_, end = yield from cursor.collect(*self.inner_tags)
+        found = _ID.fullmatch(id_.strip())
+        return found[1] if found and end == self.separator else ""
+
+
+def _id(name: str, number: int | str) -> str:
+    return f"functions.{name}:{number}"

@@ -1,0 +1,67 @@
+"""Calls that are a name, a separating token, and then the arguments as JSON."""
+
+import json
+from abc import abstractmethod
+from collections.abc import Sequence
+
+from moesaic.router.chats import TOOL_NAME, Tool, ToolCall
+from moesaic.router.tools.cursor import Cursor, Reading
+from moesaic.router.tools.format import BlockFormat, Calls, arguments_schema
+from moesaic.router.tools.lark import Lark, literal, one_of
+
+
+class SeparatedFormat(BlockFormat):
+    separator: str
+    call_closer: str
+    after_text = between_calls = after_arguments = ""
+
+    def __init__(self) -> None:
+        self.inner_tags = (self.call_opener, self.separator, self.call_closer, self.closer)
+
+    def grammar(self, lark: Lark, tools: Sequence[Tool], *, parallel: bool) -> str:
+        options = one_of(self._function_grammar(lark, tool) for tool in tools)
+        call = lark.rule(f"{lark.tag(self.call_opener)} {options} {lark.tag(self.call_closer)}")
+        more = f" ({literal(self.between_calls)} {call})*" * parallel
+        return f"{call}{more} {lark.tag(self.closer)}"
+
+    def write(self, calls: Sequence[ToolCall]) -> str:
+        written = (
+            f"{self.call_opener}{self._head(call)}"
+            f"{json.dumps(call.arguments, ensure_ascii=False)}"
+            f"{self.after_arguments}{self.call_closer}"
+            for call in calls
+        )
+        return f"{self.openers[0]}{self.between_calls.join(written)}{self.closer}"
+
+    def _read_call(self, calls: Calls) -> Reading[bool]:
+        cursor, out = calls.cursor, calls.out
+        if not TOOL_NAME.fullmatch(name := (yield from self._read_head(cursor))):
+            return False
+        yield from cursor.skip_space()
+        if (yield from cursor.sees("{")):
+            out.begin_call(name)
+            if (yield from cursor.json_value(out.add_arguments)):
+                out.end_call()
+        elif (yield from cursor.sees(self.call_closer)):
+            out.begin_call(name)
+            out.add_arguments("{}")
+            out.end_call()
+        else:
+            return False
+        return True
+
+    def _function_grammar(self, lark: Lark, tool: Tool) -> str:
+        arguments = lark.json(arguments_schema(tool), strict=tool.strict)
+        return f"{self._head_grammar(lark, tool.name)} {arguments} {literal(self.after_arguments)}"
+
+    def _head_grammar(self, lark: Lark, name: str) -> str:
+        before, _, after = self._head(ToolCall("", name, {})).partition(self.separator)
+        return f"{literal(before)} {lark.tag(self.separator)} {literal(after)}"
+
+    @abstractmethod
+    def _head(self, call: ToolCall) -> str:
+        """What stands before the arguments."""
+
+    @abstractmethod
+    def _read_head(self, cursor: Cursor) -> Reading[str]:
+        """Return the name, which is empty if there is none."""
