@@ -18,13 +18,15 @@ def locate(env):
 
 def test_only_a_real_download_shows_progress(tmp_path):
     files = {"config.json": b"{}", "model.safetensors": b"weights", "code.py": b"pass"}
+    files["tiktoken.model"] = b"ranks"
+    whole = "config.json model.safetensors tiktoken.model\n"
     with fake_hub(files, tmp_path) as hub:
         first = locate(hub.env)
-        assert first.stdout == "config.json\nconfig.json model.safetensors\n"
+        assert first.stdout == "config.json tiktoken.model\n" + whole
         assert "Fetching" in first.stderr
 
         hub.paths.clear()
         for env in (hub.env, hub.env | {"HF_HUB_OFFLINE": "1"}):
             again = locate(env)
-            assert (again.stdout, again.stderr) == ("config.json model.safetensors\n" * 2, "")
+            assert (again.stdout, again.stderr) == (whole * 2, "")
         assert sum(path.endswith("/main") for path in hub.paths) == 1

@@ -58,12 +58,22 @@ def result(id_):
             "f:0 g:1 f:0 g:1",
             id="results without ids",
         ),
+        pytest.param(
+            [calling(f="x", g="y"), result("x"), said("tool", "Noon."), result("x")],
+            "f:0 g:1 f:0 g:1 f:0",
+            id="one result without an id, and one twice",
+        ),
         pytest.param([result("functions.f:7")], "f:7", id="its call was cut from the chat"),
     ],
 )
 def test_calls_are_numbered_through_the_chat_and_results_follow(tmp_path, messages, expected):
     text = text_of(load(tmp_path), [USER, *messages])
     assert re.findall(r"functions\.(\w:\d)", text) == expected.split()
+
+
+def test_a_template_that_writes_only_ids_still_writes_the_calls(tmp_path):
+    encoder = load(tmp_path, TEMPLATE.replace("{{ call.id }}", "({{ call.id }})"))
+    assert "(functions.f:0)" in text_of(encoder, [USER, calling(f="x")])
 
 
 def test_a_template_that_drops_calls_gets_them_as_text(tmp_path):
@@ -80,7 +90,7 @@ def test_no_field_of_a_user_or_a_tool_can_carry_a_control_token(tmp_path):
     encoder = load(tmp_path)
 
     def encoded(text):
-        called = said("assistant", None, tool_calls=[call(text, {text: text})])
+        called = said("assistant", None, name=text, tool_calls=[call(text, {text: text})])
         results = [said("tool", text, name=text, tool_call_id=id_) for id_ in ("a", text)]
         return encode(encoder, [said("user", text, name=text), called, *results]).ids
 

@@ -239,7 +239,12 @@ INVOKE, CLOCKED = '<@invoke name="weather">', ("clock", {})
         ),
         ("kimi_k2", section("functions.a.b:1:0~{}"), "", [("a.b:1", {})]),
         ("kimi_k2", section("call_5f~{}"), section("call_5f~{}"), []),
-        ("kimi_k2", section("functions.clock:0"), section("functions.clock:0"), []),
+        (
+            "kimi_k2",
+            section("clock:0<|tool_call_end|>{}"),
+            section("clock:0<|tool_call_end|>{}"),
+            [],
+        ),
     ],
 )
 def test_known_replies_with_a_block_of_calls(name, reply, text, calls):

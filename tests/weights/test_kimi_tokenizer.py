@@ -47,8 +47,21 @@ def test_texts_get_the_ids_that_tiktoken_gives(tmp_path):
 def test_words_part_at_chinese_at_capitals_and_after_three_digits(tmp_path):
     save_kimi_tokenizer(tmp_path)
     words = ["Hi", "你好", "camel", "Case", " we'LL", " ", "123", "45", "!?\n", " ", " x"]
+    words += [" \t\n\n", " HTML", "\r\n", " ", " e\u0301t", "_ABc"]
+    words += [f" I'{ending}" for ending in ("s", "t", "re", "ve", "m", "ll", "d")]
     text, splitter = "".join(words), read_tokenizer(tmp_path).tokenizer.pre_tokenizer
     assert [text[start:end] for _, (start, end) in splitter.pre_tokenize_str(text)] == words
+
+
+def test_a_word_that_is_a_token_needs_no_merges(tmp_path):
+    theirs = save_kimi_tokenizer(tmp_path, [b"abc"])
+    assert read_tokenizer(tmp_path).tokenizer.encode("abc").ids == theirs.encode("abc") == [256]
+
+
+def test_only_the_configs_special_tokens_are_hidden(tmp_path):
+    save_kimi_tokenizer(tmp_path)
+    tokenizer = read_tokenizer(tmp_path).tokenizer
+    assert tokenizer.decode(range(256, 512)) == "".join(CALL_TAGS)
 
 
 def test_a_shard_counts_its_tokens_and_knows_it_from_another(tmp_path):
@@ -84,6 +97,14 @@ def test_a_damaged_file_is_refused(tmp_path, damage, said):
     path = tmp_path / "tiktoken.model"
     path.write_bytes(b"\n".join(damage(path.read_bytes().splitlines())))
     with pytest.raises(StartupError, match=said):
+        read_tokenizer(tmp_path)
+
+
+def test_a_control_token_beyond_kimis_is_refused(tmp_path):
+    save_kimi_tokenizer(tmp_path)
+    path = tmp_path / "tokenizer_config.json"
+    path.write_text(path.read_text().replace('"511"', '"512"'))
+    with pytest.raises(StartupError, match="from 256 to 512"):
         read_tokenizer(tmp_path)
 
 

@@ -62,13 +62,11 @@ class TemplateInputs:
         ]
         role = "system" if message.role == "developer" else message.role  # OpenAI's newer name
         values: Values = {"role": role, "content": content}
-        for name, text in (
-            ("name", message.name),
-            ("tool_call_id", message.tool_call_id),
-            ("reasoning_content", message.reasoning),
-        ):
+        for name, text in (("name", message.name), ("tool_call_id", message.tool_call_id)):
             if text is not None:
-                values[name] = quoter.quote(text, tags_too=tags_too)
+                values[name] = quoter.quote(text, tags_too=True)
+        if message.reasoning is not None:
+            values["reasoning_content"] = quoter.quote(message.reasoning)
         calls = [
             ToolCall(
                 id=quoter.quote(call.id, tags_too=True),

@@ -24,6 +24,7 @@ class KimiK2(SeparatedFormat):
         """The model would imitate a client's ids, and then name no function."""
         numbers = count()
         waiting: dict[str, deque[str]] = {}  # our ids by the client's, which may repeat
+        answered: set[str] = set()
         for message in messages:
             if message.tool_calls:
                 calls = [replace(c, id=_id(c.name, next(numbers))) for c in message.tool_calls]
@@ -33,7 +34,10 @@ class KimiK2(SeparatedFormat):
                 waiting[""] = deque(call.id for call in calls)  # for results that name no call
                 yield replace(message, tool_calls=tuple(calls))
             elif message.role == "tool" and (ids := waiting.get(message.tool_call_id or "")):
-                yield replace(message, tool_call_id=ids.popleft())
+                while len(ids) > 1 and ids[0] in answered:
+                    ids.popleft()
+                answered.add(ids[0])
+                yield replace(message, tool_call_id=ids[0])
             else:
                 yield message
 
