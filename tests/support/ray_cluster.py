@@ -72,7 +72,7 @@ class RayCluster(Api):
             **{name: value for name, value in os.environ.items() if not name.startswith("RAY_")},
             **_isolation(),
             **_own_paths(folder),
-            **_own_ports(ports),
+            **stack.enter_context(_own_ports(ports)),
             PUBLIC_HOST_VARIABLE: self.host,
             "HOME": str(folder),
             "HF_HOME": HF_HOME,

@@ -25,10 +25,8 @@ def ray_environment(settings: Settings, folder: Path) -> Iterator[dict[str, str]
     """It holds ports for Ray, until the block ends."""
     # The user's RAY_ variables describe some other cluster. All else stays: tokens and caches.
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
-    own = _isolation() | _serving(settings) | _own_paths(folder) | _router_ports(settings)
-    with ExitStack() as held:
-        ports = {name: str(held.enter_context(hold_port(LOOPBACK))) for name in _HELD_PORTS}
-        yield inherited | own | ports
+    with _own_ports(settings) as ports:
+        yield inherited | _isolation() | _serving(settings) | _own_paths(folder) | ports
 
 
 def _isolation() -> dict[str, str]:
@@ -54,7 +52,6 @@ def _serving(settings: Settings) -> dict[str, str]:
         PUBLIC_HOST_VARIABLE: settings.host,
         "RAY_SERVE_ENABLE_HA_PROXY": "1",
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
-        "SERVE_SOCKET_REUSE_PORT_ENABLED": "1",  # or the fallback proxy cannot bind a held port
         # No load balancer stands in front, so there is none to wait for before draining.
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
         # The proxies start while the ranks do. At Ray's 5, a busy machine's would be killed.
@@ -72,6 +69,14 @@ def _own_paths(folder: Path) -> dict[str, str]:
         "RAY_SERVE_HAPROXY_SOCKET_PATH": str(folder / "admin"),
         "RAY_SERVE_HAPROXY_EXPORTER_SOCKET_PATH": str(folder / "exporter"),
     }
+
+
+@contextmanager
+def _own_ports(settings: Settings) -> Iterator[dict[str, str]]:
+    with ExitStack() as held:
+        ports = {name: str(held.enter_context(hold_port(LOOPBACK))) for name in _HELD_PORTS}
+        # Without this, the fallback proxy cannot bind a held port.
+        yield ports | {"SERVE_SOCKET_REUSE_PORT_ENABLED": "1"} | _router_ports(settings)
 
 
 def _router_ports(settings: Settings) -> dict[str, str]:
