@@ -14,7 +14,7 @@ from moesaic.router.tools.reply_parser import Thinking
 from moesaic.router.web.fields import Fields
 from tests.support.real_shapes import shared_file
 from tests.support.served_models import GRANITE
-from tests.support.tool_chats import TEMPLATE, TOOLS, save_tagged_tokenizer
+from tests.support.tool_chats import TEMPLATE, TOOLS, encode, save_tagged_tokenizer, text_of
 from tests.support.toy_tokenizer import END, START, save_toy_tokenizer
 
 CALL = {"name": "weather", "arguments": {"city": "Köln", "days": 2}}
@@ -31,14 +31,6 @@ HISTORY = [
 ]
 
 
-def encode(encoder, messages=HISTORY, **fields):
-    return encoder.encode(read_chat_prompt(Fields({"messages": messages, **fields}), 100))
-
-
-def text_of(encoder, *arguments, **fields):
-    return encoder.vocabulary.decode(encode(encoder, *arguments, **fields).ids)
-
-
 @pytest.mark.parametrize(
     ("name", "kind", "thinking"),
     [
@@ -52,7 +44,7 @@ def test_the_published_templates(tmp_path, name, kind, thinking):
     save_tagged_tokenizer(tmp_path, template, ("<|im_start|>", "<|im_end|>"))
     encoder = PromptEncoder.load(tmp_path)
     reference = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
-    encoded = encode(encoder, tools=TOOLS)
+    encoded = encode(encoder, HISTORY, tools=TOOLS)
     expected = reference.apply_chat_template(HISTORY, tools=TOOLS, add_generation_prompt=True)
     assert (list(encoded.ids), encoded.thinking) == (expected["input_ids"], thinking)
     assert type(encoder.tool_format).__name__ == kind
@@ -60,7 +52,7 @@ def test_the_published_templates(tmp_path, name, kind, thinking):
         read_chat_prompt(Fields({"messages": HISTORY}), 9).messages[2].tool_calls
     )
     assert written in encoder.vocabulary.decode(encoded.ids)
-    assert encode(encoder, reasoning_effort="none").thinking is Thinking.NO
+    assert encode(encoder, HISTORY, reasoning_effort="none").thinking is Thinking.NO
 
     begun = [*HISTORY[:2], {"role": "assistant", "content": "It is"}]
     expected = reference.apply_chat_template(begun, continue_final_message=True)
@@ -76,11 +68,11 @@ def test_granites_template_gets_earlier_calls_as_text():
     expected = reference.apply_chat_template(
         plain, tools=TOOLS, add_generation_prompt=True, tokenize=False
     )
-    assert text_of(encoder, tools=TOOLS) == expected
+    assert text_of(encoder, HISTORY, tools=TOOLS) == expected
 
 
 def test_a_template_without_tools_gets_them_in_the_system_message(tmp_path):
-    text = text_of(PromptEncoder.load(save_toy_tokenizer(tmp_path)), tools=TOOLS)
+    text = text_of(PromptEncoder.load(save_toy_tokenizer(tmp_path)), HISTORY, tools=TOOLS)
     system, _, call, result, _ = text.split("<end>")
     assert system.startswith("<start>system:Be brief.\n\n")
     assert '"name": "clock"' in system
@@ -91,8 +83,11 @@ def test_a_template_without_tools_gets_them_in_the_system_message(tmp_path):
 def test_a_format_that_we_cannot_read_is_refused_unless_it_is_named(tmp_path):
     save_toy_tokenizer(tmp_path, chat_template="{% if tools %}[TOOLS]{% endif %}x")
     with pytest.raises(InvalidRequestError, match="--tool-call-parser"):
-        encode(PromptEncoder.load(tmp_path), tools=TOOLS)
-    assert text_of(PromptEncoder.load(tmp_path, None, None, "hermes"), tools=TOOLS) == "[TOOLS]x"
+        encode(PromptEncoder.load(tmp_path), HISTORY, tools=TOOLS)
+    assert (
+        text_of(PromptEncoder.load(tmp_path, None, None, "hermes"), HISTORY, tools=TOOLS)
+        == "[TOOLS]x"
+    )
 
 
 def test_control_tokens_stay_text_in_every_field(tmp_path):
