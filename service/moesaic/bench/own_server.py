@@ -15,11 +15,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from moesaic.core.errors import MoesaicError
-from moesaic.core.ports import hold_port
+from moesaic.core.ports import LOOPBACK, hold_port
 from moesaic.core.settings import Settings
 from moesaic.router.keys import KEYS_VARIABLE, client_headers
-
-_LOOPBACK = "127.0.0.1"
 
 
 class OwnServer:
@@ -75,7 +73,7 @@ class OwnServer:
 @asynccontextmanager
 async def own_server(settings: Settings) -> AsyncIterator[OwnServer]:
     """On free ports of the loopback address. It may not be ready yet."""
-    with hold_port(_LOOPBACK) as port, hold_port(_LOOPBACK) as grpc_port:
+    with hold_port(LOOPBACK) as port, hold_port(LOOPBACK) as grpc_port:
         async with _serving(settings, port, grpc_port) as server:
             yield server
 
@@ -96,7 +94,7 @@ async def _serving(settings: Settings, port: int, grpc_port: int) -> AsyncIterat
     )
     try:
         async with aiohttp.ClientSession(
-            f"http://{_LOOPBACK}:{port}",
+            f"http://{LOOPBACK}:{port}",
             connector=aiohttp.TCPConnector(limit=0),
             headers=client_headers(key),
             timeout=aiohttp.ClientTimeout(),

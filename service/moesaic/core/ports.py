@@ -4,6 +4,8 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+LOOPBACK = "127.0.0.1"
+
 
 @contextmanager
 def hold_port(host: str, port: int = 0) -> Iterator[int]:

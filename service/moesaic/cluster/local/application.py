@@ -16,9 +16,10 @@ from ray.serve.config import ControllerOptions
 from ray.serve.context import _get_global_client
 
 from moesaic.cluster.app import GROUP, bind, with_device
-from moesaic.cluster.local.ports import LOOPBACK, reachable_host
+from moesaic.cluster.local.ports import reachable_host
 from moesaic.cluster.reservation import require_gpus
 from moesaic.core.errors import StartupError
+from moesaic.core.ports import LOOPBACK
 from moesaic.core.settings import Settings
 from moesaic.rpc.public_service import SERVICER_FUNCTIONS
 

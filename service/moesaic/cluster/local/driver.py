@@ -17,8 +17,8 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 
 from moesaic.cluster import events
-from moesaic.cluster.local.ports import LOOPBACK
 from moesaic.cluster.local.processes import adopt_orphans
+from moesaic.core.ports import LOOPBACK
 from moesaic.core.settings import Settings
 
 # Ray starts a worker for each CPU that it is told of. These are for Serve's controller and

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from moesaic.cluster.local.ports import LOOPBACK, find_router_ports
-from moesaic.core.ports import hold_port
+from moesaic.cluster.local.ports import find_router_ports
+from moesaic.core.ports import LOOPBACK, hold_port
 from moesaic.core.settings import Settings
 
 PUBLIC_HOST_VARIABLE = "MOESAIC_PUBLIC_HOST"

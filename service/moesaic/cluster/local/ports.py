@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from moesaic.core.errors import StartupError
-from moesaic.core.ports import hold_port
+from moesaic.core.ports import LOOPBACK, hold_port
 from moesaic.core.settings import Settings
 
-LOOPBACK = "127.0.0.1"
 ALL_INTERFACES = "0.0.0.0"
 # Below the range that the kernel hands out, so that nothing takes one before Ray binds it.
 _ROUTER_PORTS = range(20000, 30000)

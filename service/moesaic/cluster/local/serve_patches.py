@@ -10,8 +10,8 @@ from importlib import import_module
 from typing import Any
 
 from moesaic.cluster.local.environment import PUBLIC_HOST_VARIABLE
-from moesaic.cluster.local.ports import LOOPBACK
 from moesaic.cluster.proxy import edit_template
+from moesaic.core.ports import LOOPBACK
 
 
 def _on_loopback(add_port: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
