@@ -11,7 +11,7 @@ from moesaic.cluster.local.ports import reachable_host
 from moesaic.core.settings import Settings
 from moesaic.router.chat_template import read_template_source
 from moesaic.router.keys import CLIENT_KEY_VARIABLE, KEYS_VARIABLE
-from moesaic.weights.tokenizer import tokenizer_file
+from moesaic.weights.tokenizer_files import tokenizer_file
 
 
 def banner(settings: Settings, model_folder: Path, seconds: float) -> str:

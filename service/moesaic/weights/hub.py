@@ -10,9 +10,10 @@ from huggingface_hub.errors import DryRunError, GatedRepoError, HFValidationErro
 from huggingface_hub.utils.tqdm import tqdm
 
 from moesaic.core.errors import StartupError
+from moesaic.weights.tokenizer_files import RANKS_FILE
 
 # Never code and never pickles.
-_TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "tiktoken.model"]
+_TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", RANKS_FILE]
 _WEIGHT_FILES = ["model*.safetensors"]
 
 # A process asks for a model's latest commit once, so all its files are of that commit.

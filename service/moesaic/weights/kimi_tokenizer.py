@@ -9,8 +9,8 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from moesaic.weights.byte_level import CHARACTER_OF_BYTE
+from moesaic.weights.tokenizer_files import RANKS_FILE
 
-RANKS_FILE = "tiktoken.model"
 _CONTROL_TOKENS = 256
 
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
@@ -30,11 +30,6 @@ WORD_PATTERN = "|".join(
         r"\s+",
     )
 )
-
-
-def is_kimis(config: Mapping[str, Any]) -> bool:
-    """`config` is tokenizer_config.json. Other models split words in other ways."""
-    return "tokenization_kimi.TikTokenTokenizer" in str(config.get("auto_map"))
 
 
 def build_kimi_tokenizer(path: Path, config: Mapping[str, Any]) -> Tokenizer:

@@ -4,7 +4,7 @@ from hashlib import blake2b
 from pathlib import Path
 
 from moesaic.core.model_config import ModelConfig
-from moesaic.weights.tokenizer import tokenizer_file
+from moesaic.weights.tokenizer_files import tokenizer_file
 
 # Hashing all the weights would take minutes. Training changes nearly every block.
 _BLOCKS_A_FILE = 64

@@ -12,13 +12,13 @@ from tokenizers import AddedToken, Tokenizer, processors
 from moesaic.core.errors import StartupError
 from moesaic.core.json_files import read_optional_json
 from moesaic.core.model_config import ModelConfig
-from moesaic.weights.kimi_tokenizer import RANKS_FILE, build_kimi_tokenizer, is_kimis
+from moesaic.weights.kimi_tokenizer import build_kimi_tokenizer
 from moesaic.weights.schema import validate
+from moesaic.weights.tokenizer_files import CONFIG_FILE, RANKS_FILE, config_beside, tokenizer_file
 
 # A token that stands within each tag of DeepSeek-V3.2's tool calls.
 DSML = "｜DSML｜"  # noqa: RUF001
-_CONFIG_FILE = "tokenizer_config.json"
-_OTHER_TOKENIZER_FILES = (_CONFIG_FILE, "tokenizer.model", "vocab.json", RANKS_FILE)
+_OTHER_TOKENIZER_FILES = (CONFIG_FILE, "tokenizer.model", "vocab.json", RANKS_FILE)
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -32,14 +32,6 @@ class _AddedTokens(BaseModel):
     added_tokens_decoder: dict[int, Any] = {}
 
 
-def tokenizer_file(folder: Path) -> Path | None:
-    """Return the file with the vocabulary, if there is one that we can read."""
-    if (path := folder / "tokenizer.json").exists():
-        return path
-    path = folder / RANKS_FILE
-    return path if path.exists() and is_kimis(_config_beside(path)) else None
-
-
 def read_tokenizer(folder: Path) -> LoadedTokenizer | None:
     """None if the folder has no tokenizer at all."""
     if (path := tokenizer_file(folder)) is None:
@@ -51,7 +43,7 @@ def read_tokenizer(folder: Path) -> LoadedTokenizer | None:
             )
         return None
     config = read_optional_json(folder / "special_tokens_map.json")
-    config |= _config_beside(path)
+    config |= config_beside(path)
     try:
         named_tokens = {
             name: token if isinstance(token, str) else token["content"]
@@ -75,17 +67,13 @@ def count_real_tokens(folder: Path, config: ModelConfig) -> int:
         ids = [*_parse(path).get_vocab().values()]
     except Exception as error:  # tokenizers raises plain Exception
         raise StartupError(f"{path} is not a valid tokenizer: {error}") from None
-    ids += validate(_AddedTokens, _config_beside(path), _CONFIG_FILE).added_tokens_decoder
+    ids += validate(_AddedTokens, config_beside(path), CONFIG_FILE).added_tokens_decoder
     return min(config.vocab_size, int(max([*ids, *config.eos_token_ids], default=0)) + 1)
-
-
-def _config_beside(path: Path) -> dict[str, Any]:
-    return read_optional_json(path.with_name(_CONFIG_FILE))
 
 
 def _parse(path: Path) -> Tokenizer:
     if path.name == RANKS_FILE:
-        return build_kimi_tokenizer(path, _config_beside(path))
+        return build_kimi_tokenizer(path, config_beside(path))
     data = path.read_bytes()  # Tokenizer.from_file reads neither a BOM nor UTF-16
     return Tokenizer.from_str(data.decode(json.detect_encoding(data)))
 

@@ -21,10 +21,11 @@ from moesaic.router.sampling import MODEL_DEFAULTS
 from moesaic.rpc.calls import StatusContext, admit, serving
 from moesaic.rpc.vllm_engine import messages
 from moesaic.rpc.vllm_engine.generating import ResponseEncoder, decode_request
+from moesaic.weights.tokenizer_files import RANKS_FILE
 
 _TOKENIZER_FILES = (
     "tokenizer.json",
-    "tiktoken.model",
+    RANKS_FILE,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
