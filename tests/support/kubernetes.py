@@ -5,7 +5,7 @@ import os
 import subprocess
 from contextlib import contextmanager
 
-from tests.support.server import free_port, running, wait_until
+from tests.support.server import free_port, running
 from tests.support.tools import run, tool
 
 
@@ -64,8 +64,8 @@ def kubernetes(folder):
             f"--service-account-key-file={key}",
             f"--service-account-signing-key-file={key}",
             "--service-account-issuer=https://127.0.0.1",
-        ),
+        ) as program,
     ):
         api = Kubernetes(config)
-        wait_until(lambda: api.answers("get", "--raw", "/readyz"), period_s=0.3)
+        program.wait_until(lambda: api.answers("get", "--raw", "/readyz"))
         yield api

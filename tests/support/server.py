@@ -1,6 +1,5 @@
 """Runs a real `moesaic serve` for a test. Needs no `openai` package."""
 
-import ctypes
 import http.client
 import json
 import os
@@ -19,8 +18,9 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 MOESAIC = (sys.executable, "-m", "moesaic")
-_LIBC = ctypes.CDLL(None)
-_PR_SET_PDEATHSIG = 1
+# A test run that is killed must not leave its servers behind. A `preexec_fn` cannot see to that:
+# it takes a fork, whose child gRPC may abort (https://github.com/grpc/grpc/issues/43055).
+_STOP_WITH_PARENT = ("setpriv", "--pdeathsig=TERM")
 _unused_ports = random.SystemRandom().sample(range(10000, 20000), 10000)  # below the kernel's own
 
 
@@ -93,12 +93,11 @@ class Program:
         self._output = Path(output.name)
         self._seen = set()
         self.process = subprocess.Popen(
-            list(map(str, command)),
+            [*_STOP_WITH_PARENT, *map(str, command)],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
             start_new_session=True,
-            preexec_fn=_stop_with_parent,
             **popen,
         )
 
@@ -107,15 +106,20 @@ class Program:
         """All that it has shown in its terminal."""
         return self._output.read_text(errors="replace")
 
-    def wait_for_line(self, text, timeout_s=300):
-        def shown():
-            self.processes()
-            ended = self.process.poll() is not None
-            if text in self.log:
-                return True
-            assert not ended, f"It ended before it showed {text!r}:\n{self.log}"
+    def wait_until(self, condition, timeout_s=300):
+        """Fail at once if it ends first."""
 
-        wait_until(shown, timeout_s, period_s=0.2)  # listing processes is no cheap poll
+        def holds():
+            self.processes()
+            code = self.process.poll()
+            if condition():
+                return True
+            assert code is None, f"It ended with {code}:\n{self.log}"
+
+        wait_until(holds, timeout_s, period_s=0.2)  # listing processes is no cheap poll
+
+    def wait_for_line(self, text, timeout_s=300):
+        self.wait_until(lambda: text in self.log, timeout_s)
 
     def processes(self):
         """Every live process that it has been seen to own, even after it has ended."""
@@ -123,7 +127,7 @@ class Program:
             with suppress(psutil.NoSuchProcess):
                 root = psutil.Process(self.process.pid)
                 self._seen.update([root, *root.children(recursive=True)])
-        return [process for process in self._seen if _is_alive(process)]
+        return [process for process in self._seen if is_alive(process)]
 
     def processes_named(self, prefix):
         found = []
@@ -179,12 +183,7 @@ class Server(Api, Program):
         self.wait_for_line("ready in", timeout_s)
 
 
-def _stop_with_parent():
-    """A test run that is killed must not leave its servers behind."""
-    _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM.value)
-
-
-def _is_alive(process):
+def is_alive(process):
     with suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
