@@ -112,5 +112,5 @@ def test_another_models_ranks_are_not_split_as_kimis(tmp_path):
     save_kimi_tokenizer(tmp_path)
     config = {"auto_map": {"AutoTokenizer": ["tokenization_other.TikTokenTokenizer", None]}}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-    with pytest.raises(StartupError, match="only Kimi-K2's is read"):
+    with pytest.raises(StartupError, match=r"only Kimi-K2's is read.*convert_tiktoken_to_fast"):
         read_tokenizer(tmp_path)

@@ -39,7 +39,8 @@ def read_tokenizer(folder: Path) -> LoadedTokenizer | None:
             raise StartupError(
                 f"{folder} has a tokenizer, but no tokenizer.json. To write that file, "
                 "load the tokenizer with transformers and call save_pretrained. "
-                f"Of the tokenizers in a {RANKS_FILE}, only Kimi-K2's is read."
+                f"Of the tokenizers in a {RANKS_FILE}, only Kimi-K2's is read; "
+                "convert any other with transformers' convert_tiktoken_to_fast."
             )
         return None
     config = read_optional_json(folder / "special_tokens_map.json")
