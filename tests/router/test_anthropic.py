@@ -1,7 +1,7 @@
 import anthropic
 import pydantic
 import pytest
-from anthropic.types import Message, RawMessageStreamEvent
+from anthropic.types import Message, ModelInfo, RawMessageStreamEvent
 
 from tests.support.router_stack import MODEL, PATIENCE_S
 from tests.support.tool_chats import TOOLS, TWO_CALLS, WEATHER
@@ -19,11 +19,16 @@ OWN_TOOLS = [
 
 
 @pytest.fixture(scope="module")
-def messages(model):
+def client(model):
     with anthropic.Anthropic(
         base_url=model.stack.url, api_key="none", max_retries=0, timeout=PATIENCE_S
     ) as client:
-        yield client.messages
+        yield client
+
+
+@pytest.fixture
+def messages(client):
+    return client.messages
 
 
 @pytest.fixture(params=["whole", "streamed"])
@@ -135,6 +140,16 @@ def test_every_event_has_the_shape_that_the_package_declares(model):
         "message_delta",
         "message_stop",
     ]
+
+
+def test_the_model_is_listed(model, client):
+    [listed] = client.models.list()
+    [openais] = model.stack.openai.models.list()
+    assert client.models.retrieve(MODEL) == listed
+    card = ModelInfo.model_validate(listed.to_dict())
+    assert (card.id, card.display_name) == (MODEL, MODEL)
+    assert card.created_at.timestamp() == openais.created
+    assert card.max_input_tokens == openais.max_model_len > 0
 
 
 def test_errors_have_anthropics_shape(ask):

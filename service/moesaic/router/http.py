@@ -1,7 +1,7 @@
 """The HTTP application: the APIs' routes, health and metrics."""
 
 import asyncio
-import time
+from datetime import UTC, datetime
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -31,19 +31,26 @@ _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 def create_app(router: Router) -> Starlette:
-    created = int(time.time())
+    created = datetime.now(UTC).replace(microsecond=0)
 
     def model_card() -> dict[str, Any]:
+        context = router.info.max_model_len if router.ready else None
         return {
             "id": router.model_name,
             "object": "model",
-            "created": created,
+            "created": int(created.timestamp()),
             "owned_by": "moesaic",
-            "max_model_len": router.info.max_model_len if router.ready else None,
+            "max_model_len": context,
+            # Anthropic's clients ask the same route, and read these.
+            "type": "model",
+            "display_name": router.model_name,
+            "created_at": created.isoformat(),
+            "lifecycle": "active",
+            "max_input_tokens": context,
         }
 
     async def list_models(request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [model_card()]})
+        return JSONResponse({"object": "list", "data": [model_card()], "has_more": False})
 
     async def get_model(request: Request) -> Response:
         router.check_model(request.path_params["name"])
