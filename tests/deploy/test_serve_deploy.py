@@ -145,6 +145,8 @@ def test_logs_are_json_with_the_request_id_and_no_prompt(cluster, tiny):
             call = stub.Generate.future(
                 pb.GenerateRequest(model="a secret", text="a secret"),
                 metadata=[("authorization", f"Bearer {key}")],
+                wait_for_ready=True,  # the fallback proxy may start after the application
+                timeout=120,
             )
             assert call.code().name == ("NOT_FOUND" if key == KEY else "UNAUTHENTICATED")
 

@@ -15,6 +15,7 @@ import yaml
 from huggingface_hub.constants import HF_HOME
 
 from moesaic.cluster.local.environment import (
+    _ON_A_BUSY_MACHINE,
     PUBLIC_HOST_VARIABLE,
     _isolation,
     _own_paths,
@@ -71,6 +72,7 @@ class RayCluster(Api):
         self._env = {
             **{name: value for name, value in os.environ.items() if not name.startswith("RAY_")},
             **_isolation(),
+            **_ON_A_BUSY_MACHINE,
             **_own_paths(folder),
             **stack.enter_context(_own_ports(ports)),
             PUBLIC_HOST_VARIABLE: self.host,

@@ -10,7 +10,7 @@ from pathlib import Path
 from unittest.mock import DEFAULT, patch
 
 from moesaic.cluster import events
-from moesaic.cluster.local.environment import _isolation
+from moesaic.cluster.local.environment import _ON_A_BUSY_MACHINE, _isolation
 from moesaic.cluster.local.processes import adopt_orphans, kill_descendants
 from moesaic.core.flags import add_settings_flags, settings_from_flags
 
@@ -49,7 +49,8 @@ def main(folder):
     reader = events.EventReader(path := Path(folder, "events"))
     for name in [name for name in os.environ if name.startswith("RAY_")]:
         del os.environ[name]
-    os.environ.update(_isolation() | {events.PATH_VARIABLE: str(path), "RAY_TMPDIR": folder})
+    os.environ.update(_isolation() | _ON_A_BUSY_MACHINE)
+    os.environ.update({events.PATH_VARIABLE: str(path), "RAY_TMPDIR": folder})
     _cluster, is_running = deploy(settings)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     ready = False

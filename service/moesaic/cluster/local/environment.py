@@ -18,6 +18,12 @@ _HELD_PORTS = (
     "RAY_SERVE_FALLBACK_PROXY_GRPC_PORT",
     "RAY_SERVE_HAPROXY_METRICS_PORT",
 )
+_ON_A_BUSY_MACHINE = {
+    # The proxies start while the ranks do. At Ray's 5, they would be killed.
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "20",
+    # At Ray's 15, any busy program starves the ranks and the router.
+    "RAY_worker_niceness": "0",
+}
 
 
 @contextmanager
@@ -54,10 +60,7 @@ def _serving(settings: Settings) -> dict[str, str]:
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
         # No load balancer stands in front, so there is none to wait for before draining.
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
-        # The proxies start while the ranks do. At Ray's 5, a busy machine's would be killed.
-        "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "20",
-        # At Ray's 15, any busy program on the machine starves the ranks and the router.
-        "RAY_worker_niceness": "0",
+        **_ON_A_BUSY_MACHINE,
     }
 
 
