@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from functools import partial
 from urllib.parse import urlencode
 
 import pytest
@@ -30,6 +31,14 @@ class Prometheus(Api):
 
     def values(self, query):
         return [float(each["value"][1]) for each in self.get("query", query=query)["result"]]
+
+
+def assert_comes_to(read, expected):
+    """A scrape that is too slow hides every series until the next one."""
+    try:
+        wait_until(lambda: read() == expected, period_s=0.5)
+    except TimeoutError:
+        assert read() == expected
 
 
 def dashboard_queries():
@@ -85,27 +94,28 @@ def test_the_counters_equal_what_the_clients_received(scraped):
         "resets(moesaic_output_tokens_total[10m])": 0,  # though the routers took turns to answer
     }
     assert {len(answer) for answer in answers} == {TOKENS}
-    assert {query: prometheus.values(query) for query in expected} == {
-        query: [value] for query, value in expected.items()
-    }
+    assert_comes_to(
+        lambda: {query: prometheus.values(query) for query in expected},
+        {query: [value] for query, value in expected.items()},
+    )
 
 
 def test_the_shards_agree_on_r(scraped):
     prometheus, *_ = scraped
     wait_until(lambda: len(set(prometheus.values("moesaic_all2all_rows_total"))) == 1)
     [rows], [used], [tokens] = (
-        prometheus.values(f"sum(moesaic_{name}_total)")
+        wait_until(partial(prometheus.values, f"sum(moesaic_{name}_total)"))
         for name in ("all2all_rows", "all2all_tokens", "step_tokens")
     )
     assert rows > used == tokens
-    assert prometheus.values("sum(moesaic_padding_tokens_total)") == [rows - used]
+    assert_comes_to(lambda: prometheus.values("sum(moesaic_padding_tokens_total)"), [rows - used])
 
 
 def test_every_dashboard_query_returns_numbers(scraped):
     prometheus, *_ = scraped
     queries = list(dashboard_queries())
     assert len(queries) > 30
-    assert [query for query in queries if not prometheus.values(f"({query}) >= 0")] == []
+    assert_comes_to(lambda: [q for q in queries if not prometheus.values(f"({q}) >= 0")], [])
     assert prometheus.get("label/job/values", **{"match[]": "moesaic_groups"}) == ["moesaic"]
 
 
@@ -113,7 +123,7 @@ def test_every_alert_reads_real_series(scraped):
     prometheus, *_ = scraped
     selectors = {each for rule in RULES for each in re.findall(r"\w+\{.*?\}", rule["expr"])}
     assert len(selectors) >= len(RULES)
-    assert [each for each in selectors if not prometheus.values(each)] == []
+    assert_comes_to(lambda: [each for each in selectors if not prometheus.values(each)], [])
     assert prometheus.values('ALERTS{alertstate="firing"}') == []
     # Nor is one pending, bar those that follow the machine's speed and the random weights.
     others = 'ALERTS{alertname!~"MoesaicQueueIsSlow|MoesaicExpertsAreUneven"}'

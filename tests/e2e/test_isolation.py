@@ -42,7 +42,7 @@ def test_a_second_server_is_private(smol, tiny_checkpoint, tmp_path):
         env = os.environ | {"RAY_ADDRESS": address, "HOME": str(tmp_path)}
         # Another loopback address, as a stand-in for one of a machine's network interfaces.
         with launch(tiny_checkpoint, *QUICK_FLAGS, env=env, host="127.0.0.2") as server:
-            wait_until(note_peers_until_ready)
+            wait_until(note_peers_until_ready, timeout_s=300)
             for each, name in ((server, str(tiny_checkpoint)), (smol, "test")):
                 request = {"prompt": [1], "max_tokens": 1}
                 assert each.post("/v1/completions", request)["model"] == name

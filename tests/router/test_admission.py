@@ -70,7 +70,9 @@ def lagging(stack, shard, monkeypatch):
 
     async def read(until):
         async with stack.router.generate(GenerationRequest(("Hi",)), {}) as generation:
-            deltas = await generation.next_deltas()
+            deltas = []
+            while not deltas:  # a keep-alive may come first
+                deltas = await generation.next_deltas()
             for _ in range(20):
                 shard.step({shard.submitted[0].id: ord("a")})
             while not until():

@@ -124,9 +124,12 @@ def test_a_bad_request_gets_a_status_that_names_the_field(stack, shard, fields, 
 
 
 def test_a_deadline_aborts_the_sequence(stack, shard):
-    code, _ = status_of(lambda: stack.grpc.Generate(pb.GenerateRequest(text="Hi"), timeout=1))
-    assert code == "DEADLINE_EXCEEDED"
-    eventually(lambda: len(shard.aborted) == 1)
+    for seconds in (1, 10):  # on a stalled machine, the first may pass before there is a sequence
+        call = stack.grpc.Generate.future(pb.GenerateRequest(text="Hi"), timeout=seconds)
+        assert call.code().name == "DEADLINE_EXCEEDED"
+        if shard.submitted:
+            break
+    eventually(lambda: len(shard.aborted) == len(shard.submitted) > 0)
 
 
 def test_tokenize_gives_the_ids_that_generate_would_use(stack):

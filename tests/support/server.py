@@ -21,7 +21,11 @@ MOESAIC = (sys.executable, "-m", "moesaic")
 # A test run that is killed must not leave its servers behind. A `preexec_fn` cannot see to that:
 # it takes a fork, whose child gRPC may abort (https://github.com/grpc/grpc/issues/43055).
 _STOP_WITH_PARENT = ("setpriv", "--pdeathsig=TERM")
-_unused_ports = random.SystemRandom().sample(range(10000, 20000), 10000)  # below the kernel's own
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+# Below the kernel's own, and none of another worker's: a port may be bound long after its choice.
+_unused_ports = list(range(10000 + _WORKER, 20000, _WORKERS))
+random.SystemRandom().shuffle(_unused_ports)
 
 
 def free_port():
