@@ -11,7 +11,7 @@ from torch import Tensor
 from moesaic.core.step import PAGE_SIZE, Capacity, GraphMode, StepPlan, StepShape, pages_for
 from moesaic.kernels import ops
 from moesaic.kernels.inputs import Dim, HostRows, StepInputs, registry_of
-from moesaic.runner.host_copies import upload
+from moesaic.runner.host_copies import send_ahead, upload
 from moesaic.runner.patches import positions
 from moesaic.runner.slots import Slots
 
@@ -61,13 +61,16 @@ class StepBuffers:
         decodes, rows, tokens = plan.num_decode_rows, plan.num_rows, shape.tokens_run(plan)
         inputs = self._views(tokens if shape.mode is GraphMode.DECODE else max(rows, 1), tokens)
         row_slots = np.array(plan.slots, np.int64)
+        known, page_counts = slots.rows[row_slots], slots.page_counts[row_slots]
+        # The table is as wide as the longest context, so only the part in use is uploaded.
+        pages = slots.page_table[row_slots, : page_counts.max(initial=0)]
 
         size = self._spans["token_ids"][0].start + inputs.token_ids.nbytes
-        staged = self._staging((size,), torch.uint8)
-        staged.numpy()[:] = self._padded[:size]
-        fields = self._fields(staged.numpy())
+        staged = self._staging(size + pages.nbytes)
+        staged.numpy()[:size] = self._padded[:size]
+        staged.numpy()[size:] = pages.ravel().view(np.uint8)
+        fields = self._fields(staged.numpy()[:size])
         fields["slots"][:rows] = row_slots
-        known, page_counts = slots.rows[row_slots], slots.page_counts[row_slots]
         for name in known.dtype.names or ():
             fields[name][:rows] = known[name]
         if guided := list(plan.guided):
@@ -88,21 +91,17 @@ class StepBuffers:
             first += length
         fields["query_ends"][:rows] = fields["query_lens"][:rows].cumsum()
         snapshots = _place_snapshots(plan, row_slots, fields)
-        self._packed[:size].copy_(staged, non_blocking=True)
 
-        # The table is as wide as the longest context, so only the part in use is uploaded.
-        width = int(page_counts.max(initial=0))
-        pages = self._staging((rows, width), torch.int32)
-        pages.numpy()[:] = slots.page_table[row_slots, :width]
-        inputs.page_table.fill_(REGISTRY["page_table"].padding)
-        inputs.page_table[:rows, :width].copy_(pages, non_blocking=True)
-
+        arrived = send_ahead(staged, self._packed.device).view(torch.int32)
+        ops.unpack_inputs(
+            self._packed[:size].view(torch.int32), inputs.page_table, arrived, *pages.shape
+        )
         ops.locate_tokens(inputs, slots.state)
         self._place_images(plan, slots, inputs.positions)
         prefill = slice(decodes, rows)
         lens = fields["query_lens"][prefill], fields["seq_lens"][prefill]
         states = fields["states"][prefill]
-        return inputs, HostRows(decodes, *lens, pages.numpy()[prefill], states, snapshots)
+        return inputs, HostRows(decodes, *lens, pages[prefill], states, snapshots)
 
     def _place_images(self, plan: StepPlan, slots: Slots, target: Tensor) -> None:
         first = plan.num_decode_rows
@@ -122,9 +121,9 @@ class StepBuffers:
     def _fields(self, packed: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
         return {name: packed[span].view(dtype) for name, (span, dtype) in self._spans.items()}
 
-    def _staging(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    def _staging(self, size: int) -> Tensor:
         # New for each step: torch reuses pinned memory only once its upload has happened.
-        return torch.empty(shape, dtype=dtype, pin_memory=self._packed.is_cuda)
+        return torch.empty(size, dtype=torch.uint8, pin_memory=self._packed.is_cuda)
 
 
 def _place_snapshots(

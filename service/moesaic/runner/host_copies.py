@@ -1,4 +1,11 @@
-"""Copies between the host and the device, without making either wait."""
+"""Copies between the host and the device, without making either wait.
+
+Between two kernels of one stream, a copy to or from the host leaves the GPU idle. So the copies
+that every step makes run beside the model, on a stream for each direction.
+"""
+
+from functools import cache
+from typing import Literal
 
 import numpy as np
 import torch
@@ -10,8 +17,15 @@ class HostCopies:
     """Queues the copies at once, so later work may overwrite the tensors."""
 
     def __init__(self, *tensors: Tensor) -> None:
-        self._copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
-        self.done = torch.cuda.current_stream().record_event() if tensors[0].is_cuda else None
+        self._copies, self.done = [tensor.clone() for tensor in tensors], None
+        if tensors[0].is_cuda:
+            stream = _stream(tensors[0].device, "to host")
+            stream.wait_stream(torch.cuda.current_stream())
+            for clone in self._copies:
+                clone.record_stream(stream)
+            with torch.cuda.stream(stream):
+                self._copies = [clone.to("cpu", non_blocking=True) for clone in self._copies]
+            self.done = stream.record_event()
 
     def wait(self) -> list[Tensor]:
         if self.done is not None:
@@ -19,6 +33,23 @@ class HostCopies:
         return self._copies
 
 
+def send_ahead(staged: Tensor, device: torch.device) -> Tensor:
+    """Return a pinned tensor's values on the device. They travel while earlier work still runs."""
+    if device.type != "cuda":
+        return staged
+    with torch.cuda.stream(stream := _stream(device, "to device")):
+        arrived = staged.to(device, non_blocking=True)
+    reader = torch.cuda.current_stream()
+    reader.wait_stream(stream)
+    arrived.record_stream(reader)
+    return arrived
+
+
 def upload(target: Tensor, values: NDArray[np.generic]) -> None:
     source = torch.from_numpy(values)
     target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
+
+
+@cache
+def _stream(device: torch.device, _direction: Literal["to host", "to device"]) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

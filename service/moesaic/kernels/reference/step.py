@@ -7,6 +7,13 @@ from moesaic.core.step import PAGE_SIZE, REJECTED
 from moesaic.kernels.inputs import SlotState, StepInputs
 
 
+def unpack_inputs(fields: Tensor, page_table: Tensor, sent: Tensor, rows: int, width: int) -> None:
+    """`sent` holds the fields, then a corner of the page table, whose other cells become 0."""
+    fields.copy_(sent[: len(fields)])
+    page_table.zero_()
+    page_table[:rows, :width] = sent[len(fields) :].view(rows, width)
+
+
 def locate_tokens(inputs: StepInputs, state: SlotState) -> None:
     """Complete the decode rows from `state`, and place every token in its sequence and page."""
     decoding = inputs.decodes == 1

@@ -9,6 +9,25 @@ from moesaic.kernels.inputs import SlotState, StepInputs
 from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
 
 
+@triton.jit(do_not_specialize=["size", "cells", "rows", "width"])
+def _unpack(
+    fields, page_table, sent, size, cells, rows, width, PAGES: tl.constexpr, BLOCK: tl.constexpr
+):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    row, column = at // PAGES, at % PAGES
+    words = tl.load(sent + at, at < size)
+    pages = tl.load(sent + size + row * width + column, (row < rows) & (column < width), 0)
+    tl.store(fields + at, words, at < size)
+    tl.store(page_table + at, pages, at < cells)
+
+
+def unpack_inputs(fields: Tensor, page_table: Tensor, sent: Tensor, rows: int, width: int) -> None:
+    sizes, block = (len(fields), page_table.numel()), 2048
+    _unpack[(triton.cdiv(max(sizes), block),)](
+        fields, page_table, sent, *sizes, rows, width, page_table.shape[1], block
+    )
+
+
 @triton.jit(do_not_specialize=["num_rows"])
 def _locate(
     inputs,
