@@ -1,13 +1,13 @@
 """Where a step's time goes: python -m scripts.profile_steps CONFIG [FLAGS OF AN ENGINE]
 
-It traces a running engine with random weights. The GPU is idle whenever no kernel or copy
-runs, within a step too. Kernels overlap, so each is charged from the end of those before it.
-Idle time is listed under the kernel or copy that ends it.
+It traces a running engine with random weights. The GPU is idle whenever no kernel runs, even if it
+copies to or from the host. Kernels overlap, so each is charged from the end of those before it.
+Idle time is listed under the kernel that ends it.
 """
 
 import argparse
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -19,6 +19,7 @@ from moesaic.core.settings import GROUP_SETTINGS, SERVER_SETTINGS, Settings
 from moesaic.engine.engine import Engine
 
 PROMPT = 1024
+HOST_COPIES = ("Memcpy HtoD", "Memcpy DtoH")
 Span = tuple[float, float, str]  # its start, end and name
 
 
@@ -35,16 +36,31 @@ def charge(spans: Iterable[Span]) -> tuple[Counter[str], Counter[str]]:
     return +busy, +idle
 
 
+def idle_between_steps(ordered: Sequence[Span]) -> float:
+    """From each step's last kernel to the next one's first layer."""
+    total, ended = 0, None
+    for index, (_, _, name) in enumerate(ordered):
+        if name == "_advance":
+            ended = index
+        elif name == "_embed" and ended is not None:
+            total += charge(ordered[ended : index + 2])[1].total()
+            ended = None
+    return total
+
+
 def summary(title: str, spans: Iterable[Span], steps: int) -> str:
     """Of the last `steps` whole steps. Times are in microseconds."""
-    ordered = sorted(spans)
-    starts = [index for index, span in enumerate(ordered) if span[2] == "_embed"]
-    busy, idle = charge(ordered[starts[-steps - 1] : starts[-1] + 1])
-    total = busy.total() + idle.total()
-    lines = [f"{title}: {total / steps / 1e3:.2f} ms a step, {idle.total() / total:.1%} of it idle"]
+    ordered = sorted(span for span in spans if not span[2].startswith(HOST_COPIES))
+    ends = [index for index, span in enumerate(ordered) if span[2] == "_advance"]
+    start, first = ordered[ends[-steps - 1]][1], ends[-steps - 1] + 1
+    whole = [(start, start, "_advance"), *ordered[first : ends[-1] + 1]]
+    busy, idle = charge(whole)
+    total, between = busy.total() + idle.total(), idle_between_steps(whole)
+    shares = f"{between / total:.1%} idle between steps, {idle.total() / total:.1%} in all"
+    lines = [f"{title}: {total / steps / 1e3:.3f} ms a step, {shares}"]
     gaps = [(f"idle before {name}", time) for name, time in idle.most_common(8)]
     for name, microseconds in busy.most_common(16) + gaps:
-        lines.append(f"  {microseconds / steps:8.0f} us  {name[:60]}")
+        lines.append(f"  {microseconds / steps:8.1f} us  {name[:60]}")
     return "\n".join(lines)
 
 
