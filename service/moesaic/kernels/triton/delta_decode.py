@@ -85,7 +85,8 @@ def _recur(
     if not STREAMS and full:
         tl.store(own_cells, matrix)
     kept = tl.where(full, 0, waiting)
-    for back in range(drafts + 1):
+    # A loop that cannot repeat keeps no taps in registers while the matrix streams.
+    for back in range(tl.minimum(drafts + 1, 1) if STREAMS else drafts + 1):
         row, at = first + back, start + back
         source = projected + row * N
         due = tl.load(inputs.snapshot_lens + row) == at + 1
@@ -102,6 +103,10 @@ def _recur(
         decay = tl.exp(log_decay(tl.load(source + C + HV * DV + HV + head), weights, head))
         query = unit(_convolve(queries, query_taps)) * DK**-0.5
         key, value = unit(_convolve(keys_seen, key_taps)), _convolve(values_seen, value_taps)
+        windows = ((query_at, queries), (key_at, keys_seen), (value_at, values_seen))
+        _keep(in_ring + own * RING * C, windows, ages == 0)
+        if due:
+            _keep(in_ring + saved * RING * C, windows, ages < W)
 
         if STREAMS:
             if full:
@@ -118,14 +123,11 @@ def _recur(
             matrix += key[:, None] * change[None, :]
             answer = tl.sum(matrix * query[:, None], 0)
         tl.store(out + (row * HV + head) * DV + values, gated_norm(answer, gate, gain, eps, DV))
-        windows = ((query_at, queries), (key_at, keys_seen), (value_at, values_seen))
-        _keep(in_ring + own * RING * C, windows, ages == 0)
         entry = owned * BACKLOG + kept + back
         tl.store(state.decays + entry, decay)
         tl.store(state.keys + entry * DK + keys, key)
         tl.store(state.changes + entry * DV + values, change)
         if due:
-            _keep(in_ring + saved * RING * C, windows, ages < W)
             target = saved * HV + head
             if STREAMS:
                 tl.debug_barrier()  # other threads wrote parts of the new entry
