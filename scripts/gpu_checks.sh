@@ -39,13 +39,14 @@ unbuilt() {
 }
 
 checks() {
-  together tests/kernels tests/engine/test_{design_rules,generation,speculation,images,grammars,fp8}.py \
+  together tests/kernels tests/engine/test_{design_rules,generation,speculation,images,grammars,fp8,large_steps}.py \
     "tests/gpu/test_whole_path.py -k alone" tests/machine
 }
 
 groups() {
   together tests/parallel/test_{layouts,speculation,masks}.py "tests/gpu/test_whole_path.py -k group-" \
-    tests/parallel/test_deepseek_and_fp8.py "tests/parallel/test_engines.py tests/parallel/test_images.py tests/e2e/test_images.py"
+    "tests/parallel/test_deepseek_and_fp8.py tests/parallel/test_large_steps.py" \
+    "tests/parallel/test_engines.py tests/parallel/test_images.py tests/e2e/test_images.py"
 }
 
 faults() {

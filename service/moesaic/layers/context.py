@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
 from moesaic.core.step import StepShape
 from moesaic.graphs.recorder import GraphBreak
 from moesaic.kernels.inputs import StepInputs
@@ -24,3 +26,4 @@ class StepContext:
     shard: Collectives
     dispatcher: Dispatcher
     graph_break: GraphBreak
+    wanted_tokens: Tensor | None = None  # if given, no other token's hidden state will be read

@@ -1,6 +1,7 @@
 """One layer of a pre-norm decoder."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -62,9 +63,15 @@ def run_blocks(
     norms_after = [*(block.mixer_norm for block in blocks[1:]), final_norm]
     residual, summed = x, torch.empty_like(x)
     ops.rms_norm(out, residual, blocks[0].mixer_norm, eps)
+    normed, wanted = out, ctx.wanted_tokens
     for block, next_norm in zip(blocks, norms_after, strict=True):
-        update = block.mixer(out, ctx)
-        ops.add_rms_norm(out, summed, residual, update, scale, block.feed_forward_norm, eps)
+        update = block.mixer(normed, ctx)
+        ops.add_rms_norm(normed, summed, residual, update, scale, block.feed_forward_norm, eps)
+        if wanted is not None and block is blocks[-1]:  # no cache depends on what is left
+            normed, summed = normed[wanted], summed[wanted]
+            ctx = replace(ctx, inputs=ctx.inputs._replace(token_rows=ctx.inputs.token_rows[wanted]))
         residual = summed
-        update = block.feed_forward(out, ctx)
-        ops.add_rms_norm(out, summed, residual, update, scale, next_norm, eps)
+        update = block.feed_forward(normed, ctx)
+        ops.add_rms_norm(normed, summed, residual, update, scale, next_norm, eps)
+    if wanted is not None:
+        out.index_copy_(0, wanted, normed)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from moesaic.core.step import Capacity, GraphMode, Score, StepPlan, StepShape
+from moesaic.graphs.buckets import MAX_PIECEWISE_BUCKET
 from moesaic.graphs.cpu import CpuRecorder
 from moesaic.graphs.cuda import CudaRecorder
 from moesaic.graphs.recorder import Call, GraphBreak, Recorder, call_now
@@ -37,7 +38,7 @@ class StepOutput(NamedTuple):
     """The same after a replay as after an eager run. The next launch overwrites the tensors."""
 
     embeddings: Tensor  # [tokens, hidden], with the images' merged in
-    hidden: Tensor  # [tokens, hidden], after the final norm
+    hidden: Tensor  # [tokens, hidden], after the final norm. See `Runner._wanted_tokens`.
     logits: Tensor  # [rows, real tokens], of each row's last token, before `logit_scale`
     result: PendingResult
 
@@ -109,7 +110,8 @@ class Runner:
         self.attention.prepare(inputs, host)
         if self.recurrent is not None:
             self.recurrent.prepare(inputs, host)
-        self._run(self._forward, inputs, shape, capture and not shape.drafts)
+        wanted_tokens = self._wanted_tokens(plan, inputs)
+        self._run(self._forward, inputs, shape, capture and not shape.drafts, wanted_tokens)
         scores = [self._score(score) for score in plan.scores]
         if shape.mode is not GraphMode.DECODE and plan.num_rows and not capture:
             # How many rows there are is no part of the shape, so no graph can hold this.
@@ -137,10 +139,24 @@ class Runner:
         for _ in range(self.drafter.passes(drafts)):
             self._run(self.drafter.propose, inputs, shape, capture)
 
-    def _run(self, work: Pass, inputs: StepInputs, shape: StepShape, capture: bool) -> None:
+    def _wanted_tokens(self, plan: StepPlan, inputs: StepInputs) -> Tensor | None:
+        """A step too large for any graph finishes only each row's last token, if that will do."""
+        reads_all = plan.scores or self.model.draft_head is not None
+        if reads_all or plan.num_tokens <= MAX_PIECEWISE_BUCKET:
+            return None
+        return inputs.query_ends - 1
+
+    def _run(
+        self,
+        work: Pass,
+        inputs: StepInputs,
+        shape: StepShape,
+        capture: bool,
+        wanted_tokens: Tensor | None = None,
+    ) -> None:
         def run(graph_break: GraphBreak) -> None:
             mixers, ranks = (self.attention, self.recurrent), (self._shard, self._dispatcher)
-            ctx = StepContext(shape, inputs, *mixers, *ranks, graph_break)
+            ctx = StepContext(shape, inputs, *mixers, *ranks, graph_break, wanted_tokens)
             work(self._hidden[: len(inputs.embeddings)], ctx)
 
         key = (work, shape.mode, shape.num_tokens)
