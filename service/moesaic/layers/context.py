@@ -26,4 +26,4 @@ class StepContext:
     shard: Collectives
     dispatcher: Dispatcher
     graph_break: GraphBreak
-    wanted_tokens: Tensor | None = None  # if given, no other token's hidden state will be read
+    last_tokens: Tensor | None = None  # each row's, if no other token's hidden state will be read

@@ -63,13 +63,16 @@ def run_blocks(
     norms_after = [*(block.mixer_norm for block in blocks[1:]), final_norm]
     residual, summed = x, torch.empty_like(x)
     ops.rms_norm(out, residual, blocks[0].mixer_norm, eps)
-    normed, wanted = out, ctx.wanted_tokens
+    normed, wanted = out, ctx.last_tokens
     for block, next_norm in zip(blocks, norms_after, strict=True):
         update = block.mixer(normed, ctx)
         ops.add_rms_norm(normed, summed, residual, update, scale, block.feed_forward_norm, eps)
         if wanted is not None and block is blocks[-1]:  # no cache depends on what is left
             normed, summed = normed[wanted], summed[wanted]
-            ctx = replace(ctx, inputs=ctx.inputs._replace(token_rows=ctx.inputs.token_rows[wanted]))
+            # Only decodes can be padding, and they keep their places. A gather would not do,
+            # since routing reads this before it waits for the kernels that it overlaps.
+            token_rows = ctx.inputs.token_rows[: len(wanted)]
+            ctx = replace(ctx, inputs=ctx.inputs._replace(token_rows=token_rows))
         residual = summed
         update = block.feed_forward(normed, ctx)
         ops.add_rms_norm(normed, summed, residual, update, scale, next_norm, eps)

@@ -38,7 +38,9 @@ class StepOutput(NamedTuple):
     """The same after a replay as after an eager run. The next launch overwrites the tensors."""
 
     embeddings: Tensor  # [tokens, hidden], with the images' merged in
-    hidden: Tensor  # [tokens, hidden], after the final norm. See `Runner._wanted_tokens`.
+    # [tokens, hidden], after the final norm. Past the largest graph's size, it may be
+    # valid only at each row's last token.
+    hidden: Tensor
     logits: Tensor  # [rows, real tokens], of each row's last token, before `logit_scale`
     result: PendingResult
 
@@ -110,8 +112,8 @@ class Runner:
         self.attention.prepare(inputs, host)
         if self.recurrent is not None:
             self.recurrent.prepare(inputs, host)
-        wanted_tokens = self._wanted_tokens(plan, inputs)
-        self._run(self._forward, inputs, shape, capture and not shape.drafts, wanted_tokens)
+        last_tokens = self._tokens_to_finish(plan, inputs)
+        self._run(self._forward, inputs, shape, capture and not shape.drafts, last_tokens)
         scores = [self._score(score) for score in plan.scores]
         if shape.mode is not GraphMode.DECODE and plan.num_rows and not capture:
             # How many rows there are is no part of the shape, so no graph can hold this.
@@ -139,7 +141,7 @@ class Runner:
         for _ in range(self.drafter.passes(drafts)):
             self._run(self.drafter.propose, inputs, shape, capture)
 
-    def _wanted_tokens(self, plan: StepPlan, inputs: StepInputs) -> Tensor | None:
+    def _tokens_to_finish(self, plan: StepPlan, inputs: StepInputs) -> Tensor | None:
         """A step too large for any graph finishes only each row's last token, if that will do."""
         reads_all = plan.scores or self.model.draft_head is not None
         if reads_all or plan.num_tokens <= MAX_PIECEWISE_BUCKET:
@@ -152,11 +154,11 @@ class Runner:
         inputs: StepInputs,
         shape: StepShape,
         capture: bool,
-        wanted_tokens: Tensor | None = None,
+        last_tokens: Tensor | None = None,
     ) -> None:
         def run(graph_break: GraphBreak) -> None:
             mixers, ranks = (self.attention, self.recurrent), (self._shard, self._dispatcher)
-            ctx = StepContext(shape, inputs, *mixers, *ranks, graph_break, wanted_tokens)
+            ctx = StepContext(shape, inputs, *mixers, *ranks, graph_break, last_tokens)
             work(self._hidden[: len(inputs.embeddings)], ctx)
 
         key = (work, shape.mode, shape.num_tokens)
