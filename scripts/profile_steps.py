@@ -1,7 +1,7 @@
 """Where a step's time goes: python -m scripts.profile_steps CONFIG [FLAGS OF AN ENGINE]
 
 It traces a running engine with random weights. The GPU is idle whenever no kernel runs, even if it
-copies to or from the host. Kernels overlap, so each is charged from the end of those before it.
+copies. Kernels overlap, so each is charged from the end of those before it.
 Idle time is listed under the kernel that ends it.
 """
 
@@ -19,7 +19,6 @@ from moesaic.core.settings import GROUP_SETTINGS, SERVER_SETTINGS, Settings
 from moesaic.engine.engine import Engine
 
 PROMPT = 1024
-HOST_COPIES = ("Memcpy HtoD", "Memcpy DtoH")
 Span = tuple[float, float, str]  # its start, end and name
 
 
@@ -50,7 +49,7 @@ def idle_between_steps(ordered: Sequence[Span]) -> float:
 
 def summary(title: str, spans: Iterable[Span], steps: int) -> str:
     """Of the last `steps` whole steps. Times are in microseconds."""
-    ordered = sorted(span for span in spans if not span[2].startswith(HOST_COPIES))
+    ordered = sorted(span for span in spans if not span[2].startswith("Memcpy"))
     ends = [index for index, span in enumerate(ordered) if span[2] == "_advance"]
     start, first = ordered[ends[-steps - 1]][1], ends[-steps - 1] + 1
     whole = [(start, start, "_advance"), *ordered[first : ends[-1] + 1]]

@@ -49,7 +49,9 @@ def test_the_compute_floor_counts_what_torch_counts_in_transformers(tmp_path):
     # transformers also multiplies the pairs that the causal mask then hides.
     hidden_pairs = 4 * (30 * 29 // 2) * 3 * 4 * 32
     config = read_config(save_tiny_checkpoint("qwen3_moe", tmp_path))
-    expected = counter.get_total_flops() - hidden_pairs
+    # And it takes every token through the last feed-forward.
+    [last] = (ops for name, ops in counter.get_flop_counts().items() if name.endswith(".2.mlp"))
+    expected = counter.get_total_flops() - hidden_pairs - sum(last.values()) * 29 / 30
     assert floors.prefill_flops(config, Workload(1, 30, 1)) == pytest.approx(expected, rel=1e-3)
 
 

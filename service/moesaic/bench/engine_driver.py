@@ -12,6 +12,7 @@ from moesaic.core.settings import Settings
 from moesaic.core.step import PAGE_SIZE, pages_for
 from moesaic.engine.engine import Engine
 from moesaic.graphs.buckets import Buckets
+from moesaic.layers.context import StepContext
 from moesaic.layers.feed_forward import ExpertRouter
 from moesaic.parallel.dispatch import RoutedTokens
 
@@ -52,8 +53,8 @@ def count_experts_read(engine: Engine, workload: Workload) -> float | None:
 
     most = workload.streams * (1 + engine.rank.memory.capacity.drafts_that_fit(workload.streams))
 
-    def note(_router: object, args: tuple[object, ...], routed: RoutedTokens) -> None:
-        if len(routed.hidden) <= most and not engine.scheduler.waiting:
+    def note(_router: object, args: tuple[object, StepContext], routed: RoutedTokens) -> None:
+        if args[1].shape.num_tokens <= most and not engine.scheduler.waiting:
             counts.append((len(routed.hidden), len(routed.expert_ids.unique())))
 
     model, buckets = engine.rank.runner.model, engine.buckets

@@ -90,21 +90,28 @@ def prefill_flops(config: ModelConfig, workload: Workload) -> float:
     if delta := config.delta_net:  # a token reads its matrices twice, and adds to them
         attention += 3 * tokens * len(delta.layers) * delta.key_dim * delta.value_size
     head = config.vocab_size * config.hidden_size
-    products = tokens * _layer_weights(config, top_k) * arithmetic_cost(config)
-    return 2 * workload.streams * (products + attention + head)
+    products = tokens * _layer_weights(config, top_k)
+    if not config.runs_draft_head:  # only the last token needs the last feed-forward
+        products -= (tokens - 1) * _feed_forward_weights(config, config.num_layers - 1, top_k)
+    return 2 * workload.streams * (products * arithmetic_cost(config) + attention + head)
 
 
 def _layer_weights(config: ModelConfig, experts_used: float) -> float:
     """Count the matrix elements of all layers, with this many experts in each."""
-    hidden, dense_layers = config.hidden_size, config.num_layers
     elements: float = len(config.attention_layers) * _attention_weights(config)
     if delta := config.delta_net:
-        elements += len(delta.layers) * hidden * (delta.projected_size + delta.value_size)
-    if experts := config.experts:
-        dense_layers -= len(experts.layers)
-        inner = experts.intermediate_size * experts_used + experts.shared_size
-        elements += len(experts.layers) * hidden * (experts.count + 3 * inner)
-    return elements + dense_layers * 3 * hidden * config.intermediate_size
+        elements += (
+            len(delta.layers) * config.hidden_size * (delta.projected_size + delta.value_size)
+        )
+    layers = range(config.num_layers)
+    return elements + sum(_feed_forward_weights(config, layer, experts_used) for layer in layers)
+
+
+def _feed_forward_weights(config: ModelConfig, layer: int, experts_used: float) -> float:
+    if (experts := config.experts) is None or layer not in experts.layers:
+        return 3 * config.hidden_size * config.intermediate_size
+    inner = experts.intermediate_size * experts_used + experts.shared_size
+    return config.hidden_size * (experts.count + 3 * inner)
 
 
 def _attention_weights(config: ModelConfig) -> int:
