@@ -69,7 +69,7 @@ def test_fp8_experts_move_with_their_scales(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["tp8", "tp8xdp2+ep", "tp16+ep"])
+@pytest.mark.parametrize("layout", ["tp8", "tp8xdp2+ep", "tp16", "tp16+ep"])
 @pytest.mark.parametrize("family", ["deepseek_v32", "qwen3_5_moe"])
 def test_fp8_at_the_flagships_layouts(tmp_path, family, layout):
     sizes = {"num_attention_heads": 16, "n_routed_experts": 16, "num_key_value_heads": 16}
