@@ -1,13 +1,16 @@
 """Where a step's time goes: python -m scripts.profile_steps CONFIG [FLAGS OF AN ENGINE]
 
-It traces a running engine with random weights. The GPU is idle whenever no kernel runs, even if it
-copies. Kernels overlap, so each is charged from the end of those before it.
-Idle time is listed under the kernel that ends it.
+It runs an engine with random weights. CUDA events time the gap between two decode steps' models.
+Then a trace lists the kernels, each charged from the end of those before it, and the idle time
+under the kernel or copy that ends it. The tracer slows the host, so a short step idles more there.
 """
 
 import argparse
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from typing import Any
+from unittest import mock
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -35,31 +38,16 @@ def charge(spans: Iterable[Span]) -> tuple[Counter[str], Counter[str]]:
     return +busy, +idle
 
 
-def idle_between_steps(ordered: Sequence[Span]) -> float:
-    """From each step's last kernel to the next one's first layer."""
-    total, ended = 0, None
-    for index, (_, _, name) in enumerate(ordered):
-        if name == "_advance":
-            ended = index
-        elif name == "_embed" and ended is not None:
-            total += charge(ordered[ended : index + 2])[1].total()
-            ended = None
-    return total
-
-
 def summary(title: str, spans: Iterable[Span], steps: int) -> str:
     """Of the last `steps` whole steps. Times are in microseconds."""
-    ordered = sorted(span for span in spans if not span[2].startswith("Memcpy"))
-    ends = [index for index, span in enumerate(ordered) if span[2] == "_advance"]
-    start, first = ordered[ends[-steps - 1]][1], ends[-steps - 1] + 1
-    whole = [(start, start, "_advance"), *ordered[first : ends[-1] + 1]]
-    busy, idle = charge(whole)
-    total, between = busy.total() + idle.total(), idle_between_steps(whole)
-    shares = f"{between / total:.1%} idle between steps, {idle.total() / total:.1%} in all"
-    lines = [f"{title}: {total / steps / 1e3:.3f} ms a step, {shares}"]
+    ordered = sorted(spans)
+    starts = [index for index, span in enumerate(ordered) if span[2] == "_embed"]
+    busy, idle = charge(ordered[starts[-steps - 1] : starts[-1] + 1])
+    total = busy.total() + idle.total()
+    lines = [f"{title}: {total / steps / 1e3:.2f} ms a step, {idle.total() / total:.1%} of it idle"]
     gaps = [(f"idle before {name}", time) for name, time in idle.most_common(8)]
     for name, microseconds in busy.most_common(16) + gaps:
-        lines.append(f"  {microseconds / steps:8.1f} us  {name[:60]}")
+        lines.append(f"  {microseconds / steps:8.0f} us  {name[:60]}")
     return "\n".join(lines)
 
 
@@ -74,19 +62,46 @@ def report(title: str, engine: Engine, steps: int) -> None:
     print(summary(title, spans, steps))
 
 
-def profile_engine(engine: Engine, streams: Iterable[int]) -> None:
-    vocab_size, step_tokens = engine.info.vocab_size, engine.rank.memory.capacity.max_step_tokens
-    submit(engine, Workload(4 * step_tokens // PROMPT, PROMPT, 1).prompts(vocab_size), 1)
-    report(f"Prefill of {step_tokens} tokens, in prompts of {PROMPT}", engine, 2)
+def time_gaps(engine: Engine, steps: int) -> str:
+    """A gap includes the few kernels that prepare the inputs, so it bounds the idle time."""
+    runner, run = engine.rank.runner, engine.rank.runner._run
+    stream, marks = torch.cuda.current_stream(), []
+
+    def marked(*args: Any) -> None:
+        marks.append(stream.record_event(torch.cuda.Event(enable_timing=True)))
+        run(*args)
+        marks.append(stream.record_event(torch.cuda.Event(enable_timing=True)))
+
+    with mock.patch.object(runner, "_run", marked):
+        for _ in range(steps + 1):
+            engine.step()
+    torch.cuda.synchronize()
+    times = [earlier.elapsed_time(later) for earlier, later in pairwise(marks[1:])]
+    step, gap = sum(times) / steps, sum(times[::2]) / steps
+    return f"{step:.3f} ms a step, {1e3 * gap:.1f} us or {gap / step:.1%} of it between steps"
+
+
+def each_decoding(engine: Engine, streams: Iterable[int]) -> Iterator[str]:
+    """Yield a title whenever one of these numbers of streams has got past its prompts."""
     for count in streams:
         while engine.has_work:
             engine.step()
         require_room(engine, work := Workload(count, PROMPT, 128))
-        ids = submit(engine, work.prompts(vocab_size), work.output_len)
+        ids = submit(engine, work.prompts(engine.info.vocab_size), work.output_len)
         while len(engine.step()) < count:
             assert engine.has_work, "the first streams ended before the last began"
-        report(f"Decode of {count} streams", engine, 20)
+        yield f"Decode of {count} streams"
         engine.abort(ids)
+
+
+def profile_engine(engine: Engine, streams: list[int]) -> None:
+    for title in each_decoding(engine, streams):  # first, since the tracer never quite lets go
+        print(f"{title}, untraced: {time_gaps(engine, 50)}")
+    for title in each_decoding(engine, streams):
+        report(title, engine, 20)
+    vocab_size, step_tokens = engine.info.vocab_size, engine.rank.memory.capacity.max_step_tokens
+    submit(engine, Workload(4 * step_tokens // PROMPT, PROMPT, 1).prompts(vocab_size), 1)
+    report(f"Prefill of {step_tokens} tokens, in prompts of {PROMPT}", engine, 2)
 
 
 def main() -> None:

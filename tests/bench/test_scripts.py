@@ -15,17 +15,15 @@ def test_a_trace_charges_each_moment_once():
 
 
 def test_a_trace_tells_gaps_between_steps_from_those_within():
-    step = [(0, 25, "Memcpy HtoD"), (30, 32, "_embed"), (42, 900, "layer"), (920, 1000, "_advance")]
-    starts = 0, 5000, 6000, 7000  # the second step starts late, and is left out
+    step = [(0, 0, "_embed"), (0, 900, "layer"), (920, 970, "sample")]
+    starts = 0, 5000, 6000, 7000  # the first step is slow, and left out
     spans = [(at + start, at + end, name) for at in starts for start, end, name in step]
     assert profile_steps.summary("Decode", spans, 2).splitlines() == [
-        "Decode: 1.000 ms a step, 4.0% idle between steps, 6.0% in all",
-        "     858.0 us  layer",
-        "      80.0 us  _advance",
-        "       2.0 us  _embed",
-        "      30.0 us  idle before _embed",
-        "      20.0 us  idle before _advance",
-        "      10.0 us  idle before layer",
+        "Decode: 1.00 ms a step, 5.0% of it idle",
+        "       900 us  layer",
+        "        50 us  sample",
+        "        30 us  idle before _embed",
+        "        20 us  idle before sample",
     ]
 
 

@@ -62,7 +62,7 @@ def errors(model):
     With FP8 weights, transformers in bfloat16 rounds their inputs to FP8 too.
     """
     engine = model.engine
-    prompts = random_prompts([5, 300, 3000], engine.info.vocab_size)
+    prompts = random_prompts([3000, 300, 5], engine.info.vocab_size)
     prompts.append([*prompts[1][:200], 1, 2, 3])
     results = generate(engine, prompts, 24)
     assert results[-1].cached_tokens == (0 if engine.rank.runner.recurrent else 192)
