@@ -9,6 +9,7 @@ import argparse
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
+from statistics import mean, median
 from typing import Any
 from unittest import mock
 
@@ -77,8 +78,11 @@ def time_gaps(engine: Engine, steps: int) -> str:
             engine.step()
     torch.cuda.synchronize()
     times = [earlier.elapsed_time(later) for earlier, later in pairwise(marks[1:])]
-    step, gap = sum(times) / steps, sum(times[::2]) / steps
-    return f"{step:.3f} ms a step, {1e3 * gap:.1f} us or {gap / step:.1%} of it between steps"
+    gaps, total = [1e3 * ms for ms in times[::2]], 1e3 * sum(times)
+    return (
+        f"{total / steps:.0f} us a step, {sum(gaps) / total:.1%} of it between steps. A gap takes "
+        f"{mean(gaps):.1f} us on average, {median(gaps):.1f} at the median, {max(gaps):.1f} at most"
+    )
 
 
 def each_decoding(engine: Engine, streams: Iterable[int]) -> Iterator[str]:
