@@ -9,7 +9,14 @@ from moesaic.core.sequence import SamplingParams, SequenceRequest
 from moesaic.engine.engine import Engine
 from moesaic.graphs.buckets import Buckets
 from tests.support.checkpoints import FAMILIES, HYBRIDS, LATENTS, save_tiny_checkpoint, tiny_model
-from tests.support.engines import GREEDY, generate, random_prompts, reference_logits, tiny_engine
+from tests.support.engines import (
+    GREEDY,
+    assert_matches,
+    generate,
+    random_prompts,
+    reference_logits,
+    tiny_engine,
+)
 
 
 @pytest.fixture(scope="module", params=FAMILIES + HYBRIDS + LATENTS)
@@ -36,13 +43,6 @@ def engine(rank):
     stats = engine.stats()
     assert (stats.used_pages, stats.used_states, stats.running, stats.waiting) == (0, 0, 0, 0)
     assert (stats.late_compiles, stats.late_captures) == (0, 0)
-
-
-def assert_matches(reference, prompts, results):
-    for prompt, result in zip(prompts, results, strict=True):
-        expected = reference_logits(reference, prompt, result.token_ids)
-        torch.testing.assert_close(torch.stack(result.logits).cpu(), expected, atol=5e-4, rtol=0)
-        assert result.token_ids == expected.argmax(1).tolist()
 
 
 @pytest.mark.parametrize("graphs", [True, False], ids=["graphs", "eager"])

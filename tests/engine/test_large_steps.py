@@ -1,11 +1,16 @@
 """In a step too large for a graph, the last feed-forward layer runs only the tokens that matter."""
 
 import pytest
-import torch
 
 from moesaic.graphs.buckets import MAX_PIECEWISE_BUCKET
 from tests.support.checkpoints import save_tiny_checkpoint, tiny_model
-from tests.support.engines import generate, random_prompts, reference_logits, tiny_engine
+from tests.support.engines import (
+    assert_matches,
+    generate,
+    random_prompts,
+    reference_logits,
+    tiny_engine,
+)
 
 STEP = MAX_PIECEWISE_BUCKET + 16
 LIMITS = {"max_num_batched_tokens": STEP, "max_num_seqs": 48, "enforce_eager": True}
@@ -21,10 +26,8 @@ def engine_and_last_layers_sizes(family, folder, device, **settings):
 @pytest.mark.parametrize("family", ["llama", "granitemoe", "qwen3_5_moe", "deepseek_v32"])
 def test_whole_prompts_a_chunk_and_decodes_match_transformers(tmp_path, device_type, family):
     engine, sizes = engine_and_last_layers_sizes(family, tmp_path, device_type)
-    prompts, reference = random_prompts([100] * 42), tiny_model(family)
-    for prompt, result in zip(prompts, generate(engine, prompts, 2), strict=True):
-        expected = reference_logits(reference, prompt, result.token_ids)
-        torch.testing.assert_close(torch.stack(result.logits).cpu(), expected, atol=5e-4, rtol=0)
+    prompts = random_prompts([100] * 42)
+    assert_matches(tiny_model(family), prompts, generate(engine, prompts, 2))
     assert sizes[:2] == [21, 42]
     assert engine.stats().late_compiles == 0
 

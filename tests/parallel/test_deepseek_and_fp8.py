@@ -15,9 +15,9 @@ from tests.support import fake_flashinfer
 from tests.support.checkpoints import LATENTS, save_tiny_checkpoint, tiny_model
 from tests.support.engines import (
     GREEDY,
+    assert_matches,
     prefill_plan,
     random_prompts,
-    reference_logits,
     run_all,
 )
 from tests.support.fp8 import save_fp8_checkpoint
@@ -45,9 +45,7 @@ def check_group(folder, reference, layout, **options):
         replies = ranks.on_leaders(two_turns, scripts)
     for prompts, (results, _) in zip(scripts, replies, strict=True):
         assert results[-1].cached_tokens > 0
-        for prompt, result in zip(prompts, results, strict=True):
-            expected = reference_logits(reference, prompt, result.token_ids)
-            torch.testing.assert_close(torch.stack(result.logits), expected, atol=5e-4, rtol=0)
+        assert_matches(reference, prompts, results)
     return [stats for _, stats in replies]
 
 

@@ -95,6 +95,13 @@ def reference_logits(model, prompt, output):
         return model(ids, use_cache=False, logits_to_keep=len(output)).logits[0].float()
 
 
+def assert_matches(reference, prompts, results):
+    for prompt, result in zip(prompts, results, strict=True):
+        expected = reference_logits(reference, prompt, result.token_ids)
+        torch.testing.assert_close(torch.stack(result.logits).cpu(), expected, atol=5e-4, rtol=0)
+        assert result.token_ids == expected.argmax(1).tolist()
+
+
 def prefill_plan(prompts, decodes=0):
     """Prompts in fresh slots and pages, after decodes of the one-page sequences before them."""
     prefills, grants, page = [], [], decodes
