@@ -5,11 +5,13 @@ from unittest import mock
 import pytest
 import torch
 
+from moesaic.core.sequence import SequenceRequest
 from moesaic.core.step import GraphMode, StepShape
 from moesaic.engine.engine import Engine
 from moesaic.kernels import ops
 from tests.support.checkpoints import save_tiny_checkpoint, tiny_model
 from tests.support.engines import (
+    assert_matches,
     eager_shape,
     edge_steps,
     generate,
@@ -71,6 +73,14 @@ def test_a_prompt_one_past_the_largest_bucket_runs_eagerly_to_the_right_answer(e
     torch.testing.assert_close(torch.stack(result.logits), expected, atol=5e-4, rtol=0)
     assert result.token_ids == expected.argmax(1).tolist()
     assert (engine.stats().eager_steps, engine.stats().piecewise_steps) == (1, 0)
+
+
+def test_beside_a_decode_that_prompt_takes_two_graphs(engine):
+    [prompt] = random_prompts([257])
+    engine.add([SequenceRequest("stream", [1], 3)])
+    engine.step()
+    assert_matches(tiny_model(FAMILY), [prompt], generate(engine, [prompt], 3))
+    assert (engine.stats().eager_steps, engine.stats().piecewise_steps) == (0, 3)
 
 
 def test_no_size_on_either_side_of_an_edge_is_captured_late(engine):

@@ -71,7 +71,8 @@ def simulate(seed, hybrid):
     rows, step_patches = rng.choice([1, 3, 8]), rng.choice([8, 70, 400])
     images = ImageCapacity(VISION, 40, step_patches, pages_for(rng.choice([40, 100, 999])))
     sizes = rng.choice([rows, 30, 200]), 192, rng.choice([12, 20, 90]), hybrid * (rows + 4), 2
-    scheduler = Scheduler(Capacity(rows, *sizes, images), prefix_caching=seed % 3 > 0)
+    capacity = Capacity(rows, *sizes, images)
+    scheduler = Scheduler(capacity, prefix_caching=seed % 3 > 0, graph_tokens=8 * (seed % 5))
     device, expected, outputs, ended = SeeingDevice(rng, hybrid), {}, defaultdict(list), {}
     in_flight, seen = deque(), Counter()
     for _ in range(20_000):

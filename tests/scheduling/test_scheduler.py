@@ -32,7 +32,8 @@ def simulate(seed, hybrid, drafts):
     rows = rng.choice([1, 3, 12])
     sizes = (rng.choice([rows, 20, 200]), 128, rng.choice([8, 14, 60]))
     capacity = Capacity(rows, *sizes, hybrid * (rows + rng.choice([0, 1, 3, 20])), drafts)
-    scheduler, device = Scheduler(capacity, prefix_caching=seed % 4 > 0), ToyDevice(rng, hybrid)
+    scheduler = Scheduler(capacity, prefix_caching=seed % 4 > 0, graph_tokens=8 * (seed % 5))
+    device = ToyDevice(rng, hybrid)
     histories = [rng.choices(range(VOCAB), k=100) for _ in range(2)]
     requests, outputs, finished, aborted = {}, defaultdict(list), {}, set()
     in_flight, seen = deque(), Counter()

@@ -40,7 +40,11 @@ class Engine:
         self.rank = rank
         self.buckets = rank.memory.buckets
         runner, capacity = rank.runner, rank.memory.capacity
-        self.scheduler = Scheduler(capacity, prefix_caching=prefix_caching)
+        self.scheduler = Scheduler(
+            capacity,
+            prefix_caching=prefix_caching,
+            graph_tokens=max(self.buckets.piecewise, default=0),
+        )
         self.policy = DraftPolicy(capacity, adaptive=adaptive_speculation)
         config, device = runner.model.config, runner.device
         self.info = ShardInfo(

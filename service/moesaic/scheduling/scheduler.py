@@ -49,6 +49,7 @@ class Scheduler:
         capacity: Capacity,
         *,
         prefix_caching: bool,
+        graph_tokens: int = 0,  # of the largest step that has a graph
         clock: Callable[[], float] = time.monotonic,  # only for statistics
     ) -> None:
         self.pool = PagePool(capacity.num_pages)
@@ -63,6 +64,8 @@ class Scheduler:
         self._clock = clock
         self._capacity = capacity
         self._prefix_caching = prefix_caching
+        self._graph_tokens = min(graph_tokens, capacity.max_step_tokens)
+        self._last_step_was_full = False
         self._open: dict[str, Progress] = {}
         self._free_slots = list(reversed(range(capacity.max_sequences)))
         self._in_flight: deque[_InFlight] = deque()  # the plans not yet committed
@@ -100,7 +103,8 @@ class Scheduler:
         prefills: list[PrefillRow] = []
         admissions: list[Admission] = []
         scores: dict[Progress, Score] = {}
-        budget = self._capacity.max_step_tokens - span * len(decoding)
+        limit = self._step_limit(span * len(decoding))
+        budget = limit - span * len(decoding)
         begun = deque(sequence for sequence in self.running if not sequence.decoding)
         encoder_busy = False
         while budget > 0:
@@ -108,7 +112,7 @@ class Scheduler:
             if sequence is None:
                 break
             end = wanted = min(sequence.planned + budget, len(sequence.token_ids))
-            step_token = self._capacity.max_step_tokens - budget
+            step_token = limit - budget
             if self.images and sequence.request.images:
                 end = self.images.plan_chunk(sequence, end, step_token)
                 encoder_busy = end < wanted
@@ -121,6 +125,7 @@ class Scheduler:
                 samplers.append((sequence, span * len(decoding) + len(prefills), 1))
             prefills.append(row)
             budget -= len(row.token_ids)
+        self._last_step_was_full = budget <= 0
         encode, merges = self.images.end_plan() if self.images else (None, ())
         if not decoding and not prefills and not encode:
             return None
@@ -150,6 +155,15 @@ class Scheduler:
             for sequence, row, span in samplers
             if not sequence.released
         ]
+
+    def _step_limit(self, decode_rows: int) -> int:
+        """Beside decodes, a step outgrows the graphs only if prompts have piled up.
+
+        Launching one eagerly can take the host longer than the device needs for two replays.
+        """
+        if 0 < decode_rows <= self._graph_tokens // 2 and not self._last_step_was_full:
+            return self._graph_tokens
+        return self._capacity.max_step_tokens
 
     def _extend(
         self, sequence: Progress, result: StepResult, row: int, span: int
