@@ -67,9 +67,9 @@ class StepBuffers:
 
         size = self._spans["token_ids"][0].start + inputs.token_ids.nbytes
         staged = self._staging(size + pages.nbytes)
-        staged.numpy()[:size] = self._padded[:size]
-        staged.numpy()[size:] = pages.ravel().view(np.uint8)
-        fields = self._fields(staged.numpy()[:size])
+        packed = staged.numpy()
+        packed[:size], packed[size:] = self._padded[:size], pages.ravel().view(np.uint8)
+        fields = self._fields(packed[:size])
         fields["slots"][:rows] = row_slots
         for name in known.dtype.names or ():
             fields[name][:rows] = known[name]
