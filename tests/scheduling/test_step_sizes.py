@@ -12,8 +12,8 @@ from tests.support.toy_device import ToyDevice
 GRAPH, STEP = 32, 128
 
 
-def steps_with_prompts(decodes, *bursts, graph_tokens=GRAPH):
-    """Each burst of prompts arrives once the last has been read. Return their steps' tokens."""
+def steps_with_prompts(decodes, lengths, graph_tokens=GRAPH):
+    """Return the tokens of each step that has a part of these prompts."""
     capacity = Capacity(32, STEP, 512, 200)
     scheduler = Scheduler(capacity, prefix_caching=False, graph_tokens=graph_tokens)
     device, sizes = ToyDevice(random.Random(0), hybrid=False), []
@@ -21,24 +21,30 @@ def steps_with_prompts(decodes, *bursts, graph_tokens=GRAPH):
         scheduler.add(SequenceRequest(f"stream {number}", [1], 100))
     if decodes:
         scheduler.commit(device.run(scheduler.plan()))
-    for burst in bursts:
-        for number, length in enumerate(burst):
-            scheduler.add(SequenceRequest(str(number), [1] * length, 1))
-        while (plan := scheduler.plan()) and plan.prefills:
-            sizes.append(plan.num_tokens)
-            scheduler.commit(device.run(plan))
-        if plan:
-            scheduler.commit(device.run(plan))
+    for number, length in enumerate(lengths):
+        scheduler.add(SequenceRequest(str(number), [1] * length, 100))
+    while (plan := scheduler.plan()).prefills:
+        sizes.append(plan.num_tokens)
+        scheduler.commit(device.run(plan))
     return sizes
 
 
-@pytest.mark.parametrize("burst", [[40], [20, 20], [30, 10]])
-def test_beside_decodes_a_few_tokens_too_many_wait_for_the_next_graph(burst):
-    assert steps_with_prompts(2, burst) == [GRAPH, 12]
+@pytest.mark.parametrize(
+    ("lengths", "steps"),
+    [
+        ([31], [GRAPH, 3]),
+        ([20, 20], [GRAPH, 13]),
+        ([60], [GRAPH, GRAPH]),
+        ([170], [STEP, GRAPH, 16]),
+    ],
+)
+def test_beside_decodes_two_graphs_take_the_place_of_an_eager_step(lengths, steps):
+    assert steps_with_prompts(2, lengths) == steps
 
 
-def test_a_backlog_gets_whole_steps_until_it_is_gone():
-    assert steps_with_prompts(2, [300], [40]) == [GRAPH, STEP, STEP, 20, GRAPH, 12]
+@pytest.mark.parametrize("lengths", [[30], [61], [20, 40], [40, 40], [35, 5, 5]])
+def test_no_step_is_cut_unless_that_surely_saves_an_eager_one(lengths):
+    assert steps_with_prompts(2, lengths) == [2 + sum(lengths)]
 
 
 def test_with_no_stream_to_hold_up_a_prompt_runs_whole():
@@ -47,8 +53,3 @@ def test_with_no_stream_to_hold_up_a_prompt_runs_whole():
 
 def test_so_it_does_without_graphs():
     assert steps_with_prompts(2, [40], graph_tokens=0) == [42]
-
-
-def test_and_where_decodes_would_leave_it_less_than_half_a_graph():
-    assert steps_with_prompts(16, [40]) == [GRAPH, 40]
-    assert steps_with_prompts(17, [40]) == [57]

@@ -64,8 +64,7 @@ class Scheduler:
         self._clock = clock
         self._capacity = capacity
         self._prefix_caching = prefix_caching
-        self._graph_tokens = min(graph_tokens, capacity.max_step_tokens)
-        self._last_step_was_full = False
+        self._graph_tokens = graph_tokens
         self._open: dict[str, Progress] = {}
         self._free_slots = list(reversed(range(capacity.max_sequences)))
         self._in_flight: deque[_InFlight] = deque()  # the plans not yet committed
@@ -103,16 +102,18 @@ class Scheduler:
         prefills: list[PrefillRow] = []
         admissions: list[Admission] = []
         scores: dict[Progress, Score] = {}
-        limit = self._step_limit(span * len(decoding))
-        budget = limit - span * len(decoding)
+        budget = self._capacity.max_step_tokens - span * len(decoding)
         begun = deque(sequence for sequence in self.running if not sequence.decoding)
         encoder_busy = False
         while budget > 0:
             sequence = begun.popleft() if begun else self._admit(admissions, grants, encoder_busy)
             if sequence is None:
                 break
-            end = wanted = min(sequence.planned + budget, len(sequence.token_ids))
-            step_token = limit - budget
+            step_token = self._capacity.max_step_tokens - budget
+            size = len(sequence.token_ids) - sequence.planned
+            if decoding and not begun and not self.waiting:
+                size = self._cut_to_fit_graphs(size, step_token, span)
+            end = wanted = sequence.planned + min(size, budget)
             if self.images and sequence.request.images:
                 end = self.images.plan_chunk(sequence, end, step_token)
                 encoder_busy = end < wanted
@@ -125,7 +126,6 @@ class Scheduler:
                 samplers.append((sequence, span * len(decoding) + len(prefills), 1))
             prefills.append(row)
             budget -= len(row.token_ids)
-        self._last_step_was_full = budget <= 0
         encode, merges = self.images.end_plan() if self.images else (None, ())
         if not decoding and not prefills and not encode:
             return None
@@ -156,14 +156,14 @@ class Scheduler:
             if not sequence.released
         ]
 
-    def _step_limit(self, decode_rows: int) -> int:
-        """Beside decodes, a step outgrows the graphs only if prompts have piled up.
+    def _cut_to_fit_graphs(self, size: int, step_token: int, span: int) -> int:
+        """End the last chunk with the largest graph, if the rest fits the next step's.
 
-        Launching one eagerly can take the host longer than the device needs for two replays.
+        The decodes need that step anyway, and an eager launch would hold them up for longer.
         """
-        if 0 < decode_rows <= self._graph_tokens // 2 and not self._last_step_was_full:
-            return self._graph_tokens
-        return self._capacity.max_step_tokens
+        room = self._graph_tokens - step_token
+        next_room = self._graph_tokens - span * (len(self.running) - 1)
+        return room if 0 < room < size <= room + next_room else size
 
     def _extend(
         self, sequence: Progress, result: StepResult, row: int, span: int
