@@ -12,9 +12,9 @@ from tests.support.toy_device import ToyDevice
 GRAPH, STEP = 32, 128
 
 
-def steps_with_prompts(decodes, lengths, graph_tokens=GRAPH):
+def steps_with_prompts(decodes, lengths, graph_tokens=GRAPH, drafts=0):
     """Return the tokens of each step that has a part of these prompts."""
-    capacity = Capacity(32, STEP, 512, 200)
+    capacity = Capacity(32, STEP, 512, 200, 0, drafts)
     scheduler = Scheduler(capacity, prefix_caching=False, graph_tokens=graph_tokens)
     device, sizes = ToyDevice(random.Random(0), hybrid=False), []
     for number in range(decodes):
@@ -23,7 +23,8 @@ def steps_with_prompts(decodes, lengths, graph_tokens=GRAPH):
         scheduler.commit(device.run(scheduler.plan()))
     for number, length in enumerate(lengths):
         scheduler.add(SequenceRequest(str(number), [1] * length, 100))
-    while (plan := scheduler.plan()).prefills:
+    while (plan := scheduler.plan(drafts)).prefills:
+        assert all(row.token_ids for row in plan.prefills)
         sizes.append(plan.num_tokens)
         scheduler.commit(device.run(plan))
     return sizes
@@ -42,9 +43,14 @@ def test_beside_decodes_two_graphs_take_the_place_of_an_eager_step(lengths, step
     assert steps_with_prompts(2, lengths) == steps
 
 
-@pytest.mark.parametrize("lengths", [[30], [61], [20, 40], [40, 40], [35, 5, 5]])
-def test_no_step_is_cut_unless_that_surely_saves_an_eager_one(lengths):
+@pytest.mark.parametrize("lengths", [[30], [61], [20, 40], [30, 5], [40, 40], [35, 5, 5]])
+def test_no_step_is_cut_unless_the_rest_fits_the_next_graph(lengths):
     assert steps_with_prompts(2, lengths) == [2 + sum(lengths)]
+
+
+def test_drafts_take_room_in_both_graphs():
+    assert steps_with_prompts(2, [48], drafts=3) == [GRAPH, GRAPH]
+    assert steps_with_prompts(2, [49], drafts=3) == [8 + 49]
 
 
 def test_with_no_stream_to_hold_up_a_prompt_runs_whole():

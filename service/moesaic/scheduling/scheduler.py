@@ -159,7 +159,7 @@ class Scheduler:
     def _cut_to_fit_graphs(self, size: int, step_token: int, span: int) -> int:
         """End the last chunk with the largest graph, if the rest fits the next step's.
 
-        The decodes need that step anyway, and an eager launch would hold them up for longer.
+        Most decodes need that step anyway, and an eager launch would hold them up for longer.
         """
         room = self._graph_tokens - step_token
         next_room = self._graph_tokens - span * (len(self.running) - 1)
