@@ -11,9 +11,15 @@ import transformers
 from moesaic.kernels import ops
 from moesaic.kernels.reference.fp8 import from_fp8, to_fp8
 from moesaic.weights.hub import locate_model
-from tests.support.checkpoints import save_tiny_checkpoint, tiny_model
+from tests.support.checkpoints import FAMILIES, HYBRIDS, LATENTS, save_tiny_checkpoint, tiny_model
 from tests.support.engines import generate, random_prompts, reference_logits, tiny_engine
-from tests.support.fp8 import WIDE, QuantizedInputs, save_fp8_checkpoint
+from tests.support.fp8 import (
+    WIDE,
+    QuantizedInputs,
+    load_twin,
+    quantize_checkpoint,
+    save_fp8_checkpoint,
+)
 from tests.support.served_models import GRANITE
 from tests.support.steps import relative_error
 
@@ -49,6 +55,14 @@ def test_a_published_checkpoint_gives_transformers_logits(tmp_path, family, devi
         assert relative_error(ours, exact) <= 2 * relative_error(theirs, exact) < 0.5
 
 
+@pytest.mark.parametrize("family", sorted({*FAMILIES, *HYBRIDS, *LATENTS} - WIDE.keys()))
+def test_so_does_one_of_any_other_family(tmp_path, family):
+    folder = quantize_checkpoint(save_tiny_checkpoint(family, tmp_path / "fp8"), tmp_path / "twin")
+    reference = partial(reference_logits, load_twin(tmp_path / "twin"))
+    ours, exact = logits_beside(tiny_engine(folder, **LIMITS), reference)
+    torch.testing.assert_close(ours, exact, atol=5e-4, rtol=0)
+
+
 def through_an_fp8_cache(model):
     """transformers' own cache is what its attention reads, so round all that enters it."""
 
@@ -67,7 +81,7 @@ def through_an_fp8_cache(model):
     return logits
 
 
-@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3", "deepseek_v32", "qwen3_5_moe"])
 def test_an_fp8_cache_rounds_what_it_holds_and_nothing_else(tmp_path, family, device_type):
     model, folder = tiny_model(family), save_tiny_checkpoint(family, tmp_path)
     engine = tiny_engine(folder, device_type, kv_cache_dtype="FP8_e4m3", **LIMITS)

@@ -14,6 +14,7 @@ from moesaic.engine.loop import EngineLoop
 from moesaic.models.vision_tower import VisionTower
 from moesaic.runner.patches import positions
 from tests.support.engines import run_all, tiny_engine
+from tests.support.fp8 import load_twin, quantize_checkpoint
 from tests.support.vision import (
     TEXT_ONLY,
     VISION_FAMILIES,
@@ -74,6 +75,14 @@ def test_chats_and_texts_share_steps_and_images_straddle_them(checked, engine):
     plans = plans_of(engine, lambda: checked.run(engine, *chats))
     assert any(plan.merges and plan.decodes for plan in plans)
     assert engine.stats().eager_steps == 0
+
+
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_a_checkpoint_in_fp8_sees_images_too(tmp_path, family):
+    checked = Checked(family, "cpu", tmp_path / "fp8")
+    quantize_checkpoint(checked.folder, tmp_path / "twin")
+    checked.model = load_twin(tmp_path / "twin")
+    checked.run(tiny_engine(checked.folder, **LIMITS), CHAT)
 
 
 def test_an_image_may_be_cut_at_any_token(checked):

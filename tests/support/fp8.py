@@ -16,7 +16,7 @@ from tests.support.checkpoints import save_tiny_checkpoint
 
 # What DeepSeek and Qwen leave in 16 bits.
 PLAIN = (
-    r"embed_tokens|lm_head|visual|gate\.weight|router|in_proj_[ab]|conv1d|mtp\.fc"
+    r"embed_tokens|lm_head|visual|vision_model|connector|gate\.weight|router|in_proj_[ab]|conv1d|mtp\.fc"
     r"|eh_proj|weights_proj|shared_head"
 )
 # Sizes with several blocks, most of them with a part of one at the end.
