@@ -163,7 +163,9 @@ class RayCluster(Api):
         self.wait_for(lambda: not self.replicas("Router", "STOPPING"))
 
     def all_logs(self):
-        files = [self.log_file, *self.folder.glob("ray/session_latest/logs/**/*.*")]
+        # Not `session_latest`: Ray removes that link and makes it anew as its processes start.
+        [logs] = self.folder.glob("ray/session_[0-9]*/logs")
+        files = [self.log_file, *logs.rglob("*.*")]
         return "".join(each.read_text(errors="replace") for each in files if each.is_file())
 
 
