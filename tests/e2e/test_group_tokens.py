@@ -19,7 +19,7 @@ FLAGS = (
     "--served-model-name=test",
     "--max-num-seqs=16",
     "--max-num-batched-tokens=2100",  # past the largest bucket
-    "--kv-cache-tokens=4096",
+    "--kv-cache-tokens=8192",
 )
 LAYOUTS = [("tp2", 1), ("dp2+ep", 1), ("tp2+ep", 1), ("tp2xdp2+ep", 1), ("tp2xdp2+ep", 2)]
 CASES = [
@@ -38,7 +38,7 @@ def served(request, tmp_path_factory):
     model, layout, nodes = request.param
     if model != GRANITE:
         folder = tmp_path_factory.mktemp(model)
-        model = save_tiny_checkpoint(model, folder, max_position_embeddings=4096)
+        model = save_tiny_checkpoint(model, folder, max_position_embeddings=8192)
     command = MOESAIC if nodes == 1 else two_nodes.COMMAND
     with serve(model, *FLAGS, *layout_flags(layout), command=command, timeout_s=550) as server:
         wait_until(server.is_healthy)
@@ -74,6 +74,8 @@ def test_concurrent_requests_on_both_sides_of_bucket_edges(served):
     ("length", "mode"), [(64, "piecewise"), (65, "piecewise"), (2049, "eager")]
 )
 def test_a_prefill_beside_a_decode_that_is_then_aborted(served, length, mode):
+    if mode == "eager" and served.shards == 1:
+        length = 4095  # on the decode's own shard, any shorter prompt is cut to fit two graphs
     server, prompt = served.server, served.prompt(length % 100 + 30, length)
     with open_request(server, 1000, stream=True) as decoding:
         decoding.getresponse().readline()

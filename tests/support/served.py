@@ -34,9 +34,9 @@ class Served:
     def of(cls, server, model):
         """`model` is a hub name, or the folder of a tiny checkpoint."""
         if isinstance(model, Path):
-            corpus = random.Random(0).choices(range(512), k=2400)
+            corpus = random.Random(0).choices(range(512), k=4400)
         else:
-            corpus = AutoTokenizer.from_pretrained(model).encode(" ".join(TEXT.split() * 12))
+            corpus = AutoTokenizer.from_pretrained(model).encode(" ".join(TEXT.split() * 24))
         reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
         reference.generation_config.eos_token_id = None
         return cls(server, reference, corpus)
