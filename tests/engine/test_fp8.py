@@ -13,13 +13,7 @@ from moesaic.kernels.reference.fp8 import from_fp8, to_fp8
 from moesaic.weights.hub import locate_model
 from tests.support.checkpoints import FAMILIES, HYBRIDS, LATENTS, save_tiny_checkpoint, tiny_model
 from tests.support.engines import generate, random_prompts, reference_logits, tiny_engine
-from tests.support.fp8 import (
-    WIDE,
-    QuantizedInputs,
-    load_twin,
-    quantize_checkpoint,
-    save_fp8_checkpoint,
-)
+from tests.support.fp8 import WIDE, QuantizedInputs, save_fp8_checkpoint
 from tests.support.served_models import GRANITE
 from tests.support.steps import relative_error
 
@@ -57,9 +51,8 @@ def test_a_published_checkpoint_gives_transformers_logits(tmp_path, family, devi
 
 @pytest.mark.parametrize("family", sorted({*FAMILIES, *HYBRIDS, *LATENTS} - WIDE.keys()))
 def test_so_does_one_of_any_other_family(tmp_path, family):
-    folder = quantize_checkpoint(save_tiny_checkpoint(family, tmp_path / "fp8"), tmp_path / "twin")
-    reference = partial(reference_logits, load_twin(tmp_path / "twin"))
-    ours, exact = logits_beside(tiny_engine(folder, **LIMITS), reference)
+    folder, twin = save_fp8_checkpoint(family, tmp_path)
+    ours, exact = logits_beside(tiny_engine(folder, **LIMITS), partial(reference_logits, twin))
     torch.testing.assert_close(ours, exact, atol=5e-4, rtol=0)
 
 

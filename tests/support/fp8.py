@@ -44,7 +44,7 @@ WIDE = {
 
 def save_fp8_checkpoint(family, root, sizes=(), **options):
     """Return the folder, and transformers' model of the same values in float32."""
-    save_tiny_checkpoint(family, root / "fp8", **WIDE[family] | dict(sizes))
+    save_tiny_checkpoint(family, root / "fp8", **WIDE.get(family, {}) | dict(sizes))
     return quantize_checkpoint(root / "fp8", root / "twin", **options), load_twin(root / "twin")
 
 
