@@ -20,10 +20,10 @@ class HostCopies:
         self._copies, self.done = [tensor.clone() for tensor in tensors], None
         if tensors[0].is_cuda:
             stream = _stream(tensors[0].device, "to host")
-            stream.wait_stream(torch.cuda.current_stream())
+            stream.wait_stream(_models_stream(stream))
             for clone in self._copies:
                 clone.record_stream(stream)
-            with torch.cuda.stream(stream):
+            with stream:
                 self._copies = [clone.to("cpu", non_blocking=True) for clone in self._copies]
             self.done = stream.record_event()
 
@@ -37,9 +37,9 @@ def send_ahead(staged: Tensor, device: torch.device) -> Tensor:
     """Return a pinned tensor's values on the device. They travel while earlier work still runs."""
     if device.type != "cuda":
         return staged
-    with torch.cuda.stream(stream := _stream(device, "to device")):
+    with (stream := _stream(device, "to device")):
         arrived = staged.to(device, non_blocking=True)
-    reader = torch.cuda.current_stream()
+    reader = _models_stream(stream)
     reader.wait_stream(stream)
     arrived.record_stream(reader)
     return arrived
@@ -48,6 +48,11 @@ def send_ahead(staged: Tensor, device: torch.device) -> Tensor:
 def upload(target: Tensor, values: NDArray[np.generic]) -> None:
     source = torch.from_numpy(values)
     target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
+
+
+def _models_stream(beside: torch.cuda.Stream) -> torch.cuda.Stream:
+    # Without an index, torch is slow to find the device. So is `torch.cuda.stream()`.
+    return torch.cuda.current_stream(beside.device_index)
 
 
 @cache
