@@ -66,9 +66,12 @@ def test_a_step_takes_decode_rows_from_the_device_and_advances_them(mixed_step, 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), HEADS)
 @pytest.mark.parametrize("normed", [False, True])
 @pytest.mark.parametrize("spatial", [(), (2, 1), (2, 3, False)], ids=str)
+@pytest.mark.parametrize("as_a_large_step", [False, True])
 def test_rotate_and_cache_matches_the_reference(
-    mixed_step, dtype, heads, kv_heads, head_dim, normed, spatial
+    mixed_step, dtype, heads, kv_heads, head_dim, normed, spatial, as_a_large_step, monkeypatch
 ):
+    if as_a_large_step:
+        monkeypatch.setattr(attention, "_MOST_TOKENS_APART", 0)
     inputs, partial = mixed_step[0], len(spatial) == 2
     inputs.positions[1:] = torch.randint(300, (2, TOKENS))
     qkv = torch.randn(TOKENS, ((1 + partial) * heads + 2 * kv_heads) * head_dim, dtype=dtype)

@@ -13,6 +13,8 @@ from moesaic.kernels.triton.tiles import choose_attention_tiling
 _PAGE = tl.constexpr(PAGE_SIZE)
 MAX_SPLITS = 128
 _MERGED_COLUMNS = 32  # by one program
+# Up to this, a token's queries, keys and values each get a program. More take too long to start.
+_MOST_TOKENS_APART = 512
 
 
 @triton.jit
@@ -81,11 +83,12 @@ def _rotate_and_cache(
     cos, sin = tl.load(angles, pairs < PAIRS, 1.0), tl.load(angles + PAIRS, pairs < PAIRS, 0.0)
     at = tl.load(cache_slots + token) * KV_HEADS * D
     wait_for_earlier()
-    if tl.program_id(1) == 0:
+    part, parts = tl.program_id(1), tl.num_programs(1)
+    if part == 0:
         move_heads(query + token * HEADS * D, source, cos, sin, query_gain, eps, HEADS, D, PAIRS)
-    elif (at >= 0) & (tl.program_id(1) == 1):
+    if (at >= 0) & (part == 1 % parts):
         move_heads(keys + at, source + HEADS * D, cos, sin, key_gain, eps, KV_HEADS, D, PAIRS)
-    elif at >= 0:
+    if (at >= 0) & (part == 2 % parts):
         value = source + (HEADS + KV_HEADS) * D
         move_heads(values + at, value, None, None, None, eps, KV_HEADS, D, D // 2)
 
@@ -104,7 +107,8 @@ def rotate_and_cache(
     places = (inputs.positions, inputs.cache_slots, rotary.table)
     sizes = (inputs.positions.stride(0), qkv.shape[1], heads, cache.keys.shape[2], head_dim)
     pairs = (rotary.table.shape[1] // 2, *rotary[1:])
-    _rotate_and_cache[(tokens, 3)](query, *cache, qkv, *places, *gains, eps, *sizes, *pairs)
+    parts = 3 if tokens <= _MOST_TOKENS_APART else 1
+    _rotate_and_cache[(tokens, parts)](query, *cache, qkv, *places, *gains, eps, *sizes, *pairs)
 
 
 @triton.jit
