@@ -21,7 +21,7 @@ from moesaic.core.step import (
 from moesaic.kernels.delta_inputs import DeltaState, DeltaWeights, cut_into_chunks, new_state
 from moesaic.kernels.reference import delta_decode as reference_decode
 from moesaic.kernels.reference import delta_prefill as reference_prefill
-from moesaic.kernels.triton import delta_decode, delta_prefill
+from moesaic.kernels.triton import delta_decode, delta_prefill, tiles
 from tests.support.steps import filled_step, relative_error
 
 STATES, SNAPSHOTS, EPS = 9, (0, 6, 7, 8), 1e-6
@@ -134,6 +134,29 @@ def test_packed_prefills_match_the_reference(config, device, dtype, fresh, alike
     for actual, expected in zip(*(out.split([1, fresh, 84, 1, 3]) for out in outs), strict=True):
         assert_near(actual, expected, dtype)
     assert_same_states(*states, before, {1: fresh, 2: 131, 3: 3, 7: 48, 0: 128}, dtype)
+
+
+@pytest.mark.usefixtures("as_on_hopper")
+def test_many_prompts_match_the_reference_in_wide_16_bit_tiles(config, device, dtype, monkeypatch):
+    if device.type == "cpu":
+        dtype = torch.float16
+        monkeypatch.setattr(tiles, "_processors", lambda _: 1)
+    lengths = [130, 1, 64, 70, 3, 5, 2, 9]
+    rows = tuple(PrefillRow(slot, 0, range(n), True) for slot, n in enumerate(lengths))
+    chunks = cut_into_chunks(step_of(StepPlan(prefills=rows), sum(lengths), device)[1], device)
+    weights, states = random_weights(config, dtype), copies(random_state(config, dtype, 0))
+    projected = torch.randn(sum(lengths), config.projected_size, dtype=dtype)
+    projected[:130] = projected[:1] + projected[:130] / 20
+    outs = torch.empty((2, sum(lengths), config.value_heads, config.value_dim), dtype=dtype)
+    columns, _ = tiles.choose_walk_tiling(len(rows) * config.value_heads, outs[0])
+    assert columns == min(config.value_dim, 64)
+    for kernels, out, state in zip((delta_prefill, reference_prefill), outs, states, strict=True):
+        kernels.delta_prefill(out, state, projected, weights, chunks, EPS)
+
+    for actual, expected in zip(*(out.split(lengths) for out in outs), strict=True):
+        assert_near(actual, expected, dtype)
+    for actual, expected in zip(*(state.matrices[1:] for state in states), strict=True):
+        assert_near(actual, expected, dtype)
 
 
 def prefill_of(slot, start, count, snapshots, device):

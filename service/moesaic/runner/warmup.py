@@ -93,6 +93,8 @@ def _build_kernels(runner: Runner) -> None:
         plans += [_plan(capacity, size, 0, drafts=1) for size in _halving(capacity.max_drafting)]
     plans += [_plan(capacity, most_decodes, room), StepPlan()]
     plans.append(replace(_plan(capacity, 0, 1), scores=(Score(0, [0], 1),), guided=(0,)))
+    if runner.recurrent is not None:  # its prefill has other tiles for many prompts
+        plans.append(_plan(capacity, 0, capacity.max_sequences, prompt_len=1))
     if images := capacity.images:
         # A first and a last layer reach an image's peak. All of them could take seconds.
         largest, depth = images.max_patches, images.vision.depth
@@ -139,12 +141,15 @@ def _eagerly(plan: StepPlan) -> StepShape:
     return Buckets().fit([plan.demand._replace(tokens=max(plan.num_tokens, 1))])
 
 
-def _plan(capacity: Capacity, decodes: int, prefill_tokens: int, drafts: int = 0) -> StepPlan:
+def _plan(
+    capacity: Capacity, decodes: int, prefill_tokens: int, drafts: int = 0, prompt_len: int = 0
+) -> StepPlan:
     """Where drafts allow more rows than there are slots, some rows share a slot."""
     slots = [row % capacity.max_sequences for row in range(decodes)]
+    prompt_len = prompt_len or capacity.max_model_len
     prefills = tuple(
-        PrefillRow(slot, 0, [0] * min(capacity.max_model_len, prefill_tokens - first), True)
-        for slot, first in enumerate(range(0, prefill_tokens, capacity.max_model_len), decodes)
+        PrefillRow(slot, 0, [0] * min(prompt_len, prefill_tokens - first), True)
+        for slot, first in enumerate(range(0, prefill_tokens, prompt_len), decodes)
     )
     lengths = [1] * len(set(slots)) + [len(row.token_ids) for row in prefills]
     return StepPlan(

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from moesaic.kernels.delta_inputs import CHUNK, Chunks, DeltaState, DeltaWeights
 from moesaic.kernels.triton.delta_math import gated_norm, log_decay, sizes_of, unit
-from moesaic.kernels.triton.tiles import is_hopper
+from moesaic.kernels.triton.tiles import choose_walk_tiling
 
 _CHUNK = tl.constexpr(CHUNK)
 _TILE = tl.constexpr(16)
@@ -108,14 +108,19 @@ def _convolve(
 
 
 @triton.jit
-def _invert(lower, PRECISION: tl.constexpr):
-    """Return the inverse of 1 + `lower`, joining diagonal blocks pairwise: 2 wide, then 4, …"""
+def _invert(lower, EXACT: tl.constexpr):
+    """Return the inverse of 1 + `lower`, joining diagonal blocks pairwise: 2 wide, then 4, …
+
+    With keys of length 1, no entry exceeds 1. So float16 is as exact as TF32, and is quicker.
+    """
+    TYPE: tl.constexpr = tl.float32 if EXACT else tl.float16
     apart = tl.arange(0, _CHUNK)[:, None] ^ tl.arange(0, _CHUNK)[None, :]
     inverse = tl.where(apart == 0, 1.0, 0.0) - tl.where(apart == 1, lower, 0.0)
+    lower = lower.to(TYPE)
     for level in tl.static_range(1, _LEVELS):
-        between = tl.where(apart >> level == 1, lower, 0.0)
-        joined = tl.dot(inverse, between, input_precision=PRECISION)
-        inverse -= tl.dot(joined, inverse, input_precision=PRECISION)
+        between, known = tl.where(apart >> level == 1, lower, 0.0), inverse.to(TYPE)
+        joined = -tl.dot(known, between, input_precision="ieee")
+        inverse = tl.dot(joined.to(TYPE), known, inverse, input_precision="ieee")
     return inverse
 
 
@@ -126,7 +131,6 @@ def _solve(
     projected,
     weights,
     chunks,
-    PRECISION: tl.constexpr,
     HK: tl.constexpr,
     HV: tl.constexpr,
     DK: tl.constexpr,
@@ -155,7 +159,7 @@ def _solve(
     tl.store(solved.fades + (chunk * HV + head) * _CHUNK + tokens, fade)
 
     overlap = tl.dot(key, tl.trans(key), input_precision="ieee") * decay * rate[:, None]
-    mix = _invert(tl.where(later > 0, overlap, 0.0), PRECISION) * rate[None, :]
+    mix = _invert(tl.where(later > 0, overlap, 0.0), key.dtype == tl.float32) * rate[None, :]
     recall = tl.dot((mix * tl.exp(fade)[None, :]).to(key.dtype), key, input_precision="ieee")
     tl.store(solved.recall + rows[:, None] * DK + keys[None, :], recall, inside)
     value = tl.load(source + 2 * HK * DK + head * DV + values[None, :], inside & (values < DV), 0.0)
@@ -288,14 +292,11 @@ def delta_prefill(
         out.new_empty((len(out), heads, CHUNK)),
         out.new_empty((count, heads, CHUNK), dtype=torch.float32),
     )
-    precision, stages = "tf32", 3 if is_hopper(out.device) else 2  # as shared memory allows
-    if out.dtype == torch.float32:  # for exact comparisons. Its tiles are too large to prefetch.
-        precision, stages = "ieee", 1
-    block = min(value_dim, 32)
+    block, stages = choose_walk_tiling(rows * heads, out)
     _convolve[(2 * sizes["HK"] + heads, count)](
         mixed, projected, state.recent, weights.conv, chunks, **sizes
     )
-    _solve[(heads, count)](solved, mixed, projected, weights, chunks, precision, **sizes)
+    _solve[(heads, count)](solved, mixed, projected, weights, chunks, **sizes)
     _walk[(value_dim // block, heads, rows)](
         state.matrices, solved, mixed, chunks, block, **sizes, num_stages=stages
     )

@@ -182,6 +182,19 @@ def choose_latent_tiling(heads: int, x: Tensor) -> LatentTiling:
     return _first_within(_LATENT, heads) if tuned else _LATENT_MODEST
 
 
+def choose_walk_tiling(matrices: int, out: Tensor) -> tuple[int, int]:
+    """Return the columns and stages of a program that carries a Gated DeltaNet matrix along.
+
+    More columns read the keys less often. Fewer end a long prompt sooner, if the card has room.
+    """
+    columns, stages = 32, 2  # as shared memory allows
+    if out.dtype == torch.float32:  # its tiles are too large to prefetch
+        stages = 1
+    elif is_hopper(out.device):
+        columns, stages = 64 if matrices > 0.75 * _processors(out.device) else 32, 3
+    return min(out.shape[2], columns), stages
+
+
 def _power_of_2(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
