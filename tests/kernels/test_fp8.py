@@ -8,7 +8,7 @@ import torch
 from moesaic.kernels.inputs import FP8, Fp8Matrix
 from moesaic.kernels.reference import experts as reference_experts
 from moesaic.kernels.reference import fp8 as reference
-from moesaic.kernels.triton import fp8, tiles
+from moesaic.kernels.triton import fp8, narrow_experts, tiles
 from moesaic.kernels.tuned_tiles import Tiling, Tilings
 from tests.support.steps import assert_near, relative_error
 
@@ -44,21 +44,23 @@ def exact_rounding_in_the_interpreter(monkeypatch):
     monkeypatch.setattr(interpreter, "_convert_float", by_torch)
 
 
-@pytest.mark.parametrize("scale_strides", [(10, 1), (1, 5)])
-def test_rows_are_quantised_block_by_block(device, dtype, scale_strides):
-    x = (torch.randn(5, 1300) * 10 ** (6 * torch.rand(5, 1) - 3)).to(dtype)[:, :1160]
+@pytest.mark.parametrize("width", [300, 1160, 2200])
+@pytest.mark.parametrize("by_column", [False, True])
+def test_rows_are_quantised_block_by_block(device, dtype, width, by_column):
+    x = (torch.randn(5, 2300) * 10 ** (6 * torch.rand(5, 1) - 3)).to(dtype)[:, :width]
     x[1, 128:256] = 0
-    results = []
+    results, blocks = [], -(-width // 128)
     for kernels in (fp8, reference):
-        scales = torch.empty_strided((5, 10), scale_strides)
-        results.append(Fp8Matrix(torch.empty(x.shape, dtype=FP8), scales, 1))
+        room = torch.zeros(blocks, 8).T if by_column else torch.zeros(8, blocks)
+        results.append(Fp8Matrix(torch.empty(x.shape, dtype=FP8), room[:5], 1))
         kernels.quantize_rows(*results[-1][:2], x)
+        assert not room[5:].any()
         errors = map(relative_error, reference.from_fp8(results[-1]), x)
         assert all(error < FP8_ERROR for error in errors)
     assert_near(results[0].scales, results[1].scales)
 
 
-@pytest.mark.parametrize("tokens", [1, 2, 5, 40, 200, 512, 513, 1500, 1503])
+@pytest.mark.parametrize("tokens", [1, 2, 5, 40, 200, 259, 512, 513, 1500, 1503])
 @pytest.mark.parametrize(("group", "biased"), [(128, False), (2, True)])
 def test_a_linear_layer_matches_the_reference(device, dtype, tokens, group, biased):
     rows, columns = (2112, 7168) if group == 128 else (2050, 10944)
@@ -94,7 +96,7 @@ def test_cublas_gets_whole_fours_of_rows_in_its_own_layout(monkeypatch, device, 
     assert (call.args[2].shape, call.args[2].stride()) == ((516, 4), (1, 516))
 
 
-@pytest.mark.parametrize("tokens", [1, 4, 5, 64, 200, 600, 3000])
+@pytest.mark.parametrize("tokens", [1, 4, 5, 64, 200, 500, 600, 3000])
 @pytest.mark.parametrize("arrive_in_fp8", [False, True])
 def test_experts_match_the_reference(device, dtype, tokens, arrive_in_fp8):
     count, top_k, hidden, inner, group = 128, 8, 2048, 768, 128
@@ -136,6 +138,24 @@ def test_experts_in_wide_tiles_quantise_their_own_results(device, dtype, rows, h
     fp8.run_fp8_experts(actual, x, None, ids.int(), weights, gate_up, down, 1, tilings)
     reference.run_fp8_experts(expected, x.float(), None, ids, weights, gate_up, down)
     assert relative_error(actual, expected) < FP8_ERROR
+
+
+@pytest.mark.parametrize("inner", [128, 384, 512])
+@pytest.mark.usefixtures("as_on_hopper")
+def test_narrow_experts_give_what_the_general_kernel_does(device, dtype, inner, monkeypatch):
+    count, tokens, hidden = (32, 2100, 2048) if device.type == "cuda" else (2, 140, 1024)
+    gate_up = random_matrix(count, 2 * inner, hidden, group=128)
+    down = random_matrix(count, hidden, inner, group=128)
+    x, (weights, ids) = exact_tokens(tokens, hidden, dtype), torch.rand(tokens, count).topk(2)
+    ids[::25, 0] = -1
+    narrow = mock.Mock(wraps=narrow_experts.project_down)
+    monkeypatch.setattr(narrow_experts, "project_down", narrow)
+    actual, expected = torch.full((2, *x.shape), torch.nan, dtype=dtype)
+    fp8.run_fp8_experts(actual, x, None, ids.int(), weights, gate_up, down)
+    monkeypatch.setattr(fp8, "holds_narrow_inputs", lambda *_: False)
+    fp8.run_fp8_experts(expected, x, None, ids.int(), weights, gate_up, down)
+    narrow.assert_called_once()
+    assert relative_error(actual, expected) < 1e-4
 
 
 @pytest.mark.usefixtures("as_on_hopper")

@@ -9,7 +9,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from moesaic.core.model_config import FP8_BLOCK
 from moesaic.kernels.inputs import FP8, FP8_MAX, Fp8Matrix, room_for_fp8
 from moesaic.kernels.reference.fp8 import LEAST_SCALE
-from moesaic.kernels.triton import vectors
+from moesaic.kernels.triton import narrow_experts, vectors
 from moesaic.kernels.triton.experts import group_pairs, grouped_tile, most_row_tiles, sum_pairs
 from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
 from moesaic.kernels.triton.tiles import (
@@ -17,6 +17,7 @@ from moesaic.kernels.triton.tiles import (
     choose_fp8_tiling,
     choose_tilings,
     cublas_suits_fp8,
+    holds_narrow_inputs,
     loads_by_descriptor,
     multiplies_as_vectors,
 )
@@ -24,6 +25,7 @@ from moesaic.kernels.tuned_tiles import Tiling, Tilings
 
 _BLOCK = tl.constexpr(FP8_BLOCK)
 _LARGEST, _LEAST_SCALE = tl.constexpr(FP8_MAX), tl.constexpr(LEAST_SCALE)
+_BLOCKS_AT_ONCE = 16  # with fewer, starting the programs takes longer than their work
 
 
 @triton.jit
@@ -32,30 +34,39 @@ def _scale_of(blocks, AXIS: tl.constexpr):
 
 
 @overlapping
-@triton.jit(do_not_specialize=["row_stride", "block_stride"])
+@triton.jit(do_not_specialize=["rows", "row_stride", "block_stride"])
 def _quantize(
     values,
     x,
     scales,
+    rows,
     row_stride,
     block_stride,
     X_STRIDE: tl.constexpr,
     K: tl.constexpr,
-    AT_ONCE: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCKS: tl.constexpr,
 ):
     wait_for_earlier()
-    row = tl.program_id(0).to(tl.int64)
-    blocks = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]
-    columns = blocks * _BLOCK + tl.arange(0, _BLOCK)[None, :]
-    exact = tl.load(x + row * X_STRIDE + columns, columns < K, 0.0).to(tl.float32)
+    places = tl.arange(0, ROWS * BLOCKS)[:, None]
+    row = tl.program_id(0).to(tl.int64) * ROWS + places // BLOCKS
+    block = tl.program_id(1) * BLOCKS + places % BLOCKS
+    columns = block * _BLOCK + tl.arange(0, _BLOCK)[None, :]
+    inside = (row < rows) & (columns < K)
+    exact = tl.load(x + row * X_STRIDE + columns, inside, 0.0).to(tl.float32)
     scale = _scale_of(exact, 1)
-    tl.store(values + row * K + columns, exact / scale, columns < K)
-    tl.store(scales + row * row_stride + blocks * block_stride, scale, blocks * _BLOCK < K)
+    tl.store(values + row * K + columns, exact / scale, inside)
+    at = row * row_stride + block * block_stride
+    tl.store(scales + at, scale, (row < rows) & (block * _BLOCK < K))
 
 
 def quantize_rows(values: Tensor, scales: Tensor, x: Tensor) -> None:
-    grid = (len(x), triton.cdiv(scales.shape[1], 8))
-    _quantize[grid](values, x, scales, *scales.stride(), x.stride(0), x.shape[1], 8, num_warps=2)
+    rows, blocks = scales.shape
+    across = min(triton.next_power_of_2(blocks), _BLOCKS_AT_ONCE)
+    down = _BLOCKS_AT_ONCE // across
+    _quantize[(triton.cdiv(rows, down), triton.cdiv(blocks, across))](
+        values, x, scales, rows, *scales.stride(), x.stride(0), x.shape[1], down, across
+    )
 
 
 def _quantized(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -242,4 +253,9 @@ def run_fp8_experts(
         return _quantized(project(source, gate_up, None, tiling))
 
     first, second = tilings or choose_tilings(pairs_per_expert, down.values)
-    sum_pairs(out, project(gate(first), down, weights, second), expert_ids)
+    if holds_narrow_inputs(pairs_per_expert, down):
+        results = out.new_empty((pairs, hidden))
+        narrow_experts.project_down(results, *gate(first), down, weights, *groups)
+    else:
+        results = project(gate(first), down, weights, second)
+    sum_pairs(out, results, expert_ids)

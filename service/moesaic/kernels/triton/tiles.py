@@ -71,10 +71,14 @@ _FP8_LINEAR = {  # by the most tokens
     math.inf: Tiling(64, 128, 128, 4, 4),
 }
 _FP8_EXPERTS = {
-    20: Tilings(Tiling(16, 64, 128, 4, 5), Tiling(16, 128, 128, 4, 3)),
+    9: Tilings(Tiling(16, 64, 128, 4, 5), Tiling(16, 128, 128, 4, 3)),
+    18: Tilings(Tiling(32, 128, 128, 4, 3), Tiling(16, 128, 128, 4, 2)),
+    36: Tilings(Tiling(32, 128, 128, 4, 3), Tiling(32, 128, 128, 4, 2)),
     math.inf: Tilings(Tiling(64, 128, 128, 8, 4), Tiling(64, 128, 128, 4, 3)),
 }
 _FP8_MODEST = Tiling(32, 64, 128, 4, 3)
+FP8_NARROW = Tiling(128, 64, 128, 8, 3)
+NARROW_SPAN = 1024  # the columns of one program
 
 _ATTENTION = {  # by the most bytes of a head
     256: AttentionTiling(64, 4, 4, 264),
@@ -141,7 +145,16 @@ def cublas_suits_fp8(out: Tensor, weight: Fp8Matrix) -> bool:
     (tokens, width), depth = out.shape, weight.values.shape[1]
     aligned = width % 16 == out.stride(0) % 8 == depth % (4 * FP8_BLOCK) == 0
     regular = aligned and weight.group == FP8_BLOCK and out.element_size() == 2
-    return tokens > 512 and regular and _cublas_scales_blocks(out.device)
+    many = tokens > 512 or (tokens >= 256 and width * depth >= 1 << 23)
+    return many and regular and _cublas_scales_blocks(out.device)
+
+
+def holds_narrow_inputs(pairs_per_expert: float, down: Fp8Matrix) -> bool:
+    """Whether a tile of the experts' inputs fits in shared memory whole, and is mostly full."""
+    _, width, depth = down.values.shape
+    regular = width % NARROW_SPAN == depth % FP8_BLOCK == 0 and down.group == FP8_BLOCK
+    full = pairs_per_expert >= FP8_NARROW.rows
+    return full and regular and depth <= 512 and is_hopper(down.values.device)
 
 
 def loads_by_descriptor(tiling: Tiling, weights: Tensor) -> bool:
