@@ -71,7 +71,7 @@ def test_rotate_and_cache_matches_the_reference(
     mixed_step, dtype, heads, kv_heads, head_dim, normed, spatial, as_a_large_step, monkeypatch
 ):
     if as_a_large_step:
-        monkeypatch.setattr(attention, "_MOST_TOKENS_APART", 0)
+        monkeypatch.setattr(attention, "_FEW_TOKENS", 0)
     inputs, partial = mixed_step[0], len(spatial) == 2
     inputs.positions[1:] = torch.randint(300, (2, TOKENS))
     qkv = torch.randn(TOKENS, ((1 + partial) * heads + 2 * kv_heads) * head_dim, dtype=dtype)

@@ -36,12 +36,31 @@ REAL_LATENTS |= {"num_attention_heads": 64, "num_key_value_heads": 64, "index_he
 def test_warm_up_compiles_every_variant_that_serving_needs(tmp_path, family, settings, own_kernel):
     sizes = REAL_LATENTS if "deepseek" in family else REAL_HEADS if "3_5" in family else {}
     save_tiny_checkpoint(family, tmp_path, **sizes)
-    settings = settings | {"max_num_seqs": 6, "max_num_batched_tokens": 96}
-    settings |= {"adaptive_speculation": False}
-    command = [sys.executable, "-m", "tests.support.without_a_card", tmp_path, json.dumps(settings)]
+    assert own_kernel in dict(compiled_variants(tmp_path, settings))
+
+
+@pytest.mark.slow
+def test_warm_up_compiles_the_walk_for_one_prompt_and_for_many(tmp_path):
+    save_tiny_checkpoint("qwen3_5", tmp_path, **REAL_HEADS)
+    variants = compiled_variants(tmp_path, {"enforce_eager": True}, processors=6)
+    assert [name for name, _ in variants].count("_walk") == 2
+
+
+@pytest.mark.slow
+def test_warm_up_compiles_the_product_of_narrow_experts(tmp_path):
+    save_tiny_checkpoint("qwen3_moe", tmp_path, hidden_size=1024, moe_intermediate_size=512)
+    settings = {"quantization": "fp8", "enforce_eager": True, "max_num_batched_tokens": 400}
+    assert "_project_down" in dict(compiled_variants(tmp_path, settings))
+
+
+def compiled_variants(folder, settings, processors=1):
+    """Return each one's name and shared memory, having checked what must hold for all."""
+    usual = {"max_num_seqs": 6, "max_num_batched_tokens": 96, "adaptive_speculation": False}
+    arguments = [folder, json.dumps(usual | settings), str(processors)]
+    command = [sys.executable, "-m", "tests.support.without_a_card", *arguments]
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
     variants = json.loads(output.splitlines()[-1])
     assert variants["late"] == []
     assert variants["hasty"] == []
-    assert own_kernel in dict(variants["early"])
     assert max(shared for _, shared in variants["early"]) <= SHARED_MEMORY_BYTES
+    return variants["early"]

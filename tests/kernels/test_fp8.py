@@ -75,6 +75,17 @@ def test_a_linear_layer_matches_the_reference(device, dtype, tokens, group, bias
     assert not room[:, rows:].any()
 
 
+@pytest.mark.parametrize(
+    ("tokens", "width", "suits"),
+    [(255, 4096, False), (256, 4096, True), (512, 1024, False), (513, 1024, True)],
+)
+def test_cublas_takes_a_large_matrix_at_fewer_tokens(monkeypatch, tokens, width, suits):
+    monkeypatch.setattr(tiles, "_cublas_scales_blocks", lambda _: True)
+    out = torch.empty(tokens, width, dtype=torch.bfloat16)
+    weight = Fp8Matrix(torch.empty(width, 2048, dtype=FP8), torch.empty(0), 128)
+    assert tiles.cublas_suits_fp8(out, weight) == suits
+
+
 @pytest.mark.parametrize("tokens", [516, 519])
 @pytest.mark.usefixtures("as_on_hopper")
 def test_cublas_gets_whole_fours_of_rows_in_its_own_layout(monkeypatch, device, dtype, tokens):
@@ -143,7 +154,10 @@ def test_experts_in_wide_tiles_quantise_their_own_results(device, dtype, rows, h
 @pytest.mark.parametrize("inner", [128, 384, 512])
 @pytest.mark.usefixtures("as_on_hopper")
 def test_narrow_experts_give_what_the_general_kernel_does(device, dtype, inner, monkeypatch):
-    count, tokens, hidden = (32, 2100, 2048) if device.type == "cuda" else (2, 140, 1024)
+    count, tokens, hidden = (32, 2100, 2048) if device.type == "cuda" else (2, 140, 256)
+    if device.type == "cpu":
+        for module in (tiles, narrow_experts):
+            monkeypatch.setattr(module, "NARROW_SPAN", 128)
     gate_up = random_matrix(count, 2 * inner, hidden, group=128)
     down = random_matrix(count, hidden, inner, group=128)
     x, (weights, ids) = exact_tokens(tokens, hidden, dtype), torch.rand(tokens, count).topk(2)

@@ -1,6 +1,6 @@
 """Compiles for an H100 each Triton variant that an engine would launch, and runs the references.
 
-    python -m tests.support.without_a_card CONFIG_FOLDER [SETTINGS_AS_JSON]
+    python -m tests.support.without_a_card CONFIG_FOLDER [SETTINGS_AS_JSON [PROCESSORS]]
 
 It prints the variants built in warm-up and after it. The interpreter accepts code that the compiler
 refuses, and knows no variants.
@@ -69,11 +69,12 @@ def writes_before_it_waits(kernel):
     return kernel.metadata.launch_pdl and (not wait or any(map(before.__contains__, _HASTY)))
 
 
-def main(folder, settings="{}"):
+def main(folder, settings="{}", processors="1"):
+    """By default the card has so few processors that a tiny model fills it."""
     compile_in_place_of_launching()
     shadow_the_references()
     tiles = import_module("moesaic.kernels.triton.tiles")
-    tiles.is_hopper, tiles._processors = lambda _: True, lambda _: 1  # which a tiny model fills
+    tiles.is_hopper, tiles._processors = lambda _: True, lambda _: int(processors)
     from moesaic.core.sequence import SamplingParams
     from moesaic.runner import warmup
     from tests.support.engines import GREEDY, generate, random_prompts, tiny_engine

@@ -2,6 +2,8 @@
 
 Between two kernels of one stream, a copy to or from the host leaves the GPU idle. So the copies
 that every step makes run beside the model, on a stream for each direction.
+
+`torch.cuda.stream()` and a bare `current_stream()` look the device up, which a short step feels.
 """
 
 from functools import cache
@@ -20,7 +22,7 @@ class HostCopies:
         self._copies, self.done = [tensor.clone() for tensor in tensors], None
         if tensors[0].is_cuda:
             stream = _stream(tensors[0].device, "to host")
-            stream.wait_stream(_models_stream(stream))
+            stream.wait_stream(_main_stream(stream))
             for clone in self._copies:
                 clone.record_stream(stream)
             with stream:
@@ -39,7 +41,7 @@ def send_ahead(staged: Tensor, device: torch.device) -> Tensor:
         return staged
     with (stream := _stream(device, "to device")):
         arrived = staged.to(device, non_blocking=True)
-    reader = _models_stream(stream)
+    reader = _main_stream(stream)
     reader.wait_stream(stream)
     arrived.record_stream(reader)
     return arrived
@@ -50,8 +52,7 @@ def upload(target: Tensor, values: NDArray[np.generic]) -> None:
     target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
 
 
-def _models_stream(beside: torch.cuda.Stream) -> torch.cuda.Stream:
-    # Without an index, torch is slow to find the device. So is `torch.cuda.stream()`.
+def _main_stream(beside: torch.cuda.Stream) -> torch.cuda.Stream:
     return torch.cuda.current_stream(beside.device_index)
 
 

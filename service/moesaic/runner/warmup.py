@@ -142,7 +142,11 @@ def _eagerly(plan: StepPlan) -> StepShape:
 
 
 def _plan(
-    capacity: Capacity, decodes: int, prefill_tokens: int, drafts: int = 0, prompt_len: int = 0
+    capacity: Capacity,
+    decodes: int,
+    prefill_tokens: int,
+    drafts: int = 0,
+    prompt_len: int | None = None,
 ) -> StepPlan:
     """Where drafts allow more rows than there are slots, some rows share a slot."""
     slots = [row % capacity.max_sequences for row in range(decodes)]

@@ -14,7 +14,7 @@ _PAGE = tl.constexpr(PAGE_SIZE)
 MAX_SPLITS = 128
 _MERGED_COLUMNS = 32  # by one program
 # Up to this, a token's queries, keys and values each get a program. More take too long to start.
-_MOST_TOKENS_APART = 512
+_FEW_TOKENS = 512
 
 
 @triton.jit
@@ -83,7 +83,7 @@ def _rotate_and_cache(
     cos, sin = tl.load(angles, pairs < PAIRS, 1.0), tl.load(angles + PAIRS, pairs < PAIRS, 0.0)
     at = tl.load(cache_slots + token) * KV_HEADS * D
     wait_for_earlier()
-    part, parts = tl.program_id(1), tl.num_programs(1)
+    part, parts = tl.program_id(1), tl.num_programs(1)  # a lone program does all three
     if part == 0:
         move_heads(query + token * HEADS * D, source, cos, sin, query_gain, eps, HEADS, D, PAIRS)
     if (at >= 0) & (part == 1 % parts):
@@ -107,7 +107,7 @@ def rotate_and_cache(
     places = (inputs.positions, inputs.cache_slots, rotary.table)
     sizes = (inputs.positions.stride(0), qkv.shape[1], heads, cache.keys.shape[2], head_dim)
     pairs = (rotary.table.shape[1] // 2, *rotary[1:])
-    parts = 3 if tokens <= _MOST_TOKENS_APART else 1
+    parts = 3 if tokens <= _FEW_TOKENS else 1
     _rotate_and_cache[(tokens, parts)](query, *cache, qkv, *places, *gains, eps, *sizes, *pairs)
 
 

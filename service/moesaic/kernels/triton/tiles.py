@@ -77,8 +77,11 @@ _FP8_EXPERTS = {
     math.inf: Tilings(Tiling(64, 128, 128, 8, 4), Tiling(64, 128, 128, 4, 3)),
 }
 _FP8_MODEST = Tiling(32, 64, 128, 4, 3)
+_LARGE_MATRIX = 2048 * 4096  # for which cuBLAS is quicker even at a few hundred tokens
+# It replaces any table's second product once its rows are full, so they too are a bound as above.
 FP8_NARROW = Tiling(128, 64, 128, 8, 3)
 NARROW_SPAN = 1024  # the columns of one program
+_MOST_NARROW_DEPTH = 512  # that fits in shared memory
 
 _ATTENTION = {  # by the most bytes of a head
     256: AttentionTiling(64, 4, 4, 264),
@@ -145,16 +148,16 @@ def cublas_suits_fp8(out: Tensor, weight: Fp8Matrix) -> bool:
     (tokens, width), depth = out.shape, weight.values.shape[1]
     aligned = width % 16 == out.stride(0) % 8 == depth % (4 * FP8_BLOCK) == 0
     regular = aligned and weight.group == FP8_BLOCK and out.element_size() == 2
-    many = tokens > 512 or (tokens >= 256 and width * depth >= 1 << 23)
+    many = tokens > 512 or (tokens >= 256 and width * depth >= _LARGE_MATRIX)
     return many and regular and _cublas_scales_blocks(out.device)
 
 
 def holds_narrow_inputs(pairs_per_expert: float, down: Fp8Matrix) -> bool:
-    """Whether a tile of the experts' inputs fits in shared memory whole, and is mostly full."""
+    """Whether a program of the experts' second product keeps its inputs for many columns."""
     _, width, depth = down.values.shape
     regular = width % NARROW_SPAN == depth % FP8_BLOCK == 0 and down.group == FP8_BLOCK
     full = pairs_per_expert >= FP8_NARROW.rows
-    return full and regular and depth <= 512 and is_hopper(down.values.device)
+    return full and regular and depth <= _MOST_NARROW_DEPTH and is_hopper(down.values.device)
 
 
 def loads_by_descriptor(tiling: Tiling, weights: Tensor) -> bool:
@@ -204,7 +207,8 @@ def choose_walk_tiling(matrices: int, out: Tensor) -> tuple[int, int]:
     if out.dtype == torch.float32:  # its tiles are too large to prefetch
         stages = 1
     elif is_hopper(out.device):
-        columns, stages = 64 if matrices > 0.75 * _processors(out.device) else 32, 3
+        crowded = matrices > 0.75 * _processors(out.device)
+        columns, stages = (64 if crowded else 32), 3
     return min(out.shape[2], columns), stages
 
 
