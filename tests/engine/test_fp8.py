@@ -1,6 +1,7 @@
 """FP8 weights and caches, against transformers."""
 
 import math
+from contextlib import ExitStack
 from functools import partial
 from unittest import mock
 
@@ -57,17 +58,23 @@ def test_so_does_one_of_any_other_family(tmp_path, family):
 
 
 def through_an_fp8_cache(model):
-    """transformers' own cache is what its attention reads, so round all that enters it."""
+    """Round what enters transformers' cache, or its latents: 5.17 caches V3.2's expanded."""
+
+    def rounding(owner, name):
+        method = getattr(owner, name)
+
+        def rounded(first, second, *rest, **options):
+            pair = (x.to(torch.float8_e4m3fn).float() for x in (first, second))
+            return method(*pair, *rest, **options)
+
+        return mock.patch.object(owner, name, rounded)
 
     def logits(prompt, output):
         cache = transformers.DynamicCache(config=model.config)
-        update = cache.update
-
-        def rounding(keys, values, *rest, **options):
-            rounded = (x.to(torch.float8_e4m3fn).float() for x in (keys, values))
-            return update(*rounded, *rest, **options)
-
-        with mock.patch.object(cache, "update", rounding), torch.no_grad():
+        latents = [(each, "expand_kv") for each in model.modules() if hasattr(each, "expand_kv")]
+        with ExitStack() as patches, torch.no_grad():
+            for target in latents or [(cache, "update")]:
+                patches.enter_context(rounding(*target))
             ids = torch.tensor([[*prompt, *output[:-1]]])
             return model(ids, past_key_values=cache, logits_to_keep=len(output)).logits[0]
 
