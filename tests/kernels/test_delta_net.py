@@ -144,19 +144,19 @@ def test_many_prompts_match_the_reference_in_wide_16_bit_tiles(config, device, d
     lengths = [130, 1, 64, 70, 3, 5, 2, 9]
     rows = tuple(PrefillRow(slot, 0, range(n), True) for slot, n in enumerate(lengths))
     chunks = cut_into_chunks(step_of(StepPlan(prefills=rows), sum(lengths), device)[1], device)
-    weights, states = random_weights(config, dtype), copies(random_state(config, dtype, 0))
+    weights, before = random_weights(config, dtype), random_state(config, dtype, 0)
     projected = torch.randn(sum(lengths), config.projected_size, dtype=dtype)
     projected[:130] = projected[:1] + projected[:130] / 20
     outs = torch.empty((2, sum(lengths), config.value_heads, config.value_dim), dtype=dtype)
     columns, _ = tiles.choose_walk_tiling(len(rows) * config.value_heads, outs[0])
     assert columns == min(config.value_dim, 64)
+    states = copies(before)
     for kernels, out, state in zip((delta_prefill, reference_prefill), outs, states, strict=True):
         kernels.delta_prefill(out, state, projected, weights, chunks, EPS)
 
     for actual, expected in zip(*(out.split(lengths) for out in outs), strict=True):
         assert_near(actual, expected, dtype)
-    for actual, expected in zip(*(state.matrices[1:] for state in states), strict=True):
-        assert_near(actual, expected, dtype)
+    assert_same_states(*states, before, dict(enumerate(lengths, 1)), dtype)
 
 
 def prefill_of(slot, start, count, snapshots, device):
