@@ -14,10 +14,10 @@ from moesaic.bench.table import as_table
 
 # vLLM 0.26 on an H200, as in docs/performance.md: the decode step in ms, and output tokens/s.
 PEER_AT_64_STREAMS = {
-    "llama-3.1-8b": (7.52, 3294),
-    "qwen3-30b-a3b": (19.1, 2460),
-    "qwen3.5-0.8b": (4.15, 10535),
-    "qwen3.5-35b-a3b": (18.9, 2324),
+    "llama-3.1-8b": (7.37, 3358),
+    "qwen3-30b-a3b": (18.4, 2523),
+    "qwen3.5-0.8b": (3.84, 11033),
+    "qwen3.5-35b-a3b": (19.4, 2347),
 }
 
 
