@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Every GPU check, then every benchmark in docs/performance.md. Needs a Hopper card of 80 GB.
+# Every GPU check, then our GPU figures for docs/performance.md. Needs a Hopper card of 80 GB.
 #   scripts/gpu_checks.sh [kernels] [checks] [groups] [faults] [shapes] [benchmarks] [serving] [features]
 # Most of `serving` needs an H200's memory, and is left out on a smaller card.
 # `groups` and `faults` give each of up to four ranks a card if there are enough, or share the first.
