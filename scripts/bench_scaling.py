@@ -2,10 +2,12 @@
 
 python -m scripts.bench_scaling
 
-It needs no GPU and no model. Times are the CPU's, and each figure is the least of three.
+It needs no GPU and no model. Times are the CPU's, and each figure is the least of five.
 """
 
+import cProfile
 import gc
+import pstats
 import random
 import resource
 import tempfile
@@ -62,6 +64,13 @@ def scheduler_by_streams(streams: int, *, hybrid: bool) -> float:
     work = requests(3 * streams, 128, 64)
     seconds = scheduling_seconds(new_scheduler(streams, 20 * streams, hybrid=hybrid), work)
     return 1e6 * seconds / sum(request.max_tokens for request in work)
+
+
+def scheduler_calls(streams: int) -> float:
+    """Unlike a time, this depends on neither the CPU's caches nor the host's other work."""
+    work, profile = requests(3 * streams, 128, 64), cProfile.Profile()
+    profile.runcall(scheduling_seconds, new_scheduler(streams, 20 * streams), work)
+    return pstats.Stats(profile).total_calls / sum(request.max_tokens for request in work)
 
 
 def scheduler_by_prompt(tokens: int) -> float:
@@ -139,6 +148,7 @@ def router_bytes(streams: int, prompt: int, *, per: int) -> float:
 CASES: dict[str, tuple[int, Callable[[int], float]]] = {
     "scheduler, us an output token, by streams": (256, partial(scheduler_by_streams, hybrid=False)),
     "the same for a hybrid model": (256, partial(scheduler_by_streams, hybrid=True)),
+    "scheduler, calls an output token, by streams": (256, scheduler_calls),
     "scheduler, us a prompt token, by its length": (12800, scheduler_by_prompt),
     "the same if it is cached": (12800, scheduler_by_cached_prompt),
     "scheduler, us a step, by the length of a waiting prompt": (12800, scheduler_by_waiting_prompt),
@@ -169,7 +179,9 @@ def main() -> None:
     route(4, 16, time.process_time)  # for the imports
     gc.freeze()  # as a server does
     for name, (size, case) in CASES.items():
-        usual, large = (min(case(each) for _ in range(3)) for each in (size, 10 * size))
+        # The sizes take turns, or a slow spell of the host could fall on one alone.
+        rounds = [(case(size), case(10 * size)) for _ in range(5)]
+        usual, large = map(min, zip(*rounds, strict=True))
         print(f"{name}: {usual:,.2f} at {size:,}, {large:,.2f} at {10 * size:,}", flush=True)
 
 
