@@ -60,17 +60,23 @@ def new_scheduler(streams: int, pages: int, *, hybrid: bool = False) -> Schedule
     return Scheduler(capacity, prefix_caching=True)
 
 
-def scheduler_by_streams(streams: int, *, hybrid: bool) -> float:
-    work = requests(3 * streams, 128, 64)
-    seconds = scheduling_seconds(new_scheduler(streams, 20 * streams, hybrid=hybrid), work)
-    return 1e6 * seconds / sum(request.max_tokens for request in work)
-
-
-def scheduler_calls(streams: int) -> float:
+def scheduling_calls(scheduler: Scheduler, work: list[SequenceRequest]) -> int:
     """Unlike a time, this depends on neither the CPU's caches nor the host's other work."""
-    work, profile = requests(3 * streams, 128, 64), cProfile.Profile()
-    profile.runcall(scheduling_seconds, new_scheduler(streams, 20 * streams), work)
-    return pstats.Stats(profile).total_calls / sum(request.max_tokens for request in work)
+    profile = cProfile.Profile()
+    profile.runcall(scheduling_seconds, scheduler, work)
+    return pstats.Stats(profile).total_calls
+
+
+def per_output_token(
+    measure: Callable[[Scheduler, list[SequenceRequest]], float], streams: int, *, hybrid: bool
+) -> float:
+    work = requests(3 * streams, 128, 64)
+    cost = measure(new_scheduler(streams, 20 * streams, hybrid=hybrid), work)
+    return cost / sum(request.max_tokens for request in work)
+
+
+def scheduler_by_streams(streams: int, *, hybrid: bool) -> float:
+    return 1e6 * per_output_token(scheduling_seconds, streams, hybrid=hybrid)
 
 
 def scheduler_by_prompt(tokens: int) -> float:
@@ -148,7 +154,10 @@ def router_bytes(streams: int, prompt: int, *, per: int) -> float:
 CASES: dict[str, tuple[int, Callable[[int], float]]] = {
     "scheduler, us an output token, by streams": (256, partial(scheduler_by_streams, hybrid=False)),
     "the same for a hybrid model": (256, partial(scheduler_by_streams, hybrid=True)),
-    "scheduler, calls an output token, by streams": (256, scheduler_calls),
+    "scheduler, calls an output token, by streams": (
+        256,
+        partial(per_output_token, scheduling_calls, hybrid=False),
+    ),
     "scheduler, us a prompt token, by its length": (12800, scheduler_by_prompt),
     "the same if it is cached": (12800, scheduler_by_cached_prompt),
     "scheduler, us a step, by the length of a waiting prompt": (12800, scheduler_by_waiting_prompt),
