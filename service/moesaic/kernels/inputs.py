@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from moesaic.core.quantization import FP8_BLOCK
+from moesaic.core.quantization import FP8_BLOCK, Codebook
 from moesaic.models.spec import MropeSections
 
 FP8 = torch.float8_e4m3fn
@@ -169,6 +169,27 @@ class Fp8Matrix(NamedTuple):
     values: Tensor  # [..., rows, columns]
     scales: Tensor  # [..., row groups, blocks] float32
     group: int
+
+
+class FourBitMatrix(NamedTuple):
+    """4-bit codes. A weight is its code's value, times its group's scale, times its row's."""
+
+    values: Tensor  # [..., rows, columns / 2] uint8. The low nibble holds the even column.
+    # [..., rows, groups]. Floats for INT4. For E2M1, E4M3, or uint8 where b means 2^(b - 127).
+    scales: Tensor
+    zero_points: Tensor | None  # [..., rows, groups] uint8, only for INT4
+    row_scales: Tensor | None  # [..., rows] float32
+    codebook: Codebook
+
+    @property
+    def group(self) -> int:
+        """The columns that share a scale. Kernels get 16, 32, 64 or 128."""
+        return 2 * self.values.shape[-1] // self.scales.shape[-1]
+
+    def rows(self, index: Tensor | slice | int) -> "FourBitMatrix":
+        """Index the first dimension: the rows of a matrix, or the matrices of a stack."""
+        zeros, row_scales = (each if each is None else each[index] for each in self[2:4])
+        return FourBitMatrix(self.values[index], self.scales[index], zeros, row_scales, self[4])
 
 
 def room_for_fp8(rows: int, like: Tensor) -> tuple[Tensor, Tensor]:

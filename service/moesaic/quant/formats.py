@@ -6,19 +6,24 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from moesaic.core.quantization import PLAIN, Quantization, Scheme
+from moesaic.core.quantization import PLAIN, FourBitScheme, Quantization, Scheme
 from moesaic.kernels.token_formats import TokenFormat
 from moesaic.quant.block_fp8 import BlockFp8
 from moesaic.quant.config import declared_schemes
+from moesaic.quant.four_bit import FourBit
 from moesaic.quant.interface import Shape, StoredTensor, TensorFiles, WeightFormat
 from moesaic.quant.plain import Plain
 
-_ALL: tuple[type[WeightFormat], ...] = (Plain, BlockFp8)
-_FORMATS = {each.scheme: each for each in _ALL}
+_FORMATS: dict[Scheme, type[Plain | BlockFp8]] = {PLAIN: Plain, BlockFp8.scheme: BlockFp8}
+
+
+def format_for(scheme: Scheme, row_unit: int = 1) -> WeightFormat:
+    """Every piece starts at a multiple of `row_unit` rows, in its source and in the matrix."""
+    return FourBit(scheme) if isinstance(scheme, FourBitScheme) else _FORMATS[scheme](row_unit)
 
 
 def require_device(scheme: Scheme, device: torch.device) -> None:
-    _FORMATS[scheme].require_device(device)
+    format_for(scheme).require_device(device)
 
 
 def open_stored(files: TensorFiles, name: str, shape: Shape) -> StoredTensor:
@@ -42,7 +47,7 @@ def tensor_schemes(
 
 def choose_format(schemes: set[Scheme], row_unit: int) -> WeightFormat:
     """Return the format for weights that one kernel reads. If they differ, all are dequantised."""
-    return _FORMATS[next(iter(schemes)) if len(schemes) == 1 else PLAIN](row_unit)
+    return format_for(next(iter(schemes)) if len(schemes) == 1 else PLAIN, row_unit)
 
 
 def token_format(experts: Iterable[WeightFormat], like: Tensor, top_k: int) -> TokenFormat:
@@ -51,8 +56,8 @@ def token_format(experts: Iterable[WeightFormat], like: Tensor, top_k: int) -> T
     return (wanted.pop() if len(wanted) == 1 else TokenFormat)(like, top_k)
 
 
-def _stored_format(files: TensorFiles, name: str) -> type[WeightFormat]:
-    return next((each for each in _ALL if each.stores(files, name)), Plain)
+def _stored_format(files: TensorFiles, name: str) -> type[Plain | BlockFp8]:
+    return next((each for each in _FORMATS.values() if each.stores(files, name)), Plain)
 
 
 def _stored_scheme(files: TensorFiles, name: str) -> Scheme:

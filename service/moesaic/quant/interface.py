@@ -1,7 +1,7 @@
 """What a weight format implements. Every shape and address here counts weights, not bytes."""
 
 from collections.abc import Collection, Mapping, Set
-from typing import ClassVar, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -69,17 +69,7 @@ class StoredTensor(Source, Protocol):
 class WeightFormat(Protocol):
     """How a matrix, or a stack of experts' matrices, is held and multiplied."""
 
-    scheme: ClassVar[Scheme]
-
-    def __init__(self, row_unit: int) -> None:
-        """Every piece starts at a multiple of `row_unit` rows, in its source and in the matrix."""
-
-    @staticmethod
-    def stores(files: TensorFiles, name: str) -> bool:
-        """Whether a checkpoint holds the weight of this name in this format."""
-
-    @staticmethod
-    def open(files: TensorFiles, name: str, shape: Shape) -> StoredTensor: ...
+    scheme: Scheme
 
     @staticmethod
     def require_device(device: torch.device) -> None:
