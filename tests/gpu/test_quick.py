@@ -6,6 +6,7 @@ import torch
 
 from moesaic.kernels import ops
 from moesaic.kernels.triton import dense
+from moesaic.models.spec import SWIGLU
 from tests.kernels.conftest import adjust_the_interpreter
 from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.engines import generate, tiny_engine
@@ -31,8 +32,8 @@ def test_only_what_has_run_counts_as_reached(tmp_path, monkeypatch):
     folder = save_tiny_checkpoint("llama", tmp_path)
     with noting_what_is_reached() as missed:
         engine = tiny_engine(folder, max_num_batched_tokens=8, max_num_seqs=1)
-        assert {"silu_gate", "Attention (piecewise)"} <= missed
+        assert {"activate", "Attention (piecewise)"} <= missed
         generate(engine, [[1, 2]], 1)
-        dense.silu_gate(torch.empty(1, 4), torch.ones(1, 8))
-    assert missed.isdisjoint({"silu_gate", "Attention (piecewise)"})
+        dense.activate(torch.empty(1, 4), torch.ones(1, 8), SWIGLU)
+    assert missed.isdisjoint({"activate", "Attention (piecewise)"})
     assert {"rms_norm", "Attention (eager)", "Attention (decode)", "DeltaNet (piecewise)"} <= missed

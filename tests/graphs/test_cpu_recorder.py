@@ -3,6 +3,7 @@ import torch
 
 from moesaic.graphs.cpu import CaptureError, CpuRecorder
 from moesaic.kernels import ops
+from moesaic.models.spec import SWIGLU
 
 
 def test_a_replay_reads_tensors_by_address_and_freezes_python():
@@ -10,7 +11,7 @@ def test_a_replay_reads_tensors_by_address_and_freezes_python():
 
     def run(_graph_break):
         python["runs"] += 1
-        ops.silu_gate(out, torch.cat((x * python["scale"]).chunk(2, dim=1), dim=1))
+        ops.activate(out, torch.cat((x * python["scale"]).chunk(2, dim=1), dim=1), SWIGLU)
 
     replay = CpuRecorder().capture(run)
     assert not out.any(), "a kernel ran during capture"

@@ -4,6 +4,7 @@ import torch
 from moesaic.kernels.reference import dense as reference
 from moesaic.kernels.triton import dense, gated, tiles
 from moesaic.kernels.tuned_tiles import TileSizes
+from moesaic.models.spec import SWIGLU
 from tests.support.steps import assert_near
 
 
@@ -26,7 +27,7 @@ def test_linear_layers_match_float32_within_wider_buffers(device, dtype, tokens,
 
 def gated_in_float32(x, weight):
     expected = torch.empty(len(x), len(weight) // 2)
-    reference.gated_linear(expected, x.float(), weight.float())
+    reference.activated_linear(expected, x.float(), weight.float(), SWIGLU)
     return expected
 
 
@@ -56,7 +57,7 @@ def test_a_gated_product_matches_float32_either_way(device, dtype, tokens):
     if device.type == "cpu":
         x = x[:70]
     room = torch.zeros(len(x) + 1, width, dtype=dtype)
-    dense.gated_linear(room[:-1], x, weight.mul_(depth**-0.5))
+    dense.activated_linear(room[:-1], x, weight.mul_(depth**-0.5), SWIGLU)
     assert_near(room[:-1], gated_in_float32(x, weight))
     assert not room[-1].any()
 
@@ -66,7 +67,7 @@ def test_the_fused_gated_product_writes_every_tile(device, dtype, programs):
     """No size divides a tile, and the second band of rows is short."""
     x, weight = torch.randn(280, 40, dtype=dtype), torch.randn(2 * 24, 40, dtype=dtype) / 6
     out = torch.full((280, 24), torch.nan, dtype=dtype)
-    gated.multiply(out, x, weight, TileSizes(16, 16, 32, 4, 2), programs)
+    gated.multiply(out, x, weight, SWIGLU, TileSizes(16, 16, 32, 4, 2), programs)
     assert_near(out, gated_in_float32(x, weight))
 
 
@@ -80,15 +81,6 @@ def test_norms_match_the_reference(device, dtype, width):
         kernels.add_rms_norm(normed, summed, residual, update, 0.22, weight, 1e-2)
     for pair in zip(actual, expected, strict=True):
         assert_near(*pair)
-
-
-@pytest.mark.parametrize("width", [96, 14336])
-def test_silu_gate_matches_the_reference(device, dtype, width):
-    gate_up = 3 * torch.randn(3, 2 * width, dtype=dtype)
-    actual, expected = torch.full((2, 3, width), torch.nan, dtype=dtype)
-    dense.silu_gate(actual, gate_up)
-    reference.silu_gate(expected, gate_up)
-    assert_near(actual, expected)
 
 
 @pytest.mark.parametrize("width", [24, 4096])

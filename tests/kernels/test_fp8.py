@@ -146,7 +146,7 @@ def test_experts_in_wide_tiles_quantise_their_own_results(device, dtype, rows, h
     x, (weights, ids) = exact_tokens(100, hidden, dtype), torch.rand(100, 3).topk(2)
     actual, expected = torch.full_like(x, torch.nan), torch.empty(x.shape)
     tilings = ExpertTiles(*[TileSizes(rows, 128, 128, 4, 2)] * 2)
-    fp8.run_fp8_experts(actual, x, None, ids.int(), weights, gate_up, down, 1, tilings)
+    fp8.run_fp8_experts(actual, x, None, ids.int(), weights, gate_up, down, tilings=tilings)
     reference.run_fp8_experts(expected, x.float(), None, ids, weights, gate_up, down)
     assert relative_error(actual, expected) < FP8_ERROR
 
@@ -181,5 +181,5 @@ def test_tilings_agree_whether_or_not_they_quantise_their_results(device, dtype)
     results = {columns: torch.empty_like(x) for columns in (64, 128)}
     for columns, out in results.items():
         tilings = ExpertTiles(TileSizes(64, columns, 128, 4, 2), TileSizes(64, 128, 128, 4, 2))
-        fp8.run_fp8_experts(out, x, None, ids.int(), weights, *matrices, 1, tilings)
+        fp8.run_fp8_experts(out, x, None, ids.int(), weights, *matrices, tilings=tilings)
     assert relative_error(*results.values()) < 1e-4

@@ -26,7 +26,8 @@ import sys
 sys.modules["triton"] = None
 import torch
 from moesaic.kernels import ops
-ops.silu_gate(out := torch.empty(1, 1), torch.tensor([[100.0, 2.0]]))
+from moesaic.models.spec import SWIGLU
+ops.activate(out := torch.empty(1, 1), torch.tensor([[100.0, 2.0]]), SWIGLU)
 print(out.item())
 """
     assert run(sys.executable, "-c", program) == "200.0\n"

@@ -37,8 +37,8 @@ class Packed(WeightFormat):
     def linear(self, out, x, params, bias):
         Plain().linear(out, x, unpacked(params), bias)
 
-    def experts(self, out, tokens, gate_up, down, spread):
-        Plain().experts(out, tokens, unpacked(gate_up), unpacked(down), spread)
+    def experts(self, out, tokens, gate_up, down, spread, extras):
+        Plain().experts(out, tokens, unpacked(gate_up), unpacked(down), spread, extras)
 
 
 def unpacked(params):

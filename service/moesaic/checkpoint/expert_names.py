@@ -2,48 +2,91 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby, product
+from typing import NamedTuple
 
-from moesaic.checkpoint.stored import ALL, Cut, Form, Piece, Stored, Submatrix, whole
+from moesaic.checkpoint.stored import ALL, Cut, Form, Index, Stored, Submatrix, Target, whole
 from moesaic.layers.decoder import Decoder
-from moesaic.layers.moe import MixtureOfExperts
+from moesaic.layers.moe import MixtureOfExperts, RoutedExperts
 from moesaic.models.spec import MoeSpec
 
 
 def router_forms(spec: MoeSpec, moe: MixtureOfExperts, prefixes: Sequence[str]) -> Iterator[Form]:
     tensors = {"weight": whole(Submatrix.of(moe.router.gate))}
+    if moe.router.gate.bias is not None:
+        tensors["bias"] = whole(moe.router.gate.bias)
     if moe.router.bias is not None:
         tensors["e_score_correction_bias"] = whole(moe.router.bias)
     for prefix, router in product(prefixes, spec.names.routers):
         yield {f"{prefix}.{router}.{name}": stored for name, stored in tensors.items()}
 
 
+class _Projection(NamedTuple):
+    """The weights or the biases of every expert's gate, up or down."""
+
+    shape: tuple[int, ...]  # of one expert's, as stored
+    index: Index  # the rank's part of that
+    target: Target | None  # a row for each of the rank's experts; None if another rank adds it
+
+
 def expert_forms(
     model: Decoder, spec: MoeSpec, moe: MixtureOfExperts, prefixes: Sequence[str]
 ) -> Iterator[Form]:
     """Yield the routed experts' forms lazily, since those of single experts are long."""
-    stacked = _stacked_experts(model, spec, moe)
+    count = spec.routing.experts
+    own, fused = model.part.experts(count), _products(model, spec, moe.experts, apart=False)
     for prefix, names in product(prefixes, spec.names.stacked):
-        yield {f"{prefix}.{name}": stored for name, stored in zip(names, stacked, strict=True)}
+        yield {
+            f"{prefix}.{name}{'_bias' * (kind == 'bias')}": _stacked(projections, count, own)
+            for name, kinds in zip(names, fused, strict=True)
+            for kind, projections in kinds.items()
+        }
+    *gate_and_up, down = spec.names.single
+    first, second = _products(model, spec, moe.experts, apart=True)
+    single = {
+        f"{name}.{kind}": projection
+        for names, kinds in ((gate_and_up, first), ([down], second))
+        for kind, projections in kinds.items()
+        for name, projection in zip(names[-len(projections) :], projections, strict=True)
+    }
     for prefix in prefixes:
-        yield _single_experts(model, spec, moe, prefix)
+        yield _one_by_one(single, count, own, prefix)
 
 
-def _stacked_experts(model: Decoder, spec: MoeSpec, moe: MixtureOfExperts) -> tuple[Stored, Stored]:
-    """Return the gate and up projections, then the down."""
-    count, hidden = spec.routing.experts, model.spec.hidden_size
+def _products(
+    model: Decoder, spec: MoeSpec, experts: RoutedExperts, *, apart: bool
+) -> tuple[dict[str, list[_Projection]], dict[str, list[_Projection]]]:
+    """Return the projections of the first product and of the second, by the kind of tensor.
+
+    Unless `apart`, a gate and an up that the rank holds whole count as one.
+    """
+    hidden = model.spec.hidden_size
     width, inner = Cut.of(spec.width, model.part.expert_columns(spec.width))
-    gates_and_ups: list[Piece] = []
-    downs: list[Piece] = []
-    for local, experts in _runs(model.part.experts(count)):
-        downs.append(((experts, ALL, inner), Submatrix.of(moe.experts.down)[local]))
-        both, held = Submatrix.of(moe.experts.gate_up)[local], inner.stop - inner.start
-        if held == width:
-            gates_and_ups.append(((experts,), both))
-        else:
-            gates, ups = both[:, :held], both[:, held:]
-            up_rows = slice(width + inner.start, width + inner.stop)
-            gates_and_ups += [((experts, inner), gates), ((experts, up_rows), ups)]
-    return Stored((count, 2 * width, hidden), gates_and_ups), Stored((count, hidden, width), downs)
+
+    def gate_and_up(both: Target, *depth: int) -> list[_Projection]:
+        held = inner.stop - inner.start
+        if held == width and not apart:
+            return [_Projection(tuple(both.shape[1:]), (ALL,), both)]
+        starts = range(0, both.shape[1], held)
+        return [_Projection((width, *depth), (inner,), both[:, n : n + held]) for n in starts]
+
+    first = {"weight": gate_and_up(Submatrix.of(experts.gate_up), hidden)}
+    second = {"weight": [_Projection((hidden, width), (ALL, inner), Submatrix.of(experts.down))]}
+    if experts.gate_up_bias is not None:
+        first["bias"] = gate_and_up(experts.gate_up_bias)
+    if spec.down_bias:
+        second["bias"] = [_Projection((hidden,), (ALL,), experts.down_bias)]
+    return first, second
+
+
+def _stacked(projections: Sequence[_Projection], count: int, own: Sequence[int]) -> Stored:
+    """Address a tensor of all experts, each with its projections' rows one after the other."""
+    height, *depth = projections[0].shape
+    pieces = []
+    for n, (_, (rows, *columns), target) in enumerate(projections):
+        rows = slice(*(n * height + edge for edge in rows.indices(height)[:2]))
+        if target is not None:
+            pieces += [((which, rows, *columns), target[local]) for local, which in _runs(own)]
+    return Stored((count, len(projections) * height, *depth), pieces)
 
 
 def _runs(experts: Sequence[int]) -> Iterator[tuple[slice, slice]]:
@@ -53,20 +96,13 @@ def _runs(experts: Sequence[int]) -> Iterator[tuple[slice, slice]]:
         yield slice(local[0], local[-1] + 1), slice(local[0] + offset, local[-1] + 1 + offset)
 
 
-def _single_experts(model: Decoder, spec: MoeSpec, moe: MixtureOfExperts, prefix: str) -> Form:
-    count, hidden = spec.routing.experts, model.spec.hidden_size
-    width, inner = Cut.of(spec.width, model.part.expert_columns(spec.width))
-    gate_up, held = Submatrix.of(moe.experts.gate_up), inner.stop - inner.start
-    gate, up, down = spec.names.single
-    projections = {
-        gate: ((width, hidden), (inner,), gate_up[:, :held]),
-        up: ((width, hidden), (inner,), gate_up[:, held:]),
-        down: ((hidden, width), (ALL, inner), Submatrix.of(moe.experts.down)),
-    }
-    local = {expert: slice(n, n + 1) for n, expert in enumerate(model.part.experts(count))}
-    one_by_one: Form = {}
+def _one_by_one(
+    projections: dict[str, _Projection], count: int, own: Sequence[int], prefix: str
+) -> Form:
+    local = {expert: slice(n, n + 1) for n, expert in enumerate(own)}
+    form: Form = {}
     for expert in range(count):
         for name, (shape, index, stack) in projections.items():
-            pieces = [(index, stack[local[expert]])] if expert in local else []
-            one_by_one[f"{prefix}.experts.{expert}.{name}.weight"] = Stored(shape, pieces)
-    return one_by_one
+            pieces = [] if stack is None or expert not in local else [(index, stack[local[expert]])]
+            form[f"{prefix}.experts.{expert}.{name}"] = Stored(shape, pieces)
+    return form

@@ -27,7 +27,7 @@ from moesaic.layers.delta_net import DeltaNet
 from moesaic.layers.draft_head import DraftHead
 from moesaic.layers.latent import LatentAttention
 from moesaic.layers.linear import Linear
-from moesaic.layers.mlp import GatedMlp
+from moesaic.layers.mlp import Mlp
 from moesaic.layers.moe import MixtureOfExperts
 from moesaic.layers.stack import SublayerModule
 from moesaic.models.spec import AttentionSpec, DeltaNetSpec, LatentSpec, MlpSpec, MoeSpec
@@ -88,7 +88,7 @@ def _sublayer(model: Decoder, sublayer: SublayerModule, layer: str) -> Iterator[
             yield [_latent_attention(model, op, latent, prefix) for prefix in prefixes]
         case DeltaNetSpec() as op, DeltaNet() as delta:
             yield [_delta_net(model, op, delta, prefix) for prefix in prefixes]
-        case MlpSpec() as op, GatedMlp() as mlp:
+        case MlpSpec() as op, Mlp() as mlp:
             yield [_mlp(model, op, mlp, prefix) for prefix in prefixes]
         case MoeSpec() as op, MixtureOfExperts() as moe:
             yield router_forms(op, moe, prefixes)
@@ -225,9 +225,10 @@ def _delta_net(model: Decoder, spec: DeltaNetSpec, delta: DeltaNet, prefix: str)
     }
 
 
-def _mlp(model: Decoder, spec: MlpSpec, mlp: GatedMlp, prefix: str) -> Form:
+def _mlp(model: Decoder, spec: MlpSpec, mlp: Mlp, prefix: str) -> Form:
     inner = Cut.of(spec.width, model.part.mlp_columns(spec.width))
-    form = _split_outputs(mlp.gate_up, prefix, {"gate_proj": inner, "up_proj": inner})
+    projections = ("gate_proj", "up_proj") if spec.activation.gated else ("up_proj",)
+    form = _split_outputs(mlp.gate_up, prefix, dict.fromkeys(projections, inner))
     return form | _split_inputs(mlp.down, f"{prefix}.down_proj", inner, bias=spec.down_bias)
 
 

@@ -65,7 +65,7 @@ def opaque(function: Callable[P, None]) -> Callable[P, None]:
 
 
 linear = _kernel(dense.linear, lambda: triton.dense.linear)
-gated_linear = _kernel(dense.gated_linear, lambda: triton.dense.gated_linear)
+activated_linear = _kernel(dense.activated_linear, lambda: triton.dense.activated_linear)
 float32_linear = _kernel(dense.float32_linear, lambda: triton.dense.float32_linear)
 linear_by_head = opaque(dense.linear_by_head)  # cuBLAS
 quantize_rows = _kernel(fp8.quantize_rows, lambda: triton.fp8.quantize_rows)
@@ -75,7 +75,7 @@ rms_norm = _kernel(dense.rms_norm, lambda: triton.dense.rms_norm)
 add_rms_norm = _kernel(dense.add_rms_norm, lambda: triton.dense.add_rms_norm)
 qk_mean_squares = _kernel(qk_norm.qk_mean_squares, lambda: triton.qk_norm.qk_mean_squares)
 qk_normalize = _kernel(qk_norm.qk_normalize, lambda: triton.qk_norm.qk_normalize)
-silu_gate = _kernel(dense.silu_gate, lambda: triton.dense.silu_gate)
+activate = _kernel(dense.activate, lambda: triton.dense.activate)
 sigmoid_gate = _kernel(dense.sigmoid_gate, lambda: triton.dense.sigmoid_gate)
 add_gated = _kernel(dense.add_gated, lambda: triton.dense.add_gated)
 delta_prefill = _kernel(prefill.delta_prefill, lambda: triton.delta_prefill.delta_prefill)

@@ -5,7 +5,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from moesaic.models.spec import NormSpec
+from moesaic.models.spec import Activation, NormSpec
 from moesaic.quant.interface import Params, WeightFormat
 from moesaic.quant.plain import Plain
 
@@ -54,10 +54,9 @@ class Linear(Matrix):
         self.format.linear(out, x, self.params, self.bias)
         return out
 
-    def gated(self, x: Tensor) -> Tensor:
-        """Return SiLU of the first half of the outputs, times the second half."""
-        out = x.new_empty((x.shape[0], self.shape[0] // 2))
-        self.format.gated_linear(out, x, self.params, self.bias)
+    def activated(self, x: Tensor, activation: Activation) -> Tensor:
+        out = x.new_empty((x.shape[0], self.shape[0] // activation.projections))
+        self.format.activated_linear(out, x, self.params, self.bias, activation)
         return out
 
 

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from moesaic.kernels import ops
+from moesaic.kernels.expert_inputs import ExpertExtras
 from moesaic.layers.context import StepContext
 from moesaic.layers.linear import ExactLinear, Matrix, parameter
-from moesaic.layers.mlp import GatedMlp
-from moesaic.models.spec import Activation, MoeSpec, RoutingSpec
+from moesaic.layers.mlp import Mlp
+from moesaic.models.spec import MoeSpec, RoutingSpec
 from moesaic.parallel.dispatch import RoutedTokens
 
 # Scratch grows with the rows received, and a large group's are mostly other ranks' work.
@@ -21,7 +22,8 @@ class ExpertRouter(nn.Module):
     def __init__(self, spec: RoutingSpec, hidden: int) -> None:
         super().__init__()
         self.spec = spec
-        self.gate = ExactLinear(hidden, spec.experts)
+        assert not (spec.logit_bias and spec.float32_logits), "that product takes no bias"
+        self.gate = ExactLinear(hidden, spec.experts, bias=spec.logit_bias)
         self.bias = parameter(spec.experts, float32=True) if spec.corrected else None
 
     def forward(self, x: Tensor, ctx: StepContext) -> RoutedTokens:
@@ -37,26 +39,29 @@ class ExpertRouter(nn.Module):
 
 
 class RoutedExperts(nn.Module):
-    """A rank's experts, as two stacks of one format."""
+    """A rank's experts, as two stacks of one format. Each parameter has a row for each expert."""
 
-    def __init__(self, count: int, hidden: int, width: int) -> None:
+    def __init__(self, spec: MoeSpec, count: int, hidden: int) -> None:
         super().__init__()
-        self.gate_up, self.down = Matrix(count, 2 * width, hidden), Matrix(count, hidden, width)
+        self.activation, height = spec.activation, spec.activation.projections * spec.width
+        self.gate_up, self.down = Matrix(count, height, hidden), Matrix(count, hidden, spec.width)
+        self.gate_up_bias = parameter(count, height) if spec.gate_up_bias else None
+        self.down_bias = parameter(count, hidden) if spec.down_bias else None
 
     def forward(self, out: Tensor, tokens: RoutedTokens, spread: int) -> None:
         gate_up = self.gate_up
-        gate_up.format.experts(out, tokens, gate_up.params, self.down.params, spread)
+        extras = ExpertExtras(self.activation, self.gate_up_bias, self.down_bias)
+        gate_up.format.experts(out, tokens, gate_up.params, self.down.params, spread, extras)
 
 
 class MixtureOfExperts(nn.Module):
     def __init__(self, spec: MoeSpec, hidden: int, layer: int, local_experts: int) -> None:
         """`spec` has this rank's sizes."""
         super().__init__()
-        assert spec.activation is Activation.SWIGLU, "the kernels have no other"
         self.layer = layer
         self.router = ExpertRouter(spec.routing, hidden)
-        self.experts = RoutedExperts(local_experts, hidden, spec.width)
-        self.shared = GatedMlp(spec.shared, hidden) if spec.shared else None
+        self.experts = RoutedExperts(spec, local_experts, hidden)
+        self.shared = Mlp(spec.shared, hidden) if spec.shared else None
         self.shared_gate = parameter(1, hidden) if spec.shared and spec.shared_gate else None
 
     def forward(self, x: Tensor, ctx: StepContext) -> Tensor:

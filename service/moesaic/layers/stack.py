@@ -11,7 +11,7 @@ from moesaic.layers.context import StepContext
 from moesaic.layers.delta_net import DeltaNet
 from moesaic.layers.latent import LatentAttention
 from moesaic.layers.linear import gains
-from moesaic.layers.mlp import GatedMlp
+from moesaic.layers.mlp import Mlp
 from moesaic.layers.moe import MixtureOfExperts
 from moesaic.layers.residual import Residual
 from moesaic.models.spec import (
@@ -26,7 +26,7 @@ from moesaic.models.spec import (
     first_after_caches,
 )
 
-OpModule = Attention | LatentAttention | DeltaNet | GatedMlp | MixtureOfExperts
+OpModule = Attention | LatentAttention | DeltaNet | Mlp | MixtureOfExperts
 
 
 class SublayerModule(nn.Module):
@@ -50,7 +50,7 @@ def _declare(sublayer: Sublayer, model: ModelSpec, part: Part) -> OpModule:
         case DeltaNetSpec():
             return DeltaNet(own, hidden, layer, quantized=model.quantization.scheme.quantized)
         case MlpSpec():
-            return GatedMlp(own, hidden)
+            return Mlp(own, hidden)
         case MoeSpec():
             return MixtureOfExperts(own, hidden, layer, len(part.experts(own.routing.experts)))
         case _:

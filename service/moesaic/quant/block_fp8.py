@@ -14,6 +14,7 @@ from moesaic.core.errors import StartupError
 from moesaic.core.quantization import BLOCK_FP8, FP8_BLOCK
 from moesaic.kernels import ops
 from moesaic.kernels.backends import require_fp8
+from moesaic.kernels.expert_inputs import ExpertExtras
 from moesaic.kernels.inputs import FP8, Fp8Matrix
 from moesaic.kernels.reference.fp8 import from_fp8, to_fp8
 from moesaic.kernels.token_formats import Fp8Tokens, TokenFormat
@@ -111,12 +112,18 @@ class BlockFp8(WeightFormat):
         ops.fp8_linear(out, x, Fp8Matrix(params["weight"], params["scales"], self.group), bias)
 
     def experts(
-        self, out: Tensor, tokens: RoutedTokens, gate_up: Params, down: Params, spread: int
+        self,
+        out: Tensor,
+        tokens: RoutedTokens,
+        gate_up: Params,
+        down: Params,
+        spread: int,
+        extras: ExpertExtras,
     ) -> None:
         x, ids, weights, x_scales = tokens
         first = Fp8Matrix(gate_up["weight"], gate_up["scales"], self.group)
         second = Fp8Matrix(down["weight"], down["scales"], FP8_BLOCK)
-        ops.run_fp8_experts(out, x, x_scales, ids, weights, first, second, spread)
+        ops.run_fp8_experts(out, x, x_scales, ids, weights, first, second, spread, extras)
 
     def token_format(self, like: Tensor) -> type[TokenFormat]:
         """Send FP8 tokens on a GPU, whose experts would quantise them anyway. The CPU's do not."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from moesaic.core.errors import StartupError
 from moesaic.core.quantization import LONGEST_GROUP, SHORTEST_GROUP, FourBitScheme
 from moesaic.kernels import ops
+from moesaic.kernels.expert_inputs import ExpertExtras
 from moesaic.kernels.inputs import FourBitMatrix
 from moesaic.kernels.reference.four_bit import SCALE_TYPES, to_four_bit
 from moesaic.parallel.dispatch import RoutedTokens
@@ -73,7 +74,14 @@ class FourBit(WeightFormat):
         ops.four_bit_linear(out, x, self.matrix(params), bias)
 
     def experts(
-        self, out: Tensor, tokens: RoutedTokens, gate_up: Params, down: Params, spread: int
+        self,
+        out: Tensor,
+        tokens: RoutedTokens,
+        gate_up: Params,
+        down: Params,
+        spread: int,
+        extras: ExpertExtras,
     ) -> None:
         x, ids, weights, _ = tokens
-        ops.run_four_bit_experts(out, x, ids, weights, *map(self.matrix, (gate_up, down)), spread)
+        first, second = self.matrix(gate_up), self.matrix(down)
+        ops.run_four_bit_experts(out, x, ids, weights, first, second, spread, extras)

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from moesaic.core.quantization import Scheme
 from moesaic.kernels import ops
+from moesaic.kernels.expert_inputs import ExpertExtras
 from moesaic.kernels.token_formats import TokenFormat
+from moesaic.models.spec import Activation
 from moesaic.parallel.dispatch import RoutedTokens
 
 Shape = tuple[int, ...]
@@ -86,14 +88,22 @@ class WeightFormat(Protocol):
 
     def linear(self, out: Tensor, x: Tensor, params: Params, bias: Tensor | None) -> None: ...
 
-    def gated_linear(self, out: Tensor, x: Tensor, params: Params, bias: Tensor | None) -> None:
-        """Write SiLU of the product's first half, times its second half."""
-        product = x.new_empty((out.shape[0], 2 * out.shape[1]))
+    def activated_linear(
+        self, out: Tensor, x: Tensor, params: Params, bias: Tensor | None, activation: Activation
+    ) -> None:
+        """Run an MLP's first product and its activation."""
+        product = x.new_empty((out.shape[0], activation.projections * out.shape[1]))
         self.linear(product, x, params, bias)
-        ops.silu_gate(out, product)
+        ops.activate(out, product, activation)
 
     def experts(
-        self, out: Tensor, tokens: RoutedTokens, gate_up: Params, down: Params, spread: int
+        self,
+        out: Tensor,
+        tokens: RoutedTokens,
+        gate_up: Params,
+        down: Params,
+        spread: int,
+        extras: ExpertExtras,
     ) -> None:
         """Sum each token's experts. This is `gate_up`'s format, and `down`'s but for its row unit.
 

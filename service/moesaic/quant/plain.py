@@ -7,6 +7,8 @@ from torch import Tensor
 
 from moesaic.core.quantization import PLAIN
 from moesaic.kernels import ops
+from moesaic.kernels.expert_inputs import ExpertExtras
+from moesaic.models.spec import Activation
 from moesaic.parallel.dispatch import RoutedTokens
 from moesaic.quant.interface import Index, Params, Region, Shape, Source, TensorFiles, WeightFormat
 
@@ -57,14 +59,22 @@ class Plain(WeightFormat):
     def linear(self, out: Tensor, x: Tensor, params: Params, bias: Tensor | None) -> None:
         ops.linear(out, x, params["weight"], bias)
 
-    def gated_linear(self, out: Tensor, x: Tensor, params: Params, bias: Tensor | None) -> None:
+    def activated_linear(
+        self, out: Tensor, x: Tensor, params: Params, bias: Tensor | None, activation: Activation
+    ) -> None:
         if bias is None:
-            ops.gated_linear(out, x, params["weight"])
+            ops.activated_linear(out, x, params["weight"], activation)
         else:
-            super().gated_linear(out, x, params, bias)
+            super().activated_linear(out, x, params, bias, activation)
 
     def experts(
-        self, out: Tensor, tokens: RoutedTokens, gate_up: Params, down: Params, spread: int
+        self,
+        out: Tensor,
+        tokens: RoutedTokens,
+        gate_up: Params,
+        down: Params,
+        spread: int,
+        extras: ExpertExtras,
     ) -> None:
         x, ids, weights, _ = tokens
-        ops.run_experts(out, x, ids, weights, gate_up["weight"], down["weight"], spread)
+        ops.run_experts(out, x, ids, weights, gate_up["weight"], down["weight"], spread, extras)

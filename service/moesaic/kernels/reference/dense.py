@@ -4,6 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moesaic.kernels.reference.activation import activated
+from moesaic.models.spec import Activation
+
 
 def linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     if bias is None:
@@ -12,9 +15,9 @@ def linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         torch.addmm(bias, x, weight.T, out=out)
 
 
-def gated_linear(out: Tensor, x: Tensor, weight: Tensor) -> None:
-    """Write SiLU of the gate times the up projection. `weight` has the gate's rows first."""
-    silu_gate(out, x @ weight.T)
+def activated_linear(out: Tensor, x: Tensor, weight: Tensor, activation: Activation) -> None:
+    """Run an MLP's first product and its activation. `weight` has any gate's rows first."""
+    activate(out, x @ weight.T, activation)
 
 
 def float32_linear(out: Tensor, x: Tensor, weight: Tensor) -> None:
@@ -47,9 +50,8 @@ def add_rms_norm(
     rms_norm(out, summed, weight, eps)
 
 
-def silu_gate(out: Tensor, gate_up: Tensor) -> None:
-    gate, up = gate_up.float().chunk(2, dim=-1)
-    out.copy_(F.silu(gate) * up)
+def activate(out: Tensor, product: Tensor, activation: Activation) -> None:
+    out.copy_(activated(product.float(), activation))
 
 
 def sigmoid_gate(out: Tensor, x: Tensor, gate: Tensor) -> None:

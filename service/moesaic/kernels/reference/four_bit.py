@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from moesaic.core.quantization import Codebook, FourBitScheme
+from moesaic.kernels.expert_inputs import SWIGLU_ONLY, ExpertExtras
 from moesaic.kernels.inputs import FP8, FP8_MAX, FourBitMatrix
 from moesaic.kernels.reference.dense import linear
-from moesaic.kernels.reference.experts import run_experts
+from moesaic.kernels.reference.experts import biases_of, run_experts
 
 E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 MIDDLE_CODE = 8  # the zero point of symmetric INT4
@@ -72,12 +73,13 @@ def run_four_bit_experts(
     gate_up: FourBitMatrix,
     down: FourBitMatrix,
     spread: int = 1,
+    extras: ExpertExtras = SWIGLU_ONLY,
 ) -> None:
     """As `run_experts`. The two stacks may differ in the length of their groups."""
     used = expert_ids[expert_ids >= 0].unique()  # only these are worth dequantising
     first, second = (from_four_bit(each.rows(used)).to(out.dtype) for each in (gate_up, down))
     renumbered = torch.where(expert_ids >= 0, torch.searchsorted(used, expert_ids), -1)
-    run_experts(out, x, renumbered, weights, first, second)
+    run_experts(out, x, renumbered, weights, first, second, spread, biases_of(extras, used))
 
 
 def _whole_scales(scales: Tensor, row_scales: Tensor | None) -> Tensor:

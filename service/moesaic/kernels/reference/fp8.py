@@ -5,9 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moesaic.core.quantization import FP8_BLOCK
+from moesaic.kernels.expert_inputs import SWIGLU_ONLY, ExpertExtras
 from moesaic.kernels.inputs import FP8, FP8_MAX, Fp8Matrix
 from moesaic.kernels.reference.dense import linear
-from moesaic.kernels.reference.experts import run_experts
+from moesaic.kernels.reference.experts import biases_of, run_experts
 
 LEAST_SCALE = 1e-20  # so that a block of zeros stays one
 
@@ -48,6 +49,7 @@ def run_fp8_experts(
     gate_up: Fp8Matrix,
     down: Fp8Matrix,
     spread: int = 1,
+    extras: ExpertExtras = SWIGLU_ONLY,
 ) -> None:
     """As `run_experts`. With `x_scales`, the tokens come from `quantize_rows`."""
     if x_scales is not None:
@@ -58,4 +60,5 @@ def run_fp8_experts(
         for values, scales, group in (gate_up, down)
     )
     renumbered = torch.where(expert_ids >= 0, torch.searchsorted(used, expert_ids), -1)
-    run_experts(out, x, renumbered, weights, next(matrices), next(matrices))
+    extras = biases_of(extras, used)
+    run_experts(out, x, renumbered, weights, next(matrices), next(matrices), spread, extras)

@@ -7,8 +7,10 @@ from torch import Tensor
 from moesaic.kernels.reference.dense import float32_linear as float32_cublas
 from moesaic.kernels.reference.dense import linear as cublas
 from moesaic.kernels.triton import gated, vectors
+from moesaic.kernels.triton.activation import activated
 from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
 from moesaic.kernels.triton.tiles import choose_gated_tiling, multiplies_as_vectors
+from moesaic.models.spec import Activation
 
 
 def linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
@@ -16,12 +18,12 @@ def linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     multiply(out, x, weight, bias)
 
 
-def gated_linear(out: Tensor, x: Tensor, weight: Tensor) -> None:
-    if choice := choose_gated_tiling(out, weight):
-        gated.multiply(out, x, weight, *choice)
+def activated_linear(out: Tensor, x: Tensor, weight: Tensor, activation: Activation) -> None:
+    if activation.gated and (choice := choose_gated_tiling(out, weight)):
+        gated.multiply(out, x, weight, activation, *choice)
     else:
-        linear(gate_up := x.new_empty((len(x), len(weight))), x, weight, None)
-        silu_gate(out, gate_up)
+        linear(product := x.new_empty((len(x), len(weight))), x, weight, None)
+        activate(out, product, activation)
 
 
 def float32_linear(out: Tensor, x: Tensor, weight: Tensor) -> None:
@@ -92,19 +94,20 @@ def add_rms_norm(
 
 @overlapping
 @triton.jit
-def _silu_gate(out, gate_up, N: tl.constexpr, BLOCK: tl.constexpr):
+def _activate(out, product, ACTIVATION: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr):
     wait_for_earlier()
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < N
-    gate = tl.load(gate_up + token * 2 * N + columns, inside).to(tl.float32)
-    up = tl.load(gate_up + token * 2 * N + N + columns, inside).to(tl.float32)
-    tl.store(out + token * N + columns, gate * tl.sigmoid(gate) * up, inside)
+    product += token * (2 if ACTIVATION.gated else 1) * N + columns
+    first = tl.load(product, inside).to(tl.float32)
+    up = tl.load(product + N, inside).to(tl.float32) if ACTIVATION.gated else first
+    tl.store(out + token * N + columns, activated(first, up, ACTIVATION), inside)
 
 
-def silu_gate(out: Tensor, gate_up: Tensor) -> None:
+def activate(out: Tensor, product: Tensor, activation: Activation) -> None:
     tokens, width = out.shape
-    _silu_gate[(tokens, triton.cdiv(width, 2048))](out, gate_up, width, 2048)
+    _activate[(tokens, triton.cdiv(width, 2048))](out, product, activation, width, 2048)
 
 
 @overlapping

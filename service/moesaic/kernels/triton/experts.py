@@ -8,7 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moesaic.kernels.expert_inputs import SWIGLU_ONLY, ExpertExtras
 from moesaic.kernels.triton import vectors
+from moesaic.kernels.triton.activation import activated
 from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
 from moesaic.kernels.triton.tiles import MOST_VECTOR_PAIRS, choose_tilings
 from moesaic.kernels.tuned_tiles import ExpertTiles, TileSizes
@@ -66,10 +68,12 @@ def _project(
     out,
     x,
     matrices,
+    bias,
     pair_weights,
     members,
     counts,
     capacity,
+    ACTIVATION: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     N: tl.constexpr,
@@ -80,7 +84,9 @@ def _project(
 ):
     """Run a tile of the gate and up product, or with `pair_weights`, of the down product."""
     wait_for_earlier()
-    GATED: tl.constexpr = pair_weights is None
+    FIRST: tl.constexpr = pair_weights is None
+    GATED: tl.constexpr = FIRST and ACTIVATION.gated
+    HEIGHT: tl.constexpr = 2 * N if GATED else N
     COLUMN_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     tile = tl.program_id(0) // COLUMN_TILES
     expert, pairs, real = grouped_tile(tile, members, counts, capacity, EXPERTS, BLOCK_M)
@@ -89,8 +95,8 @@ def _project(
 
     columns = tl.program_id(0) % COLUMN_TILES * BLOCK_N + tl.arange(0, BLOCK_N)
     depth = tl.arange(0, BLOCK_K)
-    left = x + (pairs // TOP_K if GATED else pairs).to(tl.int64)[:, None] * K + depth[None, :]
-    right = matrices + expert.to(tl.int64) * ((2 if GATED else 1) * N * K)
+    left = x + (pairs // TOP_K if FIRST else pairs).to(tl.int64)[:, None] * K + depth[None, :]
+    right = matrices + expert.to(tl.int64) * (HEIGHT * K)
     right += (columns % N)[None, :] * K + depth[:, None]
     first = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     second = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
@@ -102,8 +108,13 @@ def _project(
         if GATED:
             b = tl.load(right + N * K + start, inside[:, None], 0.0)
             second = tl.dot(a, b, second, input_precision="ieee")
-    if GATED:
-        result = first * tl.sigmoid(first) * second
+    if bias is not None:
+        bias += expert * HEIGHT + (columns % N)[None, :]
+        first += tl.load(bias)
+        if GATED:
+            second += tl.load(bias + N)
+    if FIRST:
+        result = activated(first, second, ACTIVATION)
     else:
         result = first * tl.load(pair_weights + pairs, real, 0.0)[:, None]
     at = pairs.to(tl.int64)[:, None] * N + columns[None, :]
@@ -137,12 +148,13 @@ def run_experts(
     gate_up: Tensor,
     down: Tensor,
     spread: int = 1,
+    extras: ExpertExtras = SWIGLU_ONLY,
     tilings: ExpertTiles | None = None,
 ) -> None:
     (tokens, top_k), (experts, hidden, inner) = expert_ids.shape, down.shape
     pairs = tokens * top_k
     if (pairs_per_expert := pairs / spread / experts) <= MOST_VECTOR_PAIRS:
-        vectors.run_experts(out, x, expert_ids, weights, gate_up, down)
+        vectors.run_experts(out, x, expert_ids, weights, gate_up, down, extras)
         return
     gate_up_tiling, down_tiling = tilings or choose_tilings(pairs_per_expert, down)
     members, counts = group_pairs(expert_ids, experts)
@@ -150,11 +162,11 @@ def run_experts(
     def project(
         source: Tensor, matrices: Tensor, scales: Tensor | None, tiling: TileSizes
     ) -> Tensor:
-        width = inner if scales is None else hidden
+        width, bias = (inner, extras.gate_up_bias) if scales is None else (hidden, extras.down_bias)
         row_tiles = most_row_tiles(pairs, experts, tiling.rows)
         target = torch.empty((pairs, width), dtype=x.dtype, device=x.device)
         _project[(row_tiles * triton.cdiv(width, tiling.columns),)](
-            *(target, source, matrices, scales, members, counts, tokens),
+            *(target, source, matrices, bias, scales, members, counts, tokens, extras.activation),
             *(experts, top_k, width, source.shape[1], tiling.rows, tiling.columns, tiling.depth),
             num_warps=tiling.warps,
             num_stages=tiling.stages,

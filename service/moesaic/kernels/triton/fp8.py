@@ -7,9 +7,11 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moesaic.core.quantization import FP8_BLOCK
+from moesaic.kernels.expert_inputs import SWIGLU_ONLY, ExpertExtras
 from moesaic.kernels.inputs import FP8, FP8_MAX, Fp8Matrix, room_for_fp8
 from moesaic.kernels.reference.fp8 import LEAST_SCALE
 from moesaic.kernels.triton import narrow_experts, vectors
+from moesaic.kernels.triton.activation import activated
 from moesaic.kernels.triton.experts import group_pairs, grouped_tile, most_row_tiles, sum_pairs
 from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
 from moesaic.kernels.triton.tiles import (
@@ -95,6 +97,7 @@ def _multiply(
     members,
     counts,
     tokens,
+    ACTIVATION: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -113,7 +116,8 @@ def _multiply(
     # The tile's axes. Hopper's FP8 instructions need 64 along the first, and 8 along the other.
     ROWS: tl.constexpr = 1 if BLOCK_M < 64 else 0
     COLUMNS: tl.constexpr = 1 - ROWS
-    GATED: tl.constexpr = members is not None and pair_weights is None
+    FIRST: tl.constexpr = members is not None and pair_weights is None
+    GATED: tl.constexpr = FIRST and ACTIVATION.gated
     HEIGHT: tl.constexpr = 2 * N if GATED else N
     BLOCKS: tl.constexpr = (K + _BLOCK - 1) // _BLOCK
     COLUMN_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
@@ -129,9 +133,11 @@ def _multiply(
         matrices += expert.to(tl.int64) * (HEIGHT * K)
         top = expert * HEIGHT + first_column
         scales += expert * ((HEIGHT + GROUP - 1) // GROUP * BLOCKS)
+        if bias is not None:
+            bias += expert * HEIGHT
 
     columns, depth = first_column + tl.arange(0, BLOCK_N), tl.arange(0, _BLOCK)[None, :]
-    sources = (rows // TOP_K if GATED else rows).to(tl.int64)
+    sources = (rows // TOP_K if FIRST else rows).to(tl.int64)
     x, x_scales = x + sources[:, None] * K + depth, x_scales + sources * BLOCKS
     matrices += (columns % N)[:, None] * K + depth
     if GROUP % BLOCK_N == 0:  # one scale covers the tile
@@ -155,14 +161,16 @@ def _multiply(
             up_scales = tl.load(scales + N // GROUP * BLOCKS + block)
             second += _product(a, up, ROWS) * (a_scales * up_scales)
         first += _product(a, b, ROWS) * (a_scales * b_scales)
-    if GATED:
-        first *= tl.sigmoid(first) * second
     rows, real = tl.expand_dims(rows, COLUMNS), tl.expand_dims(real, COLUMNS)
     columns = tl.expand_dims(columns, ROWS)
-    if pair_weights is not None:
-        first *= tl.load(pair_weights + rows)
     if bias is not None:
         first += tl.load(bias + columns % N)
+        if GATED:
+            second += tl.load(bias + N + columns % N)
+    if FIRST:
+        first = activated(first, second, ACTIVATION)
+    if pair_weights is not None:
+        first *= tl.load(pair_weights + rows)
     at, wanted = rows.to(tl.int64) * OUT_STRIDE + columns, real & (columns < N)
     if quantized is None:
         tl.store(out + at, first, wanted)
@@ -194,7 +202,7 @@ def fp8_linear(out: Tensor, x: Tensor, weight: Fp8Matrix, bias: Tensor | None) -
     tiling = choose_fp8_tiling(tokens, x.device)
     _multiply[(triton.cdiv(tokens, tiling.rows) * triton.cdiv(width, tiling.columns),)](
         *(out, None, *_quantized(x), weight.values, None, weight.scales, bias, None, None, None),
-        *(tokens, out.stride(0), 1, 1, width, x.shape[1], weight.group),
+        *(tokens, None, out.stride(0), 1, 1, width, x.shape[1], weight.group),
         *(tiling.rows, tiling.columns),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
@@ -210,15 +218,17 @@ def run_fp8_experts(
     gate_up: Fp8Matrix,
     down: Fp8Matrix,
     spread: int = 1,
+    extras: ExpertExtras = SWIGLU_ONLY,
     tilings: ExpertTiles | None = None,
 ) -> None:
     (tokens, top_k), (experts, hidden, inner) = expert_ids.shape, down.values.shape
     pairs = tokens * top_k
     pairs_per_expert = pairs / spread / experts
     if x_scales is None and pairs_per_expert <= MOST_VECTOR_PAIRS:
-        vectors.run_experts(out, x, expert_ids, weights, gate_up, down)
+        vectors.run_experts(out, x, expert_ids, weights, gate_up, down, extras)
         return
-    assert inner % gate_up.group == 0, "the up projection would take the gate's scales"
+    activation, gate_up_bias, down_bias = extras
+    assert not (activation.gated and inner % gate_up.group), "up would take the gate's scales"
     groups = group_pairs(expert_ids, experts)
 
     def project(
@@ -229,6 +239,7 @@ def run_fp8_experts(
         quantized: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
         width, depth = (inner, hidden) if shares is None else (hidden, inner)
+        bias = gate_up_bias if shares is None else down_bias
         target = out.new_empty((pairs, width)) if quantized is None else out
         tiles = None
         if loads_by_descriptor(tiling, matrix.values):
@@ -236,8 +247,8 @@ def run_fp8_experts(
             tiles = TensorDescriptor.from_tensor(stack, [tiling.columns, FP8_BLOCK])
         row_tiles = most_row_tiles(pairs, experts, tiling.rows)
         _multiply[(row_tiles * triton.cdiv(width, tiling.columns),)](
-            *(target, quantized, *source, matrix.values, tiles, matrix.scales, None, shares),
-            *(*groups, tokens, width, experts, top_k, width, depth, matrix.group),
+            *(target, quantized, *source, matrix.values, tiles, matrix.scales, bias, shares),
+            *(*groups, tokens, activation, width, experts, top_k, width, depth, matrix.group),
             *(tiling.rows, tiling.columns),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
@@ -255,7 +266,7 @@ def run_fp8_experts(
     first, second = tilings or choose_tilings(pairs_per_expert, down.values)
     if holds_narrow_inputs(pairs_per_expert, down):
         results = out.new_empty((pairs, hidden))
-        narrow_experts.project_down(results, *gate(first), down, weights, *groups)
+        narrow_experts.project_down(results, *gate(first), down, down_bias, weights, *groups)
     else:
         results = project(gate(first), down, weights, second)
     sum_pairs(out, results, expert_ids)

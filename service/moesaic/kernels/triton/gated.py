@@ -5,8 +5,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from moesaic.kernels.triton.activation import activated
 from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
 from moesaic.kernels.tuned_tiles import TileSizes
+from moesaic.models.spec import Activation
 
 _BAND = 16  # tiles of rows that run together, and share their weights in the L2 cache
 
@@ -14,7 +16,14 @@ _BAND = 16  # tiles of rows that run together, and share their weights in the L2
 @overlapping
 @triton.jit(do_not_specialize=["row_tiles"])
 def _gated(
-    out, x, weight, row_tiles, COLUMN_TILES: tl.constexpr, K: tl.constexpr, BAND: tl.constexpr
+    out,
+    x,
+    weight,
+    row_tiles,
+    ACTIVATION: tl.constexpr,
+    COLUMN_TILES: tl.constexpr,
+    K: tl.constexpr,
+    BAND: tl.constexpr,
 ):
     ROWS: tl.constexpr = out.block_shape[0]
     COLUMNS: tl.constexpr = out.block_shape[1]
@@ -30,17 +39,20 @@ def _gated(
             halves = weight.load([0, column, start]).reshape(2 * COLUMNS, DEPTH)
             both = tl.dot(x.load([row, start]), halves.T, both)
         gate, up = tl.split(both.reshape(ROWS, 2, COLUMNS).permute(0, 2, 1))
-        out.store([row, column], (gate * tl.sigmoid(gate) * up).to(out.dtype))
+        out.store([row, column], activated(gate, up, ACTIVATION).to(out.dtype))
 
 
-def multiply(out: Tensor, x: Tensor, weight: Tensor, tiling: TileSizes, programs: int) -> None:
+def multiply(
+    out: Tensor, x: Tensor, weight: Tensor, activation: Activation, tiling: TileSizes, programs: int
+) -> None:
     """Write the gated product. Hopper's TMA moves the tiles, and pads or cuts those at an edge."""
     (tokens, width), describe = out.shape, TensorDescriptor.from_tensor
     _gated[(programs,)](
         describe(out, [tiling.rows, tiling.columns]),
         describe(x, [tiling.rows, tiling.depth]),
         describe(weight.view(2, width, -1), [2, tiling.columns, tiling.depth]),
-        *(triton.cdiv(tokens, tiling.rows), triton.cdiv(width, tiling.columns), x.shape[1], _BAND),
+        *(triton.cdiv(tokens, tiling.rows), activation, triton.cdiv(width, tiling.columns)),
+        *(x.shape[1], _BAND),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )

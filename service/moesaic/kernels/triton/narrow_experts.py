@@ -25,6 +25,7 @@ def _project_down(
     x_scales,
     tiles,
     scales,
+    bias,
     pair_weights,
     members,
     counts,
@@ -53,6 +54,8 @@ def _project_down(
         for block in tl.static_range(BLOCKS):
             product = tl.dot(held[block][0], tl.trans(tiles.load([top, block * _BLOCK])))
             total += product * (held[block][1] * tl.load(scales + top // _BLOCK * BLOCKS + block))
+        if bias is not None:
+            total += tl.load(bias + top + tl.arange(0, BLOCK_N))[None, :]
         at = pairs * N + column + tl.arange(0, BLOCK_N)[None, :]
         tl.store(out + at, total * shares, real[:, None])
 
@@ -62,6 +65,7 @@ def project_down(
     x: Tensor,
     x_scales: Tensor,
     down: Fp8Matrix,
+    bias: Tensor | None,
     pair_weights: Tensor,
     members: Tensor,
     counts: Tensor,
@@ -69,8 +73,8 @@ def project_down(
     (experts, width, depth), tiling = down.values.shape, FP8_NARROW
     tiles = TensorDescriptor.from_tensor(down.values.view(-1, depth), [tiling.columns, FP8_BLOCK])
     _project_down[(most_row_tiles(len(x), experts, tiling.rows) * width // NARROW_SPAN,)](
-        *(out, x, x_scales, tiles, down.scales, pair_weights, members, counts, members.shape[1]),
-        *(experts, width, depth, tiling.rows, tiling.columns, NARROW_SPAN),
+        *(out, x, x_scales, tiles, down.scales, bias, pair_weights, members, counts),
+        *(members.shape[1], experts, width, depth, tiling.rows, tiling.columns, NARROW_SPAN),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )

@@ -66,9 +66,11 @@ class _Layer:
     def run(self, tilings: ExpertTiles) -> Tensor:
         out, (gate_up, down) = torch.empty_like(self._x), self._matrices
         if isinstance(gate_up, Tensor) and isinstance(down, Tensor):
-            run_experts(out, self._x, self._ids, self._shares, gate_up, down, 1, tilings)
+            run_experts(out, self._x, self._ids, self._shares, gate_up, down, tilings=tilings)
         elif isinstance(gate_up, Fp8Matrix) and isinstance(down, Fp8Matrix):
-            run_fp8_experts(out, self._x, None, self._ids, self._shares, gate_up, down, 1, tilings)
+            run_fp8_experts(
+                out, self._x, None, self._ids, self._shares, gate_up, down, tilings=tilings
+            )
         return out
 
     def microseconds(self, tilings: ExpertTiles) -> float:

@@ -9,7 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from moesaic.core.quantization import FP8_BLOCK
+from moesaic.kernels.expert_inputs import ExpertExtras
 from moesaic.kernels.inputs import Fp8Matrix
+from moesaic.kernels.triton.activation import activated
 from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
 from moesaic.kernels.triton.tiles import choose_vector_tiling
 
@@ -108,7 +110,9 @@ def _gate(
     x,
     values,
     scales,
+    bias,
     expert_ids,
+    ACTIVATION: tl.constexpr,
     TOP_K: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -118,12 +122,23 @@ def _gate(
     first, pair = tl.program_id(0) * ROWS, tl.program_id(1)
     wait_for_earlier(HOLD_NEXT=True)
     expert = tl.load(expert_ids + pair) + tl.zeros((1, 1, 1), tl.int32)
-    gate = _fetch(values, scales, expert, first, 2 * N, K, GROUP, ROWS)
-    up = _fetch(values, scales, expert, N + first, 2 * N, K, GROUP, ROWS)
+    HEIGHT: tl.constexpr = 2 * N if ACTIVATION.gated else N
+    gate = _fetch(values, scales, expert, first, HEIGHT, K, GROUP, ROWS)
+    if ACTIVATION.gated:
+        up = _fetch(values, scales, expert, N + first, HEIGHT, K, GROUP, ROWS)
     x = _read(x + pair // TOP_K * K, True, K)
-    gate, up = tl.split(tl.sum(tl.join(_products(gate, x), _products(up, x)), 2))
+    if ACTIVATION.gated:
+        gate, up = tl.split(tl.sum(tl.join(_products(gate, x), _products(up, x)), 2))
+    else:
+        gate = tl.sum(_products(gate, x), 2)
+        up = gate
     rows = first + tl.arange(0, ROWS)[None, :]
-    tl.store(out + pair * N + rows, gate * tl.sigmoid(gate) * up, rows < N)
+    if bias is not None:
+        bias += tl.maximum(expert, 0).reshape(1, 1) * HEIGHT + rows
+        gate += tl.load(bias, rows < N)
+        if ACTIVATION.gated:
+            up += tl.load(bias + N, rows < N)
+    tl.store(out + pair * N + rows, activated(gate, up, ACTIVATION), rows < N)
 
 
 @overlapping
@@ -133,6 +148,7 @@ def _down_and_sum(
     gated,
     values,
     scales,
+    bias,
     expert_ids,
     pair_weights,
     TOP_K: tl.constexpr,
@@ -148,9 +164,15 @@ def _down_and_sum(
     experts = tl.load(expert_ids + pairs, choices < TOP_K, -1, cache_modifier=".cg")
     down = _fetch(values, scales, experts, first, N, K, GROUP, ROWS)
     wait_for_earlier()
-    x = _read(gated + pairs * K, experts >= 0, K) * tl.load(pair_weights + pairs, experts >= 0, 0.0)
+    x = _read(gated + pairs * K, experts >= 0, K)
+    shares = tl.load(pair_weights + pairs, experts >= 0, 0.0)
     rows = first + tl.arange(0, ROWS)
-    tl.store(out + token * N + rows, tl.sum(tl.sum(_products(down, x), 0), 1), rows < N)
+    total = tl.sum(tl.sum(_products(down, x * shares), 0), 1)
+    if bias is not None:
+        columns = rows[None, :, None]
+        offsets = tl.load(bias + experts * N + columns, (experts >= 0) & (columns < N), 0.0)
+        total += tl.sum(offsets * shares, 0).reshape(ROWS)
+    tl.store(out + token * N + rows, total, rows < N)
 
 
 def run_experts(
@@ -160,17 +182,21 @@ def run_experts(
     weights: Tensor,
     gate_up: Tensor | Fp8Matrix,
     down: Tensor | Fp8Matrix,
+    extras: ExpertExtras,
 ) -> None:
     (tokens, top_k), (_, hidden, inner) = expert_ids.shape, _parts(down)[0].shape
     gated = x.new_empty((tokens * top_k, inner))
     values, scales, group = _parts(gate_up)
     rows, warps = choose_vector_tiling("gate", values, group, 2)
     _gate[(triton.cdiv(inner, rows), len(gated))](
-        gated, x, values, scales, expert_ids, top_k, inner, hidden, group, rows, num_warps=warps
+        *(gated, x, values, scales, extras.gate_up_bias, expert_ids, extras.activation),
+        *(top_k, inner, hidden, group, rows),
+        num_warps=warps,
     )
     values, scales, group = _parts(down)
     rows, warps = choose_vector_tiling("down", values, group, top_k)
     _down_and_sum[(triton.cdiv(hidden, rows), tokens)](
-        *(out, gated, values, scales, expert_ids, weights, top_k, hidden, inner, group, rows),
+        *(out, gated, values, scales, extras.down_bias, expert_ids, weights),
+        *(top_k, hidden, inner, group, rows),
         num_warps=warps,
     )

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from moesaic.core.vision_config import VisionConfig
 from moesaic.kernels import ops
 from moesaic.layers.linear import Linear, parameter
+from moesaic.models.spec import SWIGLU
 
 _ALIGNMENT = 16  # cuBLAS is several times slower at a width such as Qwen2.5-VL's 3,420
 MAX_MLP_ROWS = 8192  # at once, to bound a large image's scratch
@@ -67,5 +68,5 @@ class VisionLayer(nn.Module):
         if not self.config.gated:
             return F.gelu(x, approximate="tanh")
         gated = x.new_empty((len(x), x.shape[1] // 2))
-        ops.silu_gate(gated, x)
+        ops.activate(gated, x, SWIGLU)
         return gated

@@ -1,8 +1,9 @@
 """A model as data. Layers are built from it, and memory plans and floors are computed from it."""
 
+from moesaic.models.spec.activation import GEGLU, RELU2, SWIGLU, Activation
 from moesaic.models.spec.attention import AttentionSpec, QkNorm
 from moesaic.models.spec.delta_net import DeltaNetSpec
-from moesaic.models.spec.feed_forward import Activation, MlpSpec, MoeNames, MoeSpec, RoutingSpec
+from moesaic.models.spec.feed_forward import MlpSpec, MoeNames, MoeSpec, RoutingSpec
 from moesaic.models.spec.latent import IndexerSpec, LatentSpec
 from moesaic.models.spec.model import (
     DraftSpec,
@@ -19,6 +20,9 @@ from moesaic.models.spec.part import Part
 from moesaic.models.spec.rope import MropeSections, RopeSpec
 
 __all__ = [
+    "GEGLU",
+    "RELU2",
+    "SWIGLU",
     "Activation",
     "AttentionSpec",
     "Cost",

@@ -1,17 +1,11 @@
-"""Feed-forward operations: a gated MLP, and a mixture of experts (MoE)."""
+"""Feed-forward operations: an MLP, and a mixture of experts (MoE)."""
 
 from dataclasses import dataclass, replace
-from enum import Enum, auto
 from typing import Self
 
+from moesaic.models.spec.activation import SWIGLU, Activation
 from moesaic.models.spec.op import Cost, OpSpec, Usage
 from moesaic.models.spec.part import Part
-
-
-class Activation(Enum):
-    """What joins an MLP's gate and up projections."""
-
-    SWIGLU = auto()  # silu(gate) * up
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +13,7 @@ class MlpSpec(OpSpec):
     MODULE = "mlp"
 
     width: int
-    activation: Activation = Activation.SWIGLU
+    activation: Activation = SWIGLU
     gate_up_bias: bool = False
     down_bias: bool = False
 
@@ -28,7 +22,8 @@ class MlpSpec(OpSpec):
         return replace(self, width=width, down_bias=self.down_bias and part.adds_bias)
 
     def cost(self, usage: Usage) -> Cost:
-        return Cost(weights=3 * usage.hidden * self.width, activations=3 * self.width)
+        columns = (self.activation.projections + 1) * self.width
+        return Cost(weights=usage.hidden * columns, activations=columns)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -45,6 +40,7 @@ class RoutingSpec:
     top_groups: int = 1  # that a token may choose from
     scale: float = 1.0  # of the chosen experts' weights
     float32_logits: bool = False
+    logit_bias: bool = False  # the router's projection has one
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -52,9 +48,9 @@ class MoeNames:
     """What a checkpoint calls an MoE's tensors. Of several names, transformers' own comes first."""
 
     routers: tuple[str, ...] = ("gate",)
-    # All experts in two tensors: gate and up, then down.
+    # All experts in two tensors: gate and up, then down. Their biases' names add `_bias`.
     stacked: tuple[tuple[str, str], ...] = (("experts.gate_up_proj", "experts.down_proj"),)
-    # Or each expert's gate, up and down, under `experts.NUMBER`.
+    # Or each expert's gate (if it has one), up and down, under `experts.NUMBER`.
     single: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     shared: str = "shared_expert"
     shared_gate: str = "shared_expert_gate"
@@ -66,20 +62,26 @@ class MoeSpec(OpSpec):
 
     routing: RoutingSpec
     width: int  # of each routed expert
-    activation: Activation = Activation.SWIGLU
+    activation: Activation = SWIGLU
+    gate_up_bias: bool = False
+    down_bias: bool = False
     shared: MlpSpec | None = None  # an expert that every token runs, added to the others
     shared_gate: bool = False  # its result is scaled by the sigmoid of one more projection
     names: MoeNames = MoeNames()
 
     def shard(self, part: Part) -> Self:
         """Return it at a rank's widths. It routes among all experts, and holds `Part.experts`."""
-        shared = self.shared and self.shared.shard(part)
-        return replace(self, width=len(part.expert_columns(self.width)), shared=shared)
+        return replace(
+            self,
+            width=len(part.expert_columns(self.width)),
+            down_bias=self.down_bias and part.adds_expert_bias,
+            shared=self.shared and self.shared.shard(part),
+        )
 
     def cost(self, usage: Usage) -> Cost:
         return replace(
             self.shared.cost(usage) if self.shared else Cost(),
             exact_weights=usage.hidden * self.routing.experts,
-            expert_weights=3 * usage.hidden * self.width,
+            expert_weights=(self.activation.projections + 1) * usage.hidden * self.width,
             expert_activations=self.routing.top_k * (self.width + usage.hidden),
         )

@@ -20,6 +20,11 @@ class Part:
         """Whether it adds the bias to a product that its shard will sum. Only one rank may."""
         return self._index == 0
 
+    @property
+    def adds_expert_bias(self) -> bool:
+        """Likewise for an expert's second product, which all ranks sum unless it is whole."""
+        return self.layout.spreads_experts or self.rank == 0
+
     def heads(self, total: int) -> range:
         return even_share(total, self.layout.tp, self._index)
 
