@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from moesaic.core.step import PAGE_SIZE
-from moesaic.kernels.inputs import FP8, KvCache, Rotary
+from moesaic.kernels.inputs import FP8, KvCache, Rotary, ValueOptions
 from moesaic.kernels.reference import attention as reference
 from moesaic.kernels.reference import prompt_attention as reference_prompts
 from moesaic.kernels.reference import step as reference_step
@@ -41,7 +41,7 @@ def test_a_step_takes_decode_rows_from_the_device_and_advances_them(mixed_step, 
     inputs, _, state = mixed_step
     for derived in (inputs.token_rows, inputs.key_counts, inputs.cache_indices, inputs.positions):
         derived.fill_(12345)
-    inputs.seq_lens[:3] = inputs.token_ids[:3] = 12345
+    inputs.seq_lens[:3] = inputs.token_ids[:3] = inputs.image_ends[:] = 12345
     inputs.position_shift[0] = -40
     kernels.locate_tokens(inputs, state)
 
@@ -55,6 +55,7 @@ def test_a_step_takes_decode_rows_from_the_device_and_advances_them(mixed_step, 
     assert inputs.positions.tolist() == [[260, *positions[1:]] + [0] * 5] * 3
     assert inputs.key_counts.tolist() == [at + 1 for at in positions] + [0] * 5
     assert inputs.cache_indices.tolist() == slots + [-1] * 5
+    assert not inputs.image_ends.any()
 
     table, embedded = torch.randn(32, 24), torch.full((TOKENS, 24), torch.nan)
     kernels.embed(embedded, inputs.token_ids, table, 2.0)
@@ -97,7 +98,35 @@ def test_rotate_and_cache_matches_the_reference(
     assert changed.nonzero().flatten().tolist() == sorted(written.tolist())
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), HEADS)
+@pytest.mark.parametrize("kernels", [attention, reference], ids=["triton", "reference"])
+@pytest.mark.parametrize(("head_dim", "from_keys"), [(24, False), (512, True)])
+def test_proportional_rotary_embedding_and_normed_values(
+    mixed_step, dtype, kernels, head_dim, from_keys
+):
+    inputs, half, turning = mixed_step[0], head_dim // 2, head_dim // 8
+    qkv = torch.randn(TOKENS, 6 if from_keys else 8, head_dim, dtype=dtype)
+    angles, gains = torch.randn(CAPACITY.max_model_len, turning), torch.randn(2, head_dim)
+    rotary = Rotary(torch.cat([angles.cos(), angles.sin()], 1), proportional=True)
+    query, cache = torch.empty_like(qkv[:, :4]), random_cache(2, head_dim, dtype)
+    options = ValueOptions(normed=True, from_keys=from_keys)
+    kernels.rotate_and_cache(
+        query, KvCache(*cache), qkv.flatten(1), inputs, rotary, gains, 1e-2, options
+    )
+
+    normed = torch.nn.functional.rms_norm(qkv[:43].float(), (head_dim,), eps=1e-2)
+    turns = torch.nn.functional.pad(angles[inputs.positions[0, :43], None], (0, half - turning))
+
+    def rotated(x):
+        turned = torch.complex(*x.chunk(2, 2)) * torch.polar(torch.ones_like(turns), turns)
+        return torch.cat([turned.real, turned.imag], 2)
+
+    keys, values = cache.flatten(1, 2)[:, inputs.cache_indices[:43]]
+    assert_near(query[:43], rotated(normed[:, :4] * gains[0]))
+    assert_near(keys, rotated(normed[:, 4:6] * gains[1]))
+    assert_near(values, normed[:, -2:])
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [*HEADS, (16, 2, 512)])
 @pytest.mark.parametrize("tokens", [slice(0, 2), slice(1, TOKENS)], ids=["split", "whole"])
 @pytest.mark.parametrize("first_key", [0, 1])
 @pytest.mark.usefixtures("few_programs")

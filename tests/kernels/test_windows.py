@@ -77,13 +77,16 @@ def test_a_table_can_be_unpacked_without_fields(device):
     assert table.tolist() == [[0, 1, 0, 0], [2, 3, 0, 0], [0] * 4]
 
 
-def dense_attention(query, keys, values, start, window):
+def dense_attention(query, keys, values, start, window, images=()):
     keys, values = (
         each.double().repeat_interleave(HEADS // KV_HEADS, 1) for each in (keys, values)
     )
     ages = torch.arange(start, start + len(query))[:, None] - torch.arange(len(keys))
     scores = torch.einsum("qhd,khd->hqk", query.double(), keys) * SCALE
-    weights = scores.masked_fill((ages < 0) | (ages >= window), -torch.inf).softmax(2)
+    hidden = ages < 0
+    for first, end in images:
+        hidden[max(first - start, 0) : end - start, :end] = False
+    weights = scores.masked_fill(hidden | (ages >= window), -torch.inf).softmax(2)
     return torch.einsum("hqk,khd->qhd", weights, values)
 
 
@@ -120,6 +123,28 @@ def test_a_token_sees_its_window_and_nothing_behind_it_is_read(
     decoding.paged_attention(out[:DECODES], query[:DECODES], cache, *places, SCALE, window=window)
     prefilling.prompt_attention(
         out[DECODES:], query[DECODES:], cache, inputs, DECODES, SCALE, window
+    )
+    for actual, wanted in zip(out, expected, strict=True):
+        assert_near(actual, wanted)
+
+
+@pytest.mark.parametrize("kernels", [prompt_attention, reference_prompts], ids=["triton", "torch"])
+@pytest.mark.parametrize(("window", "head_dim"), [(None, 64), (5, 64), (23, 256), (None, 512)])
+def test_an_images_tokens_see_all_of_it(device, dtype, kernels, window, head_dim):
+    """The first image began before its row, as after a prefix hit."""
+    images = [[(430, 445), (450, 478)], [(2, 9), (9, 70)], []]
+    inputs, _ = groups_of_step(device, window or 640)[1]
+    cache = torch.randn(2, len(ROWS) * WIDTH, PAGE_SIZE, KV_HEADS, head_dim, dtype=dtype)
+    query, expected, token = torch.randn(TOKENS, HEADS, head_dim, dtype=dtype), [], DECODES
+    for (start, count), table, own in zip(ROWS[DECODES:], TABLES[DECODES:], images, strict=True):
+        for first, end in own:
+            inputs.image_ends[token + max(first - start, 0) : token + end - start] = end
+        text = cache[:, table].flatten(1, 2)[:, : start + count]
+        expected += dense_attention(query[token : token + count], *text, start, window or 640, own)
+        token += count
+    out = torch.full_like(query[DECODES:], torch.nan)
+    kernels.prompt_attention(
+        out, query[DECODES:], KvCache(*cache), inputs, DECODES, SCALE, window, whole_images=True
     )
     for actual, wanted in zip(out, expected, strict=True):
         assert_near(actual, wanted)

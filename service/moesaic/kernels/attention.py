@@ -43,5 +43,7 @@ class PagedAttention:
         )
 
     def prefill(self, out: Tensor, query: Tensor, cache: KvCache) -> None:
-        scale, window = self._spec.scale, self._spec.window
-        ops.prompt_attention(out, query, cache, self._inputs, self._first_prefill, scale, window)
+        spec, inputs, first = self._spec, self._inputs, self._first_prefill
+        ops.prompt_attention(
+            out, query, cache, inputs, first, spec.scale, spec.window, spec.whole_images
+        )

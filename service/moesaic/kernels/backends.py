@@ -67,9 +67,11 @@ def choose_attention(
     """Return FlashInfer's back end if it suits and is prebuilt, and otherwise our own.
 
     FlashInfer is a little quicker, but not worth the minutes that it would take to build now. It
-    would read a window's page table from the start, where the pages have been given up.
+    would read a window's page table from the start, where the pages have been given up, and its
+    mask is causal.
     """
-    suits = dtype.itemsize == 2 and spec.head_dim in HEAD_DIMS and spec.window is None
+    plain_mask = spec.window is None and not spec.whole_images
+    suits = dtype.itemsize == 2 and spec.head_dim in HEAD_DIMS and plain_mask
     if device.type == "cuda" and suits:
         capability = torch.cuda.get_device_capability(device)
         if prebuilt_folder(capability).is_dir():  # first, to spare a slow import

@@ -102,6 +102,8 @@ class StepInputs(NamedTuple):
     # At a sequence's first token in this step: where the hidden state before it is carried. That is
     # the row's slot, or after a full page, the number of slots plus that page.
     carried_at: Annotated[Tensor, Buffer(torch.int64, (Dim.TOKENS,), -1, by_group=True)]
+    # One past the last position of the token's image, or 0. The host rewrites prompts with images.
+    image_ends: Annotated[Tensor, Buffer(torch.int64, (Dim.TOKENS,), 0)]
     # Time, height and width, which are equal for text. The host rewrites prompts with images.
     positions: Annotated[Tensor, Buffer(torch.int64, (3, Dim.TOKENS), 0)]
     embeddings: Annotated[Tensor, Buffer(None, (Dim.TOKENS, Dim.HIDDEN), 0)]
@@ -145,6 +147,17 @@ class KvCache(NamedTuple):
 class Rotary(NamedTuple):
     table: Tensor  # float32 [positions, rotary_dim]: each position's cosines, then its sines
     mrope: MropeSections | None = None
+    proportional: bool = False  # a pair's columns are half a head apart, however few pairs turn
+
+
+class ValueOptions(NamedTuple):
+    """How a layer's values follow from its projections."""
+
+    normed: bool = False  # each head's, without gains
+    from_keys: bool = False  # they have no projection of their own
+
+
+PLAIN_VALUES = ValueOptions()
 
 
 class Indexing(NamedTuple):

@@ -12,7 +12,16 @@ from moesaic.graphs.recorder import GraphBreak
 from moesaic.kernels import ops
 from moesaic.kernels.attention import AttentionBackend
 from moesaic.kernels.backends import choose_attention, choose_latent_attention
-from moesaic.kernels.inputs import FP8, HostRows, Indexing, KvCache, Latents, Rotary, StepInputs
+from moesaic.kernels.inputs import (
+    FP8,
+    HostRows,
+    Indexing,
+    KvCache,
+    Latents,
+    Rotary,
+    StepInputs,
+    ValueOptions,
+)
 from moesaic.models.spec import AttentionSpec, LatentSpec, ModelSpec, PageSpec, RopeSpec
 
 Memory = TypeVar("Memory")
@@ -97,14 +106,17 @@ class KvPages(_Pages[KvCache]):
         self._caches = {n: KvCache(self._allocate(keys), self._allocate(values)) for n in ropes}
         no_pairs = Rotary(like.new_empty((capacity.max_model_len, 0), dtype=torch.float32))
         self._rotaries = {
-            n: Rotary(angles[rope], rope.mrope) if rope else no_pairs for n, rope in ropes.items()
+            n: Rotary(angles[rope], rope.mrope, bool(rope.whole_dim)) if rope else no_pairs
+            for n, rope in ropes.items()
         }
-        self._eps = model.norm.eps
+        self._eps, self._values = model.norm.eps, ValueOptions(kind.value_norm, kind.keys_as_values)
 
     def store(self, layer: int, projected: Tensor, norm: Tensor | None) -> None:
         queries, cache = self._queries[: len(projected)], self._caches[layer]
-        rotary = self._rotaries[layer]
-        ops.rotate_and_cache(queries, cache, projected, self._inputs, rotary, norm, self._eps)
+        rotary, eps = self._rotaries[layer], self._eps
+        ops.rotate_and_cache(
+            queries, cache, projected, self._inputs, rotary, norm, eps, self._values
+        )
 
     def attend(self, layer: int, tokens: int, mode: GraphMode, graph_break: GraphBreak) -> Tensor:
         return self._attend(layer, self._caches[layer], tokens, mode, graph_break)

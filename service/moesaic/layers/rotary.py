@@ -11,7 +11,7 @@ from moesaic.models.spec.rope import LinearScaling, Llama3Scaling, RopeSpec, Yar
 def rotary_table(rope: RopeSpec, positions: int, device: torch.device) -> Tensor:
     """Return float32 [positions, rope.dim]: each position's cosines, then its sines."""
     # In float32 throughout, as the models were trained.
-    exponents = torch.arange(0, rope.dim, 2, dtype=torch.float32) / rope.dim
+    exponents = torch.arange(0, rope.dim, 2, dtype=torch.float32) / (rope.whole_dim or rope.dim)
     frequencies = 1 / rope.theta**exponents
     amplitude = 1.0
     if (scaling := rope.scaling) is not None:

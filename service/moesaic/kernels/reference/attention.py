@@ -5,7 +5,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moesaic.core.step import PAGE_SIZE, pages_for
-from moesaic.kernels.inputs import FP8, FP8_MAX, KvCache, Rotary, StepInputs
+from moesaic.kernels.inputs import (
+    FP8,
+    FP8_MAX,
+    PLAIN_VALUES,
+    KvCache,
+    Rotary,
+    StepInputs,
+    ValueOptions,
+)
 
 
 def rotate_and_cache(
@@ -16,6 +24,7 @@ def rotate_and_cache(
     rotary: Rotary,
     qk_norm: Tensor | None,
     eps: float,
+    values: ValueOptions = PLAIN_VALUES,
 ) -> None:
     """Norm and rotate queries and keys; write the queries out, and the keys and values to pages.
 
@@ -27,6 +36,8 @@ def rotate_and_cache(
     q, k, v, _ = qkv.view(tokens, -1, head_dim).tensor_split(
         [heads, heads + kv_heads, heads + 2 * kv_heads], dim=1
     )
+    v = k if values.from_keys else v
+    v = F.rms_norm(v.float(), (head_dim,), eps=eps).to(v.dtype) if values.normed else v
     angles = rotary.table[inputs.positions[0]].view(tokens, 2, half)
     if mrope := rotary.mrope:
         for axis, count, end in ((1, mrope.height, half - mrope.width), (2, mrope.width, half)):
@@ -37,9 +48,10 @@ def rotate_and_cache(
         x = x.float()
         if qk_norm is not None:
             x = F.rms_norm(x, (head_dim,), qk_norm[which].float(), eps)
-        turning, rest = x.tensor_split([2 * half], dim=-1)
-        turned = rotate_pairs(turning, angles.flatten(1), interleaved=False)
-        return torch.cat([turned, rest], -1).to(qkv.dtype)
+        lows = torch.arange(half, device=x.device)
+        turning = torch.cat([lows, lows + (head_dim // 2 if rotary.proportional else half)])
+        turned = rotate_pairs(x[..., turning], angles.flatten(1), interleaved=False)
+        return x.index_copy(2, turning, turned).to(qkv.dtype)
 
     query.copy_(rotate(q, 0))
     write_to_pages(cache.keys, rotate(k, 1), inputs)
@@ -75,19 +87,22 @@ def paged_attention(
     scale: float,
     first_key: int = 0,
     window: int | None = None,
+    ends: Tensor | None = None,
 ) -> None:
     """Let each token see its row's keys from `first_key` to `key_counts`. Padding gets zeros.
 
-    With a window it sees only the last so many, and pages before those are not read.
+    With a window it sees only the last so many, and pages before those are not read. With `ends`,
+    which only prompts have, it also sees the keys up to there.
     """
     rows, sizes = (part.tolist() for part in token_rows.unique_consecutive(return_counts=True))
-    parts = zip(rows, out.split(sizes), query.split(sizes), key_counts.split(sizes), strict=True)
-    for row, row_out, row_query, counts in parts:
+    ends = key_counts if ends is None else key_counts.maximum(ends)
+    parts = (each.split(sizes) for each in (out, query, key_counts, ends))
+    for row, row_out, row_query, counts, stops in zip(rows, *parts, strict=True):
         if row < 0:
             row_out.zero_()
             continue
         starts = (counts - (window or counts)).clamp(min=first_key)
-        first, length = int(starts.min()), int(counts.max())
+        first, length = int(starts.min()), int(stops.max())
         skipped = first // PAGE_SIZE
         pages, offset = page_table[row, skipped:], skipped * PAGE_SIZE
         keys, values = (
@@ -95,6 +110,6 @@ def paged_attention(
         )
         q, k, v = (part.float().transpose(0, 1)[None] for part in (row_query, keys, values))
         positions = torch.arange(first, length, device=query.device)
-        visible = (positions >= starts[:, None]) & (positions < counts[:, None])
+        visible = (positions >= starts[:, None]) & (positions < stops[:, None])
         attended = F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
         row_out.copy_(attended[0].transpose(0, 1))

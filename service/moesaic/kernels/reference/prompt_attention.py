@@ -14,8 +14,10 @@ def prompt_attention(
     first: int,
     scale: float,
     window: int | None = None,
+    whole_images: bool = False,
 ) -> None:
     """Attend for the tokens of all rows from `first` on. Each earlier row has one token."""
     tokens = slice(first, first + len(query))
     rows, counts = inputs.token_rows[tokens], inputs.key_counts[tokens]
-    paged_attention(out, query, cache, inputs.page_table, rows, counts, scale, window=window)
+    table, ends = inputs.page_table, inputs.image_ends[tokens] if whole_images else None
+    paged_attention(out, query, cache, table, rows, counts, scale, window=window, ends=ends)

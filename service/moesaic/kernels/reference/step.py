@@ -40,6 +40,7 @@ def locate_tokens(inputs: StepInputs, state: SlotState) -> None:
     ):
         buffer[..., : len(rows)] = torch.where(real, values, padding)
         buffer[..., len(rows) :] = padding
+    inputs.image_ends.zero_()
 
 
 def embed(out: Tensor, token_ids: Tensor, table: Tensor, scale: float) -> None:

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moesaic.core.step import PAGE_SIZE
-from moesaic.kernels.inputs import KvCache, Rotary, StepInputs
+from moesaic.kernels.inputs import PLAIN_VALUES, KvCache, Rotary, StepInputs, ValueOptions
 from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
 from moesaic.kernels.triton.softmax import LOG2_E, start_softmax, update_softmax
 from moesaic.kernels.triton.tiles import choose_attention_tiling
@@ -20,9 +20,18 @@ _FEW_TOKENS = 512
 
 @triton.jit
 def move_heads(
-    target, source, cos, sin, gain, eps, HEADS: tl.constexpr, D: tl.constexpr, PAIRS: tl.constexpr
+    target,
+    source,
+    cos,
+    sin,
+    gain,
+    eps,
+    HEADS: tl.constexpr,
+    D: tl.constexpr,
+    PAIRS: tl.constexpr,
+    NORMED: tl.constexpr = False,
 ):
-    """Copy one token's heads: normed if there is a gain, and with the first PAIRS pairs rotated."""
+    """Copy one token's heads: normed if NORMED or by a gain, and with PAIRS pairs rotated."""
     HALF: tl.constexpr = D // 2
     heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
     columns = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
@@ -34,10 +43,10 @@ def move_heads(
         highs = tl.where(columns < PAIRS, columns + PAIRS, highs)
     low = tl.load(source + heads * D + lows, inside, 0.0).to(tl.float32)
     high = tl.load(source + heads * D + highs, inside, 0.0).to(tl.float32)
-    if gain is not None:
+    if gain is not None or NORMED:
         inverse = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / D + eps)
-        low *= inverse * tl.load(gain + lows, in_half).to(tl.float32)
-        high *= inverse * tl.load(gain + highs, in_half).to(tl.float32)
+        low *= inverse if gain is None else inverse * tl.load(gain + lows, in_half).to(tl.float32)
+        high *= inverse if gain is None else inverse * tl.load(gain + highs, in_half).to(tl.float32)
     if cos is not None:
         low, high = low * cos - high * sin, high * cos + low * sin
     tl.store(target + heads * D + lows, low, inside)
@@ -66,6 +75,9 @@ def _rotate_and_cache(
     HEIGHT_PAIRS: tl.constexpr,
     WIDTH_PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    PROPORTIONAL: tl.constexpr,
+    NORM_VALUES: tl.constexpr,
+    KEYS_AS_VALUES: tl.constexpr,
 ):
     token = tl.program_id(0).to(tl.int64)
     source = qkv + token * WIDTH
@@ -83,15 +95,16 @@ def _rotate_and_cache(
     angles = rotary + position * 2 * PAIRS + pairs
     cos, sin = tl.load(angles, pairs < PAIRS, 1.0), tl.load(angles + PAIRS, pairs < PAIRS, 0.0)
     at = tl.load(cache_indices + token) * KV_HEADS * D
+    TURNED: tl.constexpr = D // 2 if PROPORTIONAL else PAIRS  # if so, the rest by an angle of 0
     wait_for_earlier()
     part, parts = tl.program_id(1), tl.num_programs(1)  # a lone program does all three
     if part == 0:
-        move_heads(query + token * HEADS * D, source, cos, sin, query_gain, eps, HEADS, D, PAIRS)
+        move_heads(query + token * HEADS * D, source, cos, sin, query_gain, eps, HEADS, D, TURNED)
     if (at >= 0) & (part == 1 % parts):
-        move_heads(keys + at, source + HEADS * D, cos, sin, key_gain, eps, KV_HEADS, D, PAIRS)
+        move_heads(keys + at, source + HEADS * D, cos, sin, key_gain, eps, KV_HEADS, D, TURNED)
     if (at >= 0) & (part == 2 % parts):
-        value = source + (HEADS + KV_HEADS) * D
-        move_heads(values + at, value, None, None, None, eps, KV_HEADS, D, D // 2)
+        value = source + (HEADS if KEYS_AS_VALUES else HEADS + KV_HEADS) * D
+        move_heads(values + at, value, None, None, None, eps, KV_HEADS, D, D // 2, NORM_VALUES)
 
 
 def rotate_and_cache(
@@ -102,6 +115,7 @@ def rotate_and_cache(
     rotary: Rotary,
     qk_norm: Tensor | None,
     eps: float,
+    values: ValueOptions = PLAIN_VALUES,
 ) -> None:
     tokens, heads, head_dim = query.shape
     gains = (None, None) if qk_norm is None else qk_norm.unbind()
@@ -109,7 +123,7 @@ def rotate_and_cache(
     sizes = (inputs.positions.stride(0), qkv.shape[1], heads, cache.keys.shape[2], head_dim)
     mrope = rotary.mrope
     sections = (mrope.height, mrope.width, mrope.interleaved) if mrope else (0, 0, True)
-    pairs = (rotary.table.shape[1] // 2, *sections)
+    pairs = (rotary.table.shape[1] // 2, *sections, rotary.proportional, *values)
     parts = 3 if tokens <= _FEW_TOKENS else 1
     _rotate_and_cache[(tokens, parts)](query, *cache, qkv, *places, *gains, eps, *sizes, *pairs)
 

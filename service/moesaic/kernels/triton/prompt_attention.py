@@ -37,7 +37,7 @@ def _fold(
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
 ):
-    """Add a span of keys to the running sums. With `limits`, each query has its own end."""
+    """Add a span of keys to the running sums. `limits` has each query's own key, and its end."""
     softmax, weighted = sums
     keys, values = cache
     begin, end = span
@@ -54,9 +54,9 @@ def _fold(
             k, v = tl.load(keys + at, there, 0.0), tl.load(values + at, there, 0.0)
         scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
         if limits is not None:
-            seen = positions[None, :] < limits[:, None]
+            seen = positions[None, :] < limits[1][:, None]
             if WINDOW is not None:
-                seen &= positions[None, :] >= limits[:, None] - WINDOW
+                seen &= positions[None, :] > limits[0][:, None] - WINDOW
             scores = tl.where(seen, scores, -float("inf"))
         softmax, weights, decay = update_softmax(softmax, scores, scale)
         weighted *= decay
@@ -75,6 +75,7 @@ def _attend_prompts(
     query_ends,
     query_lens,
     seq_lens,
+    image_ends,
     first,
     rows,
     scale,
@@ -108,12 +109,17 @@ def _attend_prompts(
     cache, pages = (keys + own, values + own), page_table + row.to(tl.int64) * table_stride
     sums = start_softmax(QUERIES), tl.zeros(q.shape, tl.float32)
     STRIDE: tl.constexpr = KV_HEADS * D
-    limits, end = before + 1 + lanes // GROUP, before + count
+    places, text_end = before + lanes // GROUP, before + count
+    limits, end = (places, places + 1), text_end
+    if image_ends is not None:
+        ahead = tl.load(image_ends + first + tokens, lanes // GROUP < count, 0).to(tl.int32)
+        limits, end = (places, tl.maximum(places + 1, ahead)), tl.maximum(end, tl.max(ahead))
     # All these queries see the whole rounds of keys from `plain` to `rest`, which need no mask.
     plain, rest = 0, before // KEYS * KEYS
     if WINDOW is not None:
         begin = tl.maximum(before + 1 - WINDOW, 0)
-        plain = tl.minimum(begin + tl.cdiv(tl.maximum(end - WINDOW, 0) - begin, KEYS) * KEYS, end)
+        last_begin = tl.maximum(text_end - WINDOW, 0)
+        plain = tl.minimum(begin + tl.cdiv(last_begin - begin, KEYS) * KEYS, end)
         rest = plain + tl.maximum(before - plain, 0) // KEYS * KEYS
         sums = _fold(sums, q, cache, pages, (begin, plain), limits, scale, STRIDE, KEYS, WINDOW)
     sums = _fold(sums, q, cache, pages, (plain, rest), None, scale, STRIDE, KEYS, WINDOW)
@@ -130,6 +136,7 @@ def prompt_attention(
     first: int,
     scale: float,
     window: int | None = None,
+    whole_images: bool = False,
 ) -> None:
     (tokens, heads, head_dim), kv_heads = query.shape, cache.keys.shape[2]
     group, rows, table = heads // kv_heads, inputs.seq_lens.shape[0] - first, inputs.page_table
@@ -137,7 +144,8 @@ def prompt_attention(
     queries = max(tiling.queries, 1 << (group - 1).bit_length())
     _attend_prompts[((tokens // (queries // group) + rows) * kv_heads,)](
         *(out, query, *cache, table, table.stride(0)),
-        *(inputs.query_ends, inputs.query_lens, inputs.seq_lens, first, rows, scale * LOG2_E),
+        *(inputs.query_ends, inputs.query_lens, inputs.seq_lens),
+        *(inputs.image_ends if whole_images else None, first, rows, scale * LOG2_E),
         *(kv_heads, group, head_dim, queries, tiling.keys, window),
         num_warps=tiling.warps,
         num_stages=tiling.stages,

@@ -70,6 +70,7 @@ def _locate(
     tl.store(inputs.key_counts + token, tl.where(row >= 0, position + 1, 0))
     tl.store(inputs.cache_indices + token, cache_index)
     tl.store(inputs.carried_at + token, carried_at)
+    tl.store(inputs.image_ends + token, 0)
     shifted = tl.maximum(position + tl.load(inputs.position_shift + row, row >= 0, 0), 0)
     for axis in tl.static_range(3):
         tl.store(inputs.positions + axis * axis_stride + token, shifted)

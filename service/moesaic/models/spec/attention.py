@@ -27,6 +27,9 @@ class AttentionSpec(OpSpec):
     rope: RopeSpec | None
     window: int | None = None  # the most keys that a token sees, its own included
     qk_norm: QkNorm | None = None
+    value_norm: bool = False  # an RMS norm of each head's values, without gains
+    keys_as_values: bool = False  # the keys' projection gives the values too, before any norm
+    whole_images: bool = False  # an image's tokens also see the later ones of that image
     qkv_bias: bool = False
     out_bias: bool = False
     gated: bool = False  # the result is multiplied by the sigmoid of one more projection
@@ -46,7 +49,7 @@ class AttentionSpec(OpSpec):
     @property
     def projected_size(self) -> int:
         """The width of the fused projection: queries, keys, values, then the gate."""
-        return (1 + self.gated) * self.query_size + 2 * self.key_size
+        return (1 + self.gated) * self.query_size + (2 - self.keys_as_values) * self.key_size
 
     @property
     def kind(self) -> Self:

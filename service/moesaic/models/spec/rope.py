@@ -44,3 +44,6 @@ class RopeSpec:
     theta: float
     scaling: RopeScaling | None = None
     mrope: MropeSections | None = None
+    # Proportional RoPE: the pairs and frequencies are those of a whole head of this size, and only
+    # the first `dim / 2` pairs turn.
+    whole_dim: int | None = None
