@@ -8,6 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
 
+from moesaic.checkpoint import loader
 from moesaic.checkpoint.config import read_config
 from moesaic.checkpoint.loader import load_weights
 from moesaic.checkpoint.safetensors import Checkpoint
@@ -69,6 +70,33 @@ def test_a_rank_reads_only_its_slices_in_either_form(tmp_path, family, layout):
         torch.testing.assert_close(*held, atol=0, rtol=0)
         own = sum(weight.numel() for weight in held[0].values())
         assert sum(sizes) == 2 * own < 1.1 * model.num_parameters()
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe"])
+def test_a_model_loads_alike_in_small_parts(tmp_path, family):
+    layout = Layout(2, 2, True, 5)
+    expected = load(save_tiny_checkpoint(family, tmp_path), layout, 3)
+    with mock.patch.multiple(loader, _PART_WEIGHTS=100, _PART_ROWS=3):
+        torch.testing.assert_close(load(tmp_path, layout, 3), expected, atol=0, rtol=0)
+
+
+def test_experts_of_differing_types_load_one_by_one(tmp_path):
+    name = "model.layers.0.mlp.experts.3.up_proj.weight"
+    expected = load(save_tiny_checkpoint("qwen3_moe", tmp_path), Layout(tp=2), 1)
+    assert name not in Checkpoint(tmp_path).names
+    rewrite(tmp_path, lambda all: all.update({name: all[name].double()}))
+    assert name in Checkpoint(tmp_path).names
+    torch.testing.assert_close(load(tmp_path, Layout(tp=2), 1), expected, atol=0, rtol=0)
+
+
+def test_a_checkpoint_without_its_last_expert_is_refused(tmp_path):
+    def drop(tensors):
+        for name in [name for name in tensors if ".experts.5." in name]:
+            del tensors[name]
+
+    rewrite(save_tiny_checkpoint("qwen3_moe", tmp_path), drop)
+    with pytest.raises(StartupError, match=r"experts\.\*.*\(5, .*\(6, .*counts the experts"):
+        load(tmp_path)
 
 
 @pytest.mark.parametrize(

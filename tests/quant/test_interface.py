@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from moesaic.checkpoint.stored import Submatrix, regions
+from moesaic.checkpoint.stored import Submatrix, region
 from moesaic.core.quantization import ON_LOAD, Scheme
 from moesaic.layers.linear import Matrix
 from moesaic.quant import formats
@@ -73,5 +73,4 @@ def test_a_submatrix_is_sliced_as_torch_slices_a_tensor():
             part, expected = part[index], expected[index]
         assert part.shape == expected.shape
         assert torch.equal(part.view(numbered), expected)
-        one_by_one = [numbered[region.slices] for region in regions(part.spans)]
-        assert torch.equal(torch.stack(one_by_one).view(part.shape), expected)
+        assert torch.equal(numbered[region(part.spans).slices], expected)

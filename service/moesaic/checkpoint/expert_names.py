@@ -48,6 +48,11 @@ def expert_forms(
         for kind, projections in kinds.items()
         for name, projection in zip(names[-len(projections) :], projections, strict=True)
     }
+    for prefix in prefixes:  # as `Checkpoint` folds single experts that are all alike
+        yield {
+            f"{prefix}.experts.*.{name}": _stacked([projection], count, own)
+            for name, projection in single.items()
+        }
     for prefix in prefixes:
         yield _one_by_one(single, count, own, prefix)
 

@@ -4,9 +4,10 @@ import logging
 import math
 import re
 import zlib
-from collections.abc import Collection, Set
+from collections.abc import Collection, Iterator, Set
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 from moesaic.checkpoint.names import stored_tensors
 from moesaic.checkpoint.other_formats import MERGE
 from moesaic.checkpoint.safetensors import Checkpoint
-from moesaic.checkpoint.stored import Stored, Submatrix, regions, spans
+from moesaic.checkpoint.stored import Piece, Stored, Submatrix, region, spans
 from moesaic.core.errors import StartupError
 from moesaic.layers.decoder import Decoder
 from moesaic.models.family import tower_roots
@@ -40,7 +41,10 @@ _UNREAD = re.compile(
     re.VERBOSE,
 )
 _QUANTISED = re.compile(r"\.(qweight|scales|SCB|weight_(scale|packed)|weight\.absmax|trellis)$")
-_READERS = 8
+# A few threads each load a part at a time, so that one decodes while the others' parts are read.
+_FILLERS = 4
+_PART_WEIGHTS = 32 * 2**20  # bounds the scratch on the device
+_PART_ROWS = 128  # no format shares anything across a multiple of this
 _COMPARED_ROWS = 4096
 
 
@@ -71,19 +75,16 @@ def load_weights(model: Decoder, checkpoint: Checkpoint) -> None:
     _require_match(model, checkpoint, tensors.keys(), used)
     for source in sources.values():
         source.check()
-
-    def read(name: str) -> int:
-        _fill(tensors[name], sources[name], tensors[name].offset)
-        return sizes[name]
-
-    sizes = {
-        name: sum(math.prod(target.shape) for _, target in stored.pieces)
+    jobs = [
+        (piece, sources[name], stored.offset)
         for name, stored in tensors.items()
-        if stored.pieces
-    }
-    total, done = sum(sizes.values()), 0
-    with ThreadPoolExecutor(_READERS) as readers:
-        for size in readers.map(read, sizes):
+        for piece in _in_parts(stored)
+    ]
+    total, done = sum(math.prod(target.shape) for (_, target), _, _ in jobs), 0
+    device = model.embedding.device
+    on_card = partial(torch.cuda.set_device, device) if device.type == "cuda" else None
+    with checkpoint.reading_to(device), ThreadPoolExecutor(_FILLERS, initializer=on_card) as pool:
+        for size in pool.map(lambda job: _fill(*job), jobs):
             if (done + size) * 4 // total > done * 4 // total:
                 logger.info("Loading weights: %d%%", (done + size) * 100 // total)
             done += size
@@ -106,7 +107,8 @@ def randomize_weights(model: Decoder) -> None:
         generator.manual_seed(zlib.crc32(name.encode()))
         whole.normal_(*_mean_and_spread(name, stored.shape, model.spec), generator=generator)
         if not in_place:
-            _fill(stored, _Drawn(whole))
+            for piece in _in_parts(stored):
+                _fill(piece, _Drawn(whole))
 
 
 class _Drawn(NamedTuple):
@@ -129,17 +131,41 @@ def _plain_view(stored: Stored) -> Tensor | None:
     return None if target.matrix.format.scheme.quantized else target.view(target.matrix.weight)
 
 
-def _fill(stored: Stored, source: Source, offset: float = 0.0) -> None:
-    """Load a rank's pieces of one tensor. A stack goes a matrix at a time, to bound the scratch."""
+def _in_parts(stored: Stored) -> Iterator[Piece]:
+    """Yield a tensor's pieces, with the large ones cut along their first dimension."""
     for index, target in stored.pieces:
-        if isinstance(target, Submatrix):
-            matrix, parts = target.matrix, regions(spans(index, stored.shape))
-            for into, part in zip(regions(target.spans), parts, strict=True):
-                matrix.format.load(matrix.params, into, source, part)
-        else:
-            target.copy_(source.read(index, target.device))
-            if offset:
-                target.add_(offset)
+        count = max(_PART_WEIGHTS // max(math.prod(target.shape[1:]), 1), 1)
+        if len(target.shape) == 2:
+            count += -count % _PART_ROWS
+        if len(target.shape) != len(stored.shape) or len(target) <= count:
+            yield index, target
+            continue
+        outer = spans(index, stored.shape)[0]
+        for first in range(0, len(target), count):
+            part = slice(first, first + count)
+            yield (slice(outer[part].start, outer[part].stop, outer.step), *index[1:]), target[part]
+
+
+def _fill(piece: Piece, source: Source, offset: float = 0.0) -> int:
+    """Load one piece, and return its size."""
+    index, target = piece
+    if isinstance(target, Submatrix):
+        into, part = region(target.spans), region(spans(index, source.shape))
+        if into.stack and not part.stack:  # one expert of a stack
+            into = into._replace(stack=(target.spans[0].start,))
+        pairs = [(into, part)]
+        if part.stack and target.matrix.format.scheme.quantized:
+            pairs = [
+                (into._replace(stack=(own,)), part._replace(stack=(stored,)))
+                for own, stored in zip(target.spans[0], spans(index, source.shape)[0], strict=True)
+            ]
+        for into, part in pairs:
+            target.matrix.format.load(target.matrix.params, into, source, part)
+    else:
+        target.copy_(source.read(index, target.device))
+        if offset:
+            target.add_(offset)
+    return math.prod(target.shape)
 
 
 def _mean_and_spread(name: str, shape: tuple[int, ...], spec: ModelSpec) -> tuple[float, float]:

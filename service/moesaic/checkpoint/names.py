@@ -37,11 +37,18 @@ def stored_tensors(model: Decoder, names: Collection[str] | None = None) -> Form
     """Take each group in the form that best fits a checkpoint's names, or else in its first."""
     tensors: Form = {}
     for forms in parameter_forms(model):
-        if names is None:
-            tensors |= next(iter(forms))
-        else:
-            tensors |= max(forms, key=lambda form: sum(name in names for name in form))
+        tensors |= next(iter(forms)) if names is None else _best_fit(forms, names)
     return tensors
+
+
+def _best_fit(forms: Iterable[Form], names: Collection[str]) -> Form:
+    """Stop at a form that is all there, since a later one may take long to make."""
+    partial = []
+    for form in forms:
+        if all(name in names for name in form):
+            return form
+        partial.append(form)
+    return max(partial, key=lambda form: sum(name in names for name in form))
 
 
 def parameter_forms(model: Decoder, root: str = "model") -> Iterator[Iterable[Form]]:

@@ -1,59 +1,152 @@
 """Reads the tensors of a folder of safetensors files."""
 
-from collections.abc import Collection
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from safetensors import SafetensorError, safe_open
+import torch
 from torch import Tensor
 
 from moesaic.checkpoint.files import INDEX_FILE, present, weight_names
 from moesaic.checkpoint.other_formats import refuse_lfs_pointers, refuse_other_formats
 from moesaic.checkpoint.prefixes import usual_name
+from moesaic.checkpoint.transfer import Place, Transfer
+from moesaic.checkpoint.weight_file import Box, WeightFile
 from moesaic.core.errors import StartupError
 from moesaic.quant.config import QUANTISATIONS
 from moesaic.quant.interface import Index, Shape
 
+_TYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+_EXPERT = re.compile(r"(.*\.experts\.)(0|[1-9]\d*)(\..*)")
+
+
+class _Entry(NamedTuple):
+    dtype: str
+    shape: Shape
+    places: Sequence[Place]  # one, or in a folded stack one for each expert
+    folded: bool = False
+
 
 class Checkpoint:
-    """A folder's tensors, by their usual names. Opening it reads only the files' headers."""
+    """A folder's tensors, by their usual names. Opening it reads only the files' headers.
+
+    If a layer's experts are stored one by one and are all alike, they are folded into stacks:
+    `experts.0.up_proj.weight`, `experts.1.up_proj.weight` and so on appear as one tensor,
+    `experts.*.up_proj.weight`. So no later step spends Python on each expert.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self._files: dict[str, Any] = {}
+        self._entries: dict[str, _Entry] = {}
         self.stored_names: dict[str, str] = {}
-        for path in _weight_files(folder):
-            try:
-                file = safe_open(path, framework="pt")
-            except (SafetensorError, OSError) as error:
-                raise StartupError(f"{path} is not a whole safetensors file: {error}") from None
-            for stored in file.keys():  # noqa: SIM118 (the file is not iterable)
-                if (name := usual_name(stored)) in self._files:
-                    raise StartupError(
-                        f"The tensor {self.stored_names[name]} is stored twice, "
-                        f"once as {stored} in {path.name}"
-                    )
-                self._files[name], self.stored_names[name] = file, stored
-        self.names = self._files.keys()
+        self.names = self._entries.keys()
+        self._transfer = Transfer(torch.device("cpu"))
+        # By the name of a layer's experts, then by what follows the number, then by number.
+        experts: dict[str, dict[str, dict[int, _Entry]]] = defaultdict(lambda: defaultdict(dict))
+        for file in map(WeightFile, _weight_files(folder)):
+            for stored, header in file.header().items():
+                place = file, file.data_start + header["data_offsets"][0]
+                entry = _Entry(header["dtype"], tuple(header["shape"]), (place,))
+                if not (match := _EXPERT.fullmatch(stored)):
+                    self._add(stored, entry)
+                elif experts[match[1]][match[3]].setdefault(int(match[2]), entry) is not entry:
+                    raise _stored_twice(stored, stored, entry)
+        for prefix, tensors in experts.items():
+            self._add_experts(prefix, tensors)
 
-    def _header(self, name: str) -> Any:
-        return self._files[name].get_slice(self.stored_names[name])
+    def _add_experts(self, prefix: str, tensors: dict[str, dict[int, _Entry]]) -> None:
+        numbers = set(range(max(map(len, tensors.values()))))
+        alike = all(
+            each.keys() == numbers and len({entry[:2] for entry in each.values()}) == 1
+            for each in tensors.values()
+        )
+        for suffix, each in tensors.items():
+            if alike:
+                places = [each[n].places[0] for n in range(len(each))]
+                stack = _Entry(each[0].dtype, (len(each), *each[0].shape), places, folded=True)
+                self._add(f"{prefix}*{suffix}", stack)
+            else:
+                for n, entry in each.items():
+                    self._add(f"{prefix}{n}{suffix}", entry)
+
+    def _add(self, stored: str, entry: _Entry) -> None:
+        if (name := usual_name(stored)) in self._entries:
+            raise _stored_twice(self.stored_names[name], stored, entry)
+        self._entries[name], self.stored_names[name] = entry, stored
 
     def dtype(self, name: str) -> str | None:
-        return self._header(name).get_dtype() if name in self._files else None
+        return self._entries[name].dtype if name in self._entries else None
+
+    def shape(self, name: str) -> Shape:
+        return self._entries[name].shape
 
     def require(self, name: str, shape: Shape, dtypes: Collection[str]) -> None:
-        header = self._header(name)
-        if (stored := tuple(header.get_shape())) != shape:
+        entry, stored = self._entries[name], self.stored_names[name]
+        if entry.shape != shape:
             raise StartupError(
-                f"The tensor {name} has the shape {stored}, but config.json implies {shape}"
+                f"The tensor {stored} has the shape {entry.shape}, but config.json implies {shape}"
+                + ". The first size counts the experts." * entry.folded
             )
-        if (dtype := header.get_dtype()) not in dtypes:
-            raise StartupError(f"The tensor {name} has the type {dtype}. {QUANTISATIONS}")
+        if entry.dtype not in dtypes:
+            raise StartupError(f"The tensor {stored} has the type {entry.dtype}. {QUANTISATIONS}")
+
+    @contextmanager
+    def reading_to(self, device: torch.device) -> Iterator[None]:
+        """Have `read` return tensors on this device, and not on the CPU."""
+        usual = self._transfer
+        try:
+            with closing(Transfer(device)) as self._transfer:
+                yield
+        finally:
+            self._transfer = usual
 
     def read(self, name: str, index: Index) -> Tensor:
-        """Return a slice of a tensor. The files are mapped, so only that part is fetched."""
-        tensor: Tensor = self._header(name)[index]
-        return tensor
+        """Return a contiguous copy of a slice of a tensor. Only that part is fetched."""
+        type_name, shape, places, folded = self._entries[name]
+        dtype = _TYPES[type_name]
+        parts = (*index, *[slice(None)] * (len(shape) - len(index)))
+        taken = [range(size)[part] for size, part in zip(shape, parts, strict=True)]
+        kept = [len(each) for each in taken if isinstance(each, range)]
+        spans = [each if isinstance(each, range) else range(each, each + 1) for each in taken]
+        if folded:
+            places, shape = [places[n] for n in spans.pop(0)], shape[1:]
+        start, box = _locate(spans, shape, dtype.itemsize)
+        data = self._transfer.read([(file, offset + start) for file, offset in places], box)
+        return data.view(dtype).reshape(kept)
+
+
+def _stored_twice(first: str, second: str, entry: _Entry) -> StartupError:
+    file = entry.places[0][0].path.name
+    return StartupError(f"The tensor {first} is stored twice, once as {second} in {file}")
+
+
+def _locate(spans: Sequence[range], shape: Shape, itemsize: int) -> tuple[int, Box]:
+    """Return where a slice starts within its tensor's bytes, and how it lies from there."""
+    start, stride, sizes, strides = 0, itemsize, [itemsize], [1]
+    for span, size in zip(reversed(spans), reversed(shape), strict=True):
+        sizes.insert(0, len(span))
+        strides.insert(0, span.step * stride)
+        start, stride = start + span.start * stride, stride * size
+    return start, Box(tuple(sizes), tuple(strides))
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -1,8 +1,8 @@
 """Addresses: a checkpoint's tensor, the pieces of it that one rank reads, and what they fill."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise, product
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from torch import Tensor
@@ -89,10 +89,9 @@ def spans(index: Index, shape: Shape) -> tuple[range, ...]:
     return _sliced(tuple(map(range, shape)), index)
 
 
-def regions(covered: Sequence[range]) -> Iterator[Region]:
-    """Yield a region for each matrix that some spans cover."""
+def region(covered: Sequence[range]) -> Region:
     *stack, rows, columns = covered
-    return (Region(matrix, rows, columns) for matrix in product(*stack))
+    return Region(tuple(slice(span.start, span.stop) for span in stack), rows, columns)
 
 
 def _sliced(covered: tuple[range, ...], index: slice | Index) -> tuple[range, ...]:

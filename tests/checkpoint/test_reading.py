@@ -1,0 +1,87 @@
+"""Slices of stored tensors, against the safetensors library."""
+
+import os
+import random
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from moesaic.checkpoint import transfer, weight_file
+from moesaic.checkpoint.safetensors import Checkpoint
+from moesaic.core.errors import StartupError
+
+TYPES = [torch.uint8, torch.float8_e4m3fn, torch.bfloat16, torch.int32, torch.float64]
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+EXPERTS = 5
+
+
+@pytest.fixture(autouse=True)
+def small_thresholds():
+    """So that tiny tensors are chunked, and read in each of the three ways."""
+    with (
+        mock.patch.object(transfer, "_CHUNK_BYTES", 1000),
+        mock.patch.multiple(weight_file, _WORTH_A_READ=200, _WORTH_A_COPY=50),
+    ):
+        yield
+
+
+def random_bytes(shape, dtype):
+    size = torch.Size(shape).numel() * dtype.itemsize
+    return torch.randint(256, (size,), dtype=torch.uint8).view(dtype).view(shape)
+
+
+def random_index(rng, shape):
+    def part(size):
+        first, end = sorted(rng.choices(range(size + 1), k=2))
+        cut = slice(first, end, rng.choice([None, None, 2]))
+        return rng.choice([rng.randrange(size), slice(None), slice(None), slice(first, None), cut])
+
+    return tuple(map(part, shape[: rng.randint(0, len(shape))]))
+
+
+def test_any_slice_has_the_stored_bytes(tmp_path, device_type):
+    rng, files, expected = random.Random(0), [{}, {}], {}
+    torch.manual_seed(0)
+    for n in range(20):
+        shape = [rng.randint(1, 24) for _ in range(n % 4)]
+        stack = expected[f"model.{n}.experts.*.w"] = random_bytes([EXPERTS, *shape], TYPES[n % 5])
+        for expert, each in enumerate(stack):
+            rng.choice(files)[f"model.{n}.experts.{expert}.w"] = each.clone()
+        expected[f"model.{n}.w"] = files[0][f"model.{n}.w"] = random_bytes(shape, TYPES[n % 5])
+    for n, tensors in enumerate(files):
+        save_file(tensors, tmp_path / f"{n}.safetensors")
+    checkpoint = Checkpoint(tmp_path)
+    assert checkpoint.names == expected.keys()
+
+    reads = [(name, random_index(rng, x.shape)) for name, x in expected.items() for _ in range(12)]
+    device = torch.empty(0, device=device_type).device
+    with checkpoint.reading_to(device), ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(lambda each: checkpoint.read(*each), reads))
+    for (name, index), read in zip(reads, results, strict=True):
+        wanted = expected[name][index]
+        assert (read.device, read.dtype, read.shape) == (device, wanted.dtype, wanted.shape)
+        as_bytes = (x.cpu().view(INTEGERS[x.itemsize]) for x in (read, wanted))
+        assert torch.equal(*as_bytes), (name, index)
+    assert checkpoint.read("model.1.w", ()).is_cpu
+
+
+@pytest.mark.parametrize("index", [(), (slice(None), slice(2, 9))], ids=["whole", "columns"])
+def test_a_file_that_is_cut_short_after_it_was_opened_is_named(tmp_path, device_type, index):
+    save_file({"model.w": torch.ones(400, 16)}, path := tmp_path / "model.safetensors")
+    checkpoint = Checkpoint(tmp_path)
+    os.truncate(path, 9000)
+    with (
+        pytest.raises(StartupError, match=r"model\.safetensors was cut short"),
+        checkpoint.reading_to(torch.empty(0, device=device_type).device),
+    ):
+        checkpoint.read("model.w", index)
+
+
+def test_an_expert_in_two_files_is_refused(tmp_path):
+    for name in "ab":
+        save_file({"model.mlp.experts.0.w": torch.ones(2)}, tmp_path / f"{name}.safetensors")
+    with pytest.raises(StartupError, match=r"experts\.0\.w is stored twice.*b\.safetensors"):
+        Checkpoint(tmp_path)
