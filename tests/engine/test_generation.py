@@ -1,4 +1,4 @@
-"""The engine against transformers, on tiny checkpoints in float32."""
+"""The engine against transformers in float32, with each kind of cache."""
 
 from dataclasses import replace
 
@@ -7,8 +7,7 @@ import torch
 
 from moesaic.core.sequence import SamplingParams, SequenceRequest
 from moesaic.engine.engine import Engine
-from moesaic.graphs.buckets import Buckets
-from tests.support.checkpoints import FAMILIES, HYBRIDS, LATENTS, save_tiny_checkpoint, tiny_model
+from tests.support.checkpoints import save_tiny_checkpoint, tiny_model
 from tests.support.engines import (
     GREEDY,
     assert_matches,
@@ -20,7 +19,7 @@ from tests.support.engines import (
 )
 
 
-@pytest.fixture(scope="module", params=FAMILIES + HYBRIDS + LATENTS)
+@pytest.fixture(scope="module", params=["granitemoe", "smollm3", "qwen3_5", "deepseek_v32"])
 def family(request):
     return request.param
 
@@ -44,27 +43,6 @@ def engine(rank):
     stats = engine.stats()
     assert (stats.used_pages, stats.used_states, stats.running, stats.waiting) == (0, 0, 0, 0)
     assert_no_late_compiles(engine)
-
-
-@pytest.mark.parametrize("graphs", [True, False], ids=["graphs", "eager"])
-def test_chunks_beside_decodes_with_preemption(engine, reference, graphs):
-    engine.buckets = engine.buckets if graphs else Buckets()
-    prompts = random_prompts([1, 2, 49, 47, 16, 17, 130, 3, 31, 33, 5, 64, 97, 1, 15, 48])
-    assert_matches(reference, prompts, generate(engine, prompts, 40))
-    stats = engine.stats()
-    assert stats.preemptions > 0
-    assert bool(stats.decode_graph_steps) == bool(stats.piecewise_steps) == graphs
-
-
-def test_a_next_turn_reuses_the_prompt_and_the_output(engine, reference, family):
-    (prompt,) = random_prompts([40])
-    (first,) = generate(engine, [prompt], 30)
-    prompts = [[*prompt, *first.token_ids, 5, 6], prompt[:32], [prompt[0] ^ 1, *prompt[1:]]]
-    results = generate(engine, prompts, 8)
-    assert [result.cached_tokens for result in results] == (
-        [48, 0, 0] if family in HYBRIDS else [64, 16, 0]
-    )
-    assert_matches(reference, prompts, results)
 
 
 def test_prompts_that_arrive_together_share_one_prefill(engine, reference):

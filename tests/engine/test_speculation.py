@@ -14,7 +14,7 @@ from moesaic.core.sequence import SamplingParams
 from moesaic.engine.engine import Engine
 from moesaic.graphs.buckets import Buckets
 from moesaic.runner import warmup
-from tests.support.checkpoints import HYBRIDS, save_hybrid, tiny_model
+from tests.support.checkpoints import save_hybrid, tiny_model
 from tests.support.engines import (
     GREEDY,
     assert_no_late_compiles,
@@ -24,7 +24,7 @@ from tests.support.engines import (
     tiny_engine,
 )
 from tests.support.plain_head import random_head
-from tests.support.trained import VOCAB, head_code, save_trained, sentences, trained
+from tests.support.trained import VOCAB, save_trained, sentences, trained
 
 LIMITS = {"max_num_batched_tokens": 64, "max_num_seqs": 12, "kv_cache_tokens": 400}
 CASES = [
@@ -180,46 +180,6 @@ def test_sampling_is_unbiased(tmp_path):
     expected = draws * (weights * shares[:, 2]).sum(0)
     counts = torch.tensor([result.token_ids[2] for result in results]).bincount(minlength=VOCAB)
     assert ((counts - expected) ** 2 / expected).sum() < (VOCAB - 1) + 4 * (2 * (VOCAB - 1)) ** 0.5
-
-
-@pytest.mark.parametrize("family", [*HYBRIDS, "deepseek_v3", "deepseek_v32"])
-def test_the_head_matches_a_plain_reference(family, device_type, tmp_path):
-    """After a chunked prompt, prefix hits, accepted and rejected drafts, and steps with none."""
-    model, head = trained(family)
-    save_trained(family, tmp_path)
-    options = {"speculative_tokens": 3, "adaptive_speculation": False}
-    engine, rng = tiny_engine(tmp_path, device_type, **LIMITS, **options), random.Random(0)
-    runner, passes = engine.rank.runner, []
-    run = runner._run
-
-    def keep_drafts(work, inputs, *rest):
-        length = int(inputs.seq_lens[0])
-        run(work, inputs, *rest)
-        if work == runner.drafter.propose:
-            passes.append((length, runner._logits[0, :VOCAB].to("cpu", copy=True)))
-
-    prompt, resumed = sentences([1])[0], []
-    for more in (0, 95, 3, 0):
-        prompt += sentences([more], more)[0]
-        passes.clear()
-        with (
-            mock.patch.object(runner, "_run", keep_drafts),
-            mock.patch.object(engine.policy, "vote", side_effect=lambda *_: rng.choice([0, 3, 3])),
-        ):
-            [result] = generate(engine, [prompt], 50 if more else 12)
-        text = prompt + result.token_ids
-        checked = [
-            passes[at : at + 3] for at in range(0, len(passes), 3) if passes[at][0] < len(text) - 3
-        ]
-        for (length, first), *others in checked:
-            actual = torch.stack([first, *(logits for _, logits in others)])
-            expected = head_code(family).draft_logits(model, head, text[:length], 3)
-            torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
-        assert checked
-        resumed.append(result.cached_tokens)
-        prompt = text[:-1] if more else prompt[:97]
-    # A hybrid resumes at the snapshots in the outputs.
-    assert resumed == ([0, 0, 80 + 48, 80 + 96] if family in HYBRIDS else [0, 0, 144, 192])
 
 
 def test_rows_that_share_pages_in_one_step_draft_alike(tmp_path):

@@ -8,7 +8,7 @@ import re
 import pytest
 
 # Patterns of test names, by path. Those in which a pattern captures the same text share a model,
-# so they go to one worker. A family that is added to test_generation.py is picked up by itself.
+# so they go to one worker. A family that is added to tests/families/ is picked up by itself.
 SELECTION = {
     "tests/parallel/test_layouts.py": [r"granitemoe-dp2\+ep-(flashinfer|collective)"],
     "tests/parallel/test_masks.py": [r"tp2\+ep"],
@@ -16,11 +16,11 @@ SELECTION = {
     "tests/engine/test_design_rules.py": [r"test_rule_.*(qwen3_5_moe)", "warm_up_missed"],
     "tests/engine/test_speculation.py": [r"every_accepted_count\[(qwen3_5_moe-mtp|qwen3_5-ngram)"],
     "tests/engine/test_windows.py": [r"(?:long_texts|second_turn).*(mistral|smollm3)"],
-    "tests/engine/test_generation.py": [r"(?:chunks_beside|a_next_turn)\w+\[(\w+)"],
     "tests/engine/test_fp8.py": ["published_checkpoint.*(qwen3_moe|deepseek)", "fp8_cache.*llama"],
     "tests/engine/test_images.py": ["images_straddle_them.*qwen2_5_vl"],
     "tests/engine/test_grammars.py": ["likeliest_that_the_pattern_allows.*qwen3_moe"],
-    "tests/models/test_families.py": ["layers_may_differ"],
+    "tests/models/test_families.py": [r"(?:chunks_beside|a_next_turn)\w+\[(\w+)"],
+    "tests/models/test_keys.py": ["layers_may_differ"],
     "tests/kernels": [""],
 }
 

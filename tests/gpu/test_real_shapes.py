@@ -1,7 +1,6 @@
 """Full-size models in bfloat16, with random weights. Run with -s to see the errors."""
 
 import json
-from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -12,6 +11,7 @@ from moesaic.core.sequence import SamplingParams, SequenceRequest
 from moesaic.core.step import GraphMode, StepShape
 from moesaic.runner.budget import used_gpu_bytes
 from moesaic.runner.footprint import GIB
+from tests.support.bf16_error import errors_against_float32
 from tests.support.engines import (
     eager_shape,
     edge_steps,
@@ -19,10 +19,8 @@ from tests.support.engines import (
     never_waiting,
     outputs_of,
     random_prompts,
-    reference_logits,
 )
-from tests.support.fp8 import QuantizedInputs
-from tests.support.real_shapes import config_folder, cut_down, in_float32, loaded, transformers_twin
+from tests.support.real_shapes import config_folder, cut_down, loaded, transformers_twin
 from tests.support.steps import relative_error
 
 pytestmark = pytest.mark.gpu
@@ -67,21 +65,8 @@ def errors(model):
     results = generate(engine, prompts, 24)
     assert results[-1].cached_tokens == (0 if engine.rank.runner.caches.recurrent else 192)
     twin = transformers_twin(model.folder, engine.rank.runner.model)
-
-    def transformers_logits():
-        pairs = zip(prompts, results, strict=True)
-        return torch.cat([reference_logits(twin, ids, out.token_ids) for ids, out in pairs])
-
-    with (
-        QuantizedInputs(twin)
-        if engine.rank.runner.model.spec.quantization.scheme.quantized
-        else nullcontext()
-    ):
-        theirs = transformers_logits()
-    with in_float32(twin):
-        exact = transformers_logits()
-    ours = torch.stack([row for result in results for row in result.logits])
-    return relative_error(ours, exact), relative_error(theirs, exact)
+    fp8 = engine.rank.runner.model.spec.quantization.scheme.quantized
+    return errors_against_float32(twin, prompts, results, fp8_inputs=fp8)
 
 
 class TestBesideTransformers:

@@ -1,173 +1,228 @@
-"""Each family against transformers: its keys, their defaults, and what only some layers have."""
+"""Every family of tests/families/ against transformers, from a tiny checkpoint in float32."""
 
-import json
-import logging
-from copy import deepcopy
+import random
+import re
 from dataclasses import replace
+from functools import cache
+from unittest import mock
 
 import pytest
 import torch
-import transformers
 
 from moesaic.checkpoint.config import read_config
-from moesaic.checkpoint.names import stored_tensors
-from moesaic.core.errors import StartupError
-from moesaic.layers.decoder import Decoder
-from moesaic.models.family import families
-from moesaic.models.llama import llama
-from tests.support.checkpoints import (
-    FAMILIES,
-    HYBRIDS,
-    LATENTS,
-    SHARED,
-    randomize,
-    save_tiny_checkpoint,
-    tiny_model,
+from moesaic.core.sequence import SamplingParams, SequenceRequest
+from moesaic.engine.engine import Engine
+from moesaic.graphs.buckets import Buckets
+from moesaic.runner.results import PendingResult
+from tests.support.engines import (
+    GREEDY,
+    assert_matches,
+    assert_no_late_compiles,
+    generate,
+    random_prompts,
+    reference_logits,
+    run_all,
+    tiny_engine,
 )
-from tests.support.engines import assert_matches, generate, random_prompts, tiny_engine
-from tests.support.real_shapes import config_folder
+from tests.support.family import tiny_families
+from tests.support.guided import PATTERN, guided, text_of
+from tests.support.rank_jobs import run_turns
+from tests.support.ranks import start_ranks
+from tests.support.toy_tokenizer import VOCAB_SIZE, save_toy_tokenizer
 
-LIMITS = {"max_num_batched_tokens": 32, "max_num_seqs": 4}
-
-
-def save_config(family, folder, **overrides):
-    with torch.device("meta"):
-        model = tiny_model(family, spread=None, **overrides)
-    model.config.architectures = [type(model).__name__]
-    model.config.save_pretrained(folder)
-    return model
+LIMITS = {"max_num_batched_tokens": 48, "max_num_seqs": 8, "kv_cache_tokens": 240}
+DRAFTS = 3
+# Two tokens, at a heat that leaves the choice to the noise. Random weights then draft some right.
+COIN = SamplingParams(temperature=8, top_k=2, logit_bias=((ord("a"), 100), (ord("1"), 100)))
 
 
-@pytest.mark.parametrize("family", FAMILIES + HYBRIDS + LATENTS)
-def test_every_key_of_transformers_is_read_or_harmless(tmp_path, family):
-    config = save_config(family, tmp_path).config
-    config.to_json_file(tmp_path / "config.json", use_diff=False)
-    assert read_config(tmp_path).unknown_keys == ()
+def each_family(wanted=lambda _: True):
+    names = [name for name, family in tiny_families().items() if wanted(family)]
+    return pytest.mark.parametrize("tiny", names, indirect=True, scope="module")
 
 
-@pytest.mark.parametrize("family", FAMILIES + LATENTS)
-def test_a_key_that_is_left_out_has_transformers_default(tmp_path, family):
-    saved = save_config(family, tmp_path).config.to_dict()
-    keys = families()[saved["architectures"][0]].keys.model_fields
-    needed = {"architectures", "model_type", *SHARED, "num_experts_per_tok"}
-    needed |= {name for name, key in keys.items() if key.is_required()}
-    sparse = {key: saved[key] for key in needed & saved.keys()} | {"num_hidden_layers": 8}
-    sparse |= {key: 32 for key in saved if key.endswith("_experts") and "shared" not in key}
-    (tmp_path / "config.json").write_text(json.dumps(sparse))
-    ours = read_config(tmp_path)
-    transformers.AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
-    assert replace(read_config(tmp_path), draft=None) == ours
+def prompts_of(lengths, seed=0):
+    return random_prompts(lengths, 256, seed)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_first_names_are_those_of_transformers_modules(tmp_path, family):
-    theirs = save_config(family, tmp_path)
-    ours = stored_tensors(Decoder(read_config(tmp_path)))
-    expected = {name: weight.shape for name, weight in theirs.named_parameters()}
-    assert {name: stored.shape for name, stored in ours.items()} == expected
+def tossed(prompts, max_tokens):
+    return [
+        SequenceRequest(str(n), prompt, max_tokens, replace(COIN, seed=n))
+        for n, prompt in enumerate(prompts)
+    ]
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["llama-3.1-8b", "qwen3-30b-a3b-fp8", "qwen3.5-35b-a3b", "qwen2.5-vl-7b", "deepseek-v3.2"],
-)
-def test_a_published_config_has_no_unknown_key(name):
-    assert read_config(config_folder(name)).unknown_keys == ()
+class Tiny:
+    """A family's checkpoint, transformers' model of it, and the ranks that its tests share."""
+
+    def __init__(self, family, folder):
+        self.family, self.folder = family, folder
+        self.model = family.model(vocab_size=VOCAB_SIZE)
+        family.save(self.model, folder)
+        save_toy_tokenizer(folder)
+        self.rank = cache(self._start)
+
+    def settings(self, drafts):
+        method = "mtp" if self.family.head else "ngram"
+        drafting = {"speculative_tokens": DRAFTS, "speculative_method": method} if drafts else {}
+        return LIMITS | drafting | {"language_model_only": True}
+
+    def _start(self, device, drafts):
+        return tiny_engine(self.folder, device, **self.settings(drafts)).rank
+
+    def assert_logits(self, requests, results):
+        for request, result in zip(requests, results, strict=True):
+            expected = reference_logits(self.model, request.prompt_ids, result.token_ids)
+            actual = torch.stack(result.logits).cpu()
+            torch.testing.assert_close(actual, expected, atol=5e-4, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "granitemoe", "mistral"])
-def test_a_bias_key_that_transformers_ignores_changes_nothing(tmp_path, family):
-    save_config(family, tmp_path)
-    key = "attention_bias" if family in ("qwen2", "mistral") else "mlp_bias"
-    assert read_config(tmp_path, {key: True}) == read_config(tmp_path)
+@pytest.fixture(scope="module")
+def tiny(request, tmp_path_factory):
+    tiny = Tiny(tiny_families()[request.param], tmp_path_factory.mktemp(request.param))
+    yield tiny
+    tiny.rank.cache_clear()
 
 
-def test_an_unknown_key_is_named_at_start_up(tmp_path, caplog):
-    overrides = {"swiglu_limit": 7, "rope_parameters": {"beta": 0.1}, "attention_dropout": 0.1}
-    with caplog.at_level(logging.WARNING, "moesaic"):
-        folder = save_tiny_checkpoint("llama", tmp_path)
-        tiny_engine(folder, hf_overrides=overrides, enforce_eager=True)
-    assert "ignored: rope_parameters.beta, swiglu_limit." in caplog.text
+def lend_engine(rank, monkeypatch):
+    monkeypatch.setattr(PendingResult, "overlaps", True)  # plan ahead, as on a GPU
+    engine = Engine(rank, adaptive_speculation=False)
+    yield engine
+    stats = engine.stats()
+    assert (stats.used_pages, stats.used_states, stats.running, stats.waiting) == (0, 0, 0, 0)
+    assert_no_late_compiles(engine)
 
 
-@pytest.mark.parametrize(
-    ("family", "keys", "said"),
-    [
-        ("olmo2", {"clip_qkv": 8.0}, "clip_qkv is 8.0"),
-        ("llama", {"final_logit_softcapping": 30.0}, "final_logit_softcapping is 30.0"),
-        ("llama", {"layer_types": ["sliding_attention"] * 2}, "has no sliding_attention"),
-        ("qwen2", {"layer_types": ["sliding_attention"] * 2}, "no sliding_window is in use"),
-        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers must have"),
-        ("qwen3_5", {"rope_parameters": {"mrope_interleaved": False}}, "mrope_interleaved must"),
-    ],
-)
-def test_a_key_that_would_change_the_arithmetic_is_refused(tmp_path, family, keys, said):
-    save_config(family, tmp_path)
-    with pytest.raises(StartupError, match=said):
-        read_config(tmp_path, keys)
+@pytest.fixture
+def engine(tiny, device_type, monkeypatch):
+    yield from lend_engine(tiny.rank(device_type, False), monkeypatch)
 
 
-@pytest.mark.parametrize(
-    ("family", "keys", "windows"),
-    [
-        ("mistral", {"sliding_window": None}, [None, None]),
-        ("mixtral", {"sliding_window": 9, "layer_types": ["full_attention"] * 2}, [9, 9]),
-        ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}, [None, 24]),
-        ("qwen2", {"sliding_window": 9, "max_window_layers": 1, "layer_types": None}, [None] * 2),
-    ],
-)
-def test_which_layers_slide(tmp_path, family, keys, windows):
-    save_config(family, tmp_path)
-    assert [each.op.window for each in read_config(tmp_path, keys).sublayers[::2]] == windows
+@pytest.fixture
+def drafting(tiny, device_type, monkeypatch):
+    yield from lend_engine(tiny.rank(device_type, True), monkeypatch)
 
 
-SLIDING = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
-# Windows in the later layers, and in all.
-RARER = [("qwen2", SLIDING), ("qwen3", SLIDING), ("qwen3_moe", SLIDING)]
+@each_family()
+def test_a_whole_prompt(tiny, engine):
+    prompts = prompts_of([48])
+    assert_matches(tiny.model, prompts, generate(engine, prompts, 3))
+    assert engine.stats().piecewise_steps == 1
 
 
-@pytest.mark.parametrize(("family", "keys"), [*((name, {}) for name in FAMILIES), *RARER])
-def test_drafts_match_transformers(tmp_path, family, keys):
-    """With so few tokens, n-grams recur and some drafts are right."""
-    keys = keys | {"vocab_size": 5}
-    options = {
-        "speculative_tokens": 3,
-        "speculative_method": "ngram",
-        "adaptive_speculation": False,
-    }
-    engine = tiny_engine(save_tiny_checkpoint(family, tmp_path, **keys), **LIMITS, **options)
-    prompts = random_prompts([70, 15, 3], vocab_size=5)
-    results = generate(engine, prompts, 36)
-    assert_matches(tiny_model(family, **keys), prompts, results)
-    assert len({size for result in results for size in result.step_sizes}) > 1
+@each_family()
+@pytest.mark.parametrize("graphs", [True, False], ids=["graphs", "eager"])
+def test_chunks_beside_decodes_with_preemption(tiny, engine, graphs):
+    engine.buckets = engine.buckets if graphs else Buckets()
+    prompts = prompts_of([1, 49, 47, 16, 17, 2, 130, 31, 64])
+    assert_matches(tiny.model, prompts, generate(engine, prompts, 36))
+    stats = engine.stats()
+    assert stats.preemptions > 0
+    assert bool(stats.decode_graph_steps) == bool(stats.piecewise_steps) == graphs
 
 
-def test_layers_may_differ_in_heads_and_rotary_embedding(tmp_path, device_type, monkeypatch):
-    """No family has this yet, so the reference is a Llama with another's second attention."""
-    other = {"head_dim": 48, "num_attention_heads": 2, "num_key_value_heads": 1}
-    model = tiny_model("llama")
-    donor = tiny_model("llama", **other, rope_parameters={"rope_type": "default", "rope_theta": 50})
-    attention = model.model.layers[1].self_attn = deepcopy(donor.model.layers[1].self_attn)
+@each_family()
+def test_a_next_turn_reuses_the_prompt_and_the_output(tiny, engine):
+    (prompt,) = prompts_of([40])
+    (first,) = generate(engine, [prompt], 30)
+    prompts = [[*prompt, *first.token_ids, 5, 6], prompt[:32], [prompt[0] ^ 1, *prompt[1:]]]
+    results = generate(engine, prompts, 8)
+    assert [result.cached_tokens for result in results] == (
+        [48, 0, 0] if engine.rank.runner.caches.recurrent else [64, 16, 0]
+    )
+    assert_matches(tiny.model, prompts, results)
 
-    def with_own_angles(_module, args, kwargs):
-        angles = donor.model.rotary_emb(kwargs["hidden_states"], kwargs["position_ids"])
-        return args, kwargs | {"position_embeddings": angles}
 
-    attention.register_forward_pre_hook(with_own_angles, with_kwargs=True)
-    randomize(model).save_pretrained(tmp_path)
+@each_family()
+def test_drafts_that_are_accepted_and_rejected(tiny, drafting):
+    requests = tossed(prompts_of([3, 9, 1, 2, 5, 7, 12, 70]), 36)
+    results = run_all(drafting, requests)
+    tiny.assert_logits(requests, results)
+    sizes = {size for result in results for size in result.step_sizes[1:-1]}
+    assert {1, 2, DRAFTS + 1} <= sizes
+    assert drafting.stats().preemptions > 0
 
-    def unlike(keys):
-        rope = keys.rope_parameters.model_copy(update={"rope_theta": 50})
-        first, second = (
-            llama(keys),
-            llama(keys.model_copy(update=other | {"rope_parameters": rope})),
-        )
-        return replace(first, sublayers=first.sublayers[:2] + second.sublayers[2:])
 
-    name = "LlamaForCausalLM"
-    monkeypatch.setitem(families(), name, replace(families()[name], spec=unlike))
-    prompts = random_prompts([50, 1, 17])
-    engine = tiny_engine(tmp_path, device_type, **LIMITS)
-    assert_matches(model, prompts, generate(engine, prompts, 6))
-    allocated = sum(pages.nbytes for pages in engine.rank.runner.caches.pages)
-    assert engine.rank.memory.parts["KV cache"] == allocated == 8192 * 2 * (2 * 16 + 1 * 48) * 4
+@each_family()
+def test_drafts_under_a_grammar(tiny, drafting):
+    bias = (*COIN.logit_bias, (VOCAB_SIZE - 1, 100))
+    requests = [
+        guided(str(n), prompt, replace(COIN, seed=n, logit_bias=bias))
+        for n, prompt in enumerate(prompts_of([50, 4]))
+    ]
+    results = run_all(drafting, requests)
+    tiny.assert_logits(requests, results)
+    for result in results:
+        assert re.fullmatch(PATTERN, text_of(result.token_ids[:-1]))
+        assert max(result.step_sizes) > 1
+
+
+@torch.no_grad()
+def head_logits(tiny, head, text, drafts):
+    """Return the logits behind each of these drafts after `text`."""
+    model, ids = tiny.model, torch.tensor([[*text, *drafts]])
+    hidden = model.get_decoder()(ids[:, : len(text) - 1], use_cache=False).last_hidden_state
+    for _ in drafts:
+        own = tiny.family.head.run_head(model, head, hidden, ids[:, 1 : hidden.shape[1] + 1])
+        hidden = torch.cat([hidden, own[:, -1:]], 1)
+    return model.lm_head(hidden[0, -len(drafts) :])
+
+
+@each_family(lambda family: family.head)
+def test_the_mtp_head_matches_a_plain_reference(tiny, drafting):
+    """After a chunked prompt, a prefix hit, accepted and rejected drafts, and steps with none."""
+    runner, rng, passes = drafting.rank.runner, random.Random(0), []
+    run, head = runner._run, tiny.family.head.random_head(tiny.model)
+
+    def keep_drafts(work, inputs, *rest):
+        length = int(inputs.seq_lens[0])
+        run(work, inputs, *rest)
+        if work == runner.drafter.propose:
+            logits = runner._logits[0, :VOCAB_SIZE].to("cpu", copy=True)
+            passes.append((length, int(runner._sampled[0]), logits))
+
+    prompt, votes = [], rng.choices([0, DRAFTS, DRAFTS], k=100)
+    for more, max_tokens in ((1, 10), (79, 24), (3, 10)):
+        prompt = [*prompt, *prompts_of([more], more)[0]]
+        passes.clear()
+        with (
+            mock.patch.object(runner, "_run", keep_drafts),
+            mock.patch.object(drafting.policy, "vote", side_effect=votes),
+        ):
+            [result] = run_all(drafting, tossed([prompt], max_tokens))
+        prompt += result.token_ids
+        steps = [passes[at : at + DRAFTS] for at in range(0, len(passes), DRAFTS)]
+        steps = [step for step in steps if step[0][0] <= len(prompt)]
+        assert steps
+        for step in steps:
+            (length, *_), drafts, logits = zip(*step, strict=True)
+            expected = head_logits(tiny, head, prompt[:length], drafts)
+            torch.testing.assert_close(torch.stack(logits), expected, atol=1e-3, rtol=0)
+    assert result.cached_tokens >= 80
+    assert 0 < drafting.stats().accepted[0] < drafting.stats().drafted[0]
+
+
+def layout_cases():
+    for name, family in tiny_families().items():
+        for layout in dict.fromkeys(("tp2", "dp2+ep", *family.quick_layouts)):
+            marks = () if layout in family.quick_layouts else pytest.mark.slow
+            yield pytest.param(name, layout, marks=marks)
+
+
+@pytest.mark.parametrize(("name", "layout"), list(layout_cases()))
+def test_ranks_with_drafts_and_a_prefix_hit(tmp_path, name, layout):
+    tiny = Tiny(tiny_families()[name], tmp_path)
+    if not read_config(tmp_path).moe:
+        layout = layout.removesuffix("+ep")
+    limits = {"max_num_seqs": 2, "max_num_batched_tokens": 32}
+    with start_ranks(tmp_path, layout, **tiny.settings(drafts=True) | limits) as ranks:
+        scripts = []
+        for seed in range(ranks.layout.dp):
+            long, short = prompts_of([70 + seed, 3], seed)
+            again = SequenceRequest("again", [*long, 5], 4, GREEDY)
+            scripts.append([tossed([long, short], 14), [again]])
+        replies = ranks.on_leaders(run_turns, scripts)
+    for (first, second), results in zip(scripts, replies, strict=True):
+        tiny.assert_logits(first + second, results)
+        assert max(results[0].step_sizes + results[1].step_sizes) > 1
+        assert results[-1].cached_tokens == 64

@@ -13,7 +13,6 @@ from moesaic.kernels.token_formats import Fp8Tokens
 from moesaic.parallel.dispatch import LocalDispatcher
 from moesaic.quant.block_fp8 import BlockFp8
 from tests.support import fake_flashinfer
-from tests.support.checkpoints import LATENTS, save_tiny_checkpoint, tiny_model
 from tests.support.engines import (
     GREEDY,
     assert_matches,
@@ -48,12 +47,6 @@ def check_group(folder, reference, layout, **options):
         assert results[-1].cached_tokens > 0
         assert_matches(reference, prompts, results)
     return [stats for _, stats in replies]
-
-
-@pytest.mark.parametrize("layout", ["tp2", "dp2+ep"])
-@pytest.mark.parametrize("family", LATENTS)
-def test_latent_attention(tmp_path, family, layout):
-    check_group(save_tiny_checkpoint(family, tmp_path), tiny_model(family), layout)
 
 
 @pytest.mark.parametrize(("family", "layout"), [("deepseek_v32", "tp2"), ("qwen3_moe", "dp2")])

@@ -4,11 +4,10 @@ import json
 from copy import deepcopy
 
 import torch
-import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from transformers import modeling_layers
 
-from tests.support.checkpoints import randomize
+from tests.support.family import randomize
 
 
 def random_head(model, spread=0.2):
@@ -59,15 +58,3 @@ def run_head(model, head, hidden, next_ids):
     hook.remove()
     wanted = ("position_embeddings", "attention_mask", "position_ids")
     return layer(embedded, hidden, *(given.get(name) for name in wanted), None)
-
-
-@torch.no_grad()
-def draft_logits(model, head, token_ids, count):
-    """Return the logits behind `count` greedy drafts after these tokens."""
-    ids, logits = torch.tensor([token_ids]), []
-    hidden = model.model(ids[:, :-1], use_cache=False).last_hidden_state
-    for _ in range(count):
-        last = run_head(model, head, hidden, ids[:, 1:])[:, -1:]
-        logits.append(model.lm_head(last)[0, 0])
-        hidden, ids = torch.cat([hidden, last], 1), F.pad(ids, (0, 1), value=logits[-1].argmax())
-    return torch.stack(logits)

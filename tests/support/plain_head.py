@@ -5,6 +5,7 @@ It has no cache, and keeps the published positions: pair p is hidden state p wit
 
 import torch
 import torch.nn.functional as F
+from safetensors.torch import save_file
 
 
 def random_head(model):
@@ -22,6 +23,15 @@ def random_head(model):
         shapes[f"{prefix}.down_proj.weight"] = (size, inner)
     generator = torch.Generator().manual_seed(1)
     return {name: 0.2 * torch.randn(shape, generator=generator) for name, shape in shapes.items()}
+
+
+def save_with_head(model, head, folder):
+    """As published: the model's experts are stacked, and the MTP head's stand one by one."""
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
+    tensors = dict(model.named_parameters()) | {f"mtp.{name}": head[name] for name in head}
+    save_file({name: x.detach() for name, x in tensors.items()}, folder / "model.safetensors")
+    return folder
 
 
 def run_head(model, head, hidden, next_ids, positions=None):

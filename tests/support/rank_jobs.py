@@ -11,6 +11,7 @@ from moesaic.engine.engine import Engine
 from moesaic.graphs.buckets import Buckets
 from moesaic.parallel.agree import agree, announce
 from moesaic.runner.results import PendingResult
+from tests.support.engines import run_all
 
 
 class Stepped(NamedTuple):
@@ -57,15 +58,15 @@ def run_requests(rank, script):
     return tokens, engine.stats()
 
 
-def tokens_and_logprobs(rank, requests):
-    engine, results = Engine(rank), {request.id: ([], []) for request in requests}
-    engine.add(requests)
-    while engine.has_work:
-        for update in engine.step():
-            tokens, logprobs = results[update.id]
-            tokens += update.token_ids
-            logprobs += [each.sampled for each in update.logprobs]
-    return list(results.values())
+def run_turns(rank, turns):
+    """A shard that is done steps on, until its peers are too."""
+    engine, results = Engine(rank, adaptive_speculation=False), []
+    for requests in turns:
+        results += run_all(engine, requests)
+        step = None
+        while step != (step := rank.topology.heartbeat.step):
+            engine.step()
+    return results
 
 
 def greedy(name, prompt, max_tokens):

@@ -21,6 +21,7 @@ from moesaic.engine.engine import Engine
 from moesaic.kernels.inputs import Fp8Matrix
 from moesaic.kernels.reference.fp8 import from_fp8
 from moesaic.layers.decoder import Decoder
+from tests.support.family import text_model
 from tests.support.toy_tokenizer import save_toy_tokenizer
 from tests.support.vision import IMAGE, SPECIALS, TEMPLATE
 
@@ -96,14 +97,12 @@ def vision_twin(folder, model):
     return twin.eval()
 
 
-def transformers_twin(folder, model):
+def transformers_twin(folder, model, empty_twin=text_model):
     """Share the weights, so that a model that fills the card fits beside its reference."""
-    config = transformers.AutoConfig.from_pretrained(folder)
-    config = config.get_text_config()
-    with torch.device("meta"):
-        twin = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    twin = empty_twin(folder)
     twin.load_state_dict(_weights_for(twin, dequantized(model), "model"), assign=True)
-    twin.model.rotary_emb = type(twin.model.rotary_emb)(config).to(model.embedding.device)
+    if rotary := getattr(twin.model, "rotary_emb", None):
+        twin.model.rotary_emb = type(rotary)(twin.config).to(model.embedding.device)
     return twin.eval()
 
 

@@ -10,8 +10,8 @@ from functools import cache
 import torch
 import torch.nn.functional as F
 
-from tests.support import deepseek_head, plain_head
-from tests.support.checkpoints import LATENTS, save_hybrid, tiny_model
+from tests.support.checkpoints import LATENTS, tiny_model
+from tests.support.family import tiny_families
 
 VOCAB = 48
 
@@ -28,20 +28,16 @@ def sentences(lengths, seed=0):
     return [sentence(rng, length) for length in lengths]
 
 
-def head_code(family):
-    return deepseek_head if family in LATENTS else plain_head
-
-
 def save_trained(family, folder):
-    save = deepseek_head.save_with_head if family in LATENTS else save_hybrid
-    return save(*trained(family), folder)
+    return tiny_families()[family].head.save_with_head(*trained(family), folder)
 
 
 @cache
 def trained(family):
     """Return the model and the head."""
     model = tiny_model(family, vocab_size=VOCAB)
-    head = head_code(family).random_head(model)
+    code = tiny_families()[family].head
+    head = code.random_head(model)
     own = (
         head[0].parameters()
         if family in LATENTS
@@ -55,7 +51,7 @@ def trained(family):
         for ahead in (1, 2, 3):  # the model, then the head on its own results, as it drafts
             loss += F.cross_entropy(model.lm_head(hidden[:, :-1]).mT, ids[:, ahead:])
             if ahead < 3:
-                hidden = head_code(family).run_head(model, head, hidden[:, :-1], ids[:, ahead:])
+                hidden = code.run_head(model, head, hidden[:, :-1], ids[:, ahead:])
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
