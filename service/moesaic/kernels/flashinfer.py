@@ -64,7 +64,12 @@ class FlashInferAttention(PagedAttention):
         )
 
     def prefill(self, out: Tensor, query: Tensor, cache: KvCache) -> None:
-        self._prefill.run(query, tuple(cache), out=out)
+        if cache.sinks is None:
+            self._prefill.run(query, cache[:2], out=out)
+            return
+        _, log2_sums = self._prefill.run(query, cache[:2], out=out, return_lse=True)
+        keys_share = torch.sigmoid(log2_sums * math.log(2) - cache.sinks)
+        out.mul_(keys_share[..., None])
 
 
 class FlashInferLatentBackend(LatentBackend):

@@ -142,6 +142,7 @@ class KvCache(NamedTuple):
 
     keys: Tensor
     values: Tensor
+    sinks: Tensor | None = None  # [heads] float32: the score of one more key, whose value is zero
 
 
 class Rotary(NamedTuple):

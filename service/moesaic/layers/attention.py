@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from moesaic.kernels import ops
 from moesaic.layers.context import StepContext
-from moesaic.layers.linear import Linear, gains
+from moesaic.layers.linear import Linear, gains, parameter
 from moesaic.models.spec import AttentionSpec, ModelSpec, QkNorm
 from moesaic.parallel.collectives import Collectives
 
@@ -22,11 +22,12 @@ class Attention(nn.Module):
             self.head_norms = gains(model.norm, 2, spec.head_dim)
         elif spec.qk_norm is QkNorm.ALL_HEADS:
             self.whole_norms = gains(model.norm, spec.query_size + spec.key_size)
+        self.sinks = parameter(spec.heads, float32=True) if spec.sinks else None
         self.out = Linear(spec.query_size, model.hidden_size, bias=spec.out_bias)
 
     def forward(self, x: Tensor, ctx: StepContext) -> Tensor:
         projected, pages = self.remember(x, ctx), ctx.caches.keys_and_values[self.layer]
-        attended = pages.attend(self.layer, len(x), ctx.shape.mode, ctx.graph_break)
+        attended = pages.attend(self.layer, self.sinks, len(x), ctx.shape.mode, ctx.graph_break)
         if self.spec.gated:
             ops.sigmoid_gate(attended, attended, projected[:, -attended.shape[1] :])
         return ctx.shard.all_reduce(self.out(attended))

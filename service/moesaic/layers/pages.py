@@ -118,8 +118,16 @@ class KvPages(_Pages[KvCache]):
             queries, cache, projected, self._inputs, rotary, norm, eps, self._values
         )
 
-    def attend(self, layer: int, tokens: int, mode: GraphMode, graph_break: GraphBreak) -> Tensor:
-        return self._attend(layer, self._caches[layer], tokens, mode, graph_break)
+    def attend(
+        self,
+        layer: int,
+        sinks: Tensor | None,
+        tokens: int,
+        mode: GraphMode,
+        graph_break: GraphBreak,
+    ) -> Tensor:
+        cache = self._caches[layer] if sinks is None else self._caches[layer]._replace(sinks=sinks)
+        return self._attend(layer, cache, tokens, mode, graph_break)
 
 
 class LatentPages(_Pages[Latents]):

@@ -106,10 +106,14 @@ def paged_attention(
         skipped = first // PAGE_SIZE
         pages, offset = page_table[row, skipped:], skipped * PAGE_SIZE
         keys, values = (
-            read_pages(part, pages, length - offset)[first - offset :] for part in cache
+            read_pages(part, pages, length - offset)[first - offset :] for part in cache[:2]
         )
         q, k, v = (part.float().transpose(0, 1)[None] for part in (row_query, keys, values))
         positions = torch.arange(first, length, device=query.device)
         visible = (positions >= starts[:, None]) & (positions < stops[:, None])
+        if cache.sinks is not None:  # one more key and value of zeros, with the sink in its mask
+            k, v = (F.pad(part, (0, 0, 0, 1)) for part in (k, v))
+            masks = torch.where(visible, 0.0, -torch.inf).expand(len(cache.sinks), -1, -1)
+            visible = torch.cat([masks, cache.sinks[:, None, None].expand(-1, len(counts), 1)], 2)
         attended = F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
         row_out.copy_(attended[0].transpose(0, 1))

@@ -8,7 +8,7 @@ from torch import Tensor
 from moesaic.core.step import PAGE_SIZE
 from moesaic.kernels.inputs import PLAIN_VALUES, KvCache, Rotary, StepInputs, ValueOptions
 from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
-from moesaic.kernels.triton.softmax import LOG2_E, start_softmax, update_softmax
+from moesaic.kernels.triton.softmax import LOG2_E, softmax_of_sinks, start_softmax, update_softmax
 from moesaic.kernels.triton.tiles import choose_attention_tiling
 
 _PAGE = tl.constexpr(PAGE_SIZE)
@@ -125,7 +125,7 @@ def rotate_and_cache(
     sections = (mrope.height, mrope.width, mrope.interleaved) if mrope else (0, 0, True)
     pairs = (rotary.table.shape[1] // 2, *sections, rotary.proportional, *values)
     parts = 3 if tokens <= _FEW_TOKENS else 1
-    _rotate_and_cache[(tokens, parts)](query, *cache, qkv, *places, *gains, eps, *sizes, *pairs)
+    _rotate_and_cache[(tokens, parts)](query, *cache[:2], qkv, *places, *gains, eps, *sizes, *pairs)
 
 
 @triton.jit
@@ -158,6 +158,7 @@ def _attend(
     query,
     keys,
     values,
+    sinks,
     page_table,
     table_stride,
     token_rows,
@@ -186,12 +187,16 @@ def _attend(
     # Cache indices are read a round ahead. A wait for them would also wait for keys in flight.
     positions = begin + tl.arange(0, BLOCK_K)
     ahead = cache_indices_of(positions, pages, positions < end)
+    softmax = start_softmax(BLOCK_G)
+    if sinks is not None:  # they count in the first split
+        softmax = softmax_of_sinks(
+            sinks, kv_head * GROUP + members, (members < GROUP) & (split == 0)
+        )
     wait_for_earlier()
     if split >= used:
         return
 
     q = tl.load(query + heads[:, None] * D + columns, inside, 0.0)
-    softmax = start_softmax(BLOCK_G)
     weighted = tl.zeros((BLOCK_G, BLOCK_D), tl.float32)
     for start in range(begin, end, BLOCK_K):
         positions = start + tl.arange(0, BLOCK_K)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from moesaic.kernels.inputs import KvCache, StepInputs
 from moesaic.kernels.triton.attention import cache_indices_of
-from moesaic.kernels.triton.softmax import LOG2_E, start_softmax, update_softmax
+from moesaic.kernels.triton.softmax import LOG2_E, softmax_of_sinks, start_softmax, update_softmax
 from moesaic.kernels.triton.tiles import choose_prompt_tiling
 
 _ROWS_AT_ONCE = tl.constexpr(256)
@@ -70,6 +70,7 @@ def _attend_prompts(
     query,
     keys,
     values,
+    sinks,
     page_table,
     table_stride,
     query_ends,
@@ -107,7 +108,10 @@ def _attend_prompts(
     q = tl.load(query + at, inside, 0.0)
     own = kv_head * D + (columns % D)[None, :]  # spare columns meet zeros, and are not stored
     cache, pages = (keys + own, values + own), page_table + row.to(tl.int64) * table_stride
-    sums = start_softmax(QUERIES), tl.zeros(q.shape, tl.float32)
+    softmax = start_softmax(QUERIES)
+    if sinks is not None:
+        softmax = softmax_of_sinks(sinks, kv_head * GROUP + lanes % GROUP, lanes >= 0)
+    sums = softmax, tl.zeros(q.shape, tl.float32)
     STRIDE: tl.constexpr = KV_HEADS * D
     places, text_end = before + lanes // GROUP, before + count
     limits, end = (places, places + 1), text_end

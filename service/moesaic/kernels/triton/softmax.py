@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 LOG2_E = math.log2(math.e)
+_LOG2_E = tl.constexpr(LOG2_E)
 
 
 @triton.jit
@@ -16,6 +17,13 @@ def start_softmax(QUERIES: tl.constexpr):
     """Return each query's peak score and its total weight, before any key."""
     # Finite, so that a block whose scores are all -inf weighs nothing and makes no NaN.
     return tl.full((QUERIES,), -1e30, tl.float32), tl.zeros((QUERIES,), tl.float32)
+
+
+@triton.jit
+def softmax_of_sinks(sinks, heads, counted):
+    """Start a softmax whose `counted` queries have seen their head's sink. Its value is zero."""
+    peak = tl.load(sinks + heads, counted, -1e30) * _LOG2_E
+    return tl.maximum(peak, -1e30), counted.to(tl.float32)
 
 
 @triton.jit

@@ -30,6 +30,7 @@ class AttentionSpec(OpSpec):
     value_norm: bool = False  # an RMS norm of each head's values, without gains
     keys_as_values: bool = False  # the keys' projection gives the values too, before any norm
     whole_images: bool = False  # an image's tokens also see the later ones of that image
+    sinks: bool = False  # each head's softmax has one more score, learnt, whose value is zero
     qkv_bias: bool = False
     out_bias: bool = False
     gated: bool = False  # the result is multiplied by the sigmoid of one more projection
