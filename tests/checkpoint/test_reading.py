@@ -10,7 +10,9 @@ import torch
 from safetensors.torch import save_file
 
 from moesaic.checkpoint import transfer, weight_file
+from moesaic.checkpoint.rearranged import in_usual_order
 from moesaic.checkpoint.safetensors import Checkpoint
+from moesaic.checkpoint.stored import Stored
 from moesaic.core.errors import StartupError
 
 TYPES = [torch.uint8, torch.float8_e4m3fn, torch.bfloat16, torch.int32, torch.float64]
@@ -78,6 +80,29 @@ def test_a_file_that_is_cut_short_after_it_was_opened_is_named(tmp_path, device_
         checkpoint.reading_to(torch.empty(0, device=device_type).device),
     ):
         checkpoint.read("model.w", index)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_rearranged_stacks_read_in_the_usual_order(tmp_path, transposed, interleaved):
+    """Both are published transposed. Only the first one's shape shows whether they still are."""
+    usual = {"model.gate_up": torch.randn(3, 12, 6), "model.down": torch.randn(3, 6, 6)}
+    stored = dict(usual)
+    if interleaved:
+        stored["model.gate_up"] = torch.stack(usual["model.gate_up"].chunk(2, 1), 2).flatten(1, 2)
+    stored = {name: (x.mT if transposed else x).contiguous() for name, x in stored.items()}
+    save_file(stored, tmp_path / "model.safetensors")
+    form = {
+        name: Stored(tuple(x.shape), transposed=True, interleaved=interleaved and "up" in name)
+        for name, x in usual.items()
+    }
+    rng = random.Random(0)
+    for name, view in in_usual_order(Checkpoint(tmp_path), form).items():
+        view.require(name, form[name].shape, {"F32"})
+        for _ in range(50):
+            cuts = [slice(*sorted(rng.choices(range(n + 1), k=2))) for n in form[name].shape]
+            index = (rng.choice([1, cuts[0]]), *cuts[1:])[: rng.randint(0, 3)]
+            assert torch.equal(view.read(name, index), usual[name][index]), (name, index)
 
 
 def test_an_expert_in_two_files_is_refused(tmp_path):

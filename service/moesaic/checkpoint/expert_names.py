@@ -36,9 +36,12 @@ def expert_forms(
     own, fused = model.part.experts(count), _products(model, spec, moe.experts, apart=False)
     for prefix, names in product(prefixes, spec.names.stacked):
         yield {
-            f"{prefix}.{name}{'_bias' * (kind == 'bias')}": _stacked(projections, count, own)
+            f"{prefix}.{name}{'_bias' * (kind == 'bias')}": _stacked(parts, count, own)._replace(
+                transposed=spec.names.transposed and kind == "weight",
+                interleaved=spec.names.interleaved and name == names[0],
+            )
             for name, kinds in zip(names, fused, strict=True)
-            for kind, projections in kinds.items()
+            for kind, parts in kinds.items()
         }
     *gate_and_up, down = spec.names.single
     first, second = _products(model, spec, moe.experts, apart=True)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from moesaic.checkpoint.names import stored_tensors
 from moesaic.checkpoint.other_formats import MERGE
+from moesaic.checkpoint.rearranged import in_usual_order
 from moesaic.checkpoint.safetensors import Checkpoint
 from moesaic.checkpoint.stored import Piece, Stored, Submatrix, region, spans
 from moesaic.core.errors import StartupError
@@ -70,7 +71,8 @@ def untie_if_stored_apart(spec: ModelSpec, checkpoint: Checkpoint) -> ModelSpec:
 def load_weights(model: Decoder, checkpoint: Checkpoint) -> None:
     """Fill every parameter once and use every tensor that counts, or raise before reading any."""
     tensors = stored_tensors(model, checkpoint.names)
-    sources = {name: open_stored(checkpoint, name, each.shape) for name, each in tensors.items()}
+    files = in_usual_order(checkpoint, tensors)
+    sources = {name: open_stored(files[name], name, each.shape) for name, each in tensors.items()}
     used = {name for source in sources.values() for name in source.names}
     _require_match(model, checkpoint, tensors.keys(), used)
     for source in sources.values():

@@ -56,6 +56,9 @@ class Stored(NamedTuple):
     shape: Shape
     pieces: Sequence[Piece] = ()
     offset: float = 0.0  # to add to what is read
+    # How a stack of experts is published. The shape and the pieces are as if it were not.
+    transposed: bool = False
+    interleaved: bool = False
 
 
 class Cut(NamedTuple):

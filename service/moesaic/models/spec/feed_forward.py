@@ -50,6 +50,8 @@ class MoeNames:
     routers: tuple[str, ...] = ("gate",)
     # All experts in two tensors: gate and up, then down. Their biases' names add `_bias`.
     stacked: tuple[tuple[str, str], ...] = (("experts.gate_up_proj", "experts.down_proj"),)
+    transposed: bool = False  # those are published as [expert, input, output]
+    interleaved: bool = False  # in the first, the gate's outputs and the up's take turns
     # Or each expert's gate (if it has one), up and down, under `experts.NUMBER`.
     single: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     shared: str = "shared_expert"
