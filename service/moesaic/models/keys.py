@@ -34,6 +34,7 @@ class Keys(BaseModel):
     """The keys of config.json that every family reads."""
 
     ROTARY_SHARE: ClassVar[float | None] = None  # the default, if part of a head may rotate
+    PROPORTIONAL_ROPE: ClassVar[bool] = False  # whether it takes that rope_type
 
     architecture: str  # the first of `architectures`
     vocab_size: PositiveInt
@@ -78,11 +79,17 @@ class Keys(BaseModel):
 
     def rope(self, columns: int, mrope: MropeSections | None = None) -> RopeSpec:
         given = self._rope_value("partial_rotary_factor")
+        scaling = self.rope_keys.scaling(self.max_position_embeddings)
+        theta = self._rope_value("rope_theta")
+        if self.rope_keys.rope_type == "proportional":
+            if not self.PROPORTIONAL_ROPE:
+                raise refusal("rope_type is 'proportional', which is not supported.")
+            dim = 2 * int(columns * (given or 1) // 2)
+            return RopeSpec(dim=dim, theta=theta, scaling=scaling, whole_dim=columns)
         dim = int(columns * (given or self.ROTARY_SHARE or 1))
         if dim % 2 or (dim != columns and self.ROTARY_SHARE is None):
             raise refusal(f"partial_rotary_factor is {given}, which is not supported.")
-        scaling = self.rope_keys.scaling(self.max_position_embeddings)
-        return RopeSpec(dim=dim, theta=self._rope_value("rope_theta"), scaling=scaling, mrope=mrope)
+        return RopeSpec(dim=dim, theta=theta, scaling=scaling, mrope=mrope)
 
     def mrope(self, default: tuple[int, int, int], *, interleaved: bool) -> MropeSections:
         if self._rope_value("mrope_interleaved") not in (None, interleaved):

@@ -11,7 +11,7 @@ from moesaic.models.spec.rope import LinearScaling, Llama3Scaling, RopeScaling, 
 
 
 class RopeKeys(BaseModel):
-    rope_type: Literal["default", "mrope", "linear", "llama3", "yarn"] = Field(
+    rope_type: Literal["default", "mrope", "linear", "llama3", "yarn", "proportional"] = Field(
         default="default", validation_alias=any_spelling("rope_type")
     )
     rope_theta: PositiveFloat | None = None
@@ -32,6 +32,8 @@ class RopeKeys(BaseModel):
     def scaling(self, max_positions: int) -> RopeScaling | None:
         if self.rope_type in ("default", "mrope"):
             return None
+        if self.rope_type == "proportional":
+            return LinearScaling(factor=self.factor) if self.factor else None
         factor = self._needed("factor")
         original = self.original_max_position_embeddings or max_positions
         if self.rope_type == "linear":

@@ -41,7 +41,8 @@ def unknown_keys(values: Mapping[str, Any], family: Family) -> tuple[str, ...]:
             raise refusal(f"{key} is {values[key]!r}, which this architecture does not implement")
     # No bias is the default. The loader refuses one that is stored and has no place.
     unknown -= {key for key in unknown & {"attention_bias", "mlp_bias"} if not values[key]}
-    nested: dict[str, Any] = {"rope_parameters": RopeKeys, "rope_scaling": RopeKeys}
+    nested: dict[str, Any] = {"rope_scaling": RopeKeys}
+    nested["rope_parameters"] = family.keys.model_fields["rope_parameters"].annotation
     if tower := family.tower:
         unknown &= set(_undeclared(values, tower.keys))
         nested["vision_config"] = tower.keys.model_fields["vision_config"].annotation
