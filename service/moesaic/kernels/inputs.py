@@ -186,24 +186,24 @@ class Fp8Matrix(NamedTuple):
 
 
 class FourBitMatrix(NamedTuple):
-    """4-bit codes. A weight is its code's value, times its group's scale, times its row's."""
+    """4-bit codes. A weight is its code's value, times its group's scale, times its row's.
 
-    values: Tensor  # [..., rows, columns / 2] uint8. The low nibble holds the even column.
-    # [..., rows, groups]. Floats for INT4. For E2M1, E4M3, or uint8 where b means 2^(b - 127).
+    Each 32 columns of a row take four words, in the order in which threads feed a tensor core:
+    column 8j + 2t + e is in word t, from bit 16e + 4j on. A last, partial block ends in zeros.
+    """
+
+    values: Tensor  # [..., rows, words] int32
+    # [..., groups, rows]. Floats for INT4. For E2M1, E4M3, or uint8 where b means 2^(b - 127).
     scales: Tensor
-    zero_points: Tensor | None  # [..., rows, groups] uint8, only for INT4
+    zero_points: Tensor | None  # [..., groups, rows] uint8, only for INT4
     row_scales: Tensor | None  # [..., rows] float32
     codebook: Codebook
+    group: int  # the columns that share a scale: 16, 32, 64 or 128. It divides their number.
 
-    @property
-    def group(self) -> int:
-        """The columns that share a scale. Kernels get 16, 32, 64 or 128."""
-        return 2 * self.values.shape[-1] // self.scales.shape[-1]
-
-    def rows(self, index: Tensor | slice | int) -> "FourBitMatrix":
-        """Index the first dimension: the rows of a matrix, or the matrices of a stack."""
+    def matrices(self, index: Tensor | slice | int) -> "FourBitMatrix":
+        """Return some matrices of a stack."""
         zeros, row_scales = (each if each is None else each[index] for each in self[2:4])
-        return FourBitMatrix(self.values[index], self.scales[index], zeros, row_scales, self[4])
+        return FourBitMatrix(self.values[index], self.scales[index], zeros, row_scales, *self[4:])
 
 
 def room_for_fp8(rows: int, like: Tensor) -> tuple[Tensor, Tensor]:

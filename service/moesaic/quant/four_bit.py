@@ -4,23 +4,29 @@ Groups are those of the whole stored row, so every layout holds the same model. 
 columns are only a part of a group, it repeats the group's scale for shorter ones.
 """
 
-import math
-
 import torch
 from torch import Tensor
 
 from moesaic.core.errors import StartupError
-from moesaic.core.quantization import LONGEST_GROUP, SHORTEST_GROUP, FourBitScheme
+from moesaic.core.quantization import SHORTEST_GROUP, FourBitScheme
 from moesaic.kernels import ops
 from moesaic.kernels.expert_inputs import ExpertExtras
 from moesaic.kernels.inputs import FourBitMatrix
-from moesaic.kernels.reference.four_bit import SCALE_TYPES, to_four_bit
+from moesaic.kernels.reference.four_bit import (
+    MIDDLE_CODE,
+    SCALE_TYPES,
+    Codes,
+    held_group,
+    round_to_codes,
+)
+from moesaic.models.spec import Activation
 from moesaic.parallel.dispatch import RoutedTokens
 from moesaic.quant.interface import Params, Region, Shape, Source, WeightFormat
 
 
 class FourBit(WeightFormat):
     scheme: FourBitScheme
+    _group: int  # as held
 
     def __init__(self, scheme: FourBitScheme) -> None:
         self.scheme = scheme
@@ -30,48 +36,57 @@ class FourBit(WeightFormat):
         """Every device can, since the products are in the model's type."""
 
     def declare(self, shape: Shape) -> dict[str, Tensor]:
-        *rows, columns = shape
+        *stack, rows, columns = shape
         scheme = self.scheme
-        group = math.gcd(scheme.group or 0, LONGEST_GROUP, columns)
-        if group < SHORTEST_GROUP:
+        self._group = held_group(scheme, columns)
+        if self._group < SHORTEST_GROUP:
             raise StartupError(
                 f"A rank would hold {columns} columns of a matrix, which cuts across the groups "
                 f"of {scheme.name}. That must be a multiple of {SHORTEST_GROUP}."
             )
 
         def empty(dtype: torch.dtype, *last: int) -> Tensor:
-            return torch.empty((*rows, *last), dtype=dtype, device="meta")
+            return torch.empty((*stack, *last), dtype=dtype, device="meta")
 
         tensors = {
-            "weight": empty(torch.uint8, columns // 2),
-            "scales": empty(SCALE_TYPES[scheme.scale_type], columns // group),
+            "weight": empty(torch.int32, rows, 4 * -(-columns // 32)),
+            "scales": empty(SCALE_TYPES[scheme.scale_type], columns // self._group, rows),
         }
         if scheme.zero_points:
-            tensors["zero_points"] = empty(torch.uint8, columns // group)
+            tensors["zero_points"] = empty(torch.uint8, columns // self._group, rows)
         if scheme.row_scales:
-            tensors["row_scales"] = empty(torch.float32)
+            tensors["row_scales"] = empty(torch.float32, rows)
         return tensors
 
-    def matrix(self, params: Params) -> FourBitMatrix:
+    def matrix(self, params: Params, group: int | None = None) -> FourBitMatrix:
         zeros, row_scales = params.get("zero_points"), params.get("row_scales")
-        codebook = self.scheme.codebook
-        return FourBitMatrix(params["weight"], params["scales"], zeros, row_scales, codebook)
+        kind = self.scheme.codebook, group or self._group
+        return FourBitMatrix(params["weight"], params["scales"], zeros, row_scales, *kind)
 
     def load(self, params: Params, into: Region, source: Source, part: Region) -> None:
-        held, columns = self.matrix(params), part.columns
-        device = held.values.device
-        read = to_four_bit(source.read(part.slices[:-1], device).to(device), self.scheme)
-        rows = into.slices[:-1]
-        held.values[rows] = read.values[:, columns.start // 2 : columns.stop // 2]
-        groups = torch.arange(columns.start, columns.stop, held.group, device=device) // read.group
-        held.scales[rows] = read.scales[:, groups]
-        if held.zero_points is not None and read.zero_points is not None:
-            held.zero_points[rows] = read.zero_points[:, groups]
-        if held.row_scales is not None and read.row_scales is not None:
-            held.row_scales[rows] = read.row_scales
+        device = params["weight"].device
+        floats = source.read(part.slices[:-1], device).to(device)
+        self.hold(params, into, round_to_codes(floats, self.scheme, part.columns))
+
+    def hold(self, params: Params, into: Region, codes: Codes) -> None:
+        """Write whole rows."""
+        new, rows = codes.arranged(self.scheme.codebook), into.slices[:-1]
+        by_group = (*into.stack, slice(None), rows[-1])
+        params["weight"][rows] = new.values
+        params["scales"][by_group] = new.scales
+        if self.scheme.zero_points:
+            zeros = new.zero_points
+            params["zero_points"][by_group] = MIDDLE_CODE if zeros is None else zeros
+        if new.row_scales is not None:
+            params["row_scales"][rows] = new.row_scales
 
     def linear(self, out: Tensor, x: Tensor, params: Params, bias: Tensor | None) -> None:
         ops.four_bit_linear(out, x, self.matrix(params), bias)
+
+    def activated_linear(
+        self, out: Tensor, x: Tensor, params: Params, bias: Tensor | None, activation: Activation
+    ) -> None:
+        ops.four_bit_linear(out, x, self.matrix(params), bias, activation)
 
     def experts(
         self,
@@ -83,5 +98,6 @@ class FourBit(WeightFormat):
         extras: ExpertExtras,
     ) -> None:
         x, ids, weights, _ = tokens
-        first, second = self.matrix(gate_up), self.matrix(down)
+        inner = gate_up["weight"].shape[1] // extras.activation.projections
+        first, second = self.matrix(gate_up), self.matrix(down, held_group(self.scheme, inner))
         ops.run_four_bit_experts(out, x, ids, weights, first, second, spread, extras)

@@ -1,13 +1,19 @@
 """Products with 4-bit matrices, which these dequantise; and rounding to 4 bits."""
 
+import math
+from typing import NamedTuple
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from moesaic.core.quantization import Codebook, FourBitScheme
+from moesaic.core.quantization import LONGEST_GROUP, Codebook, FourBitScheme
 from moesaic.kernels.expert_inputs import SWIGLU_ONLY, ExpertExtras
 from moesaic.kernels.inputs import FP8, FP8_MAX, FourBitMatrix
+from moesaic.kernels.reference.activation import activated
 from moesaic.kernels.reference.dense import linear
 from moesaic.kernels.reference.experts import biases_of, run_experts
+from moesaic.models.spec import Activation
 
 E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 MIDDLE_CODE = 8  # the zero point of symmetric INT4
@@ -21,48 +27,113 @@ SCALE_TYPES = {
 _E8M0_BIAS = 127
 
 
+class Codes(NamedTuple):
+    """A 4-bit matrix in the plain order, on its way to a `FourBitMatrix`."""
+
+    pairs: Tensor  # [..., rows, columns / 2] uint8. The low nibble holds the even column.
+    scales: Tensor  # [..., rows, groups]
+    zero_points: Tensor | None  # likewise
+    row_scales: Tensor | None  # [..., rows]
+
+    def arranged(self, codebook: Codebook) -> FourBitMatrix:
+        pairs, group = self.pairs, 2 * self.pairs.shape[-1] // self.scales.shape[-1]
+        if short := -pairs.shape[-1] % 16:
+            pairs = F.pad(pairs, (0, short))
+        even, odd = pairs.unflatten(-1, (-1, 2, 2, 4)).unbind(-2)  # [block, j / 2, t] each
+        halves = (even & 15 | odd << 4).mT, (even >> 4 | odd & 240).mT
+        words = torch.stack(halves, dim=-2).flatten(-4).view(torch.int32)
+        zeros = None if self.zero_points is None else self.zero_points.mT.contiguous()
+        scales = self.scales.mT.contiguous()
+        return FourBitMatrix(words, scales, zeros, self.row_scales, codebook, group)
+
+    def floats(self, codebook: Codebook) -> Tensor:
+        codes = unpack(self.pairs).unflatten(-1, (self.scales.shape[-1], -1))
+        if codebook is Codebook.E2M1:
+            book = torch.tensor(E2M1_VALUES, device=codes.device)
+            values = torch.cat((book, -book))[codes.int()]
+        elif self.zero_points is None:
+            values = codes.float() - MIDDLE_CODE
+        else:
+            values = codes.float() - self.zero_points[..., None]
+        return (values * _whole_scales(self.scales, self.row_scales)[..., None]).flatten(-2)
+
+    def regrouped(self, columns: range, stored: int, group: int) -> "Codes":
+        """Repeat the scales of groups of `stored` columns for the shorter groups of `columns`.
+
+        The first scale is that of the first of those columns.
+        """
+        if stored == group:
+            return self
+        starts = torch.arange(columns.start, columns.stop, group, device=self.scales.device)
+        return self.groups(starts // stored - columns.start // stored)
+
+    def groups(self, index: Tensor | slice) -> "Codes":
+        """Take some of the scales and zero points."""
+        zeros = None if self.zero_points is None else self.zero_points[..., index]
+        return self._replace(scales=self.scales[..., index], zero_points=zeros)
+
+
 def pack(codes: Tensor) -> Tensor:
     """Join each two uint8 codes of a row into a byte."""
     return codes[..., ::2] | codes[..., 1::2] << 4
 
 
-def unpack(values: Tensor) -> Tensor:
-    return torch.stack((values & 15, values >> 4), dim=-1).flatten(-2)
+def unpack(pairs: Tensor) -> Tensor:
+    return torch.stack((pairs & 15, pairs >> 4), dim=-1).flatten(-2)
+
+
+def held_group(scheme: FourBitScheme, columns: int) -> int:
+    """Return the longest group that kernels take, and that divides a scheme's and a row."""
+    return math.gcd(scheme.group or 0, LONGEST_GROUP, columns)
 
 
 def from_four_bit(matrix: FourBitMatrix) -> Tensor:
     """Dequantise to float32."""
-    codes = unpack(matrix.values).unflatten(-1, (-1, matrix.group))
-    if matrix.codebook is Codebook.E2M1:
-        book = torch.tensor(E2M1_VALUES, device=codes.device)
-        values = torch.cat((book, -book))[codes.int()]
-    elif matrix.zero_points is None:
-        values = codes.float() - MIDDLE_CODE
-    else:
-        values = codes.float() - matrix.zero_points[..., None]
-    return (values * _whole_scales(matrix.scales, matrix.row_scales)[..., None]).flatten(-2)
+    values, scales, zeros, row_scales, codebook, group = matrix
+    by_word = unpack(values.view(torch.uint8)).unflatten(-1, (-1, 8, 4))  # [block, 2t + e, j]
+    pairs = pack(by_word.mT.flatten(-3)[..., : group * scales.shape[-2]])
+    return Codes(pairs, scales.mT, None if zeros is None else zeros.mT, row_scales).floats(codebook)
 
 
 def to_four_bit(x: Tensor, scheme: FourBitScheme) -> FourBitMatrix:
-    """Round each weight to the nearest code, under scales that keep each group's range."""
-    groups = x.float().unflatten(-1, (-1, scheme.group or x.shape[-1]))
+    return round_to_codes(x, scheme, range(x.shape[-1])).arranged(scheme.codebook)
+
+
+def round_to_codes(x: Tensor, scheme: FourBitScheme, columns: range) -> Codes:
+    """Round whole rows under scales that keep each group's range, and return some columns."""
+    stored = scheme.group or x.shape[-1]
+    groups = F.pad(x.float(), (0, -x.shape[-1] % stored)).unflatten(-1, (-1, stored))
     scales, row_scales = _choose_scales(groups, scheme)
     steps = _whole_scales(scales, row_scales).clamp(min=torch.finfo(torch.float32).tiny)
     scaled, zeros = groups / steps[..., None], None
     if scheme.codebook is Codebook.E2M1:
         book = torch.tensor(E2M1_VALUES, device=x.device)
-        codes = torch.bucketize(scaled.abs(), (book[1:] + book[:-1]) / 2) + 8 * (scaled < 0)
+        codes = torch.bucketize(scaled.abs(), (book[1:] + book[:-1]) / 2, out_int32=True)
+        codes.add_(scaled < 0, alpha=8)
     elif scheme.zero_points:
         zeros = (-scaled.amin(-1)).round().clamp(0, 15).to(torch.uint8)
-        codes = (scaled.round() + zeros[..., None]).clamp(0, 15)
+        codes = scaled.round_().add_(zeros[..., None]).clamp_(0, 15)
     else:
-        codes = (scaled.round() + MIDDLE_CODE).clamp(0, 15)
-    values = pack(codes.to(torch.uint8).flatten(-2))
-    return FourBitMatrix(values, scales, zeros, row_scales, scheme.codebook)
+        codes = scaled.round_().add_(MIDDLE_CODE).clamp_(0, 15)
+    pairs = pack(codes.to(torch.uint8).flatten(-2)[..., columns.start : columns.stop])
+    own = slice(columns.start // stored, -(-columns.stop // stored))
+    rounded = Codes(pairs, scales, zeros, row_scales).groups(own)
+    return rounded.regrouped(columns, stored, held_group(scheme, len(columns)))
 
 
-def four_bit_linear(out: Tensor, x: Tensor, weight: FourBitMatrix, bias: Tensor | None) -> None:
-    linear(out, x, from_four_bit(weight).to(x.dtype), bias)
+def four_bit_linear(
+    out: Tensor,
+    x: Tensor,
+    weight: FourBitMatrix,
+    bias: Tensor | None,
+    activation: Activation | None = None,
+) -> None:
+    """With an activation, write that of the product, as an MLP's first layer does."""
+    floats = from_four_bit(weight).to(x.dtype)
+    if activation is None:
+        linear(out, x, floats, bias)
+    else:
+        out.copy_(activated(F.linear(x, floats, bias).float(), activation))
 
 
 def run_four_bit_experts(
@@ -77,7 +148,7 @@ def run_four_bit_experts(
 ) -> None:
     """As `run_experts`. The two stacks may differ in the length of their groups."""
     used = expert_ids[expert_ids >= 0].unique()  # only these are worth dequantising
-    first, second = (from_four_bit(each.rows(used)).to(out.dtype) for each in (gate_up, down))
+    first, second = (from_four_bit(each.matrices(used)).to(out.dtype) for each in (gate_up, down))
     renumbered = torch.where(expert_ids >= 0, torch.searchsorted(used, expert_ids), -1)
     run_experts(out, x, renumbered, weights, first, second, spread, biases_of(extras, used))
 
