@@ -5,87 +5,50 @@ rows do not start a block, it repeats the block's scales for smaller groups of r
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from moesaic.core.errors import StartupError
 from moesaic.core.quantization import BLOCK_FP8, FP8_BLOCK
-from moesaic.kernels import ops
-from moesaic.kernels.backends import require_fp8
-from moesaic.kernels.expert_inputs import ExpertExtras
 from moesaic.kernels.inputs import FP8, Fp8Matrix
 from moesaic.kernels.reference.fp8 import from_fp8, to_fp8
-from moesaic.kernels.token_formats import Fp8Tokens, TokenFormat
-from moesaic.parallel.dispatch import RoutedTokens
-from moesaic.quant.config import QUANTISATIONS
-from moesaic.quant.interface import Index, Params, Region, Shape, Source, TensorFiles, WeightFormat
-from moesaic.quant.plain import FLOAT_TYPES
-
-_STORED_TYPE = "F8_E4M3"
-_SCALE_TYPES = FLOAT_TYPES | {"F8_E8M0", "U8"}  # the last two hold powers of two
+from moesaic.quant.fp8 import STORED_TYPE, Fp8Format, Fp8Tensors
+from moesaic.quant.interface import Index, Params, Region, Shape, Source, TensorFiles
 
 
-class StoredFp8(NamedTuple):
-    """A checkpoint's FP8 weight, with its tensor of scales."""
+class StoredFp8(Fp8Tensors):
+    scheme, usual_scales = BLOCK_FP8, "weight_scale_inv"
 
-    files: TensorFiles
-    name: str
-    shape: Shape
-
-    @property
-    def scales(self) -> str:
-        return f"{self.name}_scale_inv"
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return self.name, self.scales
-
-    def check(self) -> None:
-        is_matrix = len(self.shape) > 1
-        self.files.require(self.name, self.shape, {_STORED_TYPE} if is_matrix else ())
-        if self.scales not in self.files.names:
-            raise StartupError(
-                f"The tensor {self.name} is FP8, but {self.scales} is missing. {QUANTISATIONS}"
-            )
-        blocks = (*self.shape[:-2], *map(_blocks_in, self.shape[-2:]))
-        self.files.require(self.scales, blocks, _SCALE_TYPES)
+    def scale_shapes(self) -> list[Shape]:
+        stack, (rows, columns) = self.shape[:-2], map(_blocks_in, self.shape[-2:])
+        return [(*stack, rows, columns), (*stack, rows, 1, columns, 1)]  # the latter is ModelOpt's
 
     def read(self, index: Index, device: torch.device) -> Tensor:
-        *stack, rows, columns = (*index, *[slice(None)] * len(self.shape))[: len(self.shape)]
-        assert isinstance(rows, slice)
-        assert isinstance(columns, slice)
-        part = Region((), range(self.shape[-2])[rows], range(self.shape[-1])[columns])
+        part = self.region(index)
         rows, columns = _within_blocks(part)
-        return from_fp8(self.read_blocks(tuple(stack), part, device))[..., rows, columns]
+        return from_fp8(self.read_blocks(part, device))[..., rows, columns]
 
-    def read_blocks(self, stack: Index, part: Region, device: torch.device) -> Fp8Matrix:
+    def read_blocks(self, part: Region, device: torch.device) -> Fp8Matrix:
         """Return the whole blocks that hold the part's rows and columns."""
-        values = self.files.read(self.name, (*stack, *_whole_blocks(part, self.shape)))
-        scales = self.files.read(self.scales, (*stack, _blocks(part.rows), _blocks(part.columns)))
-        if scales.itemsize == 1:
-            scales = scales.view(torch.float8_e8m0fnu)
-        return Fp8Matrix(values.to(device), scales.float().to(device), FP8_BLOCK)
+        values = self.files.read(self.name, (*part.stack, *_whole_blocks(part, self.shape)))
+        scales = self.read_scales((*part.stack, _blocks(part.rows)), device)
+        scales = scales.flatten(values.dim() - 1)[..., _blocks(part.columns)]
+        return Fp8Matrix(values.to(device), scales, FP8_BLOCK)
 
 
-class BlockFp8(WeightFormat):
-    scheme = BLOCK_FP8
+class BlockFp8(Fp8Format):
+    scheme, whole_group = BLOCK_FP8, FP8_BLOCK
 
     def __init__(self, row_unit: int) -> None:
-        self.group = math.gcd(row_unit, FP8_BLOCK)  # the rows that share their scales
+        self.group = math.gcd(row_unit, FP8_BLOCK)
 
     @staticmethod
     def stores(files: TensorFiles, name: str) -> bool:
-        return files.dtype(name) == _STORED_TYPE
+        return files.dtype(name) == STORED_TYPE
 
     @staticmethod
     def open(files: TensorFiles, name: str, shape: Shape) -> StoredFp8:
         return StoredFp8(files, name, shape)
-
-    @staticmethod
-    def require_device(device: torch.device) -> None:
-        require_fp8(device)
 
     def declare(self, shape: Shape) -> dict[str, Tensor]:
         *stack, rows, columns = shape
@@ -98,36 +61,16 @@ class BlockFp8(WeightFormat):
     def load(self, params: Params, into: Region, source: Source, part: Region) -> None:
         device = params["weight"].device
         if isinstance(source, StoredFp8):
-            blocks = source.read_blocks(part.stack, part, device)
+            blocks = source.read_blocks(part, device)
         else:
             floats = source.read((*part.stack, *_whole_blocks(part, source.shape)), device)
             blocks = to_fp8(floats.to(device), FP8_BLOCK)
         rows, columns = _within_blocks(part)
-        params["weight"][into.slices].copy_(blocks.values[rows, columns])
-        scales = blocks.scales.repeat_interleave(FP8_BLOCK, 0)[rows][:: self.group]
+        params["weight"][into.slices].copy_(blocks.values[..., rows, columns])
+        scales = blocks.scales.repeat_interleave(FP8_BLOCK, -2)
+        scales = scales[..., rows.start : rows.stop : self.group, :]
         first = into.rows.start // self.group
-        params["scales"][into.stack][first : first + len(scales)] = scales
-
-    def linear(self, out: Tensor, x: Tensor, params: Params, bias: Tensor | None) -> None:
-        ops.fp8_linear(out, x, Fp8Matrix(params["weight"], params["scales"], self.group), bias)
-
-    def experts(
-        self,
-        out: Tensor,
-        tokens: RoutedTokens,
-        gate_up: Params,
-        down: Params,
-        spread: int,
-        extras: ExpertExtras,
-    ) -> None:
-        x, ids, weights, x_scales = tokens
-        first = Fp8Matrix(gate_up["weight"], gate_up["scales"], self.group)
-        second = Fp8Matrix(down["weight"], down["scales"], FP8_BLOCK)
-        ops.run_fp8_experts(out, x, x_scales, ids, weights, first, second, spread, extras)
-
-    def token_format(self, like: Tensor) -> type[TokenFormat]:
-        """Send FP8 tokens on a GPU, whose experts would quantise them anyway. The CPU's do not."""
-        return Fp8Tokens if like.is_cuda and like.shape[1] % FP8_BLOCK == 0 else TokenFormat
+        params["scales"][(*into.stack, slice(first, first + scales.shape[-2]))].copy_(scales)
 
 
 def _blocks_in(size: int) -> int:

@@ -13,8 +13,11 @@ from moesaic.quant.config import declared_schemes
 from moesaic.quant.four_bit import FourBit
 from moesaic.quant.interface import Shape, StoredTensor, TensorFiles, WeightFormat
 from moesaic.quant.plain import Plain
+from moesaic.quant.row_fp8 import RowFp8
 
-_FORMATS: dict[Scheme, type[Plain | BlockFp8]] = {PLAIN: Plain, BlockFp8.scheme: BlockFp8}
+_FORMATS: dict[Scheme, Callable[[int], WeightFormat]] = {
+    each.scheme: each for each in (Plain, BlockFp8, RowFp8)
+}
 
 
 def format_for(scheme: Scheme, row_unit: int = 1) -> WeightFormat:
@@ -57,7 +60,7 @@ def token_format(experts: Iterable[WeightFormat], like: Tensor, top_k: int) -> T
 
 
 def _stored_format(files: TensorFiles, name: str) -> type[Plain | BlockFp8]:
-    return next((each for each in _FORMATS.values() if each.stores(files, name)), Plain)
+    return BlockFp8 if BlockFp8.stores(files, name) else Plain
 
 
 def _stored_scheme(files: TensorFiles, name: str) -> Scheme:

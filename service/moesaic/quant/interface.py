@@ -41,6 +41,8 @@ class TensorFiles(Protocol):
     def dtype(self, name: str) -> str | None:
         """Return a tensor's type, or None if there is no such tensor."""
 
+    def shape(self, name: str) -> Shape: ...
+
     def require(self, name: str, shape: Shape, dtypes: Collection[str]) -> None:
         """Raise StartupError unless the tensor has this shape and one of these types."""
 

@@ -13,21 +13,32 @@ from moesaic.kernels.reference.experts import biases_of, run_experts
 LEAST_SCALE = 1e-20  # so that a block of zeros stays one
 
 
+def _scales(largest: Tensor) -> Tensor:
+    return (largest / FP8_MAX).clamp(min=LEAST_SCALE)
+
+
 def to_fp8(x: Tensor, group: int) -> Fp8Matrix:
     """Give each block of a matrix the scale that takes its largest value to FP8's largest."""
-    rows, columns = x.shape
+    rows, columns = x.shape[-2:]
     padded = F.pad(x.float(), (0, -columns % FP8_BLOCK, 0, -rows % group))
-    blocks = padded.unflatten(1, (-1, FP8_BLOCK)).unflatten(0, (-1, group))
-    scales = (blocks.abs().amax(dim=(1, 3)) / FP8_MAX).clamp(min=LEAST_SCALE)
-    values = (blocks / scales[:, None, :, None]).view_as(padded)[:rows, :columns]
+    blocks = padded.unflatten(-1, (-1, FP8_BLOCK)).unflatten(-3, (-1, group))
+    scales = _scales(blocks.abs().amax(dim=(-3, -1)))
+    values = (blocks / scales[..., None, :, None]).reshape(padded.shape)[..., :rows, :columns]
     return Fp8Matrix(values.to(FP8), scales, group)
+
+
+def to_fp8_by_row(x: Tensor) -> Fp8Matrix:
+    scales = _scales(x.abs().amax(dim=-1, keepdim=True).float())
+    return Fp8Matrix((x / scales).to(FP8), scales, 1)
 
 
 def from_fp8(matrix: Fp8Matrix) -> Tensor:
     """Dequantise to float32."""
     rows, columns = matrix.values.shape[-2:]
     scales = matrix.scales.repeat_interleave(matrix.group, -2)[..., :rows, :]
-    return matrix.values.float() * scales.repeat_interleave(FP8_BLOCK, -1)[..., :columns]
+    if scales.shape[-1] > 1:
+        scales = scales.repeat_interleave(FP8_BLOCK, -1)[..., :columns]
+    return matrix.values.float() * scales
 
 
 def quantize_rows(values: Tensor, scales: Tensor, x: Tensor) -> None:

@@ -188,8 +188,17 @@ def _multiply_in_cublas(out: Tensor, x: Tensor, weight: Fp8Matrix) -> None:
     torch._scaled_mm(values, weight.values.T, scales, weight.scales.T, out_dtype=x.dtype, out=out)
 
 
+def _by_blocks(matrix: Fp8Matrix) -> Fp8Matrix:
+    """Repeat a row's one scale for each of its blocks."""
+    blocks = triton.cdiv(matrix.values.shape[-1], FP8_BLOCK)
+    return matrix._replace(
+        scales=matrix.scales.expand(*matrix.scales.shape[:-1], blocks).contiguous()
+    )
+
+
 def fp8_linear(out: Tensor, x: Tensor, weight: Fp8Matrix, bias: Tensor | None) -> None:
     tokens, width = out.shape
+    weight = _by_blocks(weight)
     if multiplies_as_vectors(tokens, weight.values):
         vectors.linear(out, x, weight, bias)
         return
@@ -222,7 +231,7 @@ def run_fp8_experts(
     tilings: ExpertTiles | None = None,
 ) -> None:
     (tokens, top_k), (experts, hidden, inner) = expert_ids.shape, down.values.shape
-    pairs = tokens * top_k
+    pairs, gate_up, down = tokens * top_k, _by_blocks(gate_up), _by_blocks(down)
     pairs_per_expert = pairs / spread / experts
     if x_scales is None and pairs_per_expert <= MOST_VECTOR_PAIRS:
         vectors.run_experts(out, x, expert_ids, weights, gate_up, down, extras)
