@@ -1,4 +1,4 @@
-"""Gated DeltaNet's kernels. The references stand against transformers in the engine's tests."""
+"""Gated DeltaNet and Mamba-2. The references stand against transformers in the engine's tests."""
 
 from dataclasses import replace
 from unittest.mock import Mock
@@ -22,8 +22,9 @@ from moesaic.core.step import (
 from moesaic.kernels.delta_inputs import DeltaState, DeltaWeights, cut_into_chunks, new_state
 from moesaic.kernels.reference import delta_decode as reference_decode
 from moesaic.kernels.reference import delta_prefill as reference_prefill
-from moesaic.kernels.triton import delta_decode, delta_prefill, tiles
-from moesaic.models.spec import DeltaNetSpec
+from moesaic.kernels.reference import grouped_norm as reference_norm
+from moesaic.kernels.triton import delta_decode, delta_prefill, grouped_norm, tiles
+from moesaic.models.spec import DeltaNetSpec, Mamba2Spec
 from tests.support.steps import filled_step, relative_error
 
 STATES, SNAPSHOTS, EPS = 9, (0, 6, 7, 8), 1e-6
@@ -35,13 +36,20 @@ SHAPES = {
     "35b": ((16, 32, 128, 128), (1, 2, 32, 32)),
     # Narrow values. With few and narrow keys, rounding q and k alone can pass a token's bound.
     "narrow": ((16, 32, 64, 32), (1, 1, 16, 16)),
+    "mamba nano": ((8, 64, 128, 64), None),
+    "mamba 4b": ((8, 96, 128, 80), (1, 2, 16, 24)),
+    "mamba 47b at tp8": ((1, 32, 256, 64), None),
 }
 
 
 @pytest.fixture(params=SHAPES)
 def config(request, device):
     names = ("key_heads", "value_heads", "key_dim", "value_dim")
-    sizes = dict(zip(names, SHAPES[request.param][device.type == "cpu"], strict=True))
+    if (shape := SHAPES[request.param][device.type == "cpu"]) is None:
+        pytest.skip("only a GPU's code differs at this shape")
+    sizes = dict(zip(names, shape, strict=True))
+    if "mamba" in request.param:
+        return Mamba2Spec(**sizes, conv_width=4, conv_bias=True)
     return DeltaNetSpec(**sizes, conv_width=4)
 
 
@@ -50,6 +58,9 @@ def random_weights(config, dtype):
     conv = torch.randn(config.channels, config.conv_width, dtype=dtype) / 2
     # After transformers has loaded a model, linspace may ignore the default device.
     rates = torch.linspace(-6, 2, config.value_heads, device=conv.device)
+    if isinstance(config, Mamba2Spec):
+        bias, skip = torch.randn(config.channels, dtype=dtype), torch.randn_like(rates)
+        return DeltaWeights(conv, rates, torch.randn_like(rates), None, bias, skip)
     return DeltaWeights(conv, rates, torch.randn_like(rates), torch.randn(config.value_dim))
 
 
@@ -153,8 +164,8 @@ def test_many_prompts_match_the_reference_in_wide_16_bit_tiles(config, device, d
     projected = torch.randn(sum(lengths), config.projected_size, dtype=dtype)
     projected[:130] = projected[:1] + projected[:130] / 20
     outs = torch.empty((2, sum(lengths), config.value_heads, config.value_dim), dtype=dtype)
-    columns, *_ = tiles.choose_walk_tiling(len(rows) * config.value_heads, outs[0])
-    assert columns == min(config.value_dim, 64)
+    columns, *_ = tiles.choose_walk_tiling(len(rows) * config.value_heads, config.key_dim, outs[0])
+    assert columns >= min(config.value_dim, 64)
     states = copies(before)
     for kernels, out, state in zip((delta_prefill, reference_prefill), outs, states, strict=True):
         kernels.delta_prefill(out, state, projected, weights, chunks, EPS)
@@ -162,6 +173,18 @@ def test_many_prompts_match_the_reference_in_wide_16_bit_tiles(config, device, d
     for actual, expected in zip(*(out.split(lengths) for out in outs), strict=True):
         assert_near(actual, expected, dtype)
     assert_same_states(*states, before, dict(enumerate(lengths, 1)), dtype)
+
+
+@pytest.mark.parametrize(("groups", "width"), [(8, 512), (3, 960), (1, 24)])
+def test_the_grouped_norm_matches_the_reference(device, dtype, groups, width):
+    """The groups differ in scale, and the gate lies within wider rows."""
+    gains = torch.randn(groups, width, dtype=dtype)
+    x = (torch.randn(5, groups, width) * 3 ** torch.arange(groups)[:, None]).flatten(1).to(dtype)
+    gate = torch.randn(5, groups * width + 40, dtype=dtype)[:, 32:-8]
+    actual, expected = torch.empty_like(x), torch.empty_like(x)
+    grouped_norm.gate_and_norm(actual, x, gate, gains, EPS)
+    reference_norm.gate_and_norm(expected, x, gate, gains, EPS)
+    torch.testing.assert_close(actual, expected)
 
 
 def prefill_of(slot, start, count, snapshots, device):

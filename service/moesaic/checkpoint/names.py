@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 from torch import Tensor
 
 from moesaic.checkpoint.expert_names import expert_forms, router_forms
+from moesaic.checkpoint.recurrent_names import delta_net_form, mamba_form
 from moesaic.checkpoint.stored import (
     Cut,
     Form,
@@ -27,10 +28,18 @@ from moesaic.layers.delta_net import DeltaNet
 from moesaic.layers.draft_head import DraftHead
 from moesaic.layers.latent import LatentAttention
 from moesaic.layers.linear import Linear
+from moesaic.layers.mamba import Mamba2
 from moesaic.layers.mlp import Mlp
 from moesaic.layers.moe import MixtureOfExperts
 from moesaic.layers.stack import SublayerModule
-from moesaic.models.spec import AttentionSpec, DeltaNetSpec, LatentSpec, MlpSpec, MoeSpec
+from moesaic.models.spec import (
+    AttentionSpec,
+    DeltaNetSpec,
+    LatentSpec,
+    Mamba2Spec,
+    MlpSpec,
+    MoeSpec,
+)
 
 
 def stored_tensors(model: Decoder, names: Collection[str] | None = None) -> Form:
@@ -56,10 +65,10 @@ def parameter_forms(model: Decoder, root: str = "model") -> Iterator[Iterable[Fo
 
     The first form of a group uses the names of transformers' own modules.
     """
-    embedding = {f"{root}.embed_tokens.weight": _vocabulary(model, model.embedding)}
+    embedding = {f"{root}.{model.spec.embedding_name}.weight": _vocabulary(model, model.embedding)}
     head = {"lm_head.weight": _vocabulary(model, model.head)}
     yield from [[embedding, head]] if model.spec.tied_embeddings else [[embedding], [head]]
-    yield [_norms(model, root, {"norm": model.stack.final_norm})]
+    yield [_norms(model, root, {model.spec.final_norm_name: model.stack.final_norm})]
     for sublayer in model.stack:
         yield from _sublayer(model, sublayer, f"{root}.layers.{sublayer.spec.layer}")
     if model.draft_head is not None:
@@ -94,7 +103,9 @@ def _sublayer(model: Decoder, sublayer: SublayerModule, layer: str) -> Iterator[
         case LatentSpec() as op, LatentAttention() as latent:
             yield [_latent_attention(model, op, latent, prefix) for prefix in prefixes]
         case DeltaNetSpec() as op, DeltaNet() as delta:
-            yield [_delta_net(model, op, delta, prefix) for prefix in prefixes]
+            yield [delta_net_form(model.part, op, delta, prefix) for prefix in prefixes]
+        case Mamba2Spec() as op, Mamba2() as mamba:
+            yield [mamba_form(model.part, op, mamba, prefix) for prefix in prefixes]
         case MlpSpec() as op, Mlp() as mlp:
             yield [_mlp(model, op, mlp, prefix) for prefix in prefixes]
         case MoeSpec() as op, MixtureOfExperts() as moe:
@@ -198,38 +209,6 @@ def _latent_attention(
         }
         form |= {f"{prefix}.indexer.{name}": whole(each) for name, each in parameters.items()}
     return form
-
-
-def _delta_net(model: Decoder, spec: DeltaNetSpec, delta: DeltaNet, prefix: str) -> Form:
-    own, value_heads = delta.spec, model.part.heads(spec.value_heads)
-    key = Cut.of(spec.key_heads, model.part.key_heads(spec.key_heads), spec.key_dim)
-    value = Cut.of(spec.value_heads, value_heads, spec.value_dim)
-    heads = Cut.of(spec.value_heads, value_heads)
-
-    def by_channel(target: Target) -> Stored:
-        """Address the channels as a checkpoint has them: all queries, all keys, then all values."""
-        key_size = own.key_heads * own.key_dim
-        parts = target.split([key_size, key_size, own.value_size])
-        pieces = [
-            ((slice(n * key.total + cut.part.start, n * key.total + cut.part.stop),), part)
-            for n, (cut, part) in enumerate(zip((key, key, value), parts, strict=True))
-        ]
-        return Stored((spec.channels, *target.shape[1:]), pieces)
-
-    projection, end = Submatrix.of(delta.projection), own.channels + own.value_size
-    channels, gate = projection[: own.channels], projection[own.channels : end]
-    rate, pace = (projection[end:] if delta.gates is None else Submatrix.of(delta.gates)).chunk(2)
-    return {
-        f"{prefix}.in_proj_qkv.weight": by_channel(channels),
-        f"{prefix}.in_proj_z.weight": rows(gate, value),
-        f"{prefix}.in_proj_b.weight": rows(rate, heads),
-        f"{prefix}.in_proj_a.weight": rows(pace, heads),
-        f"{prefix}.conv1d.weight": by_channel(delta.conv[:, None]),
-        f"{prefix}.A_log": rows(delta.log_decay_rate, heads),
-        f"{prefix}.dt_bias": rows(delta.decay_bias, heads),
-        f"{prefix}.norm.weight": whole(delta.norm),
-        f"{prefix}.out_proj.weight": columns(Submatrix.of(delta.out), value),
-    }
 
 
 def _mlp(model: Decoder, spec: MlpSpec, mlp: Mlp, prefix: str) -> Form:

@@ -3,8 +3,10 @@
 import re
 
 # Versions of transformers nest the text model and the tower in any number of the first three.
-# The others come from trainers.
-_OUTER = re.compile(r"^((model|language_model|text_model|module|base_model|pretrained_model)\.)*")
+# Mamba's checkpoints say `backbone` for `model`. The others come from trainers.
+_OUTER = re.compile(
+    r"^((model|language_model|text_model|backbone|module|base_model|pretrained_model)\.)*"
+)
 _ANYWHERE = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _BESIDE_THE_MODEL = ("lm_head.", "mtp.")
 

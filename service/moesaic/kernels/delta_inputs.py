@@ -1,11 +1,17 @@
-"""What the Gated DeltaNet kernels read and keep.
+"""What the kernels of Gated DeltaNet and Mamba-2 read and keep.
 
-For each token, a value head decays its matrix, moves what it holds for the token's key towards the
-token's value, and answers the query:
+For each token, a DeltaNet value head decays its matrix, moves what it holds for the token's key
+towards the token's value, and answers the query:
 
     matrix *= decay
     matrix += outer(key, rate * (value - key @ matrix))
     out = query @ matrix
+
+Mamba-2 is the same recurrence without the delta rule. Its time step also sets the decay:
+
+    matrix *= decay
+    matrix += outer(key, time_step * value)
+    out = query @ matrix + skip * value
 """
 
 from typing import NamedTuple
@@ -14,17 +20,21 @@ import torch
 from torch import Tensor
 
 from moesaic.kernels.inputs import HostRows
-from moesaic.models.spec import DeltaNetSpec, StateSpec
+from moesaic.models.spec import RecurrentSpec, StateSpec
 
-CHUNK = DeltaNetSpec.CHUNK
+CHUNK = RecurrentSpec.CHUNK
 UNIT_EPS = 1e-6  # under the root, when queries and keys are scaled to length 1
 
 
 class DeltaWeights(NamedTuple):
+    """A layer's small weights. With `skip` it is Mamba-2, whose norm has a kernel of its own."""
+
     conv: Tensor  # [channels, conv_width]
     log_decay_rate: Tensor  # [value_heads] float32
     decay_bias: Tensor  # [value_heads] float32
-    norm: Tensor  # [value_dim] float32
+    norm: Tensor | None  # [value_dim] float32
+    conv_bias: Tensor | None = None  # [channels]
+    skip: Tensor | None = None  # [value_heads] float32
 
 
 class DeltaState(NamedTuple):
@@ -49,7 +59,7 @@ class DeltaState(NamedTuple):
 
 
 def new_state(
-    spec: DeltaNetSpec, max_drafts: int, leading: tuple[int, ...], like: Tensor
+    spec: RecurrentSpec, max_drafts: int, leading: tuple[int, ...], like: Tensor
 ) -> DeltaState:
     def allocate(part: StateSpec) -> Tensor:
         dtype = getattr(torch, part.dtype) if part.dtype else like.dtype

@@ -16,6 +16,7 @@ from moesaic.kernels.reference import (
     experts,
     four_bit,
     fp8,
+    grouped_norm,
     indexer,
     latent,
     placement,
@@ -80,6 +81,7 @@ sigmoid_gate = _kernel(dense.sigmoid_gate, lambda: triton.dense.sigmoid_gate)
 add_gated = _kernel(dense.add_gated, lambda: triton.dense.add_gated)
 delta_prefill = _kernel(prefill.delta_prefill, lambda: triton.delta_prefill.delta_prefill)
 delta_decode = _kernel(decode.delta_decode, lambda: triton.delta_decode.delta_decode)
+gate_and_norm = _kernel(grouped_norm.gate_and_norm, lambda: triton.grouped_norm.gate_and_norm)
 rotate_and_cache = _kernel(attention.rotate_and_cache, lambda: triton.attention.rotate_and_cache)
 paged_attention = _kernel(attention.paged_attention, lambda: triton.attention.paged_attention)
 prompt_attention = _kernel(

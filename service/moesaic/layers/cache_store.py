@@ -10,7 +10,7 @@ from moesaic.kernels.inputs import HostRows, StepInputs
 from moesaic.layers.pages import KvPages, LatentPages
 from moesaic.layers.rotary import rotary_table
 from moesaic.layers.states import RecurrentStates
-from moesaic.models.spec import AttentionSpec, DeltaNetSpec, LatentSpec, ModelSpec, Op
+from moesaic.models.spec import AttentionSpec, LatentSpec, ModelSpec, Op, RecurrentSpec
 
 
 class CacheStore:
@@ -42,7 +42,7 @@ class CacheStore:
                 latents = LatentPages(kind, layers, angles[kind.rope], spec, capacity, like)
                 self._paged.append(latents)
                 self.latents |= dict.fromkeys(layers, latents)
-            elif isinstance(kind, DeltaNetSpec):
+            elif isinstance(kind, RecurrentSpec):
                 states = RecurrentStates(kind, layers, spec.norm.eps, capacity, like)
                 self._recurrent.append(states)
                 self.recurrent |= dict.fromkeys(layers, states)

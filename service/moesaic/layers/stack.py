@@ -11,6 +11,7 @@ from moesaic.layers.context import StepContext
 from moesaic.layers.delta_net import DeltaNet
 from moesaic.layers.latent import LatentAttention
 from moesaic.layers.linear import gains
+from moesaic.layers.mamba import Mamba2
 from moesaic.layers.mlp import Mlp
 from moesaic.layers.moe import MixtureOfExperts
 from moesaic.layers.residual import Residual
@@ -18,6 +19,7 @@ from moesaic.models.spec import (
     AttentionSpec,
     DeltaNetSpec,
     LatentSpec,
+    Mamba2Spec,
     MlpSpec,
     ModelSpec,
     MoeSpec,
@@ -26,7 +28,7 @@ from moesaic.models.spec import (
     first_after_caches,
 )
 
-OpModule = Attention | LatentAttention | DeltaNet | Mlp | MixtureOfExperts
+OpModule = Attention | LatentAttention | DeltaNet | Mamba2 | Mlp | MixtureOfExperts
 
 
 class SublayerModule(nn.Module):
@@ -49,6 +51,8 @@ def _declare(sublayer: Sublayer, model: ModelSpec, part: Part) -> OpModule:
             return LatentAttention(own, hidden, layer)
         case DeltaNetSpec():
             return DeltaNet(own, hidden, layer, quantized=model.quantization.scheme.quantized)
+        case Mamba2Spec():
+            return Mamba2(own, model, layer)
         case MlpSpec():
             return Mlp(own, hidden)
         case MoeSpec():

@@ -1,4 +1,4 @@
-"""The recurrent states of Gated DeltaNet layers of one kind."""
+"""The recurrent states of Gated DeltaNet or Mamba-2 layers of one kind."""
 
 from collections.abc import Collection
 from functools import partial
@@ -10,7 +10,7 @@ from moesaic.graphs.recorder import GraphBreak
 from moesaic.kernels import ops
 from moesaic.kernels.delta_inputs import DeltaWeights, cut_into_chunks, new_state
 from moesaic.kernels.inputs import HostRows, StepInputs
-from moesaic.models.spec import DeltaNetSpec
+from moesaic.models.spec import RecurrentSpec
 
 
 class RecurrentStates:
@@ -18,7 +18,7 @@ class RecurrentStates:
 
     def __init__(
         self,
-        kind: DeltaNetSpec,
+        kind: RecurrentSpec,
         layers: Collection[int],
         eps: float,
         capacity: Capacity,

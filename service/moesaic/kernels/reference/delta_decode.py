@@ -1,4 +1,4 @@
-"""Gated DeltaNet for decode and verify rows."""
+"""Gated DeltaNet and Mamba-2 for decode and verify rows."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""Gated DeltaNet over a prompt, token by token."""
+"""Gated DeltaNet and Mamba-2 over a prompt, token by token."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -45,27 +45,37 @@ def run_tokens(
     """Run one sequence from position `first`. It fills the ring, and leaves the matrices alone."""
     heads, key_dim, value_dim = own.matrices.shape
     (ring, channels), width = own.recent.shape, weights.conv.shape[1]
-    raw, gate, rate, pace = projected.float().split([channels, heads * value_dim, heads, heads], 1)
+    raw, gate, rate, pace = projected.float().tensor_split(
+        [channels, channels + heads * value_dim, projected.shape[1] - heads], 1
+    )
 
     earlier = range(first - width + 1, first)
     history = [own.recent[at % ring] if at >= 0 else torch.zeros_like(raw[0]) for at in earlier]
     windows = torch.cat([torch.stack(history).float(), raw]).unfold(0, width, 1)
-    mixed = F.silu((windows * weights.conv.float()).sum(2))
-    unit = mixed[:, : -heads * value_dim].unflatten(1, (2, -1, key_dim))
-    queries, keys = (unit * (unit.square().sum(3, keepdim=True) + UNIT_EPS).rsqrt()).unbind(1)
+    mixed = (windows * weights.conv.float()).sum(2)
+    mixed = F.silu(mixed if weights.conv_bias is None else mixed + weights.conv_bias)
+    both = mixed[:, : -heads * value_dim].unflatten(1, (2, -1, key_dim))
+    if delta_rule := weights.skip is None:
+        both = both * (both.square().sum(3, keepdim=True) + UNIT_EPS).rsqrt()
+    queries, keys = both.unbind(1)
     values = mixed[:, -heads * value_dim :].unflatten(1, (heads, value_dim))
-    decays = (-weights.log_decay_rate.exp() * F.softplus(pace + weights.decay_bias)).exp()
-    rate, group = rate.sigmoid(), heads // keys.shape[1]
+    time_steps = F.softplus(pace + weights.decay_bias)
+    decays = (-weights.log_decay_rate.exp() * time_steps).exp()
+    rate, group = rate.sigmoid() if delta_rule else time_steps, heads // keys.shape[1]
 
     matrix = own.matrices if first else torch.zeros_like(own.matrices)
     answers = torch.empty_like(values)
     for token in range(len(projected)):
         query, key = (x[token].repeat_interleave(group, 0)[:, None] for x in (queries, keys))
         matrix = matrix * decays[token, :, None, None]
-        change = rate[token, :, None] * (values[token] - (key @ matrix)[:, 0])
+        held = (key @ matrix)[:, 0] if delta_rule else 0
+        change = rate[token, :, None] * (values[token] - held)
         matrix.addcmul_(key.mT, change[:, None])
-        answers[token] = (query @ matrix)[:, 0] * key_dim**-0.5
+        answers[token] = (query @ matrix)[:, 0]
         own.recent[(first + token) % ring] = raw[token]
         yield TokenUpdate(decays[token], key[:, 0], change, matrix)
-    normed = F.rms_norm(answers, (value_dim,), weights.norm, eps)
-    out.copy_(normed * F.silu(gate).view_as(normed))
+    if weights.skip is None:
+        normed = F.rms_norm(answers * key_dim**-0.5, (value_dim,), weights.norm, eps)
+        out.copy_(normed * F.silu(gate).view_as(normed))
+    else:
+        out.copy_(answers + weights.skip[:, None] * values)

@@ -1,4 +1,4 @@
-"""Reads a Gated DeltaNet head whose matrix lags behind its sequence.
+"""Reads a recurrent head whose matrix lags behind its sequence.
 
 `owned` counts heads through all the states, and `waiting` the tokens in that head's backlog.
 """
@@ -6,25 +6,30 @@
 import triton
 import triton.language as tl
 
+from moesaic.kernels.triton.delta_math import head_columns
+
 _ROWS = tl.constexpr(16)  # of a matrix at a time. With more, one warp's registers spill.
 
 
 @triton.jit
 def _entries(state, owned, waiting, rows, DK: tl.constexpr, DV: tl.constexpr, SIZE: tl.constexpr):
     """Load all the backlog's entries before any is used, so that they wait for memory together."""
+    values, real = head_columns(DV)
     entries = ()  # type: tuple[tuple[tl.tensor, ...], ...]
     for index in tl.static_range(SIZE):
         entry = owned * SIZE + tl.where(index < waiting, index, 0)
         key = tl.load(state.keys + entry * DK + rows)
-        change = tl.load(state.changes + entry * DV + tl.arange(0, DV))
+        change = tl.load(state.changes + entry * DV + values, real, 0.0)
         entries += ((tl.load(state.decays + entry), key, change),)
     return entries
 
 
 @triton.jit
-def catch_up(tile, state, owned, waiting, rows, DK: tl.constexpr, SIZE: tl.constexpr):
+def catch_up(
+    tile, state, owned, waiting, rows, DK: tl.constexpr, DV: tl.constexpr, SIZE: tl.constexpr
+):
     """Apply the backlog to some rows of the matrix."""
-    entries = _entries(state, owned, waiting, rows, DK, tile.shape[1], SIZE)
+    entries = _entries(state, owned, waiting, rows, DK, DV, SIZE)
     for index in tl.static_range(SIZE):
         if index < waiting:
             decay, key, change = entries[index]
@@ -46,10 +51,11 @@ def ask(state, owned, waiting, key, query, DV: tl.constexpr, SIZE: tl.constexpr)
     DK: tl.constexpr = key.shape[0]
     ROWS: tl.constexpr = min(DK, _ROWS)
     entries = _entries(state, owned, waiting, tl.arange(0, DK), DK, DV, SIZE)
-    cells = state.matrices + (owned * DK + tl.arange(0, ROWS)[:, None]) * DV + tl.arange(0, DV)
-    held, heard = tl.zeros((DV,), tl.float32), tl.zeros((DV,), tl.float32)
+    values, real = head_columns(DV)
+    cells = state.matrices + (owned * DK + tl.arange(0, ROWS)[:, None]) * DV + values
+    held, heard = tl.zeros(values.shape, tl.float32), tl.zeros(values.shape, tl.float32)
     for block in range(DK // ROWS):
-        tile = tl.load(cells + block * ROWS * DV)
+        tile = tl.load(cells + block * ROWS * DV, real[None, :], 0.0)
         held, heard = held + _times(key, tile, block), heard + _times(query, tile, block)
     for index in tl.static_range(SIZE):
         if index < waiting:
@@ -66,12 +72,13 @@ def write_and_ask(
     """As `ask`, and write the caught-up matrix to head `target`. With no `past` it starts at 0."""
     DK: tl.constexpr = key.shape[0]
     ROWS: tl.constexpr = min(DK, _ROWS)
-    held, heard = tl.zeros((DV,), tl.float32), tl.zeros((DV,), tl.float32)
+    values, real = head_columns(DV)
+    held, heard = tl.zeros(values.shape, tl.float32), tl.zeros(values.shape, tl.float32)
     for block in range(DK // ROWS):
         rows = block * ROWS + tl.arange(0, ROWS)
-        cells = state.matrices + rows[:, None] * DV + tl.arange(0, DV)
-        tile = tl.load(cells + owned * DK * DV, rows[:, None] < past * DK, 0.0)
-        tile = catch_up(tile, state, owned, waiting, rows, DK, SIZE)
-        tl.store(cells + target * DK * DV, tile)
+        cells = state.matrices + rows[:, None] * DV + values
+        tile = tl.load(cells + owned * DK * DV, (rows[:, None] < past * DK) & real, 0.0)
+        tile = catch_up(tile, state, owned, waiting, rows, DK, DV, SIZE)
+        tl.store(cells + target * DK * DV, tile, real[None, :])
         held, heard = held + _times(key, tile, block), heard + _times(query, tile, block)
     return held, heard

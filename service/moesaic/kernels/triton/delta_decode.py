@@ -1,4 +1,4 @@
-"""Gated DeltaNet for decode and verify rows: convolution, recurrence and norm in one launch."""
+"""Decode and verify rows: convolution, recurrence and DeltaNet's norm, in one launch."""
 
 import triton
 import triton.language as tl
@@ -7,7 +7,14 @@ from torch import Tensor
 from moesaic.kernels.delta_inputs import DeltaState, DeltaWeights
 from moesaic.kernels.inputs import StepInputs
 from moesaic.kernels.triton.delta_backlog import ask, catch_up, write_and_ask
-from moesaic.kernels.triton.delta_math import gated_norm, log_decay, sizes_of, unit
+from moesaic.kernels.triton.delta_math import (
+    gated_norm,
+    head_columns,
+    log_decay,
+    sizes_of,
+    time_step,
+    unit,
+)
 from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
 from moesaic.kernels.triton.tiles import streams_matrices
 
@@ -16,26 +23,31 @@ _WARPS = 4  # so that two programs share an SM, and one's matrix loads while the
 
 @triton.jit
 def _taps(conv, ages, first_channel, D: tl.constexpr, W: tl.constexpr):
-    """Return one head's channels, and its convolution's weights from the newest token back."""
+    """Return one head's channels, which are real, and their weights from the newest token back."""
     # As one tile. Tap by tap, the compiler repeats the loads in every thread that needs a result.
-    channels = first_channel + tl.arange(0, D)[None, :]
-    return channels, tl.load(conv + channels * W + W - 1 - ages, ages < W, 0.0)
+    columns, real = head_columns(D)
+    channels, real = first_channel + columns[None, :], real[None, :]
+    return channels, real, tl.load(conv + channels * W + W - 1 - ages, (ages < W) & real, 0.0)
 
 
 @triton.jit
-def _convolve(window, weights):
-    mixed = tl.sum(window.to(tl.float32) * weights.to(tl.float32), 0)
+def _convolve(window, taps, bias, ages):
+    channels, real, weights = taps
+    products = window.to(tl.float32) * weights.to(tl.float32)
+    if bias is not None:
+        products += tl.load(bias + channels, (ages == 0) & real, 0.0).to(tl.float32)
+    mixed = tl.sum(products, 0)
     return mixed * tl.sigmoid(mixed)
 
 
 @triton.jit
-def _keep(ring, windows, wanted):
+def _keep(ring, taps, windows, wanted):
     """Store the convolution's inputs in a ring.
 
     Programs that share a key head write the same values, and none writes what another reads.
     """
     for index in tl.static_range(3):
-        tl.store(ring + windows[index][0], windows[index][1], wanted)
+        tl.store(ring + taps[index][0], windows[index], wanted & taps[index][1])
 
 
 @overlapping
@@ -68,7 +80,9 @@ def _recur(
     head, first = tl.program_id(0), tl.program_id(1).to(tl.int64)
     drafts = tl.load(inputs.drafts + first).to(tl.int32)
     own, start = tl.load(inputs.states + first), tl.load(inputs.seq_lens + first) - 1
-    key_head, keys, values = head // (HV // HK), tl.arange(0, DK), tl.arange(0, DV)
+    DELTA_RULE: tl.constexpr = weights.skip is None
+    key_head, keys = head // (HV // HK), tl.arange(0, DK)
+    values, real = head_columns(DV)
     cells = keys[:, None] * DV + values[None, :]
     # A padding row reads some of the first state, and writes nothing.
     owned, known = tl.maximum(own, 0) * HV + head, tl.where(drafts >= 0, start, 0).to(tl.int32)
@@ -76,18 +90,22 @@ def _recur(
     full = (drafts >= 0) & ((start == 0) | (waiting + drafts >= BACKLOG))
     own_cells = state.matrices + owned * DK * DV + cells
     if not STREAMS:
-        matrix = tl.load(own_cells, keys[:, None] < known * DK, 0.0)
-    # A row for each warp, as the matrix has, or that would move to the window's layout and spill.
-    ages = tl.arange(0, max(triton.next_power_of_2(W), WARPS))[:, None]
-    query_at, query_taps = _taps(weights.conv, ages, key_head * DK, DK, W)
-    key_at, key_taps = _taps(weights.conv, ages, (HK + key_head) * DK, DK, W)
-    value_at, value_taps = _taps(weights.conv, ages, 2 * HK * DK + head * DV, DV, W)
-    gain = tl.load(weights.norm + values)
+        matrix = tl.load(own_cells, (keys[:, None] < known * DK) & real, 0.0)
+    # As many rows as the warps read of the matrix at once, or that would move to the window's
+    # layout and spill.
+    ages = tl.arange(0, max(triton.next_power_of_2(W), WARPS * (1 if DV > 64 else 2)))[:, None]
+    query_taps = _taps(weights.conv, ages, key_head * DK, DK, W)
+    key_taps = _taps(weights.conv, ages, (HK + key_head) * DK, DK, W)
+    value_taps = _taps(weights.conv, ages, 2 * HK * DK + head * DV, DV, W)
+    if DELTA_RULE:
+        gain = tl.load(weights.norm + values, real, 0.0)
+    else:
+        skip = tl.load(weights.skip + head)
     if not STREAMS:
-        matrix = catch_up(matrix, state, owned, waiting, keys, DK, BACKLOG)
+        matrix = catch_up(matrix, state, owned, waiting, keys, DK, DV, BACKLOG)
     wait_for_earlier()
     if not STREAMS and full:
-        tl.store(own_cells, matrix)
+        tl.store(own_cells, matrix, real[None, :])
     kept = tl.where(full, 0, waiting)
     # A loop that cannot repeat keeps no taps in registers while the matrix streams.
     for back in range(tl.minimum(drafts + 1, 1) if STREAMS else drafts + 1):
@@ -99,18 +117,25 @@ def _recur(
         in_ring = state.recent + ((at + RING * W).to(tl.int32) - ages) % RING * C
         window = tl.where(ages <= back, source - ages * N, in_ring + own * RING * C)
         seen = (ages < W) & (ages <= at)
-        queries = tl.load(window + query_at, seen, 0.0)
-        keys_seen = tl.load(window + key_at, seen, 0.0)
-        values_seen = tl.load(window + value_at, seen, 0.0)
-        gate = tl.load(source + C + head * DV + values)
-        rate = tl.sigmoid(tl.load(source + C + HV * DV + head).to(tl.float32))
-        decay = tl.exp(log_decay(tl.load(source + C + HV * DV + HV + head), weights, head))
-        query = unit(_convolve(queries, query_taps)) * DK**-0.5
-        key, value = unit(_convolve(keys_seen, key_taps)), _convolve(values_seen, value_taps)
-        windows = ((query_at, queries), (key_at, keys_seen), (value_at, values_seen))
-        _keep(in_ring + own * RING * C, windows, ages == 0)
+        queries = tl.load(window + query_taps[0], seen, 0.0)
+        keys_seen = tl.load(window + key_taps[0], seen, 0.0)
+        values_seen = tl.load(window + value_taps[0], seen & real, 0.0)
+        if DELTA_RULE:
+            gate = tl.load(source + C + head * DV + values, real, 0.0)
+            rate = tl.sigmoid(tl.load(source + C + HV * DV + head).to(tl.float32))
+        step = time_step(tl.load(source + (N - HV) + head), weights, head)
+        decay = tl.exp(log_decay(step, weights, head))
+        query = _convolve(queries, query_taps, weights.conv_bias, ages)
+        if DELTA_RULE:
+            query = unit(query) * DK**-0.5
+        key = _convolve(keys_seen, key_taps, weights.conv_bias, ages)
+        if DELTA_RULE:
+            key = unit(key)
+        value = _convolve(values_seen, value_taps, weights.conv_bias, ages)
+        taps, windows = (query_taps, key_taps, value_taps), (queries, keys_seen, values_seen)
+        _keep(in_ring + own * RING * C, taps, windows, ages == 0)
         if due:
-            _keep(in_ring + saved * RING * C, windows, ages < W)
+            _keep(in_ring + saved * RING * C, taps, windows, ages < W)
 
         if STREAMS:
             if full:
@@ -119,25 +144,27 @@ def _recur(
                 )
             else:
                 held, heard = ask(state, owned, waiting, key, query, DV, BACKLOG)
-            change = rate * (value - decay * held)
+            change = rate * (value - decay * held) if DELTA_RULE else step * value
             answer = decay * heard + tl.sum(query * key) * change
         else:
             matrix *= decay
-            change = rate * (value - tl.sum(matrix * key[:, None], 0))
+            held = tl.sum(matrix * key[:, None], 0)
+            change = rate * (value - held) if DELTA_RULE else step * value
             matrix += key[:, None] * change[None, :]
             answer = tl.sum(matrix * query[:, None], 0)
-        tl.store(out + (row * HV + head) * DV + values, gated_norm(answer, gate, gain, eps, DV))
+        answer = gated_norm(answer, gate, gain, eps, DV) if DELTA_RULE else answer + skip * value
+        tl.store(out + (row * HV + head) * DV + values, answer, real)
         entry = owned * BACKLOG + kept + back
         tl.store(state.decays + entry, decay)
         tl.store(state.keys + entry * DK + keys, key)
-        tl.store(state.changes + entry * DV + values, change)
+        tl.store(state.changes + entry * DV + values, change, real)
         if due:
             target = saved * HV + head
             if STREAMS:
                 tl.debug_barrier()  # other threads wrote parts of the new entry
                 write_and_ask(target, state, owned, kept + 1, 1, key, query, DV, BACKLOG)
             else:
-                tl.store(state.matrices + target * DK * DV + cells, matrix)
+                tl.store(state.matrices + target * DK * DV + cells, matrix, real[None, :])
     if full:  # only now have all the warps read it
         tl.store(state.applied + owned, start)
 
@@ -154,7 +181,7 @@ def delta_decode(
     sizes = sizes_of(state, weights)
     may_draft = sizes["RING"] > sizes["W"]
     streams = not may_draft and streams_matrices(rows * heads, out.device)
-    warps = 1 if streams else _WARPS
+    warps = 1 if streams else _WARPS * max(sizes["DK"] // 128, 1)
     _recur[(heads, rows)](
         out,
         state,

@@ -1,4 +1,4 @@
-"""What Gated DeltaNet's decode and prefill kernels share."""
+"""What the decode and prefill kernels of Gated DeltaNet and Mamba-2 share."""
 
 import triton
 import triton.language as tl
@@ -22,10 +22,24 @@ def sizes_of(state: DeltaState, weights: DeltaWeights) -> dict[str, int]:
         "DK": key_dim,
         "DV": value_dim,
         "C": channels,
-        "N": channels + heads * (value_dim + 2),
+        "N": channels + heads * (value_dim + (2 if weights.skip is None else 1)),
         "W": weights.conv.shape[1],
         "RING": ring,
     }
+
+
+@triton.jit
+def within(columns, D: tl.constexpr, BLOCK: tl.constexpr):
+    """Return which of a block's columns a head of width D has. If blocks fit it, that is free."""
+    return tl.full(columns.shape, True, tl.int1) if D % BLOCK == 0 else columns < D
+
+
+@triton.jit
+def head_columns(D: tl.constexpr):
+    """Return a head's columns, padded to a power of two, and which of them are real."""
+    BLOCK: tl.constexpr = triton.next_power_of_2(D)
+    columns = tl.arange(0, BLOCK)
+    return columns, within(columns, D, BLOCK)
 
 
 @triton.jit
@@ -34,13 +48,17 @@ def unit(x):
 
 
 @triton.jit
-def log_decay(pace, weights, head):
+def time_step(pace, weights, head):
     x = pace.to(tl.float32) + tl.load(weights.decay_bias + head)
     small = tl.exp(-tl.abs(x))
     # log(1 + small), by its series where the sum would lose the digits.
     series = small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4)))
-    softplus = tl.maximum(x, 0.0) + tl.where(small < 0.03, series, tl.log(1 + small))
-    return -tl.exp(tl.load(weights.log_decay_rate + head)) * softplus
+    return tl.maximum(x, 0.0) + tl.where(small < 0.03, series, tl.log(1 + small))
+
+
+@triton.jit
+def log_decay(step, weights, head):
+    return -tl.exp(tl.load(weights.log_decay_rate + head)) * step
 
 
 @triton.jit

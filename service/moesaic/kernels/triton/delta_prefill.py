@@ -1,9 +1,11 @@
-"""Gated DeltaNet over prompts, a chunk at a time.
+"""Gated DeltaNet and Mamba-2 over prompts, a chunk at a time.
 
 Within a chunk each token's change depends linearly on those before it. Solving that triangular
 system for all chunks at once leaves four matrix products a chunk for the walk along a sequence.
+Mamba-2's changes depend on no other token, so it has no system, and its walk has three products.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -12,7 +14,14 @@ import triton.language as tl
 from torch import Tensor
 
 from moesaic.kernels.delta_inputs import CHUNK, Chunks, DeltaState, DeltaWeights
-from moesaic.kernels.triton.delta_math import gated_norm, log_decay, sizes_of, unit
+from moesaic.kernels.triton.delta_math import (
+    gated_norm,
+    log_decay,
+    sizes_of,
+    time_step,
+    unit,
+    within,
+)
 from moesaic.kernels.triton.tiles import choose_walk_tiling
 
 _CHUNK = tl.constexpr(CHUNK)
@@ -21,12 +30,16 @@ _LEVELS = tl.constexpr(CHUNK.bit_length() - 1)
 
 
 class _Solved(NamedTuple):
-    """The chunks' solved systems, by token and head. Changes are `fresh - recall @ matrix`."""
+    """The chunks' solved systems, by token and head. Changes are `fresh - recall @ matrix`.
+
+    Mamba-2's are its values times `steps`. Its scores apply to the values, and hold the skip too.
+    """
 
     fresh: Tensor
-    recall: Tensor
+    recall: Tensor | None
     scores: Tensor  # how much of each change each of the chunk's queries sees
     fades: Tensor  # [chunks, value_heads, CHUNK]: the log of the decay since the chunk began
+    steps: Tensor | None  # [chunks, value_heads, CHUNK]
 
 
 @triton.jit
@@ -35,6 +48,7 @@ def _convolve_head(
     projected,
     recent,
     conv,
+    bias,
     chunks,
     first_channel,
     D: tl.constexpr,
@@ -56,6 +70,8 @@ def _convolve_head(
     for age in tl.static_range(W):
         tap = conv + (first_channel + channels) * W + W - 1 - age
         weights += (tl.load(tap).to(tl.float32),)
+    if bias is not None:
+        offsets = tl.load(bias + first_channel + channels).to(tl.float32)
     # In small tiles and with no branch between a tile's loads, so that many are in flight.
     for first in range(0, length, _TILE):
         tokens = first + tl.arange(0, _TILE)[:, None]
@@ -69,6 +85,8 @@ def _convolve_head(
                 old = (tokens - age < -in_step) & (tokens - age >= -position)
                 in_ring = (position + RING * W + tokens - age) % RING * C + channels
                 total += tl.load(own_ring + in_ring, old, 0.0).to(tl.float32) * weights[age]
+        if bias is not None:
+            total += offsets
         total *= tl.sigmoid(total)
         if UNIT:
             total = unit(total)
@@ -88,7 +106,10 @@ def _convolve(
     projected,
     recent,
     conv,
+    bias,
     chunks,
+    UNIT: tl.constexpr,
+    RUN: tl.constexpr,
     HK: tl.constexpr,
     HV: tl.constexpr,
     DK: tl.constexpr,
@@ -98,13 +119,17 @@ def _convolve(
     W: tl.constexpr,
     RING: tl.constexpr,
 ):
-    """Write one head of a chunk's queries, keys or values."""
+    """Write one head of a chunk's queries or keys, or RUN channels of its values."""
     head = tl.program_id(0)
     if head < 2 * HK:
-        _convolve_head(mixed, projected, recent, conv, chunks, head * DK, DK, True, C, N, W, RING)
+        _convolve_head(
+            mixed, projected, recent, conv, bias, chunks, head * DK, DK, UNIT, C, N, W, RING
+        )
     else:
-        first = 2 * HK * DK + (head - 2 * HK) * DV
-        _convolve_head(mixed, projected, recent, conv, chunks, first, DV, False, C, N, W, RING)
+        first = 2 * HK * DK + (head - 2 * HK) * RUN
+        _convolve_head(
+            mixed, projected, recent, conv, bias, chunks, first, RUN, False, C, N, W, RING
+        )
 
 
 @triton.jit
@@ -141,12 +166,14 @@ def _solve(
     RING: tl.constexpr,
 ):
     head, chunk = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    # With fewer than 64 columns of values, ptxas builds it wrongly: see kernels/disassembly.py.
-    tokens, keys, values = tl.arange(0, _CHUNK), tl.arange(0, DK), tl.arange(0, max(DV, 64))
+    DELTA_RULE: tl.constexpr = weights.skip is None
+    tokens, keys = tl.arange(0, _CHUNK), tl.arange(0, DK)
     real, at = tokens < tl.load(chunks.lens + chunk), tl.load(chunks.starts + chunk) + tokens
-    rates = projected + at * N + C + HV * DV + head
-    rate = tl.where(real, tl.sigmoid(tl.load(rates, real, 0.0).to(tl.float32)), 0.0)
-    fade = tl.cumsum(tl.where(real, log_decay(tl.load(rates + HV, real, 0.0), weights, head), 0.0))
+    paces = projected + at * N + (N - HV) + head
+    if DELTA_RULE:
+        rate = tl.where(real, tl.sigmoid(tl.load(paces - HV, real, 0.0).to(tl.float32)), 0.0)
+    step = time_step(tl.load(paces, real, 0.0), weights, head)
+    fade = tl.cumsum(tl.where(real, log_decay(step, weights, head), 0.0))
     source, key_head, inside = mixed + at[:, None] * C, head // (HV // HK), real[:, None]
     query = tl.load(source + key_head * DK + keys[None, :], inside, 0.0)
     key = tl.load(source + (HK + key_head) * DK + keys[None, :], inside, 0.0)
@@ -155,16 +182,22 @@ def _solve(
     later = tokens[:, None] - tokens[None, :]
     decay = tl.where(later >= 0, tl.exp(tl.minimum(fade[:, None] - fade[None, :], 0.0)), 0.0)
     scores = tl.dot(query, tl.trans(key), input_precision="ieee") * decay
+    if not DELTA_RULE:
+        scores = scores * step[None, :] + tl.where(later == 0, tl.load(weights.skip + head), 0.0)
+        tl.store(solved.steps + (chunk * HV + head) * _CHUNK + tokens, step)
     tl.store(solved.scores + rows[:, None] * _CHUNK + tokens[None, :], scores, inside)
     tl.store(solved.fades + (chunk * HV + head) * _CHUNK + tokens, fade)
 
-    overlap = tl.dot(key, tl.trans(key), input_precision="ieee") * decay * rate[:, None]
-    mix = _invert(tl.where(later > 0, overlap, 0.0), key.dtype == tl.float32) * rate[None, :]
-    recall = tl.dot((mix * tl.exp(fade)[None, :]).to(key.dtype), key, input_precision="ieee")
-    tl.store(solved.recall + rows[:, None] * DK + keys[None, :], recall, inside)
-    value = tl.load(source + 2 * HK * DK + head * DV + values[None, :], inside & (values < DV), 0.0)
-    fresh = tl.dot(mix.to(value.dtype), value, input_precision="ieee")
-    tl.store(solved.fresh + rows[:, None] * DV + values[None, :], fresh, inside & (values < DV))
+    if DELTA_RULE:
+        overlap = tl.dot(key, tl.trans(key), input_precision="ieee") * decay * rate[:, None]
+        mix = _invert(tl.where(later > 0, overlap, 0.0), key.dtype == tl.float32) * rate[None, :]
+        recall = tl.dot((mix * tl.exp(fade)[None, :]).to(key.dtype), key, input_precision="ieee")
+        tl.store(solved.recall + rows[:, None] * DK + keys[None, :], recall, inside)
+        # With fewer than 64 columns, ptxas builds it wrongly: see kernels/disassembly.py.
+        values = tl.arange(0, max(DV, 64))[None, :]
+        value = tl.load(source + 2 * HK * DK + head * DV + values, inside & (values < DV), 0.0)
+        fresh = tl.dot(mix.to(value.dtype), value, input_precision="ieee")
+        tl.store(solved.fresh + rows[:, None] * DV + values, fresh, inside & (values < DV))
 
 
 @triton.jit
@@ -189,8 +222,9 @@ def _walk(
     values, key_head = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), head // (HV // HK)
     first, end = tl.load(chunks.row_chunks + row), tl.load(chunks.row_chunks + row + 1)
     cells = matrices + (head * DK + keys[:, None]) * DV + values[None, :]
+    real = within(values, DV, BLOCK)[None, :]
     own = cells + tl.load(chunks.states + first) * HV * DK * DV
-    matrix = tl.where(tl.load(chunks.positions + first) > 0, tl.load(own), 0.0)
+    matrix = tl.where(tl.load(chunks.positions + first) > 0, tl.load(own, real, 0.0), 0.0)
     rows = tokens[:, None] * HV + head
     in_mixed = tokens[:, None] * C + key_head * DK + keys[None, :]
     # Run by run. Within one no address comes from memory, so loads can go two chunks ahead.
@@ -202,25 +236,35 @@ def _walk(
             inside = tokens[:, None] < length.to(tl.int32) - index * _CHUNK
             source = mixed + start * C + in_mixed
             query, key = tl.load(source, inside, 0.0), tl.load(source + HK * DK, inside, 0.0)
-            recall = tl.load(solved.recall + start * HV * DK + (rows * DK + keys), inside, 0.0)
+            if solved.recall is not None:
+                recall = tl.load(solved.recall + start * HV * DK + (rows * DK + keys), inside, 0.0)
             at = solved.scores + start * HV * _CHUNK + (rows * _CHUNK + tokens)
             scores = tl.load(at, inside, 0.0)
             fresh = solved.fresh + start * HV * DV + (rows * DV + values)
-            fades = solved.fades + ((first + index) * HV + head) * _CHUNK
+            in_chunks = ((first + index) * HV + head) * _CHUNK
+            fades = solved.fades + in_chunks
             fade, last = tl.load(fades + tokens), tl.load(fades + _CHUNK - 1)
 
             before = matrix.to(key.dtype)
-            change = tl.load(fresh, inside, 0.0) - tl.dot(recall, before, input_precision="ieee")
+            if solved.recall is not None:
+                change = tl.load(fresh, inside & real, 0.0)
+                change -= tl.dot(recall, before, input_precision="ieee")
+            else:
+                in_values = tokens[:, None] * C + 2 * HK * DK + head * DV + values
+                change = tl.load(mixed + start * C + in_values, inside & real, 0.0)
             answer = tl.dot(query, before, input_precision="ieee") * tl.exp(fade)[:, None]
             answer = tl.dot(scores, change.to(key.dtype), answer, input_precision="ieee")
-            tl.store(fresh, answer, inside)
-            faded = (change * tl.exp(last - fade)[:, None]).to(key.dtype)
+            tl.store(fresh, answer, inside & real)
+            left = tl.exp(last - fade)
+            if solved.steps is not None:
+                left *= tl.load(solved.steps + in_chunks + tokens)
+            faded = (change * left[:, None]).to(key.dtype)
             matrix = tl.dot(tl.trans(key), faded, matrix * tl.exp(last), input_precision="ieee")
         snapshot = tl.load(chunks.snapshots + stop - 1)
         if snapshot >= 0:
-            tl.store(cells + snapshot * HV * DK * DV, matrix)
+            tl.store(cells + snapshot * HV * DK * DV, matrix, real)
         first = stop
-    tl.store(own, matrix)
+    tl.store(own, matrix, real)
 
 
 @triton.jit
@@ -288,21 +332,34 @@ def delta_prefill(
     sizes = sizes_of(state, weights)
     _, heads, key_dim, value_dim = state.matrices.shape
     mixed = out.new_empty((tokens, sizes["C"]))
+    delta_rule = weights.skip is None
+    fades = out.new_empty((count, heads, CHUNK), dtype=torch.float32)
     solved = _Solved(
         out,
-        out.new_empty((tokens, heads, key_dim)),
+        out.new_empty((tokens, heads, key_dim)) if delta_rule else None,
         out.new_empty((tokens, heads, CHUNK)),
-        out.new_empty((count, heads, CHUNK), dtype=torch.float32),
+        fades,
+        None if delta_rule else torch.empty_like(fades),
     )
-    block, warps, stages = choose_walk_tiling(rows * heads, out)
-    _convolve[(2 * sizes["HK"] + heads, count)](
-        mixed, projected, state.recent, weights.conv, chunks, **sizes
+    block, warps, stages = choose_walk_tiling(rows * heads, key_dim, out)
+    run = math.gcd(heads * value_dim, 128)
+    _convolve[(2 * sizes["HK"] + heads * value_dim // run, count)](
+        mixed,
+        projected,
+        state.recent,
+        weights.conv,
+        weights.conv_bias,
+        chunks,
+        delta_rule,
+        run,
+        **sizes,
     )
     _solve[(heads, count)](solved, mixed, projected, weights, chunks, **sizes)
-    _walk[(value_dim // block, heads, rows)](
+    _walk[(-(-value_dim // block), heads, rows)](
         state.matrices, solved, mixed, chunks, block, **sizes, num_warps=warps, num_stages=stages
     )
-    _finish[(heads, count)](out, projected, weights.norm, chunks, eps, **sizes, num_warps=8)
+    if delta_rule:
+        _finish[(heads, count)](out, projected, weights.norm, chunks, eps, **sizes, num_warps=8)
     ring_sizes = (sizes[name] for name in ("HV", "C", "N", "W", "RING"))
     _remember[(-(-sizes["C"] // 1024), rows)](
         state.recent, state.applied, projected, chunks, *ring_sizes, 1024

@@ -214,8 +214,8 @@ def choose_latent_tiling(heads: int, x: Tensor) -> LatentTiles:
     return _first_within(_LATENT, heads) if tuned else _LATENT_MODEST
 
 
-def choose_walk_tiling(matrices: int, out: Tensor) -> WalkTiles:
-    """Return the tiling of a program that carries a Gated DeltaNet matrix along.
+def choose_walk_tiling(matrices: int, key_dim: int, out: Tensor) -> WalkTiles:
+    """Return the tiling of a program that carries a recurrent head's matrix along.
 
     More columns read the keys less often. Fewer end a long prompt sooner, if the card has room.
     """
@@ -228,7 +228,9 @@ def choose_walk_tiling(matrices: int, out: Tensor) -> WalkTiles:
     elif is_hopper(device):
         crowded = matrices > 0.75 * _processors(device)
         columns, stages = (64 if crowded else 32), 3
-    return WalkTiles(min(out.shape[2], columns), 4, stages)
+    if key_dim > 128:
+        stages = max(stages - 1, 1)
+    return WalkTiles(min(max(_power_of_2(out.shape[2]), 16), columns), 4, stages)
 
 
 def _power_of_2(size: int) -> int:

@@ -2,7 +2,6 @@
 
 from moesaic.models.spec.activation import GEGLU, RELU2, SWIGLU, Activation
 from moesaic.models.spec.attention import AttentionSpec, QkNorm
-from moesaic.models.spec.delta_net import DeltaNetSpec
 from moesaic.models.spec.feed_forward import MlpSpec, MoeNames, MoeSpec, RoutingSpec
 from moesaic.models.spec.latent import IndexerSpec, LatentSpec
 from moesaic.models.spec.model import (
@@ -17,6 +16,7 @@ from moesaic.models.spec.model import (
 )
 from moesaic.models.spec.op import Cost, PageSpec, StateSpec, Usage
 from moesaic.models.spec.part import Part
+from moesaic.models.spec.recurrent import DeltaNetSpec, Mamba2Spec, RecurrentSpec
 from moesaic.models.spec.rope import MropeSections, RopeSpec
 
 __all__ = [
@@ -30,6 +30,7 @@ __all__ = [
     "DraftSpec",
     "IndexerSpec",
     "LatentSpec",
+    "Mamba2Spec",
     "MlpSpec",
     "ModelSpec",
     "MoeNames",
@@ -40,6 +41,7 @@ __all__ = [
     "PageSpec",
     "Part",
     "QkNorm",
+    "RecurrentSpec",
     "RopeSpec",
     "RoutingSpec",
     "StateSpec",

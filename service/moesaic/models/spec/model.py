@@ -10,14 +10,14 @@ from moesaic.core.layout import Layout
 from moesaic.core.quantization import Quantization
 from moesaic.core.vision_config import VisionConfig
 from moesaic.models.spec.attention import AttentionSpec
-from moesaic.models.spec.delta_net import DeltaNetSpec
 from moesaic.models.spec.feed_forward import MlpSpec, MoeSpec
 from moesaic.models.spec.latent import LatentSpec
 from moesaic.models.spec.op import HeadSplit, PageSpec, StateSpec, Usage
 from moesaic.models.spec.part import Part
+from moesaic.models.spec.recurrent import DeltaNetSpec, Mamba2Spec
 from moesaic.models.spec.rope import RopeSpec
 
-Op = AttentionSpec | LatentSpec | DeltaNetSpec | MlpSpec | MoeSpec
+Op = AttentionSpec | LatentSpec | DeltaNetSpec | Mamba2Spec | MlpSpec | MoeSpec
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -108,6 +108,8 @@ class ModelSpec:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # of each sublayer's result
     logit_scale: float = 1.0
+    embedding_name: str = "embed_tokens"  # in a checkpoint
+    final_norm_name: str = "norm"
     draft: DraftSpec | None = None
     draft_root: str | None = None  # where the family stores an MTP head, even one without a spec
     vision: VisionConfig | None = None

@@ -1,5 +1,6 @@
-"""Gated DeltaNet, a linear attention with a recurrent state."""
+"""Gated DeltaNet and Mamba-2: linear attention, with a recurrent state."""
 
+from abc import abstractmethod
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -8,10 +9,9 @@ from moesaic.models.spec.part import Part
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeltaNetSpec(OpSpec):
-    """The sizes of a Gated DeltaNet layer. Each key head serves a run of value heads."""
+class RecurrentSpec(OpSpec):
+    """A layer that keeps a matrix for each value head. Each key head serves a run of them."""
 
-    MODULE = "linear_attn"
     CHUNK: ClassVar[int] = 64  # the tokens that a prefill solves for at once
 
     key_heads: int
@@ -30,9 +30,9 @@ class DeltaNetSpec(OpSpec):
         return 2 * self.key_heads * self.key_dim + self.value_size
 
     @property
+    @abstractmethod
     def projected_size(self) -> int:
-        """The projection's width: channels, output gate, then each value head's rate and decay."""
-        return self.channels + self.value_size + 2 * self.value_heads
+        """The projection's width: channels, output gate, and last each value head's decay."""
 
     def ring_size(self, max_drafts: int) -> int:
         """Return how many inputs the convolution keeps, so drafts overwrite none that it needs."""
@@ -49,14 +49,6 @@ class DeltaNetSpec(OpSpec):
             value_heads=len(part.heads(self.value_heads)),
         )
 
-    def head_split(self) -> HeadSplit:
-        return HeadSplit(
-            heads=self.value_heads,
-            key_heads=self.key_heads,
-            width=self.value_size,
-            description=f"{self.value_heads} DeltaNet heads with {self.key_heads} key heads",
-        )
-
     def caches(self, max_drafts: int = 0) -> tuple[StateSpec, ...]:
         """The fields of the kernels' `DeltaState`, in order."""
         backlog = (self.value_heads, self.backlog_size(max_drafts))
@@ -69,13 +61,59 @@ class DeltaNetSpec(OpSpec):
             StateSpec(shape=(*backlog, self.value_dim), dtype="float32"),
         )
 
-    def cost(self, usage: Usage) -> Cost:
+    def _split(self, description: str) -> HeadSplit:
+        heads, width = self.value_heads, self.value_size
+        return HeadSplit(
+            heads=heads, key_heads=self.key_heads, width=width, description=description
+        )
+
+    def _cost(self, usage: Usage, matrix_passes: int, scratch: int) -> Cost:
         matrices, ring, *_ = self.caches()
         return Cost(
             weights=usage.hidden * (self.projected_size + self.value_size),
             decode_bytes=matrices.nbytes(usage.itemsize) + ring.nbytes(usage.itemsize),
-            # A token reads its matrices twice, and adds to them.
-            prefill_products=3 * usage.context * self.key_dim * self.value_size,
-            activations=self.channels + self.value_heads * (self.key_dim + self.CHUNK),
+            prefill_products=matrix_passes * usage.context * self.key_dim * self.value_size,
+            activations=self.channels + self.value_heads * self.CHUNK + scratch,
             buffers=self.projected_size + self.value_size,
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetSpec(RecurrentSpec):
+    MODULE = "linear_attn"
+
+    @property
+    def projected_size(self) -> int:
+        """Each value head's rate stands before the decays."""
+        return self.channels + self.value_size + 2 * self.value_heads
+
+    def head_split(self) -> HeadSplit:
+        return self._split(f"{self.value_heads} DeltaNet heads with {self.key_heads} key heads")
+
+    def cost(self, usage: Usage) -> Cost:
+        """A token reads its matrices twice, and adds to them."""
+        return self._cost(usage, 3, scratch=self.value_heads * self.key_dim)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mamba2Spec(RecurrentSpec):
+    """Mamba-2. Its C, B and x are queries, keys and values, and its groups are key heads."""
+
+    MODULE = "mixer"
+
+    conv_bias: bool
+    group_ranks: int = 1  # that share a group, and so its norm
+
+    @property
+    def projected_size(self) -> int:
+        return self.channels + self.value_size + self.value_heads
+
+    def shard(self, part: Part) -> Self:
+        return replace(super().shard(part), group_ranks=max(part.layout.tp // self.key_heads, 1))
+
+    def head_split(self) -> HeadSplit:
+        return self._split(f"{self.value_heads} Mamba heads in {self.key_heads} groups")
+
+    def cost(self, usage: Usage) -> Cost:
+        """A token adds to its matrices, and reads them."""
+        return self._cost(usage, 2, scratch=4 * self.value_heads)
