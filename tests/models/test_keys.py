@@ -19,7 +19,7 @@ from moesaic.models.llama import llama
 from tests.support.checkpoints import save_tiny_checkpoint, tiny_model
 from tests.support.engines import assert_matches, generate, random_prompts, tiny_engine
 from tests.support.family import SHARED, published_configs, randomize, tiny_families
-from tests.support.real_shapes import config_folder
+from tests.support.real_shapes import config_folder, transposed_in
 
 LIMITS = {"max_num_batched_tokens": 32, "max_num_seqs": 4}
 
@@ -64,12 +64,14 @@ def test_a_key_that_is_left_out_has_transformers_default(tmp_path, family):
 def test_the_first_names_are_those_of_transformers_modules(tmp_path, family):
     save_config(family, tmp_path)
     spec = read_config(tmp_path, language_model_only=True)
+    twin, stored = tiny_families()[family].twin(tmp_path), stored_tensors(Decoder(spec))
+    turned = transposed_in(twin, stored)
     expected = {
-        name: x.shape for name, x in tiny_families()[family].twin(tmp_path).state_dict().items()
+        name: (x.mT if name in turned else x).shape for name, x in twin.state_dict().items()
     }
     if spec.tied_embeddings:
         del expected["lm_head.weight"]
-    assert {name: each.shape for name, each in stored_tensors(Decoder(spec)).items()} == expected
+    assert {name: each.shape for name, each in stored.items()} == expected
 
 
 @pytest.mark.parametrize(

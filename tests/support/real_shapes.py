@@ -19,8 +19,10 @@ from moesaic.checkpoint.stored import Submatrix
 from moesaic.core.settings import Settings
 from moesaic.engine.engine import Engine
 from moesaic.kernels.inputs import Fp8Matrix
+from moesaic.kernels.reference.four_bit import from_four_bit
 from moesaic.kernels.reference.fp8 import from_fp8
 from moesaic.layers.decoder import Decoder
+from moesaic.quant.four_bit import FourBit
 from tests.support.family import text_model
 from tests.support.toy_tokenizer import save_toy_tokenizer
 from tests.support.vision import IMAGE, SPECIALS, TEMPLATE
@@ -112,7 +114,15 @@ def _weights_for(twin, model, root):
     stored.setdefault("lm_head.weight", stored[f"{root}.embed_tokens.weight"])
     types = dict.fromkeys(twin.state_dict(), model.embedding.dtype)
     types |= {name: torch.float32 for name in types if name.endswith("correction_bias")}
-    return {name: _as_stored(stored[name], dtype) for name, dtype in types.items()}
+    weights = {name: _as_stored(stored[name], dtype) for name, dtype in types.items()}
+    return weights | {name: weights[name].mT for name in transposed_in(twin, stored)}
+
+
+def transposed_in(twin, stored):
+    """Name the stacks that transformers holds as [expert, input, output], as some are published."""
+    shapes = {name: each.shape for name, each in twin.state_dict().items()}
+    stacks = [name for name, each in stored.items() if each.transposed]
+    return stacks if any(shapes[name] != stored[name].shape for name in stacks) else []
 
 
 def held_in(target):
@@ -126,11 +136,13 @@ def _as_stored(stored, dtype):
         first = first.new_empty(stored.shape)
         for index, piece in pieces:
             first[index] = piece
+    if stored.interleaved:
+        first = first.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
     return first - stored.offset if stored.offset else first.to(dtype)
 
 
 def dequantized(model):
-    """Return the model with plain weights, in a copy if it has FP8."""
+    """Return the model with plain weights, in a copy if it is quantised."""
     if not model.spec.quantization.scheme.quantized:
         return model
     plain = Decoder(model.spec, model.part).allocate(model.embedding.device, model.embedding.dtype)
@@ -139,6 +151,11 @@ def dequantized(model):
             target.copy_(source)
             continue
         matrix = model.get_submodule(name.removesuffix(".weight"))
+        if isinstance(matrix.format, FourBit):
+            held = matrix.format.matrix(matrix.params)
+            for first in range(0, len(target), 8):
+                target[first : first + 8] = from_four_bit(held.rows(slice(first, first + 8)))
+            continue
         values, scales, group = matrix.weight, matrix.scales, matrix.format.group
         for one, *parts in zip(
             *(each.view(-1, *each.shape[-2:]) for each in (target, values, scales)), strict=True

@@ -36,7 +36,7 @@ def expert_forms(
     own, fused = model.part.experts(count), _products(model, spec, moe.experts, apart=False)
     for prefix, names in product(prefixes, spec.names.stacked):
         yield {
-            f"{prefix}.{name}{'_bias' * (kind == 'bias')}": _stacked(parts, count, own)._replace(
+            f"{prefix}.{_stack_name(name, kind)}": _stacked(parts, count, own)._replace(
                 transposed=spec.names.transposed and kind == "weight",
                 interleaved=spec.names.interleaved and name == names[0],
             )
@@ -58,6 +58,10 @@ def expert_forms(
         }
     for prefix in prefixes:
         yield _one_by_one(single, count, own, prefix)
+
+
+def _stack_name(weights: str, kind: str) -> str:
+    return weights if kind == "weight" else f"{weights.removesuffix('_blocks')}_bias"
 
 
 def _products(

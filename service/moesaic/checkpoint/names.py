@@ -160,6 +160,9 @@ def _attention(model: Decoder, spec: AttentionSpec, attention: Attention, prefix
             name = f"{prefix}.q_proj.{kind}"
             form[name] = _interleaved(form[name], gates, spec.head_dim)
     form |= _split_inputs(attention.out, f"{prefix}.o_proj", query, bias=spec.out_bias)
+    if attention.sinks is not None:
+        heads = Cut.of(spec.heads, model.part.heads(spec.heads))
+        form[f"{prefix}.sinks"] = rows(attention.sinks, heads)
     if (norms := attention.head_norms) is not None:
         form |= _norms(model, prefix, {"q_norm": norms[0], "k_norm": norms[1]})
     if (norms := attention.whole_norms) is not None:
