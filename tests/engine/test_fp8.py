@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from moesaic.checkpoint.hub import locate_model
 from moesaic.core.settings import Settings
@@ -22,6 +23,8 @@ from tests.support.engines import (
     tiny_engine,
 )
 from tests.support.fp8 import WIDE, QuantizedInputs, save_fp8_checkpoint
+from tests.support.rank_jobs import greedy, run_turns
+from tests.support.ranks import start_ranks
 from tests.support.served_models import GRANITE
 from tests.support.steps import relative_error
 
@@ -64,14 +67,21 @@ def test_so_does_one_of_any_other_family(tmp_path, family):
     torch.testing.assert_close(ours, exact, atol=5e-4, rtol=0)
 
 
-def through_an_fp8_cache(model):
-    """Round what enters transformers' cache, or its latents: 5.17 caches V3.2's expanded."""
+def through_an_fp8_cache(model, scales=None):
+    """Round what enters transformers' cache, or its latents: 5.17 caches V3.2's expanded.
+
+    `scales` has each layer's, for its keys and for its values.
+    """
 
     def rounding(owner, name):
         method = getattr(owner, name)
 
         def rounded(first, second, *rest, **options):
-            pair = (x.to(torch.float8_e4m3fn).float() for x in (first, second))
+            own = scales[rest[0] if name == "update" else owner.layer_idx] if scales else (1, 1)
+            pair = (
+                (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+                for x, scale in zip((first, second), own, strict=True)
+            )
             return method(*pair, *rest, **options)
 
         return mock.patch.object(owner, name, rounded)
@@ -96,6 +106,45 @@ def test_an_fp8_cache_rounds_what_it_holds_and_nothing_else(tmp_path, family, de
     ours, exact, rounded = logits_beside(engine, *references)
     # By the median row: a value on the edge between two of FP8's may fall either way.
     assert (ours - rounded).std(1).median() < (ours - exact).std(1).median() / 20
+
+
+def with_scales(family, folder):
+    """Return a tiny model, and its scales by layer. The least of them make its cache clip."""
+    model, path = tiny_model(family), save_tiny_checkpoint(family, folder) / "model.safetensors"
+    tensors, scales = load_file(path), {}
+    for n in range(model.config.get_text_config().num_hidden_layers):
+        keys, values = 0.0047 * (n + 1), 0.77 / (1 + 100 * n)
+        scales[n] = (keys, keys if "deepseek" in family else values)
+        for name in [name for name in tensors if name.endswith(f".{n}.self_attn.o_proj.weight")]:
+            if not name.startswith("mtp"):
+                tensors[name.replace("o_proj.weight", "k_proj.k_scale")] = torch.tensor(keys)
+                tensors[name.replace("o_proj.weight", "v_proj.v_scale")] = torch.tensor(values)
+    save_file({name: x.clone() for name, x in tensors.items()}, path)
+    return model, scales
+
+
+@pytest.mark.parametrize(
+    ("family", "drafts"), [("llama", 0), ("deepseek_v3", 0), ("qwen3_5_moe", 2)]
+)
+def test_an_fp8_cache_applies_the_checkpoints_scales(tmp_path, family, drafts, device_type):
+    model, scales = with_scales(family, tmp_path)
+    settings = LIMITS | {"kv_cache_dtype": "fp8", "speculative_tokens": drafts}
+    references = through_an_fp8_cache(model), through_an_fp8_cache(model, scales)
+    engine = tiny_engine(tmp_path, device_type, **settings)
+    ours, unscaled, scaled = logits_beside(engine, *references)
+    assert (ours - scaled).std(1).median() < (ours - unscaled).std(1).median() / 20
+
+
+def test_two_ranks_apply_the_cache_scales(tmp_path):
+    model, scales = with_scales("llama", tmp_path)
+    [prompt] = random_prompts([40])
+    with start_ranks(tmp_path, "tp2", kv_cache_dtype="fp8", enforce_eager=True) as ranks:
+        [[result]] = ranks.on_leaders(run_turns, [[[greedy("a", prompt, 9)]]])
+    ours = torch.stack(result.logits)
+    unscaled, scaled = (
+        through_an_fp8_cache(model, each)(prompt, result.token_ids) for each in (None, scales)
+    )
+    assert (ours - scaled).std(1).median() < (ours - unscaled).std(1).median() / 20
 
 
 def fixed_text():

@@ -11,7 +11,7 @@ from moesaic.kernels.reference import prompt_attention as reference_prompts
 from moesaic.kernels.reference import step as reference_step
 from moesaic.kernels.triton import attention, step
 from moesaic.kernels.triton.prompt_attention import prompt_attention
-from moesaic.models.spec import AttentionSpec, MropeSections
+from moesaic.models.spec import AttentionSpec, CacheScales, MropeSections
 from tests.support.steps import CAPACITY, NUM_PAGES, TOKENS, assert_near
 
 HEADS = [(32, 8, 128), (9, 3, 64), (4, 4, 24), (8, 2, 256)]
@@ -30,6 +30,9 @@ def few_programs(monkeypatch, device):
         monkeypatch.setattr(
             attention, "choose_attention_tiling", lambda *args: choose(*args)._replace(programs=40)
         )
+
+
+SCALES = CacheScales(0.5, 0.25)  # powers of two, so that all back ends round alike
 
 
 def random_cache(kv_heads, head_dim, dtype):
@@ -166,21 +169,25 @@ def test_prompt_attention_matches_the_reference(device, dtype, heads, kv_heads, 
     inputs.key_counts = inputs.seq_lens[inputs.token_rows] - to_come
     query = torch.randn(sum(lens) - 1, heads, head_dim, dtype=dtype)
     actual, expected = torch.full((2, *query.shape), torch.nan, dtype=dtype)
-    arguments = (query, KvCache(*cache.to(FP8 if fp8 else dtype)), inputs, 1, 0.15)
+    cache = KvCache(*cache.to(FP8), scales=SCALES) if fp8 else KvCache(*cache)
+    arguments = (query, cache, inputs, 1, 0.15)
     prompt_attention(actual, *arguments)
     reference_prompts.prompt_attention(expected, *arguments)
     assert_near(actual, expected)
 
 
 @pytest.mark.usefixtures("few_programs")
-def test_an_fp8_cache_clips_what_is_too_large_and_is_read_as_it_is(mixed_step, device, dtype):
+@pytest.mark.parametrize("scales", [None, SCALES])
+def test_an_fp8_cache_clips_what_is_too_large_for_its_scales(mixed_step, device, dtype, scales):
     inputs, heads, head_dim = mixed_step[0], 2, 128
     qkv = torch.randn(TOKENS, 3 * heads * head_dim).to(FP8).to(dtype)
-    qkv[0, -1] = 1000 if device.type == "cuda" else 448  # the interpreter does not clip
+    # The interpreter does not clip.
+    qkv[0, -1] = 1000 if device.type == "cuda" else 448 * (scales.values if scales else 1)
     still = Rotary(torch.tensor([1.0, 0.0]).repeat_interleave(head_dim // 2).repeat(320, 1))
     before, results = random_cache(heads, head_dim, dtype).to(FP8), []
     for kernels in (attention, reference):
-        cache, (query, out) = KvCache(*before.clone()), qkv.new_empty((2, TOKENS, heads, head_dim))
+        cache = KvCache(*before.clone(), scales=scales)
+        query, out = qkv.new_empty((2, TOKENS, heads, head_dim))
         kernels.rotate_and_cache(query, cache, qkv, inputs, still, None, 0.1)
         rows = (inputs.page_table, inputs.token_rows, inputs.key_counts)
         kernels.paged_attention(out, query, cache, *rows, 0.15)
@@ -200,6 +207,7 @@ def test_flashinfer_matches_the_reference(mixed_step, device, version, fp8, monk
     config = AttentionSpec(heads=32, kv_heads=8, head_dim=128, scale=0.15, rope=None)
     backend = FlashInferAttention(config, device, torch.bfloat16, fp8_cache=fp8)
     cache = KvCache(*random_cache(8, 128, torch.bfloat16).to(device, FP8 if fp8 else None))
+    cache = cache._replace(scales=SCALES if fp8 else None)
     query = torch.randn(43, 32, 128, dtype=torch.bfloat16, device=device)
     actual, expected = torch.full_like(query, torch.nan), torch.empty_like(query)
 

@@ -23,7 +23,7 @@ from moesaic.kernels.inputs import FP8, Indexing, Latents
 from moesaic.kernels.reference import indexer as reference_indexer
 from moesaic.kernels.reference import latent as reference
 from moesaic.kernels.triton import indexer, latent, tiles
-from moesaic.models.spec import IndexerSpec, LatentSpec, RopeSpec
+from moesaic.models.spec import CacheScales, IndexerSpec, LatentSpec, RopeSpec
 from tests.support.steps import CAPACITY, NUM_PAGES, TOKENS, assert_near, filled_step
 
 PUBLISHED = LatentSpec(
@@ -59,7 +59,8 @@ def pages_of(*entry, dtype, count=NUM_PAGES):
     return torch.randn(count, PAGE_SIZE, *entry).to(dtype)
 
 
-def test_the_cache_write_matches_the_reference(mixed_step, dtype, sizes):
+@pytest.mark.parametrize("scales", [None, CacheScales(0.7, 0.7)])
+def test_the_cache_write_matches_the_reference(mixed_step, dtype, sizes, scales):
     (heads, config), inputs = sizes, mixed_step[0]
     head_dim = config.nope_dim + config.rope.dim
     raw = torch.randn(TOKENS, heads * head_dim + config.cached_size, dtype=dtype)
@@ -68,7 +69,8 @@ def test_the_cache_write_matches_the_reference(mixed_step, dtype, sizes):
     caches, queries = (before.clone(), before.clone()), raw.new_empty((2, TOKENS, heads, head_dim))
     for kernels, query, cache in zip((latent, reference), queries, caches, strict=True):
         parts = raw.tensor_split([heads * head_dim], 1)
-        kernels.cache_latents(query, cache, *parts, gain, inputs, table, config.interleaved, 0.1)
+        rest = table, config.interleaved, 0.1, scales
+        kernels.cache_latents(query, cache, *parts, gain, inputs, *rest)
     assert_near(*queries)
     written = inputs.cache_indices[:43]
     assert_near(*(cache.flatten(0, 1)[written] for cache in caches))

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moesaic.checkpoint.cache_scales import CACHE_SCALE
 from moesaic.checkpoint.names import stored_tensors
 from moesaic.checkpoint.other_formats import MERGE
 from moesaic.checkpoint.rearranged import in_usual_order
@@ -28,13 +29,13 @@ from moesaic.quant.interface import Index, Shape, Source
 
 logger = logging.getLogger(__name__)
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_HEAD = "lm_head.weight"
 # What no forward pass reads. Any other tensor that we do not use might change the arithmetic.
 _UNREAD = re.compile(
     r"""
     .*\.(rotary\w*|rope)\.\w*(freq|cos|sin)\w*  # the config implies these buffers
     | .*\.(freqs_cis|position_ids|causal_mask|masked_bias|_extra_state)
-    | .*\.self_attn\.(.*\.)?(q|k|v|kv|prob)_(scale|zero_point)  # for a quantised cache
+    | .*\.(self_attn|mixer)\.(.*\.)?(q|k|v|kv|prob)_(scale|zero_point)  # for a quantised cache
     | model\.(\w+_heads?|score|classifier|vision_model\.head)\..*  # heads for other tasks
     | model\.((vision|audio)_(tower|encoder)|(multi_modal|mm)_projector)\..*
     | mtp\..*
@@ -51,10 +52,11 @@ _COMPARED_ROWS = 4096
 
 def untie_if_stored_apart(spec: ModelSpec, checkpoint: Checkpoint) -> ModelSpec:
     """Untie the head if the stored one differs from the embedding, as transformers does."""
-    if not spec.tied_embeddings or not {_EMBEDDING, _HEAD} <= checkpoint.names:
+    names = f"model.{spec.embedding_name}.weight", _HEAD
+    if not spec.tied_embeddings or not set(names) <= checkpoint.names:
         return spec
     shape, cpu = (spec.vocab_size, spec.hidden_size), torch.device("cpu")
-    embedding, head = (open_stored(checkpoint, name, shape) for name in (_EMBEDDING, _HEAD))
+    embedding, head = (open_stored(checkpoint, name, shape) for name in names)
     embedding.check()
     head.check()
     for first in range(0, spec.vocab_size, _COMPARED_ROWS):
@@ -74,6 +76,8 @@ def load_weights(model: Decoder, checkpoint: Checkpoint) -> None:
     files = in_usual_order(checkpoint, tensors)
     sources = {name: open_stored(files[name], name, each.shape) for name, each in tensors.items()}
     used = {name for source in sources.values() for name in source.names}
+    if model.spec.cache_scales:
+        used.update(filter(CACHE_SCALE.fullmatch, checkpoint.names))
     _require_match(model, checkpoint, tensors.keys(), used)
     for source in sources.values():
         source.check()
@@ -155,14 +159,7 @@ def _fill(piece: Piece, source: Source, offset: float = 0.0) -> int:
         into, part = region(target.spans), region(spans(index, source.shape))
         if into.stack and not part.stack:  # one expert of a stack
             into = into._replace(stack=(target.spans[0].start,))
-        pairs = [(into, part)]
-        if part.stack and target.matrix.format.scheme.quantized:
-            pairs = [
-                (into._replace(stack=(own,)), part._replace(stack=(stored,)))
-                for own, stored in zip(target.spans[0], spans(index, source.shape)[0], strict=True)
-            ]
-        for into, part in pairs:
-            target.matrix.format.load(target.matrix.params, into, source, part)
+        target.matrix.format.load(target.matrix.params, into, source, part)
     else:
         target.copy_(source.read(index, target.device))
         if offset:
@@ -177,7 +174,7 @@ def _mean_and_spread(name: str, shape: tuple[int, ...], spec: ModelSpec) -> tupl
         return 0, math.prod(shape[1:]) ** -0.5 if shape[1:] else 0.02
     if of_norm and name.endswith("weight"):
         return 1, 0.1
-    if "embed_tokens" in name:
+    if name.endswith(f".{spec.embedding_name}.weight"):
         return 0, 1 / spec.embedding_scale
     if name.endswith(("A_log", "dt_bias")):  # memories of a few tokens to hundreds
         return -1.5, 1

@@ -106,6 +106,7 @@ class Quantization:
     scheme: Scheme = PLAIN
     asked: bool = False  # by the user: an unquantised checkpoint is quantised as it loads
     left_out: tuple[str, ...] = ()  # the modules that config.json lists as unquantised
+    cache_scales: bool = False  # every layer has scales for an FP8 cache
 
     def as_asked(self, flag: str) -> Self:
         """Apply the value of --quantization."""

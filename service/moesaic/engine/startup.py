@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from moesaic.checkpoint.cache_scales import with_cache_scales
 from moesaic.checkpoint.config import config_for, read_config
 from moesaic.checkpoint.declaration import declare_model
 from moesaic.checkpoint.hub import locate_model
@@ -95,13 +96,13 @@ def start_rank(
             revision = _agreed(fingerprint(published, files), topology, folder)
             checkpoint = Checkpoint(folder) if with_weights else None
             if checkpoint is not None:
-                spec = untie_if_stored_apart(spec, checkpoint)
+                spec = with_cache_scales(untie_if_stored_apart(spec, checkpoint), checkpoint)
                 if (exact := plan(spec, checkpoint=checkpoint)) != memory:
                     memory = exact
                     logger.info("Memory plan, by the tensors in the checkpoint: %s", memory)
             model = declare_model(spec, spec.part(topology.layout, topology.world.rank), checkpoint)
             _load_model(model, checkpoint, device, dtype)
-            del checkpoint  # unmaps the files
+            del checkpoint  # closes the files
         return _make_ready(model, settings, topology, memory, real_tokens, vocabulary, revision)
     except torch.OutOfMemoryError:
         raise StartupError(

@@ -64,10 +64,11 @@ class FlashInferAttention(PagedAttention):
         )
 
     def prefill(self, out: Tensor, query: Tensor, cache: KvCache) -> None:
+        run, (keys, values) = self._prefill.run, cache.scales or (None, None)
         if cache.sinks is None:
-            self._prefill.run(query, cache[:2], out=out)
+            run(query, cache[:2], out=out, k_scale=keys, v_scale=values)
             return
-        _, log2_sums = self._prefill.run(query, cache[:2], out=out, return_lse=True)
+        _, log2_sums = run(query, cache[:2], out=out, k_scale=keys, v_scale=values, return_lse=True)
         keys_share = torch.sigmoid(log2_sums * math.log(2) - cache.sinks)
         out.mul_(keys_share[..., None])
 

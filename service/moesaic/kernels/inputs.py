@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from moesaic.core.quantization import FP8_BLOCK, Codebook
-from moesaic.models.spec import MropeSections
+from moesaic.models.spec import CacheScales, MropeSections
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
@@ -143,6 +143,7 @@ class KvCache(NamedTuple):
     keys: Tensor
     values: Tensor
     sinks: Tensor | None = None  # [heads] float32: the score of one more key, whose value is zero
+    scales: CacheScales | None = None
 
 
 class Rotary(NamedTuple):
@@ -175,6 +176,7 @@ class Latents(NamedTuple):
     cache: Tensor  # [pages, PAGE_SIZE, rank + rotary_dim]
     expansion: Tensor  # [heads, nope_dim + value_dim, rank]: from a latent to keys, then values
     indexing: Indexing | None
+    scales: CacheScales | None = None
 
 
 class Fp8Matrix(NamedTuple):

@@ -100,8 +100,11 @@ class LatentBackend:
                 chosen = query.new_empty(size, dtype=torch.int32)
                 asking = (indexing.queries[tokens], indexing.head_weights[tokens])
                 ops.choose_keys(chosen, self._scores, *asking, indexing.keys, *places, first_key)
-            rest = (layer.cache, *places, chosen, self._scale, first_key)
+            scale = self._scale * layer.scales.keys if layer.scales else self._scale
+            rest = (layer.cache, *places, chosen, scale, first_key)
             self._absorb(out[own], query[own], layer.expansion, ops.latent_attention, *rest)
+            if layer.scales:
+                out[own].mul_(layer.scales.keys)
 
     def _absorb(
         self,
@@ -138,6 +141,8 @@ class LatentBackend:
         rank, nope, expansion = self._latent.rank, self._latent.nope_dim, layer.expansion
         cached = layer.cache.index_select(0, pages[start // PAGE_SIZE : pages_for(end)])
         cached = cached.flatten(0, 1)[start % PAGE_SIZE :][: end - start].to(expansion.dtype)
+        if layer.scales:
+            cached.mul_(layer.scales.keys)
         both = (cached[:, :rank] @ expansion.flatten(0, 1).T).unflatten(1, expansion.shape[:2])
         rotated = cached[:, None, rank:].expand(-1, len(expansion), -1)
         return torch.cat([both[..., :nope], rotated], dim=2), both[..., nope:]

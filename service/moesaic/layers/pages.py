@@ -44,6 +44,7 @@ class _Pages(Generic[Memory]):
         self._num_pages = capacity.page_groups[self.group].num_pages
         self._draft_layer = model.num_layers
         self._dtype = FP8 if model.fp8_cache else like.dtype
+        self._scales = model.cache_scales or (None,) * (model.num_layers + 1)
         # Static, because the call at a graph break reads the one and writes the other.
         scratch = (capacity.max_step_tokens, kind.heads)
         self._queries = like.new_zeros((*scratch, kind.head_dim))
@@ -103,7 +104,10 @@ class KvPages(_Pages[KvCache]):
         backend = choose_attention(kind, like.device, like.dtype, fp8_cache=model.fp8_cache)
         super().__init__(kind, model, capacity, like, backend)
         keys, values = kind.caches()
-        self._caches = {n: KvCache(self._allocate(keys), self._allocate(values)) for n in ropes}
+        self._caches = {
+            n: KvCache(self._allocate(keys), self._allocate(values), scales=self._scales[n])
+            for n in ropes
+        }
         no_pairs = Rotary(like.new_empty((capacity.max_model_len, 0), dtype=torch.float32))
         self._rotaries = {
             n: Rotary(angles[rope], rope.mrope, bool(rope.whole_dim)) if rope else no_pairs
@@ -159,11 +163,13 @@ class LatentPages(_Pages[Latents]):
         self, layer: int, query: Tensor, latent: Tensor, gain: Tensor, inputs: StepInputs
     ) -> None:
         queries, cache = self._queries[: len(query)], self._caches[layer]
-        angles, interleaved, eps = self.angles, self._interleaved, LatentSpec.NORM_EPS
-        ops.cache_latents(queries, cache, query, latent, gain, inputs, angles, interleaved, eps)
+        rest = self.angles, self._interleaved, LatentSpec.NORM_EPS, self._scales[layer]
+        ops.cache_latents(queries, cache, query, latent, gain, inputs, *rest)
 
     def attend(
         self, layer: int, expansion: Tensor, tokens: int, mode: GraphMode, graph_break: GraphBreak
     ) -> Tensor:
-        memory = Latents(self._caches[layer], expansion, self.indexing.get(layer))
+        memory = Latents(
+            self._caches[layer], expansion, self.indexing.get(layer), self._scales[layer]
+        )
         return self._attend(layer, memory, tokens, mode, graph_break)

@@ -54,8 +54,9 @@ def rotate_and_cache(
         return x.index_copy(2, turning, turned).to(qkv.dtype)
 
     query.copy_(rotate(q, 0))
-    write_to_pages(cache.keys, rotate(k, 1), inputs)
-    write_to_pages(cache.values, v, inputs)
+    key_scale, value_scale = cache.scales or (1.0, 1.0)
+    write_to_pages(cache.keys, rotate(k, 1), inputs, key_scale)
+    write_to_pages(cache.values, v, inputs, value_scale)
 
 
 def rotate_pairs(x: Tensor, angles: Tensor, *, interleaved: bool) -> Tensor:
@@ -65,9 +66,10 @@ def rotate_pairs(x: Tensor, angles: Tensor, *, interleaved: bool) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2)
 
 
-def write_to_pages(pages: Tensor, x: Tensor, inputs: StepInputs) -> None:
-    """Write the real tokens to their pages. An FP8 cache has no scales, so it clips."""
+def write_to_pages(pages: Tensor, x: Tensor, inputs: StepInputs, scale: float = 1.0) -> None:
+    """Write the real tokens to their pages. An FP8 cache clips what its scale leaves too large."""
     real = inputs.cache_indices >= 0
+    x = x.float() / scale
     x = x.clamp(-FP8_MAX, FP8_MAX) if pages.dtype == FP8 else x
     pages.flatten(0, 1)[inputs.cache_indices[real]] = x[real].to(pages.dtype)
 
@@ -109,6 +111,8 @@ def paged_attention(
             read_pages(part, pages, length - offset)[first - offset :] for part in cache[:2]
         )
         q, k, v = (part.float().transpose(0, 1)[None] for part in (row_query, keys, values))
+        if cache.scales is not None:
+            k, v = k * cache.scales.keys, v * cache.scales.values
         positions = torch.arange(first, length, device=query.device)
         visible = (positions >= starts[:, None]) & (positions < stops[:, None])
         if cache.sinks is not None:  # one more key and value of zeros, with the sink in its mask

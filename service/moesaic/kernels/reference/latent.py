@@ -6,6 +6,7 @@ from torch import Tensor
 
 from moesaic.kernels.inputs import StepInputs, require_type
 from moesaic.kernels.reference.attention import read_pages, rotate_pairs, write_to_pages
+from moesaic.models.spec import CacheScales
 
 MOST_TOKENS = 256  # in one call of `latent_attention`
 
@@ -20,6 +21,7 @@ def cache_latents(
     rotary: Tensor,
     interleaved: bool,
     eps: float,
+    scales: CacheScales | None = None,
 ) -> None:
     """Rotate the last columns of each query and latent, and norm the latent's others.
 
@@ -30,7 +32,7 @@ def cache_latents(
     query.copy_(torch.cat([plain, rotate_pairs(turning, angles, interleaved=interleaved)], dim=2))
     latent = F.rms_norm(raw_latent[:, :rank].float(), (rank,), gain.float(), eps)
     key = rotate_pairs(raw_latent[:, None, rank:], angles, interleaved=interleaved)[:, 0]
-    write_to_pages(cache, torch.cat([latent, key], dim=1), inputs)
+    write_to_pages(cache, torch.cat([latent, key], dim=1), inputs, scales.keys if scales else 1.0)
 
 
 def latent_attention(

@@ -16,6 +16,7 @@ MAX_SPLITS = 128
 _MERGED_COLUMNS = 32  # by one program
 # Up to this, a token's queries, keys and values each get a program. More take too long to start.
 _FEW_TOKENS = 512
+_UNSCALED = None, None
 
 
 @triton.jit
@@ -30,6 +31,7 @@ def move_heads(
     D: tl.constexpr,
     PAIRS: tl.constexpr,
     NORMED: tl.constexpr = False,
+    divisor=None,
 ):
     """Copy one token's heads: normed if NORMED or by a gain, and with PAIRS pairs rotated."""
     HALF: tl.constexpr = D // 2
@@ -49,6 +51,8 @@ def move_heads(
         high *= inverse if gain is None else inverse * tl.load(gain + highs, in_half).to(tl.float32)
     if cos is not None:
         low, high = low * cos - high * sin, high * cos + low * sin
+    if divisor is not None:
+        low, high = low / divisor, high / divisor
     tl.store(target + heads * D + lows, low, inside)
     tl.store(target + heads * D + highs, high, inside)
 
@@ -66,6 +70,8 @@ def _rotate_and_cache(
     query_gain,
     key_gain,
     eps,
+    key_scale,
+    value_scale,
     axis_stride,
     WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
@@ -101,10 +107,13 @@ def _rotate_and_cache(
     if part == 0:
         move_heads(query + token * HEADS * D, source, cos, sin, query_gain, eps, HEADS, D, TURNED)
     if (at >= 0) & (part == 1 % parts):
-        move_heads(keys + at, source + HEADS * D, cos, sin, key_gain, eps, KV_HEADS, D, TURNED)
+        key = source + HEADS * D
+        move_heads(keys + at, key, cos, sin, key_gain, eps, KV_HEADS, D, TURNED, False, key_scale)
     if (at >= 0) & (part == 2 % parts):
         value = source + (HEADS if KEYS_AS_VALUES else HEADS + KV_HEADS) * D
-        move_heads(values + at, value, None, None, None, eps, KV_HEADS, D, D // 2, NORM_VALUES)
+        move_heads(
+            values + at, value, None, None, None, eps, KV_HEADS, D, D // 2, NORM_VALUES, value_scale
+        )
 
 
 def rotate_and_cache(
@@ -125,7 +134,9 @@ def rotate_and_cache(
     sections = (mrope.height, mrope.width, mrope.interleaved) if mrope else (0, 0, True)
     pairs = (rotary.table.shape[1] // 2, *sections, rotary.proportional, *values)
     parts = 3 if tokens <= _FEW_TOKENS else 1
-    _rotate_and_cache[(tokens, parts)](query, *cache[:2], qkv, *places, *gains, eps, *sizes, *pairs)
+    _rotate_and_cache[(tokens, parts)](
+        query, *cache[:2], qkv, *places, *gains, eps, *(cache.scales or _UNSCALED), *sizes, *pairs
+    )
 
 
 @triton.jit
@@ -164,6 +175,7 @@ def _attend(
     token_rows,
     key_counts,
     scale,
+    value_scale,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     D: tl.constexpr,
@@ -214,6 +226,8 @@ def _attend(
     peak, total = softmax
     total = tl.maximum(total, 1.0)  # 0 if there were no keys
     parts = heads * splits + split
+    if value_scale is not None:
+        weighted *= value_scale
     tl.store(out + parts[:, None] * D + columns, weighted / total[:, None], inside)
     if log_sums is not None:
         tl.store(log_sums + parts, peak + tl.log2(total), members < GROUP)
@@ -246,6 +260,13 @@ def _merge(
     tl.store(out + head * D + columns, tl.sum(x * shares[:, None], 0) / tl.sum(shares), columns < D)
 
 
+def factors(cache: KvCache, scale: float) -> tuple[float, float | None]:
+    """Return what multiplies the scores, as powers of two, and what multiplies the results."""
+    if cache.scales is None:
+        return scale * LOG2_E, None
+    return scale * LOG2_E * cache.scales.keys, cache.scales.values
+
+
 def paged_attention(
     out: Tensor,
     query: Tensor,
@@ -270,8 +291,9 @@ def paged_attention(
         parts = query.new_empty((tokens, heads, splits, head_dim), dtype=torch.float32)
         log_sums = parts.new_empty((tokens, heads, splits))
     _attend[(tokens, kv_heads, splits)](
-        *(parts, log_sums, query, *cache, page_table, page_table.stride(0), token_rows, key_counts),
-        *(scale * LOG2_E, kv_heads, group, head_dim, block_g, block_d, block_k, first_key, window),
+        *(parts, log_sums, query, *cache[:3], page_table, page_table.stride(0)),
+        *(token_rows, key_counts, *factors(cache, scale)),
+        *(kv_heads, group, head_dim, block_g, block_d, block_k, first_key, window),
         num_warps=warps,
         num_stages=stages,
     )

@@ -11,6 +11,7 @@ from moesaic.kernels.triton.attention import cache_indices_of
 from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
 from moesaic.kernels.triton.softmax import LOG2_E, start_softmax, update_softmax
 from moesaic.kernels.triton.tiles import choose_latent_tiling
+from moesaic.models.spec import CacheScales
 
 MAX_SPLITS = 128
 _LEAST_SHARE = tl.constexpr(64)  # keys that are worth a split
@@ -20,7 +21,9 @@ _HEADS_AT_ONCE = 16
 
 
 @triton.jit
-def _rotate(target, source, real, angles, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr):
+def _rotate(
+    target, source, real, angles, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, divisor=None
+):
     pairs = tl.arange(0, triton.next_power_of_2(PAIRS))[None, :]
     inside = real & (pairs < PAIRS)
     cos = tl.load(angles + pairs, pairs < PAIRS)
@@ -28,6 +31,8 @@ def _rotate(target, source, real, angles, PAIRS: tl.constexpr, INTERLEAVED: tl.c
     lows = source + (2 * pairs if INTERLEAVED else pairs)
     low = tl.load(lows, inside).to(tl.float32)
     high = tl.load(lows + (1 if INTERLEAVED else PAIRS), inside).to(tl.float32)
+    if divisor is not None:
+        low, high = low / divisor, high / divisor
     tl.store(target + pairs, low * cos - high * sin, inside)
     tl.store(target + PAIRS + pairs, high * cos + low * sin, inside)
 
@@ -44,6 +49,7 @@ def _cache_latents(
     cache_indices,
     rotary,
     eps,
+    cache_scale,
     QUERY_STRIDE: tl.constexpr,
     LATENT_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -72,10 +78,9 @@ def _cache_latents(
         columns = tl.arange(0, triton.next_power_of_2(RANK))
         x = tl.load(source + columns, columns < RANK, 0.0).to(tl.float32)
         x *= tl.rsqrt(tl.sum(x * x) / RANK + eps) * tl.load(gain + columns, columns < RANK)
-        tl.store(target + columns, x, columns < RANK)
-        _rotate(
-            target + RANK, source + RANK, tl.full((1, 1), 1, tl.int1), angles, PAIRS, INTERLEAVED
-        )
+        tl.store(target + columns, x if cache_scale is None else x / cache_scale, columns < RANK)
+        real = tl.full((1, 1), 1, tl.int1)
+        _rotate(target + RANK, source + RANK, real, angles, PAIRS, INTERLEAVED, cache_scale)
 
 
 def cache_latents(
@@ -88,12 +93,13 @@ def cache_latents(
     rotary: Tensor,
     interleaved: bool,
     eps: float,
+    scales: CacheScales | None = None,
 ) -> None:
     (tokens, heads, head_dim), rotary_dim = query.shape, rotary.shape[1]
     places = inputs.positions, inputs.cache_indices, rotary
     _cache_latents[(tokens, 1 + triton.cdiv(heads, _HEADS_AT_ONCE))](
-        *(query, cache, raw_query, raw_latent, gain, *places),
-        *(eps, raw_query.stride(0), raw_latent.stride(0), heads, head_dim - rotary_dim, len(gain)),
+        *(query, cache, raw_query, raw_latent, gain, *places, eps, scales and scales.keys),
+        *(raw_query.stride(0), raw_latent.stride(0), heads, head_dim - rotary_dim, len(gain)),
         *(rotary_dim // 2, interleaved, _HEADS_AT_ONCE),
     )
 

@@ -5,8 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from moesaic.kernels.inputs import KvCache, StepInputs
-from moesaic.kernels.triton.attention import cache_indices_of
-from moesaic.kernels.triton.softmax import LOG2_E, softmax_of_sinks, start_softmax, update_softmax
+from moesaic.kernels.triton.attention import cache_indices_of, factors
+from moesaic.kernels.triton.softmax import softmax_of_sinks, start_softmax, update_softmax
 from moesaic.kernels.triton.tiles import choose_prompt_tiling
 
 _ROWS_AT_ONCE = tl.constexpr(256)
@@ -80,6 +80,7 @@ def _attend_prompts(
     first,
     rows,
     scale,
+    value_scale,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     D: tl.constexpr,
@@ -129,6 +130,8 @@ def _attend_prompts(
     sums = _fold(sums, q, cache, pages, (plain, rest), None, scale, STRIDE, KEYS, WINDOW)
     sums = _fold(sums, q, cache, pages, (rest, end), limits, scale, STRIDE, KEYS, WINDOW)
     softmax, weighted = sums
+    if value_scale is not None:
+        weighted *= value_scale
     tl.store(out + at, weighted / softmax[1][:, None], inside)
 
 
@@ -147,9 +150,9 @@ def prompt_attention(
     tiling = choose_prompt_tiling(query)
     queries = max(tiling.queries, 1 << (group - 1).bit_length())
     _attend_prompts[((tokens // (queries // group) + rows) * kv_heads,)](
-        *(out, query, *cache, table, table.stride(0)),
+        *(out, query, *cache[:3], table, table.stride(0)),
         *(inputs.query_ends, inputs.query_lens, inputs.seq_lens),
-        *(inputs.image_ends if whole_images else None, first, rows, scale * LOG2_E),
+        *(inputs.image_ends if whole_images else None, first, rows, *factors(cache, scale)),
         *(kv_heads, group, head_dim, queries, tiling.keys, window),
         num_warps=tiling.warps,
         num_stages=tiling.stages,

@@ -1,7 +1,7 @@
 """A model as data. Layers are built from it, and memory plans and floors are computed from it."""
 
 from moesaic.models.spec.activation import GEGLU, RELU2, SWIGLU, Activation
-from moesaic.models.spec.attention import AttentionSpec, QkNorm
+from moesaic.models.spec.attention import AttentionSpec, CacheScales, QkNorm
 from moesaic.models.spec.feed_forward import MlpSpec, MoeNames, MoeSpec, RoutingSpec
 from moesaic.models.spec.latent import IndexerSpec, LatentSpec
 from moesaic.models.spec.model import (
@@ -25,6 +25,7 @@ __all__ = [
     "SWIGLU",
     "Activation",
     "AttentionSpec",
+    "CacheScales",
     "Cost",
     "DeltaNetSpec",
     "DraftSpec",

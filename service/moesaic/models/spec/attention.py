@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Self
+from typing import NamedTuple, Self
 
 from moesaic.models.spec.op import Cost, HeadSplit, OpSpec, PageSpec, Usage, causal_pairs
 from moesaic.models.spec.part import Part
@@ -14,6 +14,13 @@ class QkNorm(Enum):
 
     EACH_HEAD = auto()
     ALL_HEADS = auto()  # as one vector
+
+
+class CacheScales(NamedTuple):
+    """An FP8 cache holds a layer's keys and values divided by these. Latents count as keys."""
+
+    keys: float
+    values: float
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from moesaic.core.errors import StartupError
 from moesaic.core.layout import Layout
 from moesaic.core.quantization import Quantization
 from moesaic.core.vision_config import VisionConfig
-from moesaic.models.spec.attention import AttentionSpec
+from moesaic.models.spec.attention import AttentionSpec, CacheScales
 from moesaic.models.spec.feed_forward import MlpSpec, MoeSpec
 from moesaic.models.spec.latent import LatentSpec
 from moesaic.models.spec.op import HeadSplit, PageSpec, StateSpec, Usage
@@ -119,6 +119,8 @@ class ModelSpec:
     # From the settings.
     runs_draft: bool = False
     fp8_cache: bool = False
+    # By layer, from the checkpoint's tensors, if that cache has any.
+    cache_scales: tuple[CacheScales | None, ...] = ()
 
     @property
     def num_layers(self) -> int:
