@@ -111,7 +111,7 @@ def transformers_twin(folder, model, empty_twin=text_model):
 def _weights_for(twin, model, root):
     forms = parameter_forms(model, root)
     stored = {name: each for group in forms for name, each in next(iter(group)).items()}
-    stored.setdefault("lm_head.weight", stored[f"{root}.embed_tokens.weight"])
+    stored.setdefault("lm_head.weight", stored[f"{root}.{model.spec.embedding_name}.weight"])
     types = dict.fromkeys(twin.state_dict(), model.embedding.dtype)
     types |= {name: torch.float32 for name in types if name.endswith("correction_bias")}
     weights = {name: _as_stored(stored[name], dtype) for name, dtype in types.items()}
@@ -182,7 +182,7 @@ def in_float32(model):
     def widen(module, _args):
         narrow[module] = dict(module.named_parameters(recurse=False))
         for name, weight in narrow[module].items():
-            stacked = name in ("gate_up_proj", "down_proj")
+            stacked = name in ("gate_up_proj", "up_proj", "down_proj")
             module._parameters[name] = _OneAtATime(weight) if stacked else weight.float()
 
     def restore(module, _args, _output):
@@ -191,10 +191,17 @@ def in_float32(model):
     for name, module in model.named_modules():
         if name.endswith("weights_proj"):  # its caller rounds the input to this weight's type
             module.weight = torch.nn.Parameter(module.weight.float())
-    hooks = [module.register_forward_pre_hook(widen) for module in model.modules()]
-    hooks += [module.register_forward_hook(restore) for module in model.modules()]
+    # Nemotron rounds to these modules' type before it calls them, so they are wide throughout.
+    always = [each for name, each in model.named_modules() if name.endswith((".norm", ".conv1d"))]
+    others = [module for module in model.modules() if module not in always]
+    for module in always:
+        widen(module, ())
+    hooks = [module.register_forward_pre_hook(widen) for module in others]
+    hooks += [module.register_forward_hook(restore) for module in others]
     try:
         yield
     finally:
         for hook in hooks:
             hook.remove()
+        for module in always:
+            restore(module, (), None)

@@ -129,8 +129,8 @@ def all_to_all_bytes(
         elsewhere = experts * (1 - 1 / layout.size)
         share -= math.prod(max(elsewhere - n, 0) / (experts - n) for n in range(top_k))
     trips = layout.tokens_per_rank(shard_tokens) * (layout.size - 1) * share
-    there = spec.quantization.scheme.token_bytes(spec.hidden_size, itemsize) + routing_bytes(spec)
-    return len(spec.moe_layers) * trips * (there + spec.hidden_size * itemsize)
+    there = spec.quantization.scheme.token_bytes(spec.routed_size, itemsize) + routing_bytes(spec)
+    return len(spec.moe_layers) * trips * (there + spec.routed_size * itemsize)
 
 
 def _device_seconds(
@@ -156,7 +156,7 @@ def _link_seconds(
 
     routed = len(spec.moe_layers) if layout.sends_tokens else 0
     sums = len(spec.sublayers) - routed + 1  # the embedding's too
-    columns = (2 * sums + routed) * spec.hidden_size + spec.vocab_size
+    columns = 2 * sums * spec.hidden_size + routed * spec.routed_size + spec.vocab_size
     in_shard = tokens * columns * itemsize * (1 - 1 / layout.tp)
     waits = exchanges_s(sums + routed + 1, layout.tp) + exchanges_s(2 * routed, layout.size)
     return waits + (sent + in_shard) / _LINK_BYTES_PER_S

@@ -71,7 +71,7 @@ def _products(
 
     Unless `apart`, a gate and an up that the rank holds whole count as one.
     """
-    hidden = model.spec.hidden_size
+    hidden = spec.token_size(model.spec.hidden_size)
     width, inner = Cut.of(spec.width, model.part.expert_columns(spec.width))
 
     def gate_and_up(both: Target, *depth: int) -> list[_Projection]:

@@ -112,6 +112,7 @@ def _sublayer(model: Decoder, sublayer: SublayerModule, layer: str) -> Iterator[
             yield router_forms(op, moe, prefixes)
             yield expert_forms(model, op, moe, prefixes)
             yield [_shared_expert(model, op, moe, prefix) for prefix in prefixes]
+            yield [_latent_space(op, moe, prefix) for prefix in prefixes]
         case _:
             raise NotImplementedError(f"{type(spec.op).__name__} has no tensor names")
 
@@ -219,6 +220,15 @@ def _mlp(model: Decoder, spec: MlpSpec, mlp: Mlp, prefix: str) -> Form:
     projections = ("gate_proj", "up_proj") if spec.activation.gated else ("up_proj",)
     form = _split_outputs(mlp.gate_up, prefix, dict.fromkeys(projections, inner))
     return form | _split_inputs(mlp.down, f"{prefix}.down_proj", inner, bias=spec.down_bias)
+
+
+def _latent_space(spec: MoeSpec, moe: MixtureOfExperts, prefix: str) -> Form:
+    named = zip(spec.names.latent, (moe.to_latent, moe.from_latent), strict=True)
+    return {
+        f"{prefix}.{name}.weight": whole(Submatrix.of(linear))
+        for name, linear in named
+        if linear is not None
+    }
 
 
 def _shared_expert(model: Decoder, spec: MoeSpec, moe: MixtureOfExperts, prefix: str) -> Form:

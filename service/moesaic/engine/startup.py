@@ -151,7 +151,8 @@ def _make_ready(
         experts, layers = moe.routing.experts, model.spec.moe_layers
         placement = Placement(experts, layers, layout, topology.world.rank, like.device)
     formats = (each.experts.down.format for each in model.each_moe())
-    tokens = token_format(formats, like, moe.routing.top_k if moe else 0)
+    routed = like.new_empty((0, model.spec.routed_size))
+    tokens = token_format(formats, routed, moe.routing.top_k if moe else 0)
     dispatcher = choose_dispatcher(
         settings.all2all_backend, topology, placement, memory.capacity.max_step_tokens, tokens
     )

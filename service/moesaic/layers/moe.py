@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from moesaic.kernels import ops
 from moesaic.kernels.expert_inputs import ExpertExtras
 from moesaic.layers.context import StepContext
-from moesaic.layers.linear import ExactLinear, Matrix, parameter
+from moesaic.layers.linear import ExactLinear, Linear, Matrix, parameter
 from moesaic.layers.mlp import Mlp
 from moesaic.models.spec import MoeSpec, RoutingSpec
 from moesaic.parallel.dispatch import RoutedTokens
@@ -60,15 +60,23 @@ class MixtureOfExperts(nn.Module):
         super().__init__()
         self.layer = layer
         self.router = ExpertRouter(spec.routing, hidden)
-        self.experts = RoutedExperts(spec, local_experts, hidden)
+        # Each rank holds both whole, which spares two exchanges.
+        self.to_latent = Linear(hidden, spec.latent_size) if spec.latent_size else None
+        self.from_latent = Linear(spec.latent_size, hidden) if spec.latent_size else None
+        self.experts = RoutedExperts(spec, local_experts, spec.token_size(hidden))
         self.shared = Mlp(spec.shared, hidden) if spec.shared else None
         self.shared_gate = parameter(1, hidden) if spec.shared and spec.shared_gate else None
 
     def forward(self, x: Tensor, ctx: StepContext) -> Tensor:
-        work = ctx.dispatcher.dispatch(self.layer, self.router(x, ctx), ctx.shape, ctx.graph_break)
+        routed = self.router(x, ctx)
+        if self.to_latent is not None:
+            routed = routed._replace(hidden=self.to_latent(x))
+        work = ctx.dispatcher.dispatch(self.layer, routed, ctx.shape, ctx.graph_break)
         for results, tokens in _in_chunks(work.results, work.tokens):
             self.experts(results, tokens, work.spread)
         out = ctx.dispatcher.combine(work.results, len(x), ctx.shape, ctx.graph_break)
+        if self.from_latent is not None:
+            out = self.from_latent(out)
         if self.shared is None:
             return out
         if self.shared_gate is None:

@@ -71,7 +71,8 @@ def fixed_parts(
     if layout.sends_tokens:
         # Tokens and results, and the collective dispatcher's packed copy of each. Either
         # dispatcher must fit, since the choice comes later.
-        parts["all-to-all"] = 4 * received(tokens) * (hidden * itemsize + routing_bytes(spec))
+        token_bytes = spec.routed_size * itemsize + routing_bytes(spec)
+        parts["all-to-all"] = 4 * received(tokens) * token_bytes
     if layout.balances and (moe := spec.moe):  # one layer's experts, on their way in
         held = layout.experts_per_rank(moe.routing.experts)
         parts["expert moves"] = held * max(cost.expert_weights for cost in costs) * itemsize

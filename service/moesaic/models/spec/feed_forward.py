@@ -56,6 +56,7 @@ class MoeNames:
     single: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     shared: str = "shared_expert"
     shared_gate: str = "shared_expert_gate"
+    latent: tuple[str, str] = ("fc1_latent_proj", "fc2_latent_proj")  # into that space, and back
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +70,12 @@ class MoeSpec(OpSpec):
     down_bias: bool = False
     shared: MlpSpec | None = None  # an expert that every token runs, added to the others
     shared_gate: bool = False  # its result is scaled by the sigmoid of one more projection
+    latent_size: int | None = None  # the routed experts work on tokens projected to this width
     names: MoeNames = MoeNames()
+
+    def token_size(self, hidden: int) -> int:
+        """Return the width of a token that goes to the routed experts, and of their result."""
+        return self.latent_size or hidden
 
     def shard(self, part: Part) -> Self:
         """Return it at a rank's widths. It routes among all experts, and holds `Part.experts`."""
@@ -81,9 +87,12 @@ class MoeSpec(OpSpec):
         )
 
     def cost(self, usage: Usage) -> Cost:
+        shared = self.shared.cost(usage) if self.shared else Cost()
+        token_size = self.token_size(usage.hidden)
         return replace(
-            self.shared.cost(usage) if self.shared else Cost(),
+            shared,
+            weights=shared.weights + 2 * usage.hidden * (self.latent_size or 0),
             exact_weights=usage.hidden * self.routing.experts,
-            expert_weights=(self.activation.projections + 1) * usage.hidden * self.width,
-            expert_activations=self.routing.top_k * (self.width + usage.hidden),
+            expert_weights=(self.activation.projections + 1) * token_size * self.width,
+            expert_activations=self.routing.top_k * (self.width + token_size),
         )

@@ -143,6 +143,11 @@ class ModelSpec:
         return moe
 
     @property
+    def routed_size(self) -> int:
+        """The width of a token on its way to the experts."""
+        return moe.token_size(self.hidden_size) if (moe := self.moe) else self.hidden_size
+
+    @property
     def ropes(self) -> set[RopeSpec]:
         ops = (each.op for each in self.running_sublayers)
         return {op.rope for op in ops if isinstance(op, AttentionSpec | LatentSpec) and op.rope}
