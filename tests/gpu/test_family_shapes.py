@@ -39,7 +39,7 @@ def check(family, folder, longest, **settings):
 @pytest.mark.parametrize(("family", "published"), CUTS)
 def test_logits_are_within_bf16_error(tmp_path_factory, family, published):
     """The long prompt passes every window, and the 2,048 keys that an indexer selects."""
-    folder = write_cut(published, tmp_path_factory.mktemp(str(published), numbered=False))
+    folder = write_cut(family, published, tmp_path_factory.mktemp(str(published), numbered=False))
     check(family, folder, 2600, max_num_batched_tokens=512)
 
 

@@ -36,6 +36,7 @@ PUBLISHED = LatentSpec(
     rope=RopeSpec(dim=64, theta=1e4),
     interleaved=True,
 )
+GLM = replace(PUBLISHED, heads=20, nope_dim=192, value_dim=256)
 ODD = replace(
     PUBLISHED,
     rank=72,
@@ -129,18 +130,37 @@ def test_a_long_context_is_merged_from_many_splits(dtype):
     assert_near(actual, expected)
 
 
+@pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize(("heads", "head_dim", "rotary_dim"), [(64, 128, 64), (3, 20, 12)])
 def test_the_indexers_cache_write_matches_the_reference(
-    mixed_step, dtype, heads, head_dim, rotary_dim
+    mixed_step, dtype, heads, head_dim, rotary_dim, interleaved
 ):
     raw = torch.randn(TOKENS, heads * head_dim, dtype=dtype), torch.randn(TOKENS, head_dim)
     table, results = torch.randn(320, rotary_dim), []
     for kernels in (indexer, reference_indexer):
         keys = torch.zeros(NUM_PAGES, PAGE_SIZE, head_dim, dtype=dtype)
         results.append((keys.new_empty((TOKENS, heads, head_dim)), keys))
-        kernels.cache_index_keys(*results[-1], *raw, mixed_step[0], table)
+        kernels.cache_index_keys(*results[-1], *raw, mixed_step[0], table, interleaved)
     for pair in zip(*results, strict=True):
         assert_near(*pair)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("real", [True, False])
+def test_expanded_attention_matches_the_reference(device, dtype, causal, real):
+    config, heads = GLM if real else ODD, 3
+    for tokens, length in [(1, 1), (33, 33), (20, 75)] + [(700, 1501)] * (device.type == "cuda"):
+        query = torch.randn(tokens, 2 * heads, config.head_dim, dtype=dtype)[:, heads:]
+        keys = torch.randn(length, heads, config.head_dim, dtype=dtype)
+        both = torch.randn(length, heads, config.nope_dim + config.value_dim, dtype=dtype)
+        results = []
+        for kernels in (latent, reference):
+            out = query.new_full((tokens, heads, config.value_dim), torch.nan)
+            results.append((out, torch.full((tokens, heads), torch.nan)))
+            values = both[..., config.nope_dim :]
+            kernels.expanded_attention(*results[-1], query, keys, values, 0.1, causal)
+        for pair in zip(*results, strict=True):
+            assert_near(*pair)
 
 
 def choice_arguments(counts, heads, head_dim, dtype, cache_dtype):
@@ -160,13 +180,14 @@ def test_the_choice_of_keys_is_the_references(device, dtype, first_key, fp8):
     sizes, top_k, longest = (
         ((64, 128), 2048, 70000) if device.type == "cuda" else ((3, 20), 40, 4200)
     )
-    counts = [longest, 1, top_k, top_k + 1, top_k + 2, 0, 3 * top_k]
+    counts = [longest, 1, top_k, top_k + 1, top_k + 2, 0, -1, 3 * top_k]
     arguments = choice_arguments(counts, *sizes, dtype, FP8 if fp8 else dtype)
     arguments[2][-1] = -arguments[2][-1].abs()  # no score above 0
     actual, expected = torch.full((2, len(counts), top_k), 99999, dtype=torch.int32)
     indexer.choose_keys(actual, *arguments, first_key)
     reference_indexer.choose_keys(expected, *arguments, first_key)
     assert torch.equal(actual, expected)
+    assert (actual[-2] == 99999).all()
 
 
 @pytest.mark.parametrize("wrong", ["page_table", "token_rows", "key_counts", "chosen"])
@@ -212,11 +233,13 @@ def expected_attention(query, layer, config, inputs, scale):
     return torch.stack(results)[:, :, 0]
 
 
-@pytest.mark.parametrize("kind", ["dense", "fp8", "sparse"])
+@pytest.mark.parametrize("kind", ["dense", "fp8", "sparse", "glm"])
 def test_a_back_end_takes_every_kind_of_row_in_one_step(device, dtype, kind):
     """Decodes, then short and long chunks in turn. One has a context of several chunks of keys."""
     on_gpu = device.type == "cuda"
     config, long, far = (PUBLISHED, 180, 17000) if on_gpu else (ODD, 32, 250)
+    if kind == "glm" and on_gpu:
+        config, long = GLM, 410
     if kind == "sparse":
         config = replace(
             config, indexer=IndexerSpec(heads=16, head_dim=128 if on_gpu else 16, top_k=long + 10)
@@ -256,7 +279,7 @@ def test_a_back_end_takes_every_kind_of_row_in_one_step(device, dtype, kind):
         backend.prepare(inputs, host)
         backend.decode(actual[:2], query[:2], layer)
         backend.prefill(actual[2:], query[2:], layer)
-    assert ("FlashInfer" in backend.name) == on_gpu
+    assert ("FlashInfer" in backend.name) == (on_gpu and kind != "glm")
     assert [row.number for row in backend._expanded] == ([1] if indexing else [1, 3])
     expected = expected_attention(query, layer, config, inputs, 0.1)
     rows = [1, 1, *(size for _, size in chunks)]

@@ -45,9 +45,9 @@ def prompts_of(lengths, seed=0):
     return random_prompts(lengths, 256, seed)
 
 
-def tossed(prompts, max_tokens):
+def tossed(prompts, max_tokens, heat=COIN.temperature):
     return [
-        SequenceRequest(str(n), prompt, max_tokens, replace(COIN, seed=n))
+        SequenceRequest(str(n), prompt, max_tokens, replace(COIN, seed=n, temperature=heat))
         for n, prompt in enumerate(prompts)
     ]
 
@@ -162,8 +162,8 @@ def head_logits(tiny, head, text, drafts):
     """Return the logits behind each of these drafts after `text`."""
     model, ids = tiny.model, torch.tensor([[*text, *drafts]])
     hidden = model.get_decoder()(ids[:, : len(text) - 1], use_cache=False).last_hidden_state
-    for _ in drafts:
-        own = tiny.family.head.run_head(model, head, hidden, ids[:, 1 : hidden.shape[1] + 1])
+    for drafted in range(len(drafts)):
+        own = tiny.family.run_head(model, head, hidden, ids[:, 1 : hidden.shape[1] + 1], drafted)
         hidden = torch.cat([hidden, own[:, -1:]], 1)
     return model.lm_head(hidden[0, -len(drafts) :])
 
@@ -189,7 +189,7 @@ def test_the_mtp_head_matches_a_plain_reference(tiny, drafting):
             mock.patch.object(runner, "_run", keep_drafts),
             mock.patch.object(drafting.policy, "vote", side_effect=votes),
         ):
-            [result] = run_all(drafting, tossed([prompt], max_tokens))
+            [result] = run_all(drafting, tossed([prompt], max_tokens, heat=2))
         prompt += result.token_ids
         steps = [passes[at : at + DRAFTS] for at in range(0, len(passes), DRAFTS)]
         steps = [step for step in steps if step[0][0] <= len(prompt)]

@@ -16,10 +16,11 @@ from moesaic.core.errors import StartupError
 from moesaic.layers.decoder import Decoder
 from moesaic.models.family import families
 from moesaic.models.llama import llama
+from tests.support.bf16_error import write_whole
 from tests.support.checkpoints import save_tiny_checkpoint, tiny_model
 from tests.support.engines import assert_matches, generate, random_prompts, tiny_engine
-from tests.support.family import SHARED, published_configs, randomize, tiny_families
-from tests.support.real_shapes import config_folder, transposed_in
+from tests.support.family import SHARED, Published, published_configs, randomize, tiny_families
+from tests.support.real_shapes import transposed_in
 
 LIMITS = {"max_num_batched_tokens": 32, "max_num_seqs": 4}
 
@@ -43,12 +44,13 @@ def test_every_key_of_transformers_is_read_or_harmless(tmp_path, family):
 def test_a_key_that_is_left_out_has_transformers_default(tmp_path, family):
     saved = save_config(family, tmp_path).config.to_dict()
     keys = families()[saved["architectures"][0]].keys.model_fields
-    needed = {"architectures", "model_type", *SHARED, "num_experts_per_tok"}
+    needed = {"architectures", "model_type", *SHARED, "num_experts_per_tok", "layers_block_type"}
     needed |= {name for name, key in keys.items() if key.is_required()}
     needed |= {"shared_expert_intermediate_size"} if family == "qwen3_5_moe" else set()
 
     def thinned(values):
-        few = {key: values[key] for key in needed & values.keys()} | {"num_hidden_layers": 8}
+        few = {key: values[key] for key in needed & values.keys()}
+        few |= {"num_hidden_layers": 8} if "num_hidden_layers" in few else {}
         counts = [key for key in values if key.endswith("_experts") and "shared" not in key]
         return few | {key: 32 for key in counts if values[key]}
 
@@ -74,11 +76,13 @@ def test_the_first_names_are_those_of_transformers_modules(tmp_path, family):
     assert {name: each.shape for name, each in stored.items()} == expected
 
 
-@pytest.mark.parametrize(
-    "name", sorted({*(each.name for _, each in published_configs()), "qwen2.5-vl-7b"})
-)
-def test_a_published_config_has_no_unknown_key_and_is_planned_for(name, capsys):
-    folder = config_folder(name)
+PUBLISHED = {each.name: (family, each) for family, each in published_configs()}
+PUBLISHED["qwen2.5-vl-7b"] = None, Published("qwen2.5-vl-7b")
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_published_config_has_no_unknown_key_and_is_planned_for(name, tmp_path, capsys):
+    folder = write_whole(*PUBLISHED[name], tmp_path)
     assert read_config(folder).unknown_keys == ()
     assert cli.run(["plan", str(folder), "--gpus=8", "--gpu=h200", "--json"]) == 0
     layouts = json.loads(capsys.readouterr().out)["layouts"]

@@ -11,9 +11,16 @@ from tests.support.real_shapes import config_folder, in_float32
 from tests.support.steps import relative_error
 
 
-def write_cut(published, folder):
+def write_whole(family, published, folder):
+    if published.keys is None:
+        return config_folder(published.name)
+    family.config(dict(published.keys)).save_pretrained(folder)
+    return folder
+
+
+def write_cut(family, published, folder):
     """Write a real config with only some of its layers, and with its other changes."""
-    config = json.loads((config_folder(published.name) / "config.json").read_text())
+    config = json.loads((write_whole(family, published, folder) / "config.json").read_text())
     text = config.get("text_config", config)
     if published.layers:
         count = text["num_hidden_layers"]

@@ -17,6 +17,8 @@ def random_head(model, spread=0.2):
     for name in ("layer_types", "mlp_layer_types"):
         if getattr(config, name, None):
             setattr(config, name, getattr(config, name)[-1:])
+    if getattr(config, "indexer_types", None):
+        config.indexer_types = ["full"]
     body = type(model.model)(config)
     head = modeling_layers.MtpLayer(config, type(body.layers[0]), type(body.norm), 0)
     randomize(head.eval(), spread=spread)
@@ -57,4 +59,9 @@ def run_head(model, head, hidden, next_ids):
     body(inputs_embeds=embedded, use_cache=False)
     hook.remove()
     wanted = ("position_embeddings", "attention_mask", "position_ids")
-    return layer(embedded, hidden, *(given.get(name) for name in wanted), None)
+    with layer.mtp_block.register_forward_hook(_without_the_chosen_keys):
+        return layer(embedded, hidden, *(given.get(name) for name in wanted), None)
+
+
+def _without_the_chosen_keys(_block, _inputs, result):
+    return result[0] if isinstance(result, tuple) else result

@@ -35,6 +35,7 @@ class Published:
     layers: tuple[int, ...] | None = None
     changes: Mapping = field(default_factory=dict)  # for that test. None removes a key.
     label: str = ""  # tells two cuts of one config apart
+    keys: Mapping | None = None  # if there is no such folder: where it differs from transformers'
 
     def __str__(self):
         return f"{self.name}-{self.label}" if self.label else self.name
@@ -71,6 +72,10 @@ class Family:
             self.head.save_with_head(model, self.head.random_head(model), folder)
         else:
             model.save_pretrained(folder)
+
+    def run_head(self, model, head, hidden, next_ids, drafted):
+        """The last `drafted` hidden states are the head's own."""
+        return self.head.run_head(model, head, hidden, next_ids)
 
     def twin(self, folder):
         """transformers' text model for a config, whose tensors have our first names."""

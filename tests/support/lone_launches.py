@@ -12,6 +12,7 @@ import torch
 from moesaic.kernels.delta_inputs import Chunks, DeltaWeights, new_state
 from moesaic.kernels.inputs import FP8, KvCache
 from moesaic.kernels.triton.delta_prefill import delta_prefill
+from moesaic.kernels.triton.latent import expanded_attention
 from moesaic.kernels.triton.prompt_attention import prompt_attention
 from moesaic.kernels.triton.vision import span_attention
 from moesaic.models.spec import DeltaNetSpec
@@ -41,6 +42,12 @@ def prompts(head_dim):
     inputs = SimpleNamespace(page_table=INDICES.int()[None], **lengths)
     for dtype in (query.dtype, FP8):
         prompt_attention(query, query, KvCache(*cache.to(dtype)), inputs, 0, 1.0)
+
+
+def expanded(nope_dim, value_dim):
+    query, both = halves(TOKENS, 20, nope_dim + 64), halves(TOKENS, 20, nope_dim + value_dim)
+    results = halves(TOKENS, 20, value_dim), torch.empty(TOKENS, 20)
+    expanded_attention(*results, query, query, both[..., nope_dim:], 1.0, True)
 
 
 def spans(head_dim):

@@ -14,10 +14,12 @@ def router_forms(spec: MoeSpec, moe: MixtureOfExperts, prefixes: Sequence[str]) 
     tensors = {"weight": whole(Submatrix.of(moe.router.gate))}
     if moe.router.gate.bias is not None:
         tensors["bias"] = whole(moe.router.gate.bias)
-    if moe.router.bias is not None:
-        tensors["e_score_correction_bias"] = whole(moe.router.bias)
     for prefix, router in product(prefixes, spec.names.routers):
-        yield {f"{prefix}.{router}.{name}": stored for name, stored in tensors.items()}
+        form = {f"{prefix}.{router}.{name}": stored for name, stored in tensors.items()}
+        if moe.router.bias is not None:
+            owner = f"{prefix}.{router}" if spec.names.correction_in_router else prefix
+            form[f"{owner}.e_score_correction_bias"] = whole(moe.router.bias)
+        yield form
 
 
 class _Projection(NamedTuple):

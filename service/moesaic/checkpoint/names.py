@@ -26,7 +26,7 @@ from moesaic.layers.attention import Attention
 from moesaic.layers.decoder import Decoder
 from moesaic.layers.delta_net import DeltaNet
 from moesaic.layers.draft_head import DraftHead
-from moesaic.layers.latent import LatentAttention
+from moesaic.layers.latent import Indexer, LatentAttention
 from moesaic.layers.linear import Linear
 from moesaic.layers.mamba import Mamba2
 from moesaic.layers.mlp import Mlp
@@ -102,6 +102,11 @@ def _sublayer(model: Decoder, sublayer: SublayerModule, layer: str) -> Iterator[
             yield [_attention(model, op, attention, prefix) for prefix in prefixes]
         case LatentSpec() as op, LatentAttention() as latent:
             yield [_latent_attention(model, op, latent, prefix) for prefix in prefixes]
+            if op.indexer and latent.indexer is None:  # one that is stored has nothing to choose
+                idle = _indexer(
+                    Indexer(op.indexer, model.spec.hidden_size, op.query_rank), *prefixes
+                )
+                yield [{}, {name: Stored(each.shape) for name, each in idle.items()}]
         case DeltaNetSpec() as op, DeltaNet() as delta:
             yield [delta_net_form(model.part, op, delta, prefix) for prefix in prefixes]
         case Mamba2Spec() as op, Mamba2() as mamba:
@@ -203,16 +208,18 @@ def _latent_attention(
     expansion = attention.expansion
     form[f"{prefix}.kv_b_proj.weight"] = rows(expansion.flatten(0, 1), by_head(expansion.shape[1]))
     form |= _split_inputs(attention.out, f"{prefix}.o_proj", by_head(spec.value_dim), bias=False)
-    if (indexer := attention.indexer) is not None:
-        parameters: dict[str, Target] = {
-            "wq_b.weight": Submatrix.of(indexer.query),
-            "wk.weight": Submatrix.of(indexer.key),
-            "k_norm.weight": indexer.key_gain,
-            "k_norm.bias": indexer.key_bias,
-            "weights_proj.weight": Submatrix.of(indexer.head_weights),
-        }
-        form |= {f"{prefix}.indexer.{name}": whole(each) for name, each in parameters.items()}
-    return form
+    return form | (_indexer(attention.indexer, prefix) if attention.indexer else {})
+
+
+def _indexer(indexer: Indexer, prefix: str) -> Form:
+    parameters: dict[str, Target] = {
+        "wq_b.weight": Submatrix.of(indexer.query),
+        "wk.weight": Submatrix.of(indexer.key),
+        "k_norm.weight": indexer.key_gain,
+        "k_norm.bias": indexer.key_bias,
+        "weights_proj.weight": Submatrix.of(indexer.head_weights),
+    }
+    return {f"{prefix}.indexer.{name}": whole(each) for name, each in parameters.items()}
 
 
 def _mlp(model: Decoder, spec: MlpSpec, mlp: Mlp, prefix: str) -> Form:

@@ -89,7 +89,7 @@ class FlashInferLatentBackend(LatentBackend):
         _prepare_to_load(device)
         self._backend = attention_backend(torch.cuda.get_device_capability(device))
         self.name = f"FlashInfer {self._backend.upper()} and Triton"
-        self._dtype, self._expands, self._mla = dtype, True, None
+        self._dtype, self._mla = dtype, None
         if not fp8_cache:  # which is left to Triton
             workspace = torch.empty(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
             self._mla = flashinfer.mla.BatchMLAPagedAttentionWrapper(

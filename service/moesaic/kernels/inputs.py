@@ -163,11 +163,12 @@ PLAIN_VALUES = ValueOptions()
 
 
 class Indexing(NamedTuple):
-    """What chooses a sparse layer's keys. The last two have a row for each token of a step."""
+    """What chooses a sparse layer's keys. The tokens are a step's."""
 
     keys: Tensor  # [pages, PAGE_SIZE, head_dim]
     queries: Tensor  # [tokens, heads, head_dim]
     head_weights: Tensor  # [tokens, heads]
+    first_draft_only: bool = False  # the later drafts of a step keep its choice
 
 
 class Latents(NamedTuple):
@@ -175,7 +176,7 @@ class Latents(NamedTuple):
 
     cache: Tensor  # [pages, PAGE_SIZE, rank + rotary_dim]
     expansion: Tensor  # [heads, nope_dim + value_dim, rank]: from a latent to keys, then values
-    indexing: Indexing | None
+    indexing: Indexing | None  # a sparse layer without it reuses the last choice of keys
     scales: CacheScales | None = None
 
 

@@ -37,21 +37,23 @@ class LatentBackend:
         on_gpu = device.type == "cuda"
         self.name = "Triton" if on_gpu else "torch"
         self._latent, self._scale = spec, spec.scale
-        self._heads_at_once = math.gcd(spec.heads, _MOST_HEADS_AT_ONCE)
+        self._heads_at_once = _heads_at_once(spec)
         self._keys_at_once = _keys_at_once(capacity, on_gpu)
-        self._expands = not on_gpu  # `_attend_expanded` is only a reference
         self._most_dense: float = math.inf
         if indexer := spec.indexer:
             self._most_dense = indexer.top_k
             positions = pages_for(capacity.max_model_len) * PAGE_SIZE
             self._scores = torch.empty((MOST_TOKENS, positions), device=device)
+            # Each token's keys, from the last layer that chose.
+            size = (capacity.max_step_tokens, indexer.top_k)
+            self._chosen = torch.empty(size, dtype=torch.int32, device=device)
 
     def prepare(self, inputs: StepInputs, host: HostRows) -> None:
         self._inputs, self._first_prefill = inputs, host.num_decodes
         self._expanded: list[PromptRow] = []
         self._absorbed: list[PromptRow] = []
         self._sparse: list[PromptRow] = []
-        end, enough = 0, _queries_worth_expanding(self._latent) if self._expands else math.inf
+        end, enough = 0, _queries_worth_expanding(self._latent)
         for index, (count, length) in enumerate(zip(host.query_lens, host.seq_lens, strict=True)):
             start, end = end, end + int(count)
             row = PromptRow(index, slice(start, end), int(length))
@@ -93,15 +95,19 @@ class LatentBackend:
         for start in range(0, len(query), MOST_TOKENS):
             own = slice(start, min(start + MOST_TOKENS, len(query)))
             tokens = slice(first + own.start, first + own.stop)
-            places = (inputs.page_table, inputs.token_rows[tokens], inputs.key_counts[tokens])
-            chosen = None
-            if (indexing := layer.indexing) is not None:
-                size = (own.stop - own.start, int(self._most_dense))
-                chosen = query.new_empty(size, dtype=torch.int32)
-                asking = (indexing.queries[tokens], indexing.head_weights[tokens])
-                ops.choose_keys(chosen, self._scores, *asking, indexing.keys, *places, first_key)
+            counts, chosen = inputs.key_counts[tokens], None
+            places = (inputs.page_table, inputs.token_rows[tokens])
+            if self._latent.indexer:
+                chosen = self._chosen[tokens]
+            if chosen is not None and (indexing := layer.indexing) is not None:
+                asking = (indexing.queries[tokens], indexing.head_weights[tokens], indexing.keys)
+                to_score = counts
+                if indexing.first_draft_only:
+                    earlier = inputs.draft_index[tokens]
+                    to_score, counts = counts.masked_fill(earlier > 0, -1), counts - earlier
+                ops.choose_keys(chosen, self._scores, *asking, *places, to_score, first_key)
             scale = self._scale * layer.scales.keys if layer.scales else self._scale
-            rest = (layer.cache, *places, chosen, scale, first_key)
+            rest = (layer.cache, *places, counts, chosen, scale, first_key)
             self._absorb(out[own], query[own], layer.expansion, ops.latent_attention, *rest)
             if layer.scales:
                 out[own].mul_(layer.scales.keys)
@@ -150,12 +156,11 @@ class LatentBackend:
     def _attend_expanded(
         self, query: Tensor, keys: Tensor, values: Tensor, *, causal: bool
     ) -> tuple[Tensor, Tensor]:
-        """Return the result, and the log of each softmax's sum. The queries are the last keys'."""
-        scores = self._scale * torch.einsum("qhd,khd->qhk", query.float(), keys.float())
-        if causal:
-            later = torch.ones_like(scores[:, 0], dtype=torch.bool).triu(len(keys) - len(query) + 1)
-            scores.masked_fill_(later[:, None], -torch.inf)
-        return torch.einsum("qhk,khd->qhd", scores.softmax(2), values.float()), scores.logsumexp(2)
+        """Return the result, and the log of each softmax's sum."""
+        out = query.new_empty((*query.shape[:2], values.shape[2]))
+        log_sums = query.new_empty(query.shape[:2], dtype=torch.float32)
+        ops.expanded_attention(out, log_sums, query, keys, values, self._scale, causal)
+        return out, log_sums
 
     def _head_groups(self, query: Tensor) -> Iterator[slice]:
         size = self._heads_at_once
@@ -165,16 +170,22 @@ class LatentBackend:
 def scratch_bytes(
     spec: LatentSpec, capacity: Capacity, itemsize: int, *, on_gpu: bool
 ) -> tuple[int, int]:
-    """Return the size of the indexer's scores, and the most that a prefill allocates."""
+    """Return the size of the indexer's buffers, and the most that a prefill allocates."""
     tokens = capacity.max_step_tokens
-    static = MOST_TOKENS * capacity.max_model_len * 4 if spec.indexer else 0
-    heads, keys = math.gcd(spec.heads, _MOST_HEADS_AT_ONCE), _keys_at_once(capacity, on_gpu)
+    static = 0
+    if indexer := spec.indexer:
+        static = 4 * (MOST_TOKENS * capacity.max_model_len + tokens * indexer.top_k)
+    heads, keys = _heads_at_once(spec), _keys_at_once(capacity, on_gpu)
     # Two chunks of keys and values, and float32 sums.
     by_key = 2 * (spec.nope_dim + spec.value_dim + spec.head_dim) * itemsize
     by_query = spec.value_dim * (8 + itemsize) + (0 if on_gpu else 3 * 4 * keys)
     absorbed = tokens * (spec.head_dim + 2 * spec.rank + spec.value_dim) * itemsize
     queries = tokens if on_gpu else min(tokens, _MOST_ON_CPU)
     return static, heads * max(keys * by_key + queries * by_query, absorbed)
+
+
+def _heads_at_once(spec: LatentSpec) -> int:
+    return max(n for n in range(1, _MOST_HEADS_AT_ONCE + 1) if spec.heads % n == 0)
 
 
 def _keys_at_once(capacity: Capacity, on_gpu: bool) -> int:
@@ -184,7 +195,7 @@ def _keys_at_once(capacity: Capacity, on_gpu: bool) -> int:
 
 
 def _queries_worth_expanding(spec: LatentSpec) -> float:
-    """Return the queries at which both forms cost the same: 171 at the published sizes."""
+    """Return the queries at which both forms cost the same: 171 for DeepSeek, and 399 for GLM."""
     expanded = spec.nope_dim + spec.value_dim
     saved_by_a_query = 2 * spec.rank - expanded
     return spec.rank * expanded / saved_by_a_query if saved_by_a_query > 0 else math.inf

@@ -89,6 +89,7 @@ prompt_attention = _kernel(
 )
 cache_latents = _kernel(latent.cache_latents, lambda: triton.latent.cache_latents)
 latent_attention = _kernel(latent.latent_attention, lambda: triton.latent.latent_attention)
+expanded_attention = _kernel(latent.expanded_attention, lambda: triton.latent.expanded_attention)
 cache_index_keys = _kernel(indexer.cache_index_keys, lambda: triton.indexer.cache_index_keys)
 choose_keys = _kernel(indexer.choose_keys, lambda: triton.indexer.choose_keys)
 rotate_patches = _kernel(vision.rotate_patches, lambda: triton.vision.rotate_patches)

@@ -39,7 +39,8 @@ class CacheStore:
                 self._paged.append(kv := KvPages(kind, ropes, angles, spec, capacity, like))
                 self.keys_and_values |= dict.fromkeys(layers, kv)
             elif isinstance(kind, LatentSpec):
-                latents = LatentPages(kind, layers, angles[kind.rope], spec, capacity, like)
+                own = {n: op for n, op in layers.items() if isinstance(op, LatentSpec)}
+                latents = LatentPages(kind, own, angles[kind.rope], spec, capacity, like)
                 self._paged.append(latents)
                 self.latents |= dict.fromkeys(layers, latents)
             elif isinstance(kind, RecurrentSpec):

@@ -15,6 +15,7 @@ class Indexer(nn.Module):
 
     def __init__(self, spec: IndexerSpec, hidden: int, query_rank: int) -> None:
         super().__init__()
+        self._interleaved = spec.interleaved
         self.query = Linear(query_rank, spec.heads * spec.head_dim)
         self.key = Linear(hidden, spec.head_dim)
         self.key_gain, self.key_bias = (parameter(spec.head_dim, float32=True) for _ in range(2))
@@ -25,8 +26,8 @@ class Indexer(nn.Module):
     ) -> None:
         key = self.key(x).float()
         key = F.layer_norm(key, key.shape[1:], self.key_gain, self.key_bias, LatentSpec.NORM_EPS)
-        queries = into.queries[: len(x)]
-        ops.cache_index_keys(queries, into.keys, self.query(compressed), key, ctx.inputs, angles)
+        queries, query = into.queries[: len(x)], self.query(compressed)
+        ops.cache_index_keys(queries, into.keys, query, key, ctx.inputs, angles, self._interleaved)
         self.head_weights(x, into.head_weights[: len(x)])
 
 
@@ -42,7 +43,7 @@ class LatentAttention(nn.Module):
         # Never quantised: the absorbed form multiplies by it across any blocks of scales.
         self.expansion = parameter(spec.heads, spec.nope_dim + spec.value_dim, spec.rank)
         self.out = Linear(spec.heads * spec.value_dim, hidden)
-        self.indexer = Indexer(spec.indexer, hidden, rank) if spec.indexer else None
+        self.indexer = Indexer(spec.own_indexer, hidden, rank) if spec.own_indexer else None
 
     def forward(self, x: Tensor, ctx: StepContext) -> Tensor:
         self.remember(x, ctx)

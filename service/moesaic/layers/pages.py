@@ -1,6 +1,6 @@
 """The KV cache of attention layers of one kind, and a step's path through their back end."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Generic, TypeVar
 
@@ -23,6 +23,7 @@ from moesaic.kernels.inputs import (
     ValueOptions,
 )
 from moesaic.models.spec import AttentionSpec, LatentSpec, ModelSpec, PageSpec, RopeSpec
+from moesaic.models.spec.latent import Selection
 
 Memory = TypeVar("Memory")
 
@@ -140,7 +141,7 @@ class LatentPages(_Pages[Latents]):
     def __init__(
         self,
         kind: LatentSpec,
-        layers: Collection[int],
+        layers: Mapping[int, LatentSpec],
         angles: Tensor,
         model: ModelSpec,
         capacity: Capacity,
@@ -156,8 +157,12 @@ class LatentPages(_Pages[Latents]):
         if indexer := kind.indexer:
             queries = like.new_zeros((capacity.max_step_tokens, indexer.heads, indexer.head_dim))
             weights = like.new_zeros(queries.shape[:2])
-            for layer in layers:
-                self.indexing[layer] = Indexing(self._allocate(caches[1]), queries, weights)
+            for layer, op in layers.items():
+                if own := op.own_indexer:
+                    once = own.selection is Selection.FIRST_DRAFT
+                    self.indexing[layer] = Indexing(
+                        self._allocate(caches[1]), queries, weights, once
+                    )
 
     def store(
         self, layer: int, query: Tensor, latent: Tensor, gain: Tensor, inputs: StepInputs

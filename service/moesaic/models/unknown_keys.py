@@ -20,6 +20,12 @@ _HARMLESS = re.compile(
     | pretraining_tp | ep_size | chunk_size_feed_forward | is_encoder_decoder
     | id2label | label2id | problem_type | mamba_ssm_dtype
     | in_(chans|channels) | num_channels | out_hidden_size | spatial_patch_size | tokens_per_second
+    # transformers 4 saved these with every nested config
+    | add_cross_attention | is_decoder | tie_encoder_decoder | pruned_heads | torchscript
+    | tf_legacy_loss | use_bfloat16 | (min|max)_length | do_sample | early_stopping | temperature
+    | top_[kp] | typical_p | (diversity|length|repetition)_penalty | num_(beams|beam_groups)
+    | num_return_sequences | (encoder_)?no_repeat_ngram_size | remove_invalid_values
+    | output_scores | return_dict_in_generate
     """,
     re.VERBOSE,
 )

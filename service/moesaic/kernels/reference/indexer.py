@@ -15,13 +15,14 @@ def cache_index_keys(
     raw_key: Tensor,
     inputs: StepInputs,
     rotary: Tensor,
+    interleaved: bool,
 ) -> None:
     """Rotate the first columns of each head. `queries` is [tokens, heads, head_dim]."""
     angles = rotary[inputs.positions[0]]
 
     def rotate(x: Tensor) -> Tensor:
         turning, plain = x.tensor_split([rotary.shape[1]], dim=2)
-        return torch.cat([rotate_pairs(turning, angles, interleaved=False), plain], dim=2)
+        return torch.cat([rotate_pairs(turning, angles, interleaved=interleaved), plain], dim=2)
 
     queries.copy_(rotate(raw_query.view_as(queries)))
     write_to_pages(keys, rotate(raw_key[:, None])[:, 0], inputs)
@@ -41,14 +42,17 @@ def choose_keys(
     """List the cache indices of each token's best keys, by position, and then -1.
 
     A key's score is the weighted sum of its heads' products, of those above 0. The earlier key wins
-    a tie. `scores` is float32 scratch, with a column for each position.
+    a tie. `scores` is float32 scratch, with a column for each position. A token whose count is
+    below 0 keeps the list that it has.
     """
     require_type(torch.int64, token_rows=token_rows, key_counts=key_counts)
     require_type(torch.int32, page_table=page_table, chosen=chosen)
-    chosen.fill_(-1)
+    chosen[key_counts >= 0] = -1
     for token, (row, count) in enumerate(
         zip(token_rows.tolist(), key_counts.tolist(), strict=True)
     ):
+        if count < 0:
+            continue
         seen = read_pages(keys, page_table[row], count)[first_key:].float()
         scored = head_weights[token].float() @ (queries[token].float() @ seen.T).relu()
         ranked = scored.sort(descending=True, stable=True).indices

@@ -70,3 +70,24 @@ def latent_attention(
         keys = keys.float() if chosen is None else keys.float().where(visible[..., None], 0)
         scores = (scale * queries[tokens] @ keys.mT).masked_fill(~visible[:, None], -torch.inf)
         out[tokens] = (scores.softmax(dim=2) @ keys[..., : out.shape[2]]).to(out.dtype)
+
+
+def expanded_attention(
+    out: Tensor,
+    log_sums: Tensor,
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float,
+    causal: bool,
+) -> None:
+    """Attend with each head's own keys and values, and write the log of each softmax's sum.
+
+    All are [tokens, heads, ...], of one sequence. If `causal`, the queries are the last keys'.
+    """
+    scores = scale * torch.einsum("qhd,khd->qhk", query.float(), keys.float())
+    if causal:
+        later = torch.ones_like(scores[:, 0], dtype=torch.bool).triu(len(keys) - len(query) + 1)
+        scores.masked_fill_(later[:, None], -torch.inf)
+    out.copy_(torch.einsum("qhk,khd->qhd", scores.softmax(2), values.float()))
+    log_sums.copy_(scores.logsumexp(2))

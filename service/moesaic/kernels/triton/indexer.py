@@ -6,9 +6,29 @@ import triton.language as tl
 from torch import Tensor
 
 from moesaic.kernels.inputs import StepInputs, require_type
-from moesaic.kernels.triton.attention import cache_indices_of, move_heads
+from moesaic.kernels.triton.attention import cache_indices_of
+from moesaic.kernels.triton.latent import rotate_pairs
 
 _PROGRAMS = 528  # that score: four an SM on Hopper
+
+
+@triton.jit
+def _turn(
+    target,
+    source,
+    angles,
+    HEADS: tl.constexpr,
+    D: tl.constexpr,
+    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+):
+    """Copy one token's heads, with their first columns rotated."""
+    heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
+    target, source = target + heads * D, source + heads * D
+    columns = tl.arange(0, triton.next_power_of_2(D))[None, :]
+    plain = (heads < HEADS) & (columns >= 2 * PAIRS) & (columns < D)
+    tl.store(target + columns, tl.load(source + columns, plain).to(tl.float32), plain)
+    rotate_pairs(target, source, heads < HEADS, angles, PAIRS, INTERLEAVED)
 
 
 @triton.jit
@@ -23,16 +43,15 @@ def _cache_index_keys(
     HEADS: tl.constexpr,
     D: tl.constexpr,
     PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
 ):
     token = tl.program_id(0).to(tl.int64)
-    pairs = tl.arange(0, triton.next_power_of_2(D // 2))[None, :]
-    angles = rotary + tl.load(positions + token) * 2 * PAIRS + pairs
-    cos, sin = tl.load(angles, pairs < PAIRS, 1.0), tl.load(angles + PAIRS, pairs < PAIRS, 0.0)
+    angles = rotary + tl.load(positions + token) * 2 * PAIRS
     cache_index, first = tl.load(cache_indices + token), token * HEADS * D
     if tl.program_id(1) == 0:
-        move_heads(queries + first, raw_query + first, cos, sin, None, 0.0, HEADS, D, PAIRS)
+        _turn(queries + first, raw_query + first, angles, HEADS, D, PAIRS, INTERLEAVED)
     elif cache_index >= 0:
-        move_heads(keys + cache_index * D, raw_key + token * D, cos, sin, None, 0.0, 1, D, PAIRS)
+        _turn(keys + cache_index * D, raw_key + token * D, angles, 1, D, PAIRS, INTERLEAVED)
 
 
 def cache_index_keys(
@@ -42,10 +61,11 @@ def cache_index_keys(
     raw_key: Tensor,
     inputs: StepInputs,
     rotary: Tensor,
+    interleaved: bool,
 ) -> None:
     tokens, heads, head_dim = queries.shape
     places = (inputs.positions, inputs.cache_indices, rotary)
-    sizes = (heads, head_dim, rotary.shape[1] // 2)
+    sizes = (heads, head_dim, rotary.shape[1] // 2, interleaved)
     _cache_index_keys[(tokens, 2)](queries, keys, raw_query, raw_key, *places, *sizes)
 
 
@@ -109,6 +129,8 @@ def _select_keys(
     """Find the lowest chosen score a byte at a time, and then list the keys that reach it."""
     token = tl.program_id(0).to(tl.int64)
     count = tl.load(key_counts + token).to(tl.int32) - FIRST_KEY
+    if count < -FIRST_KEY:
+        return
     pages = page_table + tl.load(token_rows + token) * table_stride
     chosen, scores = chosen + token * TOP_K, scores + token * scores_stride
     offsets, bins = tl.arange(0, BLOCK), tl.arange(0, 256)

@@ -10,18 +10,19 @@ from moesaic.kernels.reference.latent import MOST_TOKENS
 from moesaic.kernels.triton.attention import cache_indices_of
 from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
 from moesaic.kernels.triton.softmax import LOG2_E, start_softmax, update_softmax
-from moesaic.kernels.triton.tiles import choose_latent_tiling
+from moesaic.kernels.triton.tiles import choose_latent_tiling, choose_prompt_tiling
 from moesaic.models.spec import CacheScales
 
 MAX_SPLITS = 128
 _LEAST_SHARE = tl.constexpr(64)  # keys that are worth a split
 _MERGED_AT_ONCE = tl.constexpr(16)  # splits. All of them would not fit in registers.
 _MOST_TOKENS = tl.constexpr(MOST_TOKENS)
+_LOG2_E = tl.constexpr(LOG2_E)
 _HEADS_AT_ONCE = 16
 
 
 @triton.jit
-def _rotate(
+def rotate_pairs(
     target, source, real, angles, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, divisor=None
 ):
     pairs = tl.arange(0, triton.next_power_of_2(PAIRS))[None, :]
@@ -71,7 +72,7 @@ def _cache_latents(
         plain = tl.arange(0, triton.next_power_of_2(PLAIN))[None, :]
         copied = (heads < HEADS) & (plain < PLAIN)
         tl.store(done + plain, tl.load(raw + plain, copied), copied)
-        _rotate(done + PLAIN, raw + PLAIN, heads < HEADS, angles, PAIRS, INTERLEAVED)
+        rotate_pairs(done + PLAIN, raw + PLAIN, heads < HEADS, angles, PAIRS, INTERLEAVED)
     elif cache_index >= 0:
         source = raw_latent + token * LATENT_STRIDE
         target = cache + cache_index * (RANK + 2 * PAIRS)
@@ -80,7 +81,7 @@ def _cache_latents(
         x *= tl.rsqrt(tl.sum(x * x) / RANK + eps) * tl.load(gain + columns, columns < RANK)
         tl.store(target + columns, x if cache_scale is None else x / cache_scale, columns < RANK)
         real = tl.full((1, 1), 1, tl.int1)
-        _rotate(target + RANK, source + RANK, real, angles, PAIRS, INTERLEAVED, cache_scale)
+        rotate_pairs(target + RANK, source + RANK, real, angles, PAIRS, INTERLEAVED, cache_scale)
 
 
 def cache_latents(
@@ -274,3 +275,95 @@ def latent_attention(
         num_stages=tiling.stages,
     )
     _merge[(heads, tokens)](*results, rank, MAX_SPLITS)
+
+
+@triton.jit
+def _fold_expanded(sums, q, keys, values, strides, span, limits, scale, KEYS: tl.constexpr):
+    """Add a span of keys to the running sums. Without `limits`, every query sees them all."""
+    softmax, weighted = sums
+    begin, end = span
+    for start in range(begin, end, KEYS):
+        positions = start + tl.arange(0, KEYS)
+        rows = positions if limits is None else tl.minimum(positions, end - 1)
+        k = tl.load(keys + rows[:, None] * strides[0])
+        v = tl.load(values + rows[:, None] * strides[1])
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if limits is not None:
+            scores = tl.where(positions[None, :] < limits[:, None], scores, -float("inf"))
+        softmax, weights, decay = update_softmax(softmax, scores, scale)
+        weighted = tl.dot(weights.to(q.dtype), v, weighted * decay, input_precision="ieee")
+    return softmax, weighted
+
+
+@triton.jit(do_not_specialize=["tokens", "length", "before"])
+def _attend_expanded(
+    out,
+    log_sums,
+    query,
+    keys,
+    values,
+    tokens,
+    length,
+    before,
+    scale,
+    query_stride,
+    value_head_stride,
+    HEADS: tl.constexpr,
+    D: tl.constexpr,
+    DV: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+):
+    """Attend for some queries of one head. The first sees `before` keys and one more, or all."""
+    head = tl.program_id(0) % HEADS
+    first = (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS * QUERIES  # late ones go first
+    places = first + tl.arange(0, QUERIES)
+    rows, real = places.to(tl.int64)[:, None], (places < tokens)[:, None]
+    columns = tl.arange(0, max(triton.next_power_of_2(D), 16))[None, :]
+    results = tl.arange(0, max(triton.next_power_of_2(DV), 16))[None, :]
+    q = tl.load(query + rows * query_stride + head * D + columns, real & (columns < D), 0.0)
+    keys += head * D + columns % D  # spare columns meet zeros, or are not stored
+    values += head * value_head_stride + results % DV
+    strides = HEADS * D, HEADS * value_head_stride
+    sums = start_softmax(QUERIES), tl.zeros((QUERIES, results.shape[1]), tl.float32)
+    plain = tl.minimum(before + first, length) // KEYS * KEYS
+    end, limits = (
+        tl.minimum(before + first + QUERIES, length),
+        tl.minimum(before + places + 1, length),
+    )
+    sums = _fold_expanded(sums, q, keys, values, strides, (0, plain), None, scale, KEYS)
+    sums = _fold_expanded(sums, q, keys, values, strides, (plain, end), limits, scale, KEYS)
+    softmax, weighted = sums
+    peak, total = softmax
+    at = rows * HEADS + head
+    tl.store(out + at * DV + results, weighted / total[:, None], real & (results < DV))
+    tl.store(log_sums + at, ((peak + tl.log2(total)) / _LOG2_E)[:, None], real)
+
+
+def expanded_attention(
+    out: Tensor,
+    log_sums: Tensor,
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float,
+    causal: bool,
+) -> None:
+    (tokens, heads, head_dim), length, value_dim = query.shape, len(keys), out.shape[2]
+    tiling = choose_prompt_tiling(query if head_dim >= value_dim else out)
+    _attend_expanded[(triton.cdiv(tokens, tiling.queries) * heads,)](
+        *(
+            out,
+            log_sums,
+            query,
+            keys,
+            values,
+            tokens,
+            length,
+            length - tokens if causal else length,
+        ),
+        *(scale * LOG2_E, query.stride(0), values.stride(1)),
+        *(heads, head_dim, value_dim, tiling.queries, tiling.keys),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )

@@ -48,6 +48,7 @@ class MoeNames:
     """What a checkpoint calls an MoE's tensors. Of several names, transformers' own comes first."""
 
     routers: tuple[str, ...] = ("gate",)
+    correction_in_router: bool = True  # or its `e_score_correction_bias` stands beside it
     # All experts in two tensors: gate and up, then down. Their biases' names add `_bias`.
     stacked: tuple[tuple[str, str], ...] = (("experts.gate_up_proj", "experts.down_proj"),)
     transposed: bool = False  # those are published as [expert, input, output]

@@ -1,11 +1,20 @@
 """Multi-head latent attention (MLA): all heads' keys and values come from one cached vector."""
 
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from typing import ClassVar, Self
 
 from moesaic.models.spec.op import Cost, HeadSplit, OpSpec, PageSpec, Usage, causal_pairs
 from moesaic.models.spec.part import Part
 from moesaic.models.spec.rope import RopeSpec
+
+
+class Selection(Enum):
+    """Where a sparse layer's choice of keys comes from."""
+
+    OWN = auto()
+    LAST_LAYER = auto()  # that chose. This one has no indexer's weights or cache.
+    FIRST_DRAFT = auto()  # an MTP head chooses for that, and the step's other drafts see the same
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -15,6 +24,8 @@ class IndexerSpec:
     heads: int
     head_dim: int
     top_k: int
+    interleaved: bool = False  # as in `LatentSpec`
+    selection: Selection = Selection.OWN
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +57,17 @@ class LatentSpec(OpSpec):
         """The down projection's width: the queries or their compressed form, then a cache entry."""
         return (self.query_rank or self.heads * self.head_dim) + self.cached_size
 
+    @property
+    def own_indexer(self) -> IndexerSpec | None:
+        """The indexer, unless the layer reuses another's choice."""
+        reuses = self.indexer and self.indexer.selection is Selection.LAST_LAYER
+        return None if reuses else self.indexer
+
+    @property
+    def kind(self) -> Self:
+        indexer = self.indexer and replace(self.indexer, selection=Selection.OWN)
+        return replace(self, indexer=indexer)
+
     def shard(self, part: Part) -> Self:
         """Return it with a rank's heads. Every rank has the whole latent and the whole indexer."""
         return replace(self, heads=len(part.heads(self.heads)))
@@ -60,8 +82,8 @@ class LatentSpec(OpSpec):
 
     def caches(self, max_drafts: int = 0) -> tuple[PageSpec, ...]:
         """Return the cache of latents, then that of the indexer's keys."""
-        latents = PageSpec(shape=(self.cached_size,))
-        return (latents, PageSpec(shape=(self.indexer.head_dim,))) if self.indexer else (latents,)
+        latents, indexer = PageSpec(shape=(self.cached_size,)), self.own_indexer
+        return (latents, PageSpec(shape=(indexer.head_dim,))) if indexer else (latents,)
 
     def cost(self, usage: Usage) -> Cost:
         tokens, queries = usage.context, self.heads * self.head_dim
@@ -71,7 +93,7 @@ class LatentSpec(OpSpec):
         read = min(tokens, top_k or tokens) * self.cached_size
         products = causal_pairs(tokens, top_k) * (queries + results)
         buffers = queries + results
-        if indexer := self.indexer:
+        if indexer := self.own_indexer:
             width = indexer.heads * indexer.head_dim
             weights += usage.hidden * (indexer.head_dim + indexer.heads) + self.query_rank * width
             read += tokens * indexer.head_dim
