@@ -1,4 +1,4 @@
-"""Qwen3.5's MTP head, written plainly over a checkpoint's tensors. transformers has none.
+"""The MTP head of Qwen3-Next and 3.5, written plainly over its tensors. transformers has none.
 
 It has no cache, and keeps the published positions: pair p is hidden state p with token p + 1.
 """
@@ -10,11 +10,11 @@ from safetensors.torch import save_file
 
 def random_head(model):
     """Return the tensors that stand under `mtp.`."""
-    config = model.config.text_config
+    config = model.config.get_text_config()
     size, full = config.hidden_size, config.layer_types.index("full_attention")
     shapes = {f"{name}.weight": (size,) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden")}
     shapes |= {"norm.weight": (size,), "fc.weight": (size, 2 * size)}
-    for name, weight in model.model.language_model.layers[full].named_parameters():
+    for name, weight in model.get_decoder().layers[full].named_parameters():
         if not name.startswith("mlp.experts"):
             shapes[f"layers.0.{name}"] = weight.shape
     for expert in range(getattr(config, "num_experts", 0)):
@@ -39,7 +39,7 @@ def run_head(model, head, hidden, next_ids, positions=None):
 
     With images, pass the next tokens' embeddings, and their [3, pairs] positions.
     """
-    config = model.config.text_config
+    config = model.config.get_text_config()
 
     def linear(x, name):
         return x @ head[f"{name}.weight"].T
@@ -75,8 +75,11 @@ def run_head(model, head, hidden, next_ids, positions=None):
     def experts(x, name):
         top = linear(x, f"{name}.gate").topk(config.num_experts_per_tok)
         total = mlp(x, f"{name}.shared_expert") * linear(x, f"{name}.shared_expert_gate").sigmoid()
+        shares = top.values.softmax(-1)
+        if not getattr(config, "norm_topk_prob", True):
+            shares = linear(x, f"{name}.gate").softmax(-1).gather(-1, top.indices)
         for expert in range(config.num_experts):
-            share = (top.values.softmax(-1) * (top.indices == expert)).sum(-1, keepdim=True)
+            share = (shares * (top.indices == expert)).sum(-1, keepdim=True)
             total = total + share * mlp(x, f"{name}.experts.{expert}")
         return total
 
@@ -93,7 +96,7 @@ def run_head(model, head, hidden, next_ids, positions=None):
 def draft_logits(model, head, token_ids, count):
     """Return the logits behind `count` greedy drafts after these tokens."""
     ids, logits = torch.tensor([token_ids]), []
-    hidden = model.model.language_model(ids[:, :-1], use_cache=False).last_hidden_state
+    hidden = model.get_decoder()(ids[:, :-1], use_cache=False).last_hidden_state
     for _ in range(count):
         last = run_head(model, head, hidden, ids[:, 1:])[:, -1:]
         logits.append(model.lm_head(last)[0, 0])

@@ -1,6 +1,7 @@
 """The forms in which checkpoints store Gated DeltaNet and Mamba-2."""
 
 from collections.abc import Sequence
+from itertools import product
 
 from moesaic.checkpoint.stored import (
     Cut,
@@ -21,13 +22,21 @@ from moesaic.models.spec import DeltaNetSpec, Mamba2Spec, Part, RecurrentSpec
 def delta_net_form(part: Part, spec: DeltaNetSpec, delta: DeltaNet, prefix: str) -> Form:
     (key, value, heads), own = _cuts(part, spec), delta.spec
     projection, end = Submatrix.of(delta.projection), own.channels + own.value_size
-    channels, gate = projection[: own.channels], projection[own.channels : end]
-    rate, pace = (projection[end:] if delta.gates is None else Submatrix.of(delta.gates)).chunk(2)
-    return {
-        f"{prefix}.in_proj_qkv.weight": _joined(channels, (key, key, value)),
-        f"{prefix}.in_proj_z.weight": rows(gate, value),
-        f"{prefix}.in_proj_b.weight": rows(rate, heads),
-        f"{prefix}.in_proj_a.weight": rows(pace, heads),
+    gates = projection[end:] if delta.gates is None else Submatrix.of(delta.gates)
+    if spec.by_key_head:
+        projections = {
+            "qkvz": _joined(projection[:end], (key, key, value, value), groups=spec.key_heads),
+            "ba": _joined(gates, (heads, heads), groups=spec.key_heads),
+        }
+    else:
+        rate, pace = gates.chunk(2)
+        projections = {
+            "qkv": _joined(projection[: own.channels], (key, key, value)),
+            "z": rows(projection[own.channels : end], value),
+            "b": rows(rate, heads),
+            "a": rows(pace, heads),
+        }
+    return {f"{prefix}.in_proj_{name}.weight": each for name, each in projections.items()} | {
         f"{prefix}.conv1d.weight": _joined(delta.conv[:, None], (key, key, value)),
         f"{prefix}.A_log": rows(delta.log_decay_rate, heads),
         f"{prefix}.dt_bias": rows(delta.decay_bias, heads),
@@ -64,13 +73,23 @@ def _cuts(part: Part, spec: RecurrentSpec) -> tuple[Cut, Cut, Cut]:
     )
 
 
-def _joined(target: Target, cuts: Sequence[Cut], stored_order: Sequence[int] = ()) -> Stored:
-    """Address a tensor that is several runs of rows, each with a cut of its own."""
+def _joined(
+    target: Target, cuts: Sequence[Cut], stored_order: Sequence[int] = (), groups: int = 1
+) -> Stored:
+    """Address a tensor that is several runs of rows, each with a cut of its own.
+
+    With `groups`, it has the first share of every run, then the second of every run, and so on.
+    """
     held = target.split([part.stop - part.start for _, part in cuts])
     pieces: list[Piece] = []
     height = 0
-    for n in stored_order or range(len(cuts)):
+    for group, n in product(range(groups), stored_order or range(len(cuts))):
         total, part = cuts[n]
-        pieces.append(((slice(height + part.start, height + part.stop),), held[n]))
-        height += total
+        share = total // groups
+        first, end = max(part.start, group * share), min(part.stop, (group + 1) * share)
+        if first < end:
+            at = height - group * share
+            own = held[n][first - part.start : end - part.start]
+            pieces.append(((slice(at + first, at + end),), own))
+        height += share
     return Stored((height, *target.shape[1:]), pieces)

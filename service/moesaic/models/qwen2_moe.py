@@ -8,8 +8,8 @@ from moesaic.models.qwen2 import Qwen2Keys
 from moesaic.models.spec import MlpSpec, ModelSpec, MoeSpec, pre_norm_layer
 
 
-class QwenMoeKeys(Qwen2Keys, MoeKeys):
-    """The keys that Qwen2-MoE and Qwen3-MoE share."""
+class QwenExpertKeys(MoeKeys):
+    """The keys that say where Qwen's models have experts."""
 
     moe_intermediate_size: PositiveInt
     norm_topk_prob: bool = False
@@ -20,7 +20,7 @@ class QwenMoeKeys(Qwen2Keys, MoeKeys):
         return (layer + 1) % self.decoder_sparse_step == 0 and layer not in self.mlp_only_layers
 
 
-class _Keys(QwenMoeKeys):
+class _Keys(Qwen2Keys, QwenExpertKeys):
     num_key_value_heads: PositiveInt | None = 16
     qkv_bias: bool = True
     shared_expert_intermediate_size: PositiveInt = 5632

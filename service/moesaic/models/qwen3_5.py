@@ -1,4 +1,4 @@
-"""Qwen3.5, dense or with experts: Gated DeltaNet beside gated attention, a tower, an MTP head."""
+"""Qwen3.5, 3.6 and 3.8, dense or with experts: Qwen3-Next's layers, with a vision tower."""
 
 import math
 from dataclasses import replace
@@ -10,36 +10,18 @@ from moesaic.core.schema import any_spelling
 from moesaic.core.vision_config import VisionConfig
 from moesaic.models import qwen2_5_vl
 from moesaic.models.family import family
-from moesaic.models.keys import Keys, MoeKeys, refusal
+from moesaic.models.keys import MoeKeys
+from moesaic.models.qwen3_next import HybridKeys, hybrid
 from moesaic.models.spec import (
-    DeltaNetSpec,
-    DraftSpec,
     ModelSpec,
     MoeSpec,
-    NormSpec,
     Op,
-    QkNorm,
-    pre_norm_layer,
 )
 from moesaic.models.tower_keys import ProcessorKeys, Tower
 
 
-class _Keys(Keys):
-    ROTARY_SHARE = 0.25
-
-    head_dim: PositiveInt = 256
-    attention_bias: bool = False
-    attn_output_gate: Literal[True] = True
-    full_attention_interval: PositiveInt = 4
-    linear_num_key_heads: PositiveInt = 16
-    linear_num_value_heads: PositiveInt = 32
-    linear_key_head_dim: Literal[16, 32, 64, 128] = 128
-    linear_value_head_dim: Literal[16, 32, 64, 128] = 128
-    linear_conv_kernel_dim: int = Field(default=4, ge=2, le=16)
-    output_gate_type: Literal["silu", "swish"] = "silu"
+class _Keys(HybridKeys):
     mlp_only_layers: tuple[()] = ()
-    mtp_num_hidden_layers: int = Field(default=0, validation_alias=any_spelling("num_mtp_layers"))
-    mtp_use_dedicated_embeddings: Literal[False] = False
 
 
 class _MoeKeys(_Keys, MoeKeys):
@@ -95,47 +77,5 @@ def qwen3_5_moe(keys: _MoeKeys) -> ModelSpec:
 
 
 def _hybrid(keys: _Keys, feed_forward: Op) -> ModelSpec:
-    bias, mrope = keys.attention_bias, keys.mrope((11, 11, 10), interleaved=True)
-    attention = keys.attention(qkv_bias=bias, out_bias=bias, qk_norm=QkNorm.EACH_HEAD, mrope=mrope)
-    attention, delta_net = replace(attention, gated=True), _delta_net(keys)
-    model = keys.model(
-        pre_norm_layer(n, delta_net if recurrent else attention, feed_forward)
-        for n, recurrent in enumerate(_recurrent_layers(keys))
-    )
-    draft = DraftSpec(
-        sublayers=pre_norm_layer(keys.num_hidden_layers, attention, feed_forward),
-        root="mtp",
-        layer_root="mtp.layers.0",
-        embedding_norm="pre_fc_norm_embedding",
-        hidden_norm="pre_fc_norm_hidden",
-        join="fc",
-        final_norm="norm",
-    )
-    return replace(
-        model,
-        norm=NormSpec(eps=keys.rms_norm_eps, offset=1.0),
-        draft=draft if keys.mtp_num_hidden_layers == 1 else None,
-        draft_root=draft.root,
-    )
-
-
-def _recurrent_layers(keys: _Keys) -> list[bool]:
-    recurrent = [(n + 1) % keys.full_attention_interval != 0 for n in keys.layers]
-    if keys.layer_types:
-        kinds = keys.each_layer("layer_types", keys.layer_types)
-        recurrent = [kind == "linear_attention" for kind in kinds]
-    if len(set(recurrent)) < 2:
-        raise refusal("layer_types must hold both kinds of layer")
-    return recurrent
-
-
-def _delta_net(keys: _Keys) -> DeltaNetSpec:
-    if keys.linear_num_value_heads % keys.linear_num_key_heads:
-        raise refusal("linear_num_key_heads must divide linear_num_value_heads")
-    return DeltaNetSpec(
-        key_heads=keys.linear_num_key_heads,
-        value_heads=keys.linear_num_value_heads,
-        key_dim=keys.linear_key_head_dim,
-        value_dim=keys.linear_value_head_dim,
-        conv_width=keys.linear_conv_kernel_dim,
-    )
+    mrope = keys.mrope((11, 11, 10), interleaved=True)
+    return hybrid(keys, keys.delta_net(), [feed_forward] * (keys.num_hidden_layers + 1), mrope)

@@ -1,12 +1,12 @@
 """Qwen3 with experts."""
 
 from moesaic.models.family import family
-from moesaic.models.qwen2_moe import QwenMoeKeys
+from moesaic.models.qwen2_moe import QwenExpertKeys
 from moesaic.models.qwen3 import Qwen3Keys
 from moesaic.models.spec import ModelSpec, MoeSpec, pre_norm_layer
 
 
-class Qwen3MoeKeys(Qwen3Keys, QwenMoeKeys):
+class Qwen3MoeKeys(Qwen3Keys, QwenExpertKeys):
     """Qwen3-MoE's keys. As in transformers, all layers slide, whatever max_window_layers says."""
 
 

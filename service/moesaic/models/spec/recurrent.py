@@ -82,6 +82,8 @@ class RecurrentSpec(OpSpec):
 class DeltaNetSpec(RecurrentSpec):
     MODULE = "linear_attn"
 
+    by_key_head: bool = False  # a checkpoint fuses the projections, and orders their rows so
+
     @property
     def projected_size(self) -> int:
         """Each value head's rate stands before the decays."""
