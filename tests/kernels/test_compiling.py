@@ -18,6 +18,7 @@ from tests.support.tools import ROOT, run
 PACKAGE = Path(moesaic.__file__).parent
 SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99}  # of one block
 REAL_HEADS = {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+REAL_MAMBA = {"mamba_num_heads": 16, "mamba_head_dim": 64, "ssm_state_size": 128}
 REAL_LATENTS = {
     "kv_lora_rank": 512,
     "qk_nope_head_dim": 128,
@@ -33,6 +34,7 @@ ENGINES = {
     "_pair": ("qwen3_5_moe", REAL_HEADS, {"speculative_tokens": 3}),
     "_match": ("qwen3_5", REAL_HEADS, {"speculative_tokens": 2, "speculative_method": "ngram"}),
     "_walk": ("qwen3_5", REAL_HEADS, EAGER),
+    "_norm_group": ("nemotron_h_latent", REAL_MAMBA, {"speculative_tokens": 3}),
     "_gated": ("qwen3", {}, {}),
     "_attend_prompts": ("qwen3_moe", {}, {}),
     "_normalize": ("olmo2", {}, EAGER),
@@ -111,6 +113,7 @@ def test_other_cards_get_sound_kernels_too(warmed_up, engine, capability):
     "launches",
     [
         [f"delta:{keys}:{values}" for keys in (16, 64, 128) for values in (16, 32, 128)],
+        ["mamba:128:64", "mamba:128:80", "mamba:256:64", "mamba:16:8", "mamba:64:32"],
         [f"prompts:{size}" for size in (16, 32, 64, 80, 96, 128, 256)],
         [f"spans:{size}" for size in (16, 32, 48, 64, 72, 80, 96, 128)],
     ],

@@ -15,7 +15,7 @@ from moesaic.kernels.triton.delta_prefill import delta_prefill
 from moesaic.kernels.triton.latent import expanded_attention
 from moesaic.kernels.triton.prompt_attention import prompt_attention
 from moesaic.kernels.triton.vision import span_attention
-from moesaic.models.spec import DeltaNetSpec
+from moesaic.models.spec import DeltaNetSpec, Mamba2Spec
 from tests.support.without_a_card import compile_in_place_of_launching, compiled, describe
 
 TOKENS, HEADS = 64, 32
@@ -30,8 +30,22 @@ def delta(key_dim, value_dim):
     config = DeltaNetSpec(
         key_heads=16, value_heads=HEADS, key_dim=key_dim, value_dim=value_dim, conv_width=4
     )
-    weights = DeltaWeights(halves(config.channels, 4), *torch.empty(3, 128))
-    out, projected = halves(TOKENS, HEADS, value_dim), halves(TOKENS, config.projected_size)
+    _prefill(config, DeltaWeights(halves(config.channels, 4), *torch.empty(3, 128)))
+
+
+def mamba(key_dim, value_dim):
+    sizes = {"value_heads": HEADS, "key_dim": key_dim, "value_dim": value_dim}
+    config, floats = (
+        Mamba2Spec(key_heads=8, **sizes, conv_width=4, conv_bias=True),
+        torch.empty(128),
+    )
+    conv, bias = halves(config.channels, 4), halves(config.channels)
+    _prefill(config, DeltaWeights(conv, floats, floats, None, bias, floats))
+
+
+def _prefill(config, weights):
+    out = halves(TOKENS, config.value_heads, config.value_dim)
+    projected = halves(TOKENS, config.projected_size)
     chunks = Chunks(*[INDICES] * len(Chunks._fields))
     delta_prefill(out, new_state(config, 0, (1,), out), projected, weights, chunks, 1e-6)
 
