@@ -24,7 +24,9 @@ def engine_and_last_layers_sizes(family, folder, device, **settings):
     return engine, sizes
 
 
-@pytest.mark.parametrize("family", ["llama", "olmo2", "granitemoe", "qwen3_5_moe", "deepseek_v32"])
+@pytest.mark.parametrize(
+    "family", ["llama", "olmo2", "granitemoe", "qwen3_5_moe", "deepseek_v32", "nemotron_h"]
+)
 def test_whole_prompts_a_chunk_and_decodes_match_transformers(tmp_path, device_type, family):
     engine, sizes = engine_and_last_layers_sizes(family, tmp_path, device_type)
     prompts = random_prompts([100] * 42)
