@@ -17,7 +17,7 @@ from tests.support.checkpoints import save_tiny_checkpoint
 # What DeepSeek and Qwen leave in 16 bits.
 PLAIN = (
     r"embed_tokens|lm_head|visual|vision_model|connector|gate\.weight|router|in_proj_[ab]|conv1d|mtp\.fc"
-    r"|eh_proj|weights_proj|shared_head"
+    r"|eh_proj|weights_proj|shared_head|backbone\.embeddings"
 )
 # Sizes with several blocks, most of them with a part of one at the end.
 _COMMON = {"hidden_size": 256, "intermediate_size": 320, "num_hidden_layers": 2, "spread": 0.04}
@@ -39,6 +39,8 @@ WIDE = {
         "moe_intermediate_size": 128,
         "shared_expert_intermediate_size": 256,
     },
+    "nemotron_h_latent": _COMMON
+    | {"mamba_head_dim": 64, "moe_intermediate_size": 192, "moe_latent_size": 128},
 }
 
 
