@@ -14,18 +14,19 @@ from moesaic.checkpoint.declaration import declare_model
 from moesaic.checkpoint.loader import load_weights, randomize_weights
 from moesaic.checkpoint.names import stored_tensors
 from moesaic.checkpoint.safetensors import Checkpoint
+from moesaic.checkpoint.stored import Submatrix
 from moesaic.core.errors import StartupError
 from moesaic.core.layout import Layout
 from moesaic.core.quantization import BLOCK_FP8, Quantization
 from moesaic.core.settings import Settings
 from moesaic.kernels.inputs import Fp8Matrix
 from moesaic.kernels.reference.fp8 import from_fp8, to_fp8
-from moesaic.layers.linear import Matrix
 from moesaic.quant.block_fp8 import BlockFp8
+from moesaic.quant.mixed import Mixed
 from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.engines import tiny_engine
 from tests.support.fp8 import PLAIN, WIDE, quantize_checkpoint
-from tests.support.real_shapes import config_folder, held_in
+from tests.support.real_shapes import config_folder, dequantized, held_in
 
 ONE_RANK = Layout()
 ALL_FP8 = Quantization(scheme=BLOCK_FP8)
@@ -42,7 +43,7 @@ def load(folder, layout=ONE_RANK, rank=0, cut_as=None, **settings):
     part, checkpoint = (cut_as or config).part(layout, rank), Checkpoint(folder)
     model = declare_model(config, part, checkpoint).allocate(torch.device("cpu"), torch.float32)
     for name, weight in model.named_parameters():
-        weight.fill_(torch.nan if name.endswith("scales") else 0)
+        weight.fill_(torch.nan if "scales" in name else 0)
     load_weights(model, checkpoint)
     return model
 
@@ -53,18 +54,25 @@ def as_fp8(matrix):
 
 def values_of(model):
     """What the rank holds of each stored tensor, dequantised."""
-    for matrix in model.modules():
-        if isinstance(matrix, Matrix) and isinstance(matrix.format, BlockFp8):
-            matrix.weight = torch.nn.Parameter(from_fp8(as_fp8(matrix)), False)
-    tensors = stored_tensors(model).items()
+    tensors = stored_tensors(dequantized(model)).items()
     return {name: [held_in(part) for _, part in each.pieces] for name, each in tensors}
+
+
+def in_fp8(target):
+    if not isinstance(target, Submatrix):
+        return False
+    format, row = target.matrix.format, target.spans[-2].start
+    if isinstance(format, Mixed):
+        parts = format.parts(target.matrix.params)
+        format = next(each for rows, each, _ in parts if row < rows.stop)
+    return isinstance(format, BlockFp8)
 
 
 def fp8_names(model):
     pieces = (
         (name, part) for name, each in stored_tensors(model).items() for _, part in each.pieces
     )
-    return {name for name, part in pieces if held_in(part).itemsize == 1}
+    return {name for name, part in pieces if in_fp8(part)}
 
 
 @pytest.mark.parametrize("family", WIDE)
@@ -117,12 +125,12 @@ def test_what_a_checkpoint_leaves_unquantised_stays_so_though_its_config_is_sile
     _, folder, twin = checkpoints("qwen3_moe", tmp_path, plain=f"{PLAIN}|{left}")
     rank = tiny_engine(folder, enforce_eager=True).rank
     model = rank.runner.model
-    # What shares a matrix with one of those is dequantised.
+    # One kernel reads a layer's experts, so one in 16 bits has the others dequantised.
     assert {
         name.removeprefix("model.layers.").removesuffix(".weight") for name in fp8_names(model)
     } == {
         *(f"0.self_attn.{name}_proj" for name in "qkv"),
-        "1.self_attn.o_proj",
+        *(f"1.self_attn.{name}_proj" for name in "qvo"),
         *(f"1.mlp.{name}_proj" for name in ("gate", "up", "down")),
     }
     assert rank.memory.parts["weights"] == sum(weight.nbytes for weight in model.parameters())
@@ -194,9 +202,8 @@ def test_wrong_scales_are_named(tmp_path, spoil, said):
 @pytest.mark.parametrize(
     ("keys", "said"),
     [
-        ({"weight_block_size": None}, "weight_block_size is missing"),
         ({"weight_block_size": [64, 64]}, "weight_block_size.0 is 64"),
-        ({"activation_scheme": "static"}, "activation_scheme is 'static'"),
+        ({"activation_scheme": "none"}, "activation_scheme is 'none'"),
         ({"fmt": "e5m2"}, "fmt is 'e5m2'"),
     ],
 )
@@ -251,5 +258,5 @@ def test_the_flagships_keep_whole_scales(name, layout):
         assert all(moe.experts.down.format.group == 128 for moe in model.each_moe())
         for each in stored_tensors(model).values():
             for index, part in each.pieces:
-                if held_in(part).itemsize == 1 and len(index) == len(each.shape):
+                if in_fp8(part) and len(index) == len(each.shape):
                     assert on_a_block_or_within_one(range(each.shape[-1])[index[-1]])

@@ -27,7 +27,7 @@ def load(folder, layout=ONE_RANK, rank=0):
     config = read_config(folder)
     model = Decoder(config, config.part(layout, rank)).allocate(torch.device("cpu"), torch.float32)
     for name, weight in model.named_parameters():
-        padded = name in ("embedding", "own_head")
+        padded = name in ("embedding", "own_head.weight")
         weight[: config.vocab_size - model.vocab.start if padded else None] = torch.nan
     load_weights(model, Checkpoint(folder))
     return model.state_dict()
@@ -174,7 +174,7 @@ def test_tensors_that_no_forward_pass_reads_cost_a_line_in_the_log(tmp_path, cap
         ("model.embed_positions.weight", "does not use"),
         ("prompt_embeddings", "does not use"),
         ("model.layers.0.mlp.up_proj.weight_scale", "is quantised.*--quantization fp8"),
-        ("model.layers.0.mlp.up_proj.qweight", "is quantised"),
+        ("model.layers.0.mlp.up_proj.scales", "is quantised"),
         ("base_model.model.model.layers.0.mlp.up_proj.lora_A.weight", "adapter.*merge_and_unload"),
         ("model.language_model.norm.weight", "stored twice"),
     ],

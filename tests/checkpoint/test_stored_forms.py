@@ -22,7 +22,7 @@ def test_an_untied_head_keeps_its_own_values(tmp_path, head_file):
     save_file({"lm_head.weight": head}, tmp_path / f"{head_file}.safetensors")
     save_file(tensors, tmp_path / "b.safetensors")
     model = tiny_engine(tmp_path, enforce_eager=True).rank.runner.model
-    assert torch.equal(model.own_head[:512], head)
+    assert torch.equal(model.own_head.weight[:512], head)
     assert torch.equal(model.embedding[:512], tensors["model.embed_tokens.weight"])
 
 

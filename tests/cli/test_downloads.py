@@ -96,7 +96,10 @@ def test_one_copy_of_the_weights_is_downloaded(tmp_path, files, wanted):
         (repository("toy-Q4_K_M.gguf", "README.md"), "toy-Q4_K_M.gguf, is a GGUF model"),
         (repository("config.json", "pytorch_model.bin"), "has its weights in pickles"),
         (repository("adapter_config.json", "adapter_model.safetensors"), "is an adapter"),
-        (repository("config.json", "model.safetensors", "hf_quant_config.json"), "by ModelOpt"),
+        (
+            repository("config.json", "model.safetensors", "hf_quant_config.json"),
+            "hf_quant_config.json",
+        ),
         (repository("config.json", "a.bin") | index_of("a.bin"), "not a .safetensors file"),
         (repository("config.json") | index_of("../a.safetensors"), "outside the model's folder"),
         (

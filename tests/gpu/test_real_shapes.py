@@ -20,7 +20,13 @@ from tests.support.engines import (
     outputs_of,
     random_prompts,
 )
-from tests.support.real_shapes import config_folder, cut_down, loaded, transformers_twin
+from tests.support.real_shapes import (
+    config_folder,
+    cut_down,
+    has_fp8_inputs,
+    loaded,
+    transformers_twin,
+)
 from tests.support.steps import relative_error
 
 pytestmark = pytest.mark.gpu
@@ -65,7 +71,7 @@ def errors(model):
     results = generate(engine, prompts, 24)
     assert results[-1].cached_tokens == (0 if engine.rank.runner.caches.recurrent else 192)
     twin = transformers_twin(model.folder, engine.rank.runner.model)
-    fp8 = engine.rank.runner.model.spec.quantization.scheme.quantized
+    fp8 = has_fp8_inputs(engine.rank.runner.model)
     return errors_against_float32(twin, prompts, results, fp8_inputs=fp8)
 
 
@@ -74,7 +80,7 @@ class TestBesideTransformers:
         ours, theirs = errors
         print(f"\nerror against float32: ours {ours:.4f}, transformers in bfloat16 {theirs:.4f}")
         print(f"with {model.engine.rank.runner.caches.backend_names} attention")
-        fp8 = model.engine.rank.runner.model.spec.quantization.scheme.quantized
+        fp8 = has_fp8_inputs(model.engine.rank.runner.model)
         assert theirs < (0.2 if fp8 else 0.1), "the reference is too noisy to judge by"
         assert ours <= (1.5 if fp8 else 2) * theirs
 

@@ -19,7 +19,6 @@ class Packed(WeightFormat):
     """Two weights an element, transposed as in GPTQ. It loses nothing, so results are exact."""
 
     scheme = Scheme(name="packed", alignment=2, bits=32)
-    require_device = staticmethod(Plain.require_device)
 
     def __init__(self, row_unit):
         pass
@@ -32,7 +31,7 @@ class Packed(WeightFormat):
         values = source.read(part.slices, "cpu").float().contiguous()
         columns = slice(into.columns.start // 2, into.columns.stop // 2)
         rows = slice(into.rows.start, into.rows.stop)
-        params["pairs"][into.stack][columns, rows] = values.view(torch.int64).T
+        params["pairs"][(*into.stack, columns, rows)] = values.view(torch.int64).mT
 
     def linear(self, out, x, params, bias):
         Plain().linear(out, x, unpacked(params), bias)

@@ -18,11 +18,12 @@ from moesaic.checkpoint.names import parameter_forms
 from moesaic.checkpoint.stored import Submatrix
 from moesaic.core.settings import Settings
 from moesaic.engine.engine import Engine
-from moesaic.kernels.inputs import Fp8Matrix
 from moesaic.kernels.reference.four_bit import from_four_bit
 from moesaic.kernels.reference.fp8 import from_fp8
 from moesaic.layers.decoder import Decoder
+from moesaic.layers.linear import Matrix
 from moesaic.quant.four_bit import FourBit
+from moesaic.quant.mixed import Mixed
 from tests.support.family import text_model
 from tests.support.toy_tokenizer import save_toy_tokenizer
 from tests.support.vision import IMAGE, SPECIALS, TEMPLATE
@@ -141,27 +142,37 @@ def _as_stored(stored, dtype):
     return first - stored.offset if stored.offset else first.to(dtype)
 
 
+def has_fp8_inputs(model):
+    return any(scheme.input_bits for scheme in model.spec.quantization.schemes)
+
+
 def dequantized(model):
     """Return the model with plain weights, in a copy if it is quantised."""
-    if not model.spec.quantization.scheme.quantized:
+    if not model.spec.quantization.quantized:
         return model
     plain = Decoder(model.spec, model.part).allocate(model.embedding.device, model.embedding.dtype)
     for name, target in plain.named_parameters():
-        if (source := model.get_parameter(name)).itemsize > 1:
-            target.copy_(source)
-            continue
-        matrix = model.get_submodule(name.removesuffix(".weight"))
-        if isinstance(matrix.format, FourBit):
-            held = matrix.format.matrix(matrix.params)
-            for first in range(0, len(target), 8):
-                target[first : first + 8] = from_four_bit(held.rows(slice(first, first + 8)))
-            continue
-        values, scales, group = matrix.weight, matrix.scales, matrix.format.group
-        for one, *parts in zip(
-            *(each.view(-1, *each.shape[-2:]) for each in (target, values, scales)), strict=True
-        ):
-            one.copy_(from_fp8(Fp8Matrix(*parts, group)))
+        owner, _, kind = name.rpartition(".")
+        if isinstance(matrix := model.get_submodule(owner), Matrix) and kind == "weight":
+            _dequantize(target, matrix.format, matrix.params)
+        else:
+            target.copy_(model.get_parameter(name))
     return plain
+
+
+def _dequantize(out, format, params):
+    if isinstance(format, Mixed):
+        for rows, each, own in format.parts(params):
+            _dequantize(out[rows], each, own)
+    elif not format.scheme.quantized:
+        out.copy_(params["weight"])
+    elif out.dim() == 3:  # all of a stack in float32 would not fit
+        for n, one in enumerate(out):
+            _dequantize(one, format, {name: each[n] for name, each in params.items()})
+    else:
+        out.copy_(
+            (from_four_bit if isinstance(format, FourBit) else from_fp8)(format.matrix(params))
+        )
 
 
 class _OneAtATime:

@@ -1,14 +1,14 @@
 """The least time that a step could take on a device, from its bytes and its arithmetic."""
 
 import time
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
+from moesaic.bench.schemes import Counts, SublayerSchemes, added, schemes_of
 from moesaic.bench.workload import Workload
-from moesaic.models.spec import Cost, ModelSpec, first_after_caches
+from moesaic.models.spec import Cost, ModelSpec, Part, Sublayer, first_after_caches
 
 
 class Ceilings(NamedTuple):
@@ -50,49 +50,78 @@ def evenly_routed_experts(spec: ModelSpec, tokens: int) -> float | None:
     return routing.experts * (1 - (1 - routing.top_k / routing.experts) ** tokens)
 
 
-def decode_bytes(spec: ModelSpec, workload: Workload, itemsize: int, experts_read: float) -> float:
-    """Count what a decode step must read, at the workload's mean context."""
-    costs = _costs(spec, itemsize, workload.input_len + workload.output_len / 2)
-    exact = _head_weights(spec) + sum(cost.exact_weights for cost in costs)
-    others = decode_weights(spec, experts_read) - exact
-    weights = exact * itemsize + others * spec.quantization.scheme.weight_bytes(itemsize)
-    return weights + workload.streams * sum(cost.decode_bytes for cost in costs)
+def decode_bytes(
+    spec: ModelSpec,
+    workload: Workload,
+    itemsize: int,
+    experts_read: float,
+    part: Part | None = None,
+) -> float:
+    """Count what a decode step must read, at the workload's mean context, on one rank if given."""
+    own = spec.shard(part) if part else spec
+    weights = _decode_weights(spec, own, experts_read)
+    return _bytes(weights, itemsize) + _cache_bytes(own, own.sublayers, workload, itemsize)
 
 
 def draft_bytes(spec: ModelSpec, workload: Workload, itemsize: int) -> float:
     """Count what one pass of the MTP head must read, with even routing."""
     assert spec.draft is not None
-    head = replace(spec, sublayers=spec.draft.sublayers, draft=None)
-    experts_read = evenly_routed_experts(head, workload.streams) or 0
+    sublayers, experts_read = spec.draft.sublayers, evenly_routed_experts(spec, workload.streams)
+    layer = _weights(_costs(spec, sublayers), schemes_of(spec).draft, experts_read or 0)
+    weights = _bytes(layer, itemsize) + _bytes(_head_weights(spec, spec), itemsize)
     join = 2 * spec.hidden_size**2 * itemsize
-    return decode_bytes(head, workload, itemsize, experts_read) + join
+    return weights + join + _cache_bytes(spec, sublayers, workload, itemsize)
 
 
-def decode_weights(spec: ModelSpec, experts_used: float) -> float:
-    """Count the elements of all matrices, with this many experts in each layer."""
-    return _weights(_costs(spec), experts_used) + _head_weights(spec)
+def decode_flops(spec: ModelSpec, part: Part, experts_used: float) -> float:
+    """Count a rank's arithmetic on the matrices for one token, in 16-bit operations."""
+    return _flops(_decode_weights(spec, spec.shard(part), experts_used))
 
 
 def prefill_flops(spec: ModelSpec, workload: Workload) -> float:
     """Count a prefill's arithmetic, in 16-bit operations."""
     tokens, top_k = workload.input_len, spec.moe.routing.top_k if spec.moe else 0
-    costs = _costs(spec, context=tokens)
-    products = tokens * _weights(costs, top_k)
+    costs, schemes = _costs(spec, spec.sublayers, context=tokens), schemes_of(spec).sublayers
+    products = tokens * _flops(_weights(costs, schemes, top_k))
     if not spec.runs_draft:  # only the last token needs the sublayers after the last cache
-        products -= (tokens - 1) * _weights(costs[first_after_caches(spec.sublayers) :], top_k)
-    products *= spec.quantization.scheme.arithmetic_cost
-    attention = sum(cost.prefill_products for cost in costs)
-    return 2 * workload.streams * (products + attention + _head_weights(spec))
+        last = first_after_caches(spec.sublayers)
+        products -= (tokens - 1) * _flops(_weights(costs[last:], schemes[last:], top_k))
+    attention = 2 * sum(cost.prefill_products for cost in costs)
+    return workload.streams * (products + attention + _flops(_head_weights(spec, spec)))
 
 
-def _costs(spec: ModelSpec, itemsize: int = 2, context: float = 0) -> list[Cost]:
+def _costs(
+    spec: ModelSpec, sublayers: Sequence[Sublayer], itemsize: int = 2, context: float = 0
+) -> list[Cost]:
     usage = spec.usage(itemsize, context)
-    return [each.op.cost(usage) for each in spec.sublayers]
+    return [each.op.cost(usage) for each in sublayers]
 
 
-def _weights(costs: list[Cost], experts_used: float) -> float:
-    return sum(c.weights + c.exact_weights + experts_used * c.expert_weights for c in costs)
+def _cache_bytes(
+    spec: ModelSpec, sublayers: Sequence[Sublayer], workload: Workload, itemsize: int
+) -> float:
+    costs = _costs(spec, sublayers, itemsize, workload.input_len + workload.output_len / 2)
+    return workload.streams * sum(cost.decode_bytes for cost in costs)
 
 
-def _head_weights(spec: ModelSpec) -> int:
-    return spec.vocab_size * spec.hidden_size
+def _decode_weights(spec: ModelSpec, own: ModelSpec, experts_used: float) -> Counts:
+    """Count the elements of all matrices at the sizes of `own`, with so many experts a layer."""
+    layers = _weights(_costs(own, own.sublayers), schemes_of(spec).sublayers, experts_used)
+    return added([(layers, 1), (_head_weights(spec, own), 1)])
+
+
+def _weights(costs: list[Cost], schemes: list[SublayerSchemes], experts_used: float) -> Counts:
+    pairs = zip(costs, schemes, strict=True)
+    return added((own.count(cost, experts_used), 1) for cost, own in pairs)
+
+
+def _head_weights(spec: ModelSpec, own: ModelSpec) -> Counts:
+    return {schemes_of(spec).head: own.vocab_size * own.hidden_size}
+
+
+def _bytes(weights: Counts, itemsize: int) -> float:
+    return sum(count * scheme.weight_bytes(itemsize) for scheme, count in weights.items())
+
+
+def _flops(weights: Counts) -> float:
+    return sum(2 * count * scheme.arithmetic_cost for scheme, count in weights.items())

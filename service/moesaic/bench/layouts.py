@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from moesaic.bench import floors
+from moesaic.bench.schemes import token_bytes
 from moesaic.bench.workload import Workload
 from moesaic.checkpoint.config import model_to_run, with_precisions
 from moesaic.core.errors import StartupError
@@ -129,22 +130,22 @@ def all_to_all_bytes(
         elsewhere = experts * (1 - 1 / layout.size)
         share -= math.prod(max(elsewhere - n, 0) / (experts - n) for n in range(top_k))
     trips = layout.tokens_per_rank(shard_tokens) * (layout.size - 1) * share
-    there = spec.quantization.scheme.token_bytes(spec.routed_size, itemsize) + routing_bytes(spec)
+    there = token_bytes(spec, itemsize) + routing_bytes(spec)
     return len(spec.moe_layers) * trips * (there + spec.routed_size * itemsize)
 
 
 def _device_seconds(
     spec: ModelSpec, layout: Layout, work: Workload, itemsize: int, ceilings: floors.Ceilings
 ) -> float:
-    own = spec.shard(spec.part(layout))
+    part = spec.part(layout)
     read = computed = 0.0  # of this rank's experts: in a step, and for each of its shard's tokens
     if moe := spec.moe:
         held = layout.experts_per_rank(moe.routing.experts) / moe.routing.experts
         read = held * (floors.evenly_routed_experts(spec, work.streams * layout.dp) or 0)
         computed = held * moe.routing.top_k * layout.dp
-    flops = 2 * work.streams * floors.decode_weights(own, computed)
-    reading_s = floors.decode_bytes(own, work, itemsize, read) / ceilings.copy_bytes_per_s
-    return max(reading_s, flops * spec.quantization.scheme.arithmetic_cost / ceilings.matmul_flops)
+    flops = work.streams * floors.decode_flops(spec, part, computed)
+    reading_s = floors.decode_bytes(spec, work, itemsize, read, part) / ceilings.copy_bytes_per_s
+    return max(reading_s, flops / ceilings.matmul_flops)
 
 
 def _link_seconds(

@@ -63,7 +63,7 @@ def read_config(
     if isinstance(values.get("text_config"), dict):
         # Overrides apply again, or a nested value would silently win.
         values = overridden(_flattened(values, family), overrides)
-    quantization = read_quantization(values)
+    quantization = read_quantization(values, folder)
     keys = validate(family.keys, values | {"architecture": architecture}, "config.json")
     spec = family.spec(keys)
     if missing := set(keys.layer_types) - set(_layer_types(spec)):

@@ -1,40 +1,54 @@
 """Declares a rank's model, with each matrix in the format that its pieces call for."""
 
-import math
 from collections import defaultdict
 
 from moesaic.checkpoint.names import stored_tensors
+from moesaic.checkpoint.rearranged import in_usual_order
 from moesaic.checkpoint.safetensors import Checkpoint
-from moesaic.checkpoint.stored import Submatrix, spans
+from moesaic.checkpoint.stored import Submatrix, region, spans
 from moesaic.core.quantization import Scheme
 from moesaic.layers.decoder import Decoder
 from moesaic.layers.linear import Matrix
 from moesaic.models.spec import ModelSpec, Part
-from moesaic.quant.formats import choose_format, tensor_schemes
+from moesaic.quant.formats import Piece, dense_format, experts_formats
+from moesaic.quant.interface import StoredTensor
+from moesaic.quant.stored import open_stored
 
 
 def declare_model(spec: ModelSpec, part: Part, checkpoint: Checkpoint | None = None) -> Decoder:
     """Return a rank's model, not yet allocated, with each matrix in its weight format.
 
-    Only what the names address as a `Submatrix` can be quantised. That leaves out the tower, the
-    embedding and the head, as published checkpoints do.
+    Only what the names address as a `Submatrix` can be quantised. That leaves out the tower and
+    the embedding, as published checkpoints do.
     """
     model = Decoder(spec, part)
-    if not spec.quantization.scheme.quantized:
+    if not spec.quantization.quantized:
         return model
-    scheme_of = tensor_schemes(spec.quantization, checkpoint)
-    schemes: dict[Matrix, set[Scheme]] = defaultdict(set)
-    row_units: dict[Matrix, int] = defaultdict(int)
-    for name, stored in stored_tensors(model, checkpoint.names if checkpoint else None).items():
-        for index, target in stored.pieces:
-            if isinstance(target, Submatrix) and (matrix := target.matrix).quantizable:
-                starts = spans(index, stored.shape)[-2].start, target.spans[-2].start
-                row_units[matrix] = math.gcd(row_units[matrix], *starts)
-                schemes[matrix].add(scheme_of(name))
-    for moe in model.each_moe():  # one kernel reads both stacks, and gate and up as two matrices
-        gate_up, down = moe.experts.gate_up, moe.experts.down
-        schemes[gate_up] = schemes[down] = schemes[gate_up] | schemes[down]
-        row_units[gate_up] = math.gcd(row_units[gate_up], gate_up.shape[1] // 2)
-    for matrix, wanted in schemes.items():
-        matrix.declare(choose_format(wanted, row_units[matrix]))
+    pieces = _pieces(model, checkpoint)
+    for experts in (moe.experts for moe in model.each_moe()):
+        gate_up, down = experts.gate_up, experts.down
+        formats = experts_formats(pieces.pop(gate_up), pieces.pop(down), down.shape[2])
+        for matrix, format in zip((gate_up, down), formats, strict=True):
+            matrix.declare(format)
+    for matrix, own in pieces.items():
+        matrix.declare(dense_format(own, matrix.shape[0]))
     return model
+
+
+def _pieces(model: Decoder, checkpoint: Checkpoint | None) -> dict[Matrix, list[Piece]]:
+    """A checkpoint's own tensors overrule its config, unless it is to be quantised as it loads."""
+    how, tensors = model.spec.quantization, stored_tensors(model, checkpoint and checkpoint.names)
+    sources: dict[str, StoredTensor] = {}
+    if checkpoint is not None:
+        files = in_usual_order(checkpoint, tensors)
+        sources = {n: open_stored(files[n], n, each.shape, how) for n, each in tensors.items()}
+    if how.asked and not any(source.scheme.quantized for source in sources.values()):
+        sources = {}
+    pieces: dict[Matrix, list[Piece]] = defaultdict(list)
+    for name, stored in tensors.items():
+        for index, target in stored.pieces:
+            if isinstance(target, Submatrix) and target.matrix.quantizable:
+                scheme: Scheme = sources[name].scheme if sources else how.scheme_of(name)
+                part, row = region(spans(index, stored.shape)), target.spans[-2].start
+                pieces[target.matrix].append(Piece(scheme, sources.get(name), part, row))
+    return pieces

@@ -7,12 +7,14 @@ from pathlib import Path, PurePosixPath
 from moesaic.checkpoint.tokenizer_files import CONFIG_FILE, RANKS_FILE
 from moesaic.core.errors import StartupError
 from moesaic.core.json_files import read_json
+from moesaic.quant.config import QUANTISER_FILES
 
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
 # All that is read besides the weights. A file that is not here is neither downloaded nor pinned.
 TEXT_FILES = (
     "config.json",
     "generation_config.json",
+    *QUANTISER_FILES,
     "preprocessor_config.json",
     "processor_config.json",
     "tokenizer.json",

@@ -57,7 +57,6 @@ def check_weights(settings: Settings, folder: Path) -> list[str]:
     names = weight_names(folder, files)
     if not set(names) & set(files):
         other_formats.refuse_other_formats(model, folder, files)
-    other_formats.refuse_quantiser_files(model, files)
     other_formats.refuse_lfs_pointers(folder, names)
     if listed and (missing := set(names or [WHOLE_FILE]) - set(listed)):
         raise StartupError(f"{model} on the hub lacks {min(missing)}.")

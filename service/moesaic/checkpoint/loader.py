@@ -24,8 +24,8 @@ from moesaic.layers.decoder import Decoder
 from moesaic.models.family import tower_roots
 from moesaic.models.spec import ModelSpec
 from moesaic.quant.config import QUANTISATIONS
-from moesaic.quant.formats import open_stored
 from moesaic.quant.interface import Index, Shape, Source
+from moesaic.quant.stored import open_stored
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ def untie_if_stored_apart(spec: ModelSpec, checkpoint: Checkpoint) -> ModelSpec:
     if not spec.tied_embeddings or not set(names) <= checkpoint.names:
         return spec
     shape, cpu = (spec.vocab_size, spec.hidden_size), torch.device("cpu")
-    embedding, head = (open_stored(checkpoint, name, shape) for name in names)
+    embedding, head = (open_stored(checkpoint, name, shape, spec.quantization) for name in names)
     embedding.check()
     head.check()
     for first in range(0, spec.vocab_size, _COMPARED_ROWS):
@@ -74,7 +74,8 @@ def load_weights(model: Decoder, checkpoint: Checkpoint) -> None:
     """Fill every parameter once and use every tensor that counts, or raise before reading any."""
     tensors = stored_tensors(model, checkpoint.names)
     files = in_usual_order(checkpoint, tensors)
-    sources = {name: open_stored(files[name], name, each.shape) for name, each in tensors.items()}
+    how = model.spec.quantization
+    sources = {n: open_stored(files[n], n, each.shape, how) for n, each in tensors.items()}
     used = {name for source in sources.values() for name in source.names}
     if model.spec.cache_scales:
         used.update(filter(CACHE_SCALE.fullmatch, checkpoint.names))
@@ -191,7 +192,7 @@ def _require_match(
 ) -> None:
     left_out = _left_out(model)
     unused = {name for name in checkpoint.names - used if not name.startswith(left_out)}
-    unread = set(filter(_UNREAD.fullmatch, unused))
+    unread = {name for name in unused if _UNREAD.fullmatch(name) or _idle_bias(checkpoint, name)}
     foreign = [checkpoint.stored_names[name] for name in unused - unread]
     if lora := [name for name in foreign if ".lora_" in name]:
         raise StartupError(f"The checkpoint holds an adapter, in {_some_of(lora)}. {MERGE}")
@@ -209,6 +210,13 @@ def _require_match(
     if unread:
         names = [checkpoint.stored_names[name] for name in unread]
         logger.info("Leaving out %s, which no forward pass reads.", _some_of(names))
+
+
+def _idle_bias(checkpoint: Checkpoint, name: str) -> bool:
+    """AutoGPTQ stores a bias of zeros for each layer that has none."""
+    module, _, kind = name.rpartition(".")
+    packed = f"{module}.qzeros" in checkpoint.names
+    return kind == "bias" and packed and not checkpoint.read(name, ()).any()
 
 
 def _remedies(missing: Set[str], spec: ModelSpec) -> str:

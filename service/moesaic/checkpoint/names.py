@@ -66,7 +66,8 @@ def parameter_forms(model: Decoder, root: str = "model") -> Iterator[Iterable[Fo
     The first form of a group uses the names of transformers' own modules.
     """
     embedding = {f"{root}.{model.spec.embedding_name}.weight": _vocabulary(model, model.embedding)}
-    head = {"lm_head.weight": _vocabulary(model, model.head)}
+    table = model.embedding if model.own_head is None else Submatrix.of(model.own_head)
+    head = {"lm_head.weight": _vocabulary(model, table)}
     yield from [[embedding, head]] if model.spec.tied_embeddings else [[embedding], [head]]
     yield [_norms(model, root, {model.spec.final_norm_name: model.stack.final_norm})]
     for sublayer in model.stack:
@@ -129,7 +130,7 @@ def _norms(model: Decoder, prefix: str, gains: dict[str, Tensor]) -> Form:
     }
 
 
-def _vocabulary(model: Decoder, table: Tensor) -> Stored:
+def _vocabulary(model: Decoder, table: Target) -> Stored:
     size, own = model.spec.vocab_size, model.vocab
     real = range(own.start, min(own.stop, size))
     stored = rows(table[: len(real)], Cut.of(size, real))

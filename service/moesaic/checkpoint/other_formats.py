@@ -8,7 +8,6 @@ from typing import NoReturn
 
 from moesaic.core.errors import StartupError
 from moesaic.core.json_files import read_optional_json
-from moesaic.quant.config import QUANTISATIONS
 
 ADAPTER_FILE = "adapter_config.json"
 MERGE = "Merge it into its base model with PEFT's merge_and_unload, and serve what that saves."
@@ -33,12 +32,6 @@ _FORMATS = {  # the first that matches
     ("*.h5", "*.msgpack", "*.npz", "*.nemo"): (
         "has its weights in another framework's format. Convert them to transformers' safetensors."
     ),
-}
-# Tools that leave config.json as it was.
-_QUANTISER_FILES = {
-    "hf_quant_config.json": "ModelOpt",
-    "quantize_config.json": "GPTQ",
-    "quant_config.json": "AWQ",
 }
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -66,12 +59,6 @@ def refuse_without_config(model: str, folder: Path, files: Collection[str]) -> N
     raise StartupError(
         f"{model} has no config.json. A model is a folder as transformers' save_pretrained writes."
     )
-
-
-def refuse_quantiser_files(model: str, files: Collection[str]) -> None:
-    for name, tool in _QUANTISER_FILES.items():
-        if name in files:
-            raise StartupError(f"{model} is quantised by {tool}, as {name} shows. {QUANTISATIONS}")
 
 
 def refuse_lfs_pointers(folder: Path, names: Iterable[str]) -> None:

@@ -1,4 +1,4 @@
-"""Gives a tensor one name, whatever wrapped the model when it was saved."""
+"""Gives a tensor one name, whatever wrapped the model when it was saved, or packed its weights."""
 
 import re
 
@@ -8,10 +8,11 @@ _OUTER = re.compile(
     r"^((model|language_model|text_model|backbone|module|base_model|pretrained_model)\.)*"
 )
 _ANYWHERE = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_PACKED = re.compile(r"\.(qweight|weight_packed)$")
 _BESIDE_THE_MODEL = ("lm_head.", "mtp.")
 
 
 def usual_name(stored: str) -> str:
     """Return a tensor's name as in `model.layers.…`, `model.visual.…`, `lm_head.…` or `mtp.…`."""
-    name = _OUTER.sub("", _ANYWHERE.sub("", stored))
+    name = _OUTER.sub("", _ANYWHERE.sub("", _PACKED.sub(".weight", stored)))
     return name if name.startswith(_BESIDE_THE_MODEL) else f"model.{name}"

@@ -2,7 +2,11 @@
 
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Self
+from functools import cached_property
+from typing import Literal, Self
+
+from moesaic.core.errors import StartupError
+from moesaic.core.module_patterns import ModulePatterns
 
 FP8_BLOCK = 128  # the side of a block of weights that share a scale
 # The columns that a held 4-bit scale may cover. A longer group is held as several.
@@ -27,8 +31,8 @@ class Scheme:
         return self.bits is not None
 
     def weight_bytes(self, itemsize: int) -> float:
-        """Return the size of one weight, in a model whose type takes `itemsize` bytes."""
-        return itemsize if self.bits is None else self.bits / 8
+        """Return the size of a weight and its scales, if the model's type takes `itemsize`."""
+        return itemsize if self.bits is None else (self.bits + self.scale_bits) / 8
 
     def token_bytes(self, width: int, itemsize: int) -> int:
         """Return the size of a hidden state on its way to the experts, with its float32 scales."""
@@ -54,12 +58,10 @@ class FourBitScheme(Scheme):
     scale_type: str  # by safetensors' name
     zero_points: bool = False
     row_scales: bool = False  # a second, float32 scale
-    scattered: bool = False  # act-order: a group's columns lie anywhere in the row
 
 
-def int4(
-    group: int | None, *, zero_points: bool, scale_type: str = "F16", scattered: bool = False
-) -> FourBitScheme:
+def int4(group: int | None, *, zero_points: bool, scale_type: str = "F16") -> FourBitScheme:
+    group = None if group == -1 else group  # as configs write a whole row
     group_bits = (32 if scale_type == "F32" else 16) + 8 * zero_points
     return FourBitScheme(
         name="INT4",
@@ -69,7 +71,6 @@ def int4(
         group=group,
         scale_type=scale_type,
         zero_points=zero_points,
-        scattered=scattered,
     )
 
 
@@ -96,18 +97,79 @@ NVFP4 = FourBitScheme(
     scale_type="F8_E4M3",
     row_scales=True,
 )
-ON_LOAD = {"fp8": BLOCK_FP8}  # what --quantization can ask for
+ON_LOAD = {"fp8": BLOCK_FP8}  # what --quantization can make of unquantised weights
+# vLLM's names, less those that only choose among its kernels.
+QuantizationFlag = Literal[
+    "auto",
+    "fp8",
+    "awq",
+    "gptq",
+    "moe_wna16",
+    "compressed-tensors",
+    "modelopt",
+    "modelopt_fp4",
+    "mxfp4",
+]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Quantization:
-    """The scheme of a model's layers, as config.json or the user states it."""
+    """The schemes of a model's matrices, as its config or the user states them."""
 
+    method: str | None = None  # the quantiser, by its `quant_method`
+    # A module is unquantised if `left_out` has it, or else as `targets` says, or else of `scheme`.
     scheme: Scheme = PLAIN
+    targets: tuple[tuple[str, Scheme], ...] = ()
+    left_out: tuple[str, ...] = ()
     asked: bool = False  # by the user: an unquantised checkpoint is quantised as it loads
-    left_out: tuple[str, ...] = ()  # the modules that config.json lists as unquantised
     cache_scales: bool = False  # every layer has scales for an FP8 cache
+    act_order: bool = False  # a group's columns may lie anywhere in a row
+    lowered_zero_points: bool = False  # each is stored less one, as in GPTQ's first version
 
-    def as_asked(self, flag: str) -> Self:
-        """Apply the value of --quantization."""
-        return self if flag == "auto" else replace(self, scheme=ON_LOAD[flag], asked=True)
+    def __post_init__(self) -> None:
+        _ = self._patterns  # a broken pattern fails at once
+
+    @cached_property
+    def schemes(self) -> tuple[Scheme, ...]:
+        """All but the unquantised one."""
+        stated = dict.fromkeys((self.scheme, *(scheme for _, scheme in self.targets)))
+        return tuple(each for each in stated if each.quantized)
+
+    @property
+    def quantized(self) -> bool:
+        return bool(self.schemes)
+
+    @property
+    def alignment(self) -> int:
+        return max((each.alignment for each in self.schemes), default=1)
+
+    def scheme_of(self, name: str) -> Scheme:
+        """Return a weight's scheme, by its name. The head has one only if a target names it."""
+        left_out, targets = self._patterns
+        usual = PLAIN if name.startswith("lm_head") else self.scheme
+        return left_out.find(name) or targets.find(name) or usual
+
+    def as_asked(self, flag: QuantizationFlag) -> Self:
+        """Apply the value of --quantization. Raise if the checkpoint contradicts it."""
+        if flag in ON_LOAD and not self.quantized:
+            return replace(self, scheme=ON_LOAD[flag], asked=True)
+        if flag == "auto" or self._goes_by(flag):
+            return replace(self, asked=flag in ON_LOAD)
+        names = " and ".join(sorted({each.name for each in self.schemes}))
+        found = f"{names} from {self.method}" if names else "not quantised"
+        raise StartupError(
+            f"--quantization is {flag}, but the model's weights are {found}. Leave the flag out, "
+            "since a checkpoint states its own format. Only fp8 quantises weights as they load."
+        )
+
+    def _goes_by(self, flag: QuantizationFlag) -> bool:
+        return flag == self.method or {
+            "fp8": all(each.bits == 8 for each in self.schemes),
+            "moe_wna16": self.method in ("awq", "gptq"),
+            "modelopt_fp4": self.method == "modelopt" and NVFP4 in self.schemes,
+            "mxfp4": MXFP4 in self.schemes,
+        }.get(flag, False)
+
+    @cached_property
+    def _patterns(self) -> tuple[ModulePatterns[Scheme], ModulePatterns[Scheme]]:
+        return ModulePatterns((each, PLAIN) for each in self.left_out), ModulePatterns(self.targets)

@@ -66,7 +66,7 @@ def start_rank(
     device = choose_device(settings, rank_info.device_index)
     dtype = choose_dtype(settings, spec, device)
     require_kernels(device)
-    require_device(spec.quantization.scheme, device)
+    require_device(spec.quantization.schemes, device)
     if spec.fp8_cache:
         require_fp8(device)
     if spec.vision and device.type == "cuda":  # on the CPU it would slow every tensor
@@ -124,8 +124,9 @@ def _agreed(revision: str, topology: Topology, folder: Path) -> str:
 def _load_model(
     model: Decoder, checkpoint: Checkpoint | None, device: torch.device, dtype: torch.dtype
 ) -> None:
-    schemes = {each.format.scheme for each in model.modules() if isinstance(each, Matrix)}
-    quantized = " and ".join(sorted(each.name for each in schemes if each.quantized))
+    formats = (each.format for each in model.modules() if isinstance(each, Matrix))
+    names = {scheme.name for each in formats for scheme in each.shares() if scheme.quantized}
+    quantized = " and ".join(sorted(names))
     types = str(dtype).removeprefix("torch.") + f" with {quantized} weights" * bool(quantized)
     logger.info("Loading %s on %s, in %s", model.spec.architecture, device, types)
     model.allocate(device, dtype)

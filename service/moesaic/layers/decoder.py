@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from moesaic.kernels import ops
 from moesaic.layers.context import StepContext
 from moesaic.layers.draft_head import DraftHead
-from moesaic.layers.linear import parameter
+from moesaic.layers.linear import Linear, parameter
 from moesaic.layers.moe import MixtureOfExperts
 from moesaic.layers.stack import Stack
 from moesaic.layers.vision.tower import VisionTower
@@ -26,14 +26,10 @@ class Decoder(nn.Module):
         self.vocab = part.vocab(spec.vocab_size)
         self.embedding = parameter(len(self.vocab), spec.hidden_size)
         self.stack = Stack(spec.sublayers, spec, part)
-        self.own_head = None if spec.tied_embeddings else parameter(*self.embedding.shape)
+        self.own_head = None if spec.tied_embeddings else Linear(spec.hidden_size, len(self.vocab))
         draft = spec.draft if spec.runs_draft else None
         self.draft_head = DraftHead(draft, spec, part) if draft else None
         self.vision = VisionTower(spec.vision, spec.hidden_size) if spec.vision else None
-
-    @property
-    def head(self) -> Tensor:
-        return self.embedding if self.own_head is None else self.own_head
 
     def each_moe(self) -> Iterator[MixtureOfExperts]:
         return (module for module in self.modules() if isinstance(module, MixtureOfExperts))
@@ -52,8 +48,10 @@ class Decoder(nn.Module):
                 own_type = dtype if declared.dtype == torch.bfloat16 else declared.dtype
                 weight = torch.empty(declared.shape, dtype=own_type, device=device)
                 module.register_parameter(name, nn.Parameter(weight, requires_grad=False))
-        for table in (self.embedding, self.head):
-            table[max(self.spec.vocab_size - self.vocab.start, 0) :] = 0
+        self.embedding[max(self.spec.vocab_size - self.vocab.start, 0) :] = 0
+        if self.own_head is not None and self.vocab.stop > self.spec.vocab_size:
+            for tensor in self.own_head.params.values():  # only its format knows which are padding
+                tensor.zero_()
         if self.vision is not None:
             self.vision.prepare(device)
         return self
@@ -72,10 +70,16 @@ class Decoder(nn.Module):
     def project(self, logits: Tensor, hidden: Tensor, shard: Collectives) -> None:
         """Write [rows, padded_vocab_size] logits. The sampler applies `logit_scale`."""
         if shard.size == 1:
-            ops.linear(logits, hidden, self.head, None)
+            self._own_logits(logits, hidden)
             return
-        rows, width = len(hidden), len(self.head)
+        rows, width = len(hidden), len(self.vocab)
         own, parts = logits.new_empty((rows, width)), logits.new_empty((shard.size * rows, width))
-        ops.linear(own, hidden, self.head, None)
+        self._own_logits(own, hidden)
         shard.all_gather(parts, own)
         logits.view(rows, -1, width).copy_(parts.view(-1, rows, width).transpose(0, 1))
+
+    def _own_logits(self, out: Tensor, hidden: Tensor) -> None:
+        if (head := self.own_head) is None:
+            ops.linear(out, hidden, self.embedding, None)
+        else:
+            head.format.linear(out, hidden, head.params, None)

@@ -50,7 +50,7 @@ def _declare(sublayer: Sublayer, model: ModelSpec, part: Part) -> OpModule:
         case LatentSpec():
             return LatentAttention(own, hidden, layer)
         case DeltaNetSpec():
-            return DeltaNet(own, hidden, layer, quantized=model.quantization.scheme.quantized)
+            return DeltaNet(own, hidden, layer, quantized=model.quantization.quantized)
         case Mamba2Spec():
             return Mamba2(own, model, layer)
         case MlpSpec():

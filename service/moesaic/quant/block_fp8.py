@@ -12,8 +12,8 @@ from torch import Tensor
 from moesaic.core.quantization import BLOCK_FP8, FP8_BLOCK
 from moesaic.kernels.inputs import FP8, Fp8Matrix
 from moesaic.kernels.reference.fp8 import from_fp8, to_fp8
-from moesaic.quant.fp8 import STORED_TYPE, Fp8Format, Fp8Tensors
-from moesaic.quant.interface import Index, Params, Region, Shape, Source, TensorFiles
+from moesaic.quant.fp8 import Fp8Format, Fp8Tensors
+from moesaic.quant.interface import Index, Params, Region, Shape, Source
 
 
 class StoredFp8(Fp8Tensors):
@@ -24,7 +24,7 @@ class StoredFp8(Fp8Tensors):
         return [(*stack, rows, columns), (*stack, rows, 1, columns, 1)]  # the latter is ModelOpt's
 
     def read(self, index: Index, device: torch.device) -> Tensor:
-        part = self.region(index)
+        part = Region.of(index, self.shape)
         rows, columns = _within_blocks(part)
         return from_fp8(self.read_blocks(part, device))[..., rows, columns]
 
@@ -41,14 +41,6 @@ class BlockFp8(Fp8Format):
 
     def __init__(self, row_unit: int) -> None:
         self.group = math.gcd(row_unit, FP8_BLOCK)
-
-    @staticmethod
-    def stores(files: TensorFiles, name: str) -> bool:
-        return files.dtype(name) == STORED_TYPE
-
-    @staticmethod
-    def open(files: TensorFiles, name: str, shape: Shape) -> StoredFp8:
-        return StoredFp8(files, name, shape)
 
     def declare(self, shape: Shape) -> dict[str, Tensor]:
         *stack, rows, columns = shape

@@ -1,23 +1,42 @@
 """The table of weight formats, and the choice among them."""
 
-from collections.abc import Callable, Iterable
-from functools import partial
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from moesaic.core.quantization import PLAIN, FourBitScheme, Quantization, Scheme
+from moesaic.core.errors import StartupError
+from moesaic.core.quantization import PLAIN, Codebook, FourBitScheme, Scheme, int4
 from moesaic.kernels.token_formats import TokenFormat
+from moesaic.quant.act_order import ActOrder
 from moesaic.quant.block_fp8 import BlockFp8
-from moesaic.quant.config import declared_schemes
 from moesaic.quant.four_bit import FourBit
-from moesaic.quant.interface import Shape, StoredTensor, TensorFiles, WeightFormat
+from moesaic.quant.interface import Region, StoredTensor, WeightFormat
+from moesaic.quant.mixed import Mixed
 from moesaic.quant.plain import Plain
 from moesaic.quant.row_fp8 import RowFp8
+from moesaic.quant.stored_four_bit import StoredFourBit
 
 _FORMATS: dict[Scheme, Callable[[int], WeightFormat]] = {
     each.scheme: each for each in (Plain, BlockFp8, RowFp8)
 }
+
+
+class Piece(NamedTuple):
+    """The rows of a matrix that one of a checkpoint's weights fills."""
+
+    scheme: Scheme
+    source: StoredTensor | None  # None if the config alone decides
+    part: Region  # of the source
+    row: int  # the first of those rows
+
+    @property
+    def groups(self) -> Tensor | None:
+        """The group of each of its columns, if it is in act-order."""
+        scattered = self.source.scattered if isinstance(self.source, StoredFourBit) else None
+        return None if scattered is None else scattered[..., self.part.slices[-1]]
 
 
 def format_for(scheme: Scheme, row_unit: int = 1) -> WeightFormat:
@@ -25,32 +44,41 @@ def format_for(scheme: Scheme, row_unit: int = 1) -> WeightFormat:
     return FourBit(scheme) if isinstance(scheme, FourBitScheme) else _FORMATS[scheme](row_unit)
 
 
-def require_device(scheme: Scheme, device: torch.device) -> None:
-    format_for(scheme).require_device(device)
+def require_device(schemes: Iterable[Scheme], device: torch.device) -> None:
+    for scheme in schemes:
+        format_for(scheme).require_device(device)
 
 
-def open_stored(files: TensorFiles, name: str, shape: Shape) -> StoredTensor:
-    """Return a checkpoint's weight, unchecked. If no format stores it, its check says why."""
-    return _stored_format(files, name).open(files, name, shape)
+def dense_format(pieces: Iterable[Piece], rows: int) -> WeightFormat:
+    """Return a matrix's format. Neighbouring pieces that are alike share a product."""
+    runs: list[list[Piece]] = []
+    for piece in sorted(pieces, key=lambda piece: piece.row):
+        if runs and _alike(runs[-1][0], piece):
+            runs[-1].append(piece)
+        else:
+            runs.append([piece])
+    formats = [_run_format(run) for run in runs]
+    if len(runs) == 1:
+        return formats[0]
+    starts = [run[0].row for run in runs]
+    return Mixed(list(zip(map(range, starts, [*starts[1:], rows]), formats, strict=True)))
 
 
-def tensor_schemes(
-    quantization: Quantization, files: TensorFiles | None
-) -> Callable[[str], Scheme]:
-    """Return a function from a weight's name to the scheme to hold it in.
-
-    A checkpoint's own types overrule config.json, unless it is to be quantised as it loads.
-    """
-    if files is not None:
-        stored = partial(_stored_scheme, files)
-        if not quantization.asked or any(stored(name).quantized for name in files.names):
-            return stored
-    return declared_schemes(quantization)
-
-
-def choose_format(schemes: set[Scheme], row_unit: int) -> WeightFormat:
-    """Return the format for weights that one kernel reads. If they differ, all are dequantised."""
-    return format_for(next(iter(schemes)) if len(schemes) == 1 else PLAIN, row_unit)
+def experts_formats(
+    gate_up: Sequence[Piece], down: Sequence[Piece], width: int
+) -> tuple[WeightFormat, WeightFormat]:
+    """Return the formats of a layer's two stacks, which one kernel reads."""
+    pieces = (*gate_up, *down)
+    for piece in pieces:
+        if piece.source is not None and piece.groups is not None:
+            raise StartupError(
+                f"The tensor {piece.source.names[0]} is in act-order (desc_act, or actorder "
+                "group), which routed experts do not support. Serve a release without it."
+            )
+    scheme = _common_scheme({piece.scheme for piece in pieces})
+    # The kernel reads the gate and the up as two matrices.
+    first = format_for(scheme, math.gcd(_row_unit(gate_up, 0), width))
+    return first, format_for(scheme, _row_unit(down, 0))
 
 
 def token_format(experts: Iterable[WeightFormat], like: Tensor, top_k: int) -> TokenFormat:
@@ -59,9 +87,33 @@ def token_format(experts: Iterable[WeightFormat], like: Tensor, top_k: int) -> T
     return (wanted.pop() if len(wanted) == 1 else TokenFormat)(like, top_k)
 
 
-def _stored_format(files: TensorFiles, name: str) -> type[Plain | BlockFp8]:
-    return BlockFp8 if BlockFp8.stores(files, name) else Plain
+def _alike(first: Piece, second: Piece) -> bool:
+    ours, theirs = first.groups, second.groups
+    same_order = ours is theirs if ours is None or theirs is None else ours.equal(theirs)
+    return first.scheme == second.scheme and same_order
 
 
-def _stored_scheme(files: TensorFiles, name: str) -> Scheme:
-    return _stored_format(files, name).scheme
+def _run_format(run: Sequence[Piece]) -> WeightFormat:
+    scheme, groups = run[0].scheme, run[0].groups
+    if isinstance(scheme, FourBitScheme) and groups is not None:
+        return ActOrder(scheme, groups)
+    return format_for(scheme, _row_unit(run, run[0].row))
+
+
+def _row_unit(pieces: Iterable[Piece], first: int) -> int:
+    return math.gcd(*(math.gcd(piece.part.rows.start, piece.row - first) for piece in pieces))
+
+
+def _common_scheme(schemes: set[Scheme]) -> Scheme:
+    """Return a scheme that holds all of these exactly. Only kinds of INT4 have a packed one."""
+    if len(schemes) == 1:
+        return next(iter(schemes))
+    kinds = [s for s in schemes if isinstance(s, FourBitScheme) and s.codebook is Codebook.INT4]
+    if len(kinds) < len(schemes):
+        return PLAIN
+    types = {kind.scale_type for kind in kinds}
+    return int4(
+        min((kind.group for kind in kinds if kind.group), default=None),
+        zero_points=any(kind.zero_points for kind in kinds),
+        scale_type=types.pop() if len(types) == 1 else "F32",
+    )

@@ -22,6 +22,7 @@ from moesaic.kernels.reference.four_bit import (
 from moesaic.models.spec import Activation
 from moesaic.parallel.dispatch import RoutedTokens
 from moesaic.quant.interface import Params, Region, Shape, Source, WeightFormat
+from moesaic.quant.stored_four_bit import StoredFourBit
 
 
 class FourBit(WeightFormat):
@@ -30,10 +31,6 @@ class FourBit(WeightFormat):
 
     def __init__(self, scheme: FourBitScheme) -> None:
         self.scheme = scheme
-
-    @staticmethod
-    def require_device(device: torch.device) -> None:
-        """Every device can, since the products are in the model's type."""
 
     def declare(self, shape: Shape) -> dict[str, Tensor]:
         *stack, rows, columns = shape
@@ -65,8 +62,13 @@ class FourBit(WeightFormat):
 
     def load(self, params: Params, into: Region, source: Source, part: Region) -> None:
         device = params["weight"].device
-        floats = source.read(part.slices[:-1], device).to(device)
-        self.hold(params, into, round_to_codes(floats, self.scheme, part.columns))
+        if isinstance(source, StoredFourBit):
+            codes = source.read_codes(part, device)
+            codes = codes.regrouped(part.columns, source.group, self._group)
+        else:  # from whole rows, so that every layout holds the same model
+            floats = source.read(part.slices[:-1], device).to(device)
+            codes = round_to_codes(floats, self.scheme, part.columns)
+        self.hold(params, into, codes)
 
     def hold(self, params: Params, into: Region, codes: Codes) -> None:
         """Write whole rows."""

@@ -13,7 +13,7 @@ from moesaic.kernels.expert_inputs import ExpertExtras
 from moesaic.kernels.inputs import Fp8Matrix
 from moesaic.kernels.token_formats import Fp8Tokens, TokenFormat
 from moesaic.parallel.dispatch import RoutedTokens
-from moesaic.quant.interface import Index, Params, Region, Shape, TensorFiles, WeightFormat
+from moesaic.quant.interface import Index, Params, Shape, TensorFiles, WeightFormat, beside
 from moesaic.quant.plain import FLOAT_TYPES
 
 STORED_TYPE = "F8_E4M3"
@@ -32,16 +32,12 @@ class Fp8Tensors:
     def __init__(self, files: TensorFiles, name: str, shape: Shape) -> None:
         self.files, self.name, self.shape = files, name, shape
         found = self._present(("weight_scale_inv", "weight_scale", "scale", "scale_inv"))
-        self.scales = found[0] if found else self._beside(self.usual_scales)
+        self.scales = found[0] if found else beside(name, self.usual_scales)
         self._input_scales = self._present(("input_scale", "activation_scale"))
 
-    def _beside(self, suffix: str) -> str:
-        """Name a neighbour. A stack of experts is a parameter of its own, with no `.weight`."""
-        module = self.name.removesuffix(".weight")
-        return f"{module}_{suffix}" if module == self.name else f"{module}.{suffix}"
-
     def _present(self, suffixes: Iterable[str]) -> list[str]:
-        return [name for name in map(self._beside, suffixes) if name in self.files.names]
+        names = (beside(self.name, suffix) for suffix in suffixes)
+        return [name for name in names if name in self.files.names]
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -72,12 +68,6 @@ class Fp8Tensors:
         if scales.itemsize == 1:
             scales = scales.view(torch.float8_e8m0fnu)
         return scales.float().to(device)
-
-    def region(self, index: Index) -> Region:
-        *stack, rows, columns = (*index, *[slice(None)] * len(self.shape))[: len(self.shape)]
-        assert isinstance(rows, slice)
-        assert isinstance(columns, slice)
-        return Region(tuple(stack), range(self.shape[-2])[rows], range(self.shape[-1])[columns])
 
 
 class Fp8Format(WeightFormat):

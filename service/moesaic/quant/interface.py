@@ -19,17 +19,32 @@ Params = Mapping[str, Tensor]  # the tensors that hold one matrix or one stack, 
 
 
 class Region(NamedTuple):
-    """A rectangle of one matrix."""
+    """A rectangle of one matrix, or of several in a stack."""
 
-    stack: tuple[int, ...]  # which matrix of a stack; empty if it stands alone
+    stack: Index  # which matrices of a stack; empty if the matrix stands alone
     rows: range
     columns: range
+
+    @classmethod
+    def of(cls, index: Index, shape: Shape) -> "Region":
+        *stack, rows, columns = (*index, *[slice(None)] * len(shape))[: len(shape)]
+        assert isinstance(rows, slice)
+        assert isinstance(columns, slice)
+        return cls(tuple(stack), range(shape[-2])[rows], range(shape[-1])[columns])
 
     @property
     def slices(self) -> Index:
         """The region as an index into a tensor that has an element for each weight."""
         rows, columns = self.rows, self.columns
         return (*self.stack, slice(rows.start, rows.stop), slice(columns.start, columns.stop))
+
+
+def beside(weight: str, suffix: str) -> str:
+    """Name a tensor that belongs to a weight. A stack of experts may have no `.weight`."""
+    module = weight.removesuffix(".weight")
+    return (
+        f"{module.removesuffix('_blocks')}_{suffix}" if module == weight else f"{module}.{suffix}"
+    )
 
 
 class TensorFiles(Protocol):
@@ -63,6 +78,9 @@ class StoredTensor(Source, Protocol):
     """One of a checkpoint's weights, which a format may spread over several tensors."""
 
     @property
+    def scheme(self) -> Scheme: ...
+
+    @property
     def names(self) -> tuple[str, ...]:
         """All the tensors that hold it."""
 
@@ -77,7 +95,12 @@ class WeightFormat(Protocol):
 
     @staticmethod
     def require_device(device: torch.device) -> None:
-        """Raise StartupError unless the device can run this format."""
+        """Raise StartupError unless the device can run this format. By default every one can."""
+        return
+
+    def shares(self) -> Mapping[Scheme, float]:
+        """Return the share of the matrix's weights that each scheme holds."""
+        return {self.scheme: 1.0}
 
     def declare(self, shape: Shape) -> dict[str, Tensor]:
         """Return meta tensors, in which bfloat16 stands for the model's type.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moesaic.core.quantization import PLAIN
+from moesaic.core.quantization import PLAIN, Scheme
 from moesaic.kernels import ops
 from moesaic.kernels.expert_inputs import ExpertExtras
 from moesaic.models.spec import Activation
@@ -19,6 +19,10 @@ class StoredFloats(NamedTuple):
     files: TensorFiles
     name: str
     shape: Shape
+
+    @property
+    def scheme(self) -> Scheme:
+        return PLAIN
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -36,18 +40,6 @@ class Plain(WeightFormat):
 
     def __init__(self, row_unit: int = 1) -> None:
         """Rows share nothing, so any cut will do."""
-
-    @staticmethod
-    def stores(files: TensorFiles, name: str) -> bool:
-        return files.dtype(name) in FLOAT_TYPES
-
-    @staticmethod
-    def open(files: TensorFiles, name: str, shape: Shape) -> StoredFloats:
-        return StoredFloats(files, name, shape)
-
-    @staticmethod
-    def require_device(device: torch.device) -> None:
-        """Every device can."""
 
     def declare(self, shape: Shape) -> dict[str, Tensor]:
         return {"weight": torch.empty(shape, dtype=torch.bfloat16, device="meta")}

@@ -23,7 +23,7 @@ class StoredRowFp8(Fp8Tensors):
         return [(*self.shape[:-1], 1), self.shape[:-1], *self.shapes_of_one_scale()]
 
     def read(self, index: Index, device: torch.device) -> Tensor:
-        return from_fp8(self.read_rows(self.region(index), device))
+        return from_fp8(self.read_rows(Region.of(index, self.shape), device))
 
     def read_rows(self, part: Region, device: torch.device) -> Fp8Matrix:
         values, stored = self.files.read(self.name, part.slices), self.files.shape(self.scales)

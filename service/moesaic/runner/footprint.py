@@ -46,7 +46,7 @@ def fixed_parts(
     def activations(tokens: int, rows: int, float_copies_of_logits: int) -> int:
         routed = min(received(tokens), MAX_EXPERT_ROWS)
         widest = max(max(tokens * c.activations, routed * c.expert_activations) for c in costs)
-        widest += int(widest * spec.quantization.scheme.scratch_share)
+        widest += int(widest * max((s.scratch_share for s in spec.quantization.schemes), default=0))
         logits = (
             rows * vocab * (4 * float_copies_of_logits + (2 * itemsize if layout.tp > 1 else 0))
         )

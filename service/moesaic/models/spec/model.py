@@ -11,6 +11,7 @@ from moesaic.core.quantization import Quantization
 from moesaic.core.vision_config import VisionConfig
 from moesaic.models.spec.attention import AttentionSpec, CacheScales
 from moesaic.models.spec.feed_forward import MlpSpec, MoeSpec
+from moesaic.models.spec.groups import check_groups
 from moesaic.models.spec.latent import LatentSpec
 from moesaic.models.spec.op import HeadSplit, PageSpec, StateSpec, Usage
 from moesaic.models.spec.part import Part
@@ -190,7 +191,7 @@ class ModelSpec:
 
     def part(self, layout: Layout | None = None, rank: int = 0) -> Part:
         """Return a rank's part of the model, by default the whole."""
-        alignment = self.quantization.scheme.alignment
+        alignment = self.quantization.alignment
         return Part(layout=layout or Layout(), rank=rank, alignment=alignment)
 
     def shard(self, part: Part) -> Self:
@@ -220,6 +221,7 @@ class ModelSpec:
                 f"An expert's width of {moe.width} cannot be split over "
                 f"{layout.size} ranks. Pass --enable-expert-parallel."
             )
+        check_groups(self, layout)
 
     def _caches(self, max_drafts: int) -> Iterator[PageSpec | StateSpec]:
         return (cache for each in self.running_sublayers for cache in each.op.caches(max_drafts))

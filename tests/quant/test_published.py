@@ -1,0 +1,95 @@
+"""Checkpoints in each published format, against transformers on their dequantised weights."""
+
+import copy
+
+import pytest
+import torch
+
+from moesaic.checkpoint.declaration import declare_model
+from moesaic.checkpoint.names import stored_tensors
+from moesaic.checkpoint.safetensors import Checkpoint
+from moesaic.checkpoint.stored import Submatrix
+from moesaic.layers.linear import Matrix
+from tests.support.engines import (
+    assert_matches,
+    assert_no_late_compiles,
+    generate,
+    random_prompts,
+    reference_logits,
+    tiny_engine,
+)
+from tests.support.fp8 import QuantizedInputs
+from tests.support.quantizers import RECIPES, save_quantized
+from tests.support.real_shapes import has_fp8_inputs
+from tests.support.steps import relative_error
+
+LIMITS = {"max_num_batched_tokens": 48, "max_num_seqs": 4, "kv_cache_tokens": 800}
+EAGER = LIMITS | {"enforce_eager": True}
+
+
+def held_bytes(model):
+    return sum(weight.nbytes for weight in model.parameters())
+
+
+def check(folder, twin, device_type, **settings):
+    on_cpu = device_type == "cpu"
+    engine = tiny_engine(folder, device_type, dtype="auto" if on_cpu else "bfloat16", **settings)
+    prompts = random_prompts([70, 1, 5])
+    results = generate(engine, prompts, 4)
+    assert_no_late_compiles(engine)
+    model = engine.rank.runner.model
+    assert engine.rank.memory.parts["weights"] == held_bytes(model)
+    if on_cpu:
+        assert_matches(twin, prompts, results)
+        return engine
+
+    def logits(model):
+        outputs = (result.token_ids for result in results)
+        return torch.cat(
+            [reference_logits(model, *text) for text in zip(prompts, outputs, strict=True)]
+        )
+
+    ours = torch.stack([row for result in results for row in result.logits]).cpu()
+    exact, narrow = logits(twin), copy.deepcopy(twin).bfloat16()
+    if has_fp8_inputs(model):
+        with QuantizedInputs(narrow):
+            theirs = logits(narrow)
+    else:
+        theirs = logits(narrow)
+    assert relative_error(ours, exact) <= 2 * relative_error(theirs, exact) < 0.5
+    return engine
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_model_with_dense_layers_and_experts(tmp_path, recipe, device_type):
+    folder, twin = save_quantized("qwen3_moe", tmp_path, recipe)
+    model = check(folder, twin, device_type, **EAGER).rank.runner.model
+    checkpoint = Checkpoint(folder)
+    for name, stored in stored_tensors(model, checkpoint.names).items():
+        for _, target in stored.pieces if checkpoint.dtype(name) != "F32" else ():
+            assert isinstance(target, Submatrix)
+            assert target.matrix.format.scheme.quantized, f"{name} was dequantised"
+    # Before the weights are there, as for a plan, the config alone gives the same schemes.
+    declared = declare_model(model.spec, model.part)
+    for ours, by_config in zip(model.modules(), declared.modules(), strict=True):
+        if isinstance(ours, Matrix):
+            names = ({scheme.name for scheme in each.format.shares()} for each in (ours, by_config))
+            assert next(names) == next(names)
+
+
+@pytest.mark.parametrize(
+    ("family", "recipe"),
+    [
+        ("llama", "ct-mixed"),  # with biases
+        ("llama", "gptq-act-order"),
+        ("granitemoe", "ct-nvfp4"),  # stacks
+        ("granitemoe", "gptq-v2"),
+        ("mixtral", "awq"),
+        ("deepseek_v32", "ct-mixed"),
+        ("deepseek_v32", "gptq-act-order"),
+        ("qwen3_5_moe", "modelopt-mixed"),
+    ],
+)
+def test_other_families_in_graphs(tmp_path, family, recipe, device_type):
+    engine = check(*save_quantized(family, tmp_path, recipe), device_type, **LIMITS)
+    assert engine.stats().piecewise_steps > 0
