@@ -88,6 +88,8 @@ def test_a_model_with_dense_layers_and_experts(tmp_path, recipe, device_type):
         ("deepseek_v32", "ct-mixed"),
         ("deepseek_v32", "gptq-act-order"),
         ("qwen3_5_moe", "modelopt-mixed"),
+        ("nemotron_h_latent", "modelopt-fp8"),
+        ("nemotron_h_latent", "modelopt-mixed"),
     ],
 )
 def test_other_families_in_graphs(tmp_path, family, recipe, device_type):

@@ -43,6 +43,12 @@ _OWN_SIZES = {
         "moe_intermediate_size": 64,
         "shared_expert_intermediate_size": 128,
     },
+    "nemotron_h_latent": {
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 96,
+        "moe_shared_expert_intermediate_size": 128,
+        "moe_latent_size": 64,
+    },
 }
 
 
@@ -263,7 +269,12 @@ RECIPES = {
     "modelopt-fp8": modelopt({PLAIN: None, "": one_scale_fp8}),
     "modelopt-nvfp4": modelopt({PLAIN: None, "": modelopt_nvfp4}),
     "modelopt-mixed": modelopt(
-        {"lm_head": modelopt_nvfp4, f"{PLAIN}|mtp": None, "attn": one_scale_fp8, "": modelopt_nvfp4}
+        {
+            "lm_head": modelopt_nvfp4,
+            f"{PLAIN}|mtp": None,
+            r"attn|mixer\.in_proj": one_scale_fp8,
+            "": modelopt_nvfp4,
+        }
     ),
     "awq": by_method("awq", awq, bits=4, group_size=32, zero_point=True, version="gemm"),
     "awq-own-file": by_method("awq", awq, "quant_config.json", w_bit=4, q_group_size=32),
