@@ -5,7 +5,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.families.deepseek import LATENT
-from tests.support.family import Family
+from tests.support.family import Family, Published
 
 _TOWER = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16}
 _TOWER |= {"num_attention_heads": 2, "pos_emb_height": 2, "pos_emb_width": 2}
@@ -35,6 +35,7 @@ FAMILIES = [
     Nested(
         "kimi_k25",
         LATENT | {"n_group": 1, "topk_group": 1},
+        published=(Published("kimi-k2.5", (0, 1)),),
         quick_layouts=(),
     )
 ]

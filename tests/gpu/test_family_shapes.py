@@ -10,6 +10,7 @@ from tests.support.engines import assert_no_late_compiles, generate, random_prom
 from tests.support.family import published_configs, tiny_families
 from tests.support.real_shapes import loaded, transformers_twin
 
+OUTPUT = 64  # tokens, so that no single near tie between two experts decides an error
 CUTS = [
     pytest.param(*case, id=str(case[1])) for case in published_configs() if case[1].layers != ()
 ]
@@ -17,7 +18,7 @@ CUTS = [
 
 def check(family, folder, longest, **settings):
     settings |= {"dtype": "bfloat16", "max_num_seqs": 4, "language_model_only": True}
-    limits = {"max_model_len": longest + 16, "kv_cache_tokens": 2 * longest}
+    limits = {"max_model_len": longest + OUTPUT, "kv_cache_tokens": longest + 1024}
     with loaded(folder, **limits, **settings) as holder:
         rank = holder.engine.rank
         twin = transformers_twin(folder, rank.runner.model, family.twin)
@@ -26,7 +27,7 @@ def check(family, folder, longest, **settings):
         for mode, buckets in {"replayed": holder.engine.buckets, "eager": Buckets()}.items():
             engine = Engine(rank)
             engine.buckets = buckets
-            results = generate(engine, prompts, 16)
+            results = generate(engine, prompts, OUTPUT)
             ours, theirs = errors_against_float32(twin, prompts, results, fp8_inputs=fp8)
             print(f"\n{folder.name}, {mode}: ours {ours:.4f}, transformers' own {theirs:.4f}")
             assert theirs < (0.2 if fp8 else 0.1), "the reference is too noisy to judge by"
@@ -40,7 +41,8 @@ def check(family, folder, longest, **settings):
 def test_logits_are_within_bf16_error(tmp_path_factory, family, published):
     """The long prompt passes every window, and the 2,048 keys that an indexer selects."""
     folder = write_cut(family, published, tmp_path_factory.mktemp(str(published), numbered=False))
-    check(family, folder, 2600, max_num_batched_tokens=512)
+    free, total = torch.cuda.mem_get_info()  # other tests may share the card
+    check(family, folder, 2600, max_num_batched_tokens=512, gpu_memory_utilization=free / total / 2)
 
 
 @pytest.mark.slow

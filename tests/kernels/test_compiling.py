@@ -115,6 +115,7 @@ def test_other_cards_get_sound_kernels_too(warmed_up, engine, capability):
         [f"delta:{keys}:{values}" for keys in (16, 64, 128) for values in (16, 32, 128)],
         ["mamba:128:64", "mamba:128:80", "mamba:256:64", "mamba:16:8", "mamba:64:32"],
         [f"prompts:{size}" for size in (16, 32, 64, 80, 96, 128, 256)],
+        [f"expanded:{sizes}" for sizes in ("192:256", "128:128", "16:24", "64:64")],
         [f"spans:{size}" for size in (16, 32, 48, 64, 72, 80, 96, 128)],
     ],
     ids=lambda launches: launches[0].partition(":")[0],

@@ -15,4 +15,6 @@ _BESIDE_THE_MODEL = ("lm_head.", "mtp.")
 def usual_name(stored: str) -> str:
     """Return a tensor's name as in `model.layers.…`, `model.visual.…`, `lm_head.…` or `mtp.…`."""
     name = _OUTER.sub("", _ANYWHERE.sub("", _PACKED.sub(".weight", stored)))
+    if name.startswith("blocks."):  # as transformers saves Kimi-K2.5's layers
+        name = name.replace("blocks", "layers", 1)
     return name if name.startswith(_BESIDE_THE_MODEL) else f"model.{name}"
