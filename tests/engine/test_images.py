@@ -16,6 +16,7 @@ from moesaic.runner.patches import positions
 from tests.support.engines import assert_no_late_compiles, run_all, tiny_engine
 from tests.support.fp8 import load_twin, quantize_checkpoint
 from tests.support.vision import (
+    GEMMAS,
     TEXT_ONLY,
     VISION_FAMILIES,
     picture,
@@ -77,7 +78,38 @@ def test_chats_and_texts_share_steps_and_images_straddle_them(checked, engine):
     assert engine.stats().eager_steps == 0
 
 
-@pytest.mark.parametrize("family", VISION_FAMILIES)
+@pytest.fixture(scope="module", params=GEMMAS)
+def gemma(request, device_type, tmp_path_factory):
+    return Checked(request.param, device_type, tmp_path_factory.mktemp("model"))
+
+
+def test_an_image_whose_tokens_see_each_other_is_never_cut(gemma):
+    engine = Engine(gemma.rank)
+    chats = [["Only text. " * 3]], CHAT, [[SMALL]], [["Longer text. " * 4, picture(300, 1), "?"]]
+    plans = plans_of(engine, lambda: gemma.run(engine, *chats))
+    assert any(plan.merges and plan.decodes for plan in plans)
+    assert {merge.first for plan in plans for merge in plan.merges} == {0}
+    assert engine.stats().eager_steps == 0
+
+
+def test_such_an_image_may_be_resumed_after_a_prefix_hit_or_preemption(gemma):
+    """Its first keys were made with all of it in view."""
+    drafts = {"speculative_tokens": 2, "speculative_method": "ngram"}
+    engine = tiny_engine(gemma.folder, gemma.device, **LIMITS | drafts | {"kv_cache_tokens": 192})
+    chats = [[["Look:", SMALL, question]] for question in ("What?", "How?")]
+    _, second = (gemma.run(engine, chat)[0] for chat in chats)
+    [image] = request_for(gemma.folder, chats[1]).images
+    assert image.start < second.cached_tokens < image.end
+    gemma.run(engine, [["y" * 20]], [[WIDE]], max_tokens=80)
+    assert engine.stats().preemptions > 0
+
+
+def test_a_step_must_hold_such_an_image(gemma):
+    with pytest.raises(StartupError, match=r"is 30, but .* an image's (36|70) tokens in one step"):
+        tiny_engine(gemma.folder, max_num_batched_tokens=30)
+
+
+@pytest.mark.parametrize("family", VISION_FAMILIES + GEMMAS)
 def test_a_checkpoint_in_fp8_sees_images_too(tmp_path, family):
     checked = Checked(family, "cpu", tmp_path / "fp8")
     quantize_checkpoint(checked.folder, tmp_path / "twin")
@@ -184,7 +216,7 @@ def test_a_shard_refuses_images_that_it_cannot_encode(checked, engine):
             loop.submit([replace(request, images=[image._replace(**change)])])
 
 
-@pytest.mark.parametrize("family", VISION_FAMILIES)
+@pytest.mark.parametrize("family", VISION_FAMILIES + GEMMAS)
 def test_the_tower_can_be_left_out(family, tmp_path):
     save_vision_checkpoint(family, tmp_path)
     whole, blind = (tiny_engine(tmp_path, **LIMITS, language_model_only=x) for x in (False, True))

@@ -18,6 +18,15 @@ def test_rotating_patches_matches_the_reference(dtype, head_dim):
     assert torch.equal(actual[:, 2], before[:, 2])
 
 
+@pytest.mark.parametrize("head_dim", [8, 64, 72])
+def test_norming_and_rotating_patches_matches_the_reference(dtype, head_dim):
+    before, angles = torch.randn(9, 3, 3, head_dim, dtype=dtype), torch.randn(9, head_dim // 2)
+    actual, expected, gains = before.clone(), before.clone(), torch.randn(2, head_dim, dtype=dtype)
+    vision.norm_and_rotate_patches(actual, gains, angles.cos(), angles.sin(), 0.01)
+    reference.norm_and_rotate_patches(expected, gains, angles.cos(), angles.sin(), 0.01)
+    assert_near(actual, expected)
+
+
 @pytest.mark.parametrize("head_dim", HEAD_DIMS)
 @pytest.mark.parametrize(("lengths", "padding"), [([200], 0), ([4, 64, 150, 12], 100)])
 def test_patches_attend_within_their_spans(device, dtype, head_dim, lengths, padding):

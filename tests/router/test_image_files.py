@@ -14,8 +14,9 @@ from moesaic.checkpoint.config import read_vision
 from moesaic.core.settings import Settings
 from moesaic.router.request.images.decoding import BadImageError, decode, open_image
 from moesaic.router.request.images.patching import count_tokens, cut_up
-from tests.support.real_shapes import vision_folder
+from tests.support.real_shapes import config_folder, vision_folder
 from tests.support.vision import (
+    GEMMAS,
     VISION_FAMILIES,
     as_file,
     image_processor,
@@ -195,8 +196,12 @@ def test_a_damaged_file_is_read_or_refused_and_a_cut_one_is_refused(kind):
 
 def their_patches(folder, image, config):
     """Return [patches, 3, side, side], with each token's together."""
-    made = image_processor(folder)([image], return_tensors="np")["pixel_values"]
-    side, merge = config.patch_size, config.merge
+    inputs = image_processor(folder)([image], return_tensors="np")
+    made, side, merge = inputs["pixel_values"], config.patch_size, config.merge
+    if "image_position_ids" in inputs:  # row by row, then padding. The model doubles the values.
+        across, down = inputs["image_position_ids"][0].max(0) + 1
+        grid = made[0, : across * down].reshape(down // merge, merge, -1, merge, side, side, 3)
+        return 2 * grid.transpose(0, 2, 1, 3, 6, 4, 5).reshape(-1, 3, side, side) - 1
     if config.frames > 1:
         return made.reshape(-1, 3, config.frames, side, side)[:, :, 0]
     tokens = made.shape[-1] // config.token_side
@@ -211,6 +216,20 @@ def folder(request, tmp_path_factory):
         return vision_folder(request.param, folder)
     save_vision_checkpoint(request.param, folder)
     return folder
+
+
+@pytest.mark.parametrize("family", GEMMAS)
+def test_gemmas_patches_are_the_processors(family, tmp_path):
+    save_vision_checkpoint(family, tmp_path)
+    test_patches_are_the_processors(tmp_path)
+
+
+@pytest.mark.parametrize(("most", "budget"), [(9, 9), (100, 70), (560, 560), (4096, 1120)])
+def test_a_limit_on_tokens_picks_one_of_gemma_4s_budgets(most, budget):
+    config = read_vision(config_folder("gemma-4-26b-a4b"))
+    assert count_tokens((100, 70), config) == 280
+    limited = Settings(model="any", max_image_tokens=most).vision_to_run(config)
+    assert count_tokens((60_000, 1), limited) == limited.max_tokens == budget
 
 
 def test_patches_are_the_processors(folder):

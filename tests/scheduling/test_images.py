@@ -75,15 +75,18 @@ def random_request(rng, name):
     return request, replace(request, prompt_ids=seen)
 
 
-def simulate(seed, hybrid, window):
+def simulate(seed, hybrid, window, whole):
     rng = random.Random(seed)
     rows, step_patches = rng.choice([1, 3, 8]), rng.choice([8, 70, 400])
-    images = ImageCapacity(VISION, 40, step_patches, pages_for(rng.choice([40, 100, 999])))
-    step = rng.choice([rows, 30, 200])
+    vision = replace(VISION, seen_whole=whole)
+    images = ImageCapacity(vision, 40, step_patches, pages_for(rng.choice([40, 100, 999])))
+    step = rng.choice([40, 50, 200] if whole else [rows, 30, 200])
     least = min(most_pages_held(window, step), 12) if window else 12
     group = PageGroup(rng.choice([least, 20, 90]), window)
     capacity = Capacity(rows, step, 192, (group,), hybrid * (rows + 4), 2, images)
-    scheduler = Scheduler(capacity, prefix_caching=seed % 3 > 0, graph_tokens=8 * (seed % 5))
+    scheduler = Scheduler(
+        capacity, prefix_caching=seed % 3 > 0, graph_tokens=(8 + 8 * whole) * (seed % 5)
+    )
     device = SeeingDevice(rng, hybrid, [window])
     expected, outputs, ended = {}, defaultdict(list), {}
     in_flight, seen = deque(), Counter()
@@ -98,6 +101,7 @@ def simulate(seed, hybrid, window):
             ended[victim := rng.choice(scheduler.running).request.id] = "abort"
             scheduler.abort(victim)
         if plan := scheduler.plan(rng.randint(0, 2)):
+            assert not whole or {merge.end for merge in plan.merges} <= {1, 6, 17, 40}
             if plan.encode:
                 first, end, encoded = plan.encode
                 patches = 4 * sum(image.tokens for image, _ in encoded)
@@ -121,9 +125,12 @@ def simulate(seed, hybrid, window):
     return seen + Counter(preemptions=scheduler.preemptions, hits=planner.hits)
 
 
-@pytest.mark.parametrize(("hybrid", "window"), [(False, None), (True, None), (False, 20)])
-def test_every_sequence_sees_its_own_images(hybrid, window):
-    seen = sum((simulate(seed, hybrid, window) for seed in range(60)), Counter())
+@pytest.mark.parametrize(
+    ("hybrid", "window", "whole"),
+    [(False, None, False), (True, None, False), (False, 20, False), (False, 70, True)],
+)
+def test_every_sequence_sees_its_own_images(hybrid, window, whole):
+    seen = sum((simulate(seed, hybrid, window, whole) for seed in range(60)), Counter())
     assert seen.keys() == {"beside decodes", "prefix hits", "preemptions", "hits"}
 
 

@@ -17,12 +17,14 @@ from moesaic.core.sequence import SamplingParams, SequenceRequest
 from moesaic.router.request.images.patching import cut_up
 from moesaic.router.request.prompts import PromptEncoder
 from moesaic.text.chats import Chat, ImagePart, Message, join_parts
+from tests.support import gemma_images
 from tests.support.checkpoints import HYBRIDS, SHARED, randomize, save_hybrid, tiny_model
 from tests.support.engines import GREEDY
 from tests.support.plain_head import random_head
 from tests.support.toy_tokenizer import END, save_toy_tokenizer
 
 VISION_FAMILIES = ("qwen2_5_vl", "qwen3_5", "idefics3")
+GEMMAS = ("gemma3", "gemma4")  # whose images are never cut
 IMAGE = END + 1
 # In its output, transformers would take that token for an image.
 TEXT_ONLY = SamplingParams(temperature=0, logit_bias=((IMAGE, -100),))
@@ -111,9 +113,9 @@ def request_for(folder, chat, name="0", max_tokens=8, sampling=GREEDY):
 
 def image_processor(folder):
     """Named, since AutoImageProcessor needs torchvision."""
-    tiles = "Idefics3" in (folder / "config.json").read_text()
-    kind = "Idefics3ImageProcessorPil" if tiles else "Qwen2VLImageProcessorPil"
-    return getattr(transformers, kind).from_pretrained(folder)
+    model_type = json.loads((folder / "config.json").read_text())["model_type"]
+    kind = model_type.capitalize() if model_type in ("idefics3", *GEMMAS) else "Qwen2VL"
+    return getattr(transformers, f"{kind}ImageProcessorPil").from_pretrained(folder)
 
 
 def transformers_inputs(folder, chat):
@@ -133,6 +135,8 @@ def transformers_inputs(folder, chat):
         processor = transformers.Idefics3Processor(image_processor(folder), tokenizer, tokens)
         inputs = processor(text=text, images=images, return_tensors="pt")
         return {name: inputs[name] for name in ("input_ids", "pixel_values")}
+    if config.model_type in GEMMAS:
+        return gemma_images.inputs_for(text, images, image_processor(folder), tokenizer)
     # Qwen's whole processor needs torchvision too, for its videos.
     inputs = dict(image_processor(folder)(images, return_tensors="pt"))
     ids = torch.tensor(tokenizer.encode(text, add_special_tokens=False))
@@ -146,8 +150,11 @@ def transformers_forward(model, inputs, output):
     prompt = inputs["input_ids"]
     ids = torch.cat([prompt, torch.tensor([output[:-1]], dtype=torch.int64)], 1)
     inputs = inputs | {"input_ids": ids}
-    if "image_grid_thw" in inputs:
-        inputs["mm_token_type_ids"] = (ids == model.config.image_token_id).int()
+    kinds = (ids == model.config.image_token_id).int()
+    if "image_grid_thw" in inputs or "image_position_ids" in inputs:
+        inputs["mm_token_type_ids"] = kinds
+    elif model.config.model_type == "gemma3":
+        inputs["token_type_ids"] = kinds
     model.model.rope_deltas = None  # or it would be kept from the last chat
     with torch.no_grad():
         inputs = {name: value.to(model.device) for name, value in inputs.items()}
@@ -187,6 +194,8 @@ def tiny_vision_model(family):
 
 def save_vision_checkpoint(family, folder):
     """Return transformers' model. Its largest image has 256 tokens, or 3 by 3 squares of 9."""
+    if family.startswith(GEMMAS):
+        return gemma_images.save_checkpoint(family, folder, TEMPLATE)
     model = tiny_vision_model(family)
     if family in HYBRIDS:
         save_hybrid(model, random_head(model), folder)

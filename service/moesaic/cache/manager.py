@@ -12,7 +12,7 @@ class CacheManager:
     """All the cache groups behind one interface like theirs. It also moves `Sequence.planned`."""
 
     def __init__(self, capacity: Capacity, *, prefix_caching: bool) -> None:
-        self._prefix_caching = prefix_caching
+        self._prefix_caching, self._whole_images = prefix_caching, capacity.longest_block > 1
         self._plan = plan = CachePlan()
         self.page_groups = [
             FullGroup(number, group.num_pages, plan, prefix_caching=prefix_caching)
@@ -48,9 +48,16 @@ class CacheManager:
         return True
 
     def reach(self, sequence: Sequence, end: int) -> int:
-        """Return how far towards `end` its next chunk has room to run."""
+        """Return how far towards `end` its next chunk has room to run.
+
+        If an image's keys depend on all of it, a chunk may not end within one. It may begin there,
+        after a prefix hit, since those keys were made with the whole image in view.
+        """
         for group in self._groups:
             end = group.reach(sequence, end)
+        for image in sequence.request.images if self._whole_images else ():
+            if image.start < end < image.end:
+                return max(image.start, sequence.planned)
         return end
 
     def extend(self, sequence: Sequence, end: int) -> bool:

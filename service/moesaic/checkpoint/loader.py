@@ -22,7 +22,7 @@ from moesaic.checkpoint.stored import Piece, Stored, Submatrix, region, spans
 from moesaic.core.errors import StartupError
 from moesaic.layers.decoder import Decoder
 from moesaic.models.family import tower_roots
-from moesaic.models.spec import ModelSpec
+from moesaic.models.spec import AttentionSpec, ModelSpec
 from moesaic.quant.config import QUANTISATIONS
 from moesaic.quant.interface import Index, Shape, Source
 from moesaic.quant.stored import open_stored
@@ -171,10 +171,13 @@ def _fill(piece: Piece, source: Source, offset: float = 0.0) -> int:
 def _mean_and_spread(name: str, shape: tuple[int, ...], spec: ModelSpec) -> tuple[float, float]:
     tower = spec.tower_names
     of_norm = "norm" in name or bool(tower and name.startswith(tower.final_norm))
+    if name.endswith(("layer_scalar", "router.scale", "per_expert_scale", "std_scale")):
+        return 1, 0.02
     if tower and name.startswith(tower.roots) and not of_norm:
         return 0, math.prod(shape[1:]) ** -0.5 if shape[1:] else 0.02
     if of_norm and name.endswith("weight"):
-        return 1, 0.1
+        gain = _usual_gain(name.rsplit(".", 2)[-2], spec)
+        return gain, gain / 10
     if name.endswith(f".{spec.embedding_name}.weight"):
         return 0, 1 / spec.embedding_scale
     if name.endswith(("A_log", "dt_bias")):  # memories of a few tokens to hundreds
@@ -185,6 +188,16 @@ def _mean_and_spread(name: str, shape: tuple[int, ...], spec: ModelSpec) -> tupl
         # Or what attention averages over all tokens would drown each token's own signal.
         return 0, (2 * spec.num_layers * shape[-1]) ** -0.5
     return 0, shape[-1] ** -0.5
+
+
+def _usual_gain(norm: str, spec: ModelSpec) -> float:
+    """Return 1, unless the norm undoes the scale that its sublayer's matrices were drawn at."""
+    for each in spec.sublayers[:3]:
+        if each.pre_norm and norm in (each.post_norm, each.beside and each.beside.joint_norm):
+            return float((2 * spec.num_layers) ** -0.5)
+        if norm == "k_norm" and isinstance(each.op, AttentionSpec) and each.op.scale == 1:
+            return float(each.op.head_dim**-0.5)
+    return 1
 
 
 def _require_match(

@@ -94,10 +94,16 @@ def _draft_head(model: Decoder, head: DraftHead) -> Iterator[Iterable[Form]]:
 
 def _sublayer(model: Decoder, sublayer: SublayerModule, layer: str) -> Iterator[Iterable[Form]]:
     spec = sublayer.spec
-    for name, gain in ((spec.pre_norm, sublayer.pre_norm), (spec.post_norm, sublayer.post_norm)):
+    norms = {spec.pre_norm: sublayer.pre_norm, spec.post_norm: sublayer.post_norm}
+    tensors = {spec.stream_scale: sublayer.stream_scale}
+    if spec.beside:
+        norms[spec.beside.joint_norm] = sublayer.joint_norm
+        tensors[spec.beside.router_gains] = sublayer.router_norm
+    yield [{f"{layer}.{name}": whole(x) for name, x in tensors.items() if x is not None}]
+    for name, gain in norms.items():
         if name is not None and gain is not None:
             yield [_norms(model, layer, {name: gain})]
-    prefixes = [f"{layer}.{name}" for name in spec.names or [spec.op.MODULE]]
+    prefixes = [f"{layer}.{name}".rstrip(".") for name in spec.names or [spec.op.MODULE]]
     match spec.op, sublayer.op:
         case AttentionSpec() as op, Attention() as attention:
             yield [_attention(model, op, attention, prefix) for prefix in prefixes]
@@ -116,6 +122,8 @@ def _sublayer(model: Decoder, sublayer: SublayerModule, layer: str) -> Iterator[
             yield [_mlp(model, op, mlp, prefix) for prefix in prefixes]
         case MoeSpec() as op, MixtureOfExperts() as moe:
             yield router_forms(op, moe, prefixes)
+            if (scales := moe.router.scales) is not None:
+                yield [{f"{prefix}.{op.names.expert_scales}": whole(scales)} for prefix in prefixes]
             yield expert_forms(model, op, moe, prefixes)
             yield [_shared_expert(model, op, moe, prefix) for prefix in prefixes]
             yield [_latent_space(op, moe, prefix) for prefix in prefixes]
@@ -160,7 +168,7 @@ def _split_inputs(linear: Linear, name: str, cut: Cut, *, bias: bool) -> Form:
 def _attention(model: Decoder, spec: AttentionSpec, attention: Attention, prefix: str) -> Form:
     query = Cut.of(spec.heads, model.part.heads(spec.heads), spec.head_dim)
     key = Cut.of(spec.kv_heads, model.part.key_heads(spec.kv_heads), spec.head_dim)
-    cuts = {"q_proj": query, "k_proj": key, "v_proj": key}
+    cuts = {"q_proj": query, "k_proj": key} | ({} if spec.keys_as_values else {"v_proj": key})
     form = _split_outputs(attention.qkv, prefix, cuts | ({"gate": query} if spec.gated else {}))
     for kind in ("weight", "bias"):
         if gates := form.pop(f"{prefix}.gate.{kind}", None):

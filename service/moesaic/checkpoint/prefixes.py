@@ -9,6 +9,7 @@ _OUTER = re.compile(
 )
 _ANYWHERE = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _PACKED = re.compile(r"\.(qweight|weight_packed)$")
+_SIGLIP = "vision_tower.vision_model."  # transformers 5 saves it without the second part
 _BESIDE_THE_MODEL = ("lm_head.", "mtp.")
 
 
@@ -17,4 +18,5 @@ def usual_name(stored: str) -> str:
     name = _OUTER.sub("", _ANYWHERE.sub("", _PACKED.sub(".weight", stored)))
     if name.startswith("blocks."):  # as transformers saves Kimi-K2.5's layers
         name = name.replace("blocks", "layers", 1)
+    name = name.replace(_SIGLIP, "vision_tower.")
     return name if name.startswith(_BESIDE_THE_MODEL) else f"model.{name}"

@@ -197,6 +197,7 @@ class SettingFields(BaseModel):
         default=None,
         ge=1,
         description="Larger images are scaled down to this many tokens. "
+        "It can also raise Gemma 4's budget, up to 1120. "
         "Default: what the checkpoint's image processor allows; for Qwen on the CPU, 2048.",
     )
     max_pixels: int | None = Field(

@@ -12,7 +12,7 @@ from moesaic.core.errors import StartupError
 from moesaic.core.layout import Layout
 from moesaic.core.setting_fields import SettingFields
 from moesaic.core.step import MAX_DRAFTS
-from moesaic.core.vision_config import Scaling, Tiling, VisionConfig
+from moesaic.core.vision_config import Scaling, Sizing, VisionConfig
 
 DTYPE_ALIASES = {
     "half": "float16",
@@ -167,11 +167,11 @@ class Settings(SettingFields):
             vision = replace(vision, sizing=self._scaling(vision.sizing))
         return vision.within(self.max_image_tokens) if self.max_image_tokens else vision
 
-    def _scaling(self, own: Scaling | Tiling) -> Scaling:
-        if isinstance(own, Tiling):
+    def _scaling(self, own: Sizing) -> Scaling:
+        if not isinstance(own, Scaling):
             raise StartupError(
-                "--min-pixels and --max-pixels do not suit a model that cuts images into squares. "
-                "Pass --max-image-tokens."
+                "--min-pixels and --max-pixels do not suit a model that sizes images by tokens "
+                "or cuts them into squares. Pass --max-image-tokens."
             )
         most = self.max_pixels or own.max_pixels
         if self.min_pixels and self.min_pixels > most:

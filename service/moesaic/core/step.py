@@ -57,6 +57,11 @@ class Capacity:
     def cache_tokens(self) -> int:
         return self.page_groups[0].num_pages * PAGE_SIZE
 
+    @property
+    def longest_block(self) -> int:
+        """The most tokens of a prompt that must run in one step."""
+        return self.images.max_tokens if self.images and self.images.vision.seen_whole else 1
+
     def group_of(self, window: int | None) -> int:
         return [group.window for group in self.page_groups].index(window)
 

@@ -23,13 +23,50 @@ class Tiling:
 
 
 @dataclass(frozen=True, slots=True)
+class Square:
+    """Image sizing that stretches every image to one square."""
+
+    side: int
+
+
+@dataclass(frozen=True, slots=True)
+class Budget:
+    """Image sizing that keeps the shape, and scales up or down to just within so many tokens."""
+
+    tokens: int
+    trained: tuple[int, ...] = ()  # the budgets that the model knows
+
+
+Sizing = Scaling | Tiling | Square | Budget
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Pooling:
+    """A token is the mean of its patches, under an RMS norm, and not their concatenation."""
+
+    scale: float = 1.0  # of the mean
+    standardized: bool = False  # it then has a learnt centre and spread
+    gains: bool = False  # the norm has them
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Frame:
+    """What stands around an image's tokens, in place of the token that a chat template writes."""
+
+    placeholder_id: int
+    begin_id: int
+    end_id: int
+    gap: str = ""  # before the one and after the other
+
+
+@dataclass(frozen=True, slots=True)
 class VisionConfig:
     """A vision tower's shape, and the preprocessing of its images."""
 
     image_token_id: int
     patch_size: int
     merge: int  # a token stands for a square of this many patches a side
-    sizing: Scaling | Tiling
+    sizing: Sizing
     resample: int  # Pillow's number for the filter
     mean: tuple[float, float, float]  # of each channel's 8-bit values
     std: tuple[float, float, float]
@@ -45,6 +82,13 @@ class VisionConfig:
     window: int = 0  # tokens a side
     windowed_layers: frozenset[int] = frozenset()
     projector_layers: int = 2
+    # Its layers are `SandwichLayer`s, and no norm follows them.
+    sandwich: bool = False
+    channels_last: bool = False  # in what the patch embedding reads
+    axis_positions: int = 0  # learned positions for columns, and as many for rows
+    pooling: Pooling | None = None
+    frame: Frame | None = None
+    seen_whole: bool = False  # the language model lets an image's tokens see each other both ways
 
     @property
     def patches_per_token(self) -> int:
@@ -62,13 +106,25 @@ class VisionConfig:
     @property
     def max_tokens(self) -> int:
         """The most tokens that the tower sees at once: an image's, or one of its squares'."""
-        if isinstance(self.sizing, Tiling):
+        if isinstance(self.sizing, Tiling | Square):
             return (self.sizing.side // self.token_side) ** 2
+        if isinstance(self.sizing, Budget):
+            return self.sizing.tokens
         return max(self.sizing.max_pixels // self.token_side**2, 1)
 
+    @property
+    def sees_squares(self) -> bool:
+        """Whether all that the tower sees has `max_tokens`."""
+        return isinstance(self.sizing, Tiling | Square)
+
     def within(self, tokens: int) -> Self:
-        """Scale images down to at most this many tokens, or to one square."""
-        if isinstance(sizing := self.sizing, Scaling):
+        """Scale images to at most this many tokens, or to one square. A budget may also rise."""
+        if isinstance(sizing := self.sizing, Square):
+            return self
+        if isinstance(sizing, Budget):
+            best = max((each for each in sizing.trained if each <= tokens), default=tokens)
+            return replace(self, sizing=replace(sizing, tokens=best))
+        if isinstance(sizing, Scaling):
             pixels = min(tokens * self.token_side**2, sizing.max_pixels)
             return replace(self, sizing=Scaling(min(sizing.min_pixels, pixels), pixels))
         squares = max(tokens // self.max_tokens - 1, 1)  # beside the one of the whole

@@ -176,9 +176,11 @@ def choose_device(settings: Settings, index: int = 0) -> torch.device:
 
 
 def choose_dtype(settings: Settings, spec: ModelSpec, device: torch.device) -> torch.dtype:
+    if settings.dtype == "float16" and not spec.fits_float16:
+        raise StartupError(f"{spec.architecture} overflows in float16. Pass --dtype bfloat16.")
     if settings.dtype != "auto":
         dtype: torch.dtype = getattr(torch, settings.dtype)
         return dtype
     if device.type == "cpu":
         return torch.float32
-    return torch.float16 if spec.dtype == "float16" else torch.bfloat16
+    return torch.float16 if spec.dtype == "float16" and spec.fits_float16 else torch.bfloat16

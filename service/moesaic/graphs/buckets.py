@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from moesaic.core.step import Capacity, Demand, GraphMode, ImageCapacity, StepShape
-from moesaic.core.vision_config import Tiling
 
 MAX_DECODE_BUCKET = 256
 MAX_PIECEWISE_BUCKET = 2048
@@ -60,7 +59,7 @@ class Buckets:
 def _patch_sizes(capacity: ImageCapacity) -> tuple[int, ...]:
     vision, most = capacity.vision, min(capacity.step_patches, MAX_PATCH_BUCKET)
     unit = vision.patches_per_token
-    if isinstance(vision.sizing, Tiling):
+    if vision.sees_squares:
         unit *= vision.max_tokens
     return tuple(
         unit * size for size in _sizes(1, max(most // unit, 1)) if size * unit >= most / 32

@@ -19,8 +19,10 @@ from moesaic.kernels.reference import (
     grouped_norm,
     indexer,
     latent,
+    logits,
     placement,
     qk_norm,
+    residual,
     routing,
     sampling,
     step,
@@ -74,6 +76,8 @@ fp8_linear = _kernel(fp8.fp8_linear, lambda: triton.fp8.fp8_linear)
 four_bit_linear = opaque(four_bit.four_bit_linear)
 rms_norm = _kernel(dense.rms_norm, lambda: triton.dense.rms_norm)
 add_rms_norm = _kernel(dense.add_rms_norm, lambda: triton.dense.add_rms_norm)
+add_normed = _kernel(residual.add_normed, lambda: triton.residual.add_normed)
+cap_logits = _kernel(logits.cap_logits, lambda: triton.logits.cap_logits)
 qk_mean_squares = _kernel(qk_norm.qk_mean_squares, lambda: triton.qk_norm.qk_mean_squares)
 qk_normalize = _kernel(qk_norm.qk_normalize, lambda: triton.qk_norm.qk_normalize)
 activate = _kernel(dense.activate, lambda: triton.dense.activate)
@@ -93,6 +97,9 @@ expanded_attention = _kernel(latent.expanded_attention, lambda: triton.latent.ex
 cache_index_keys = _kernel(indexer.cache_index_keys, lambda: triton.indexer.cache_index_keys)
 choose_keys = _kernel(indexer.choose_keys, lambda: triton.indexer.choose_keys)
 rotate_patches = _kernel(vision.rotate_patches, lambda: triton.vision.rotate_patches)
+norm_and_rotate_patches = _kernel(
+    vision.norm_and_rotate_patches, lambda: triton.vision.norm_and_rotate_patches
+)
 span_attention = _kernel(vision.span_attention, lambda: triton.vision.span_attention)
 route = _kernel(routing.route, lambda: triton.routing.route)
 run_experts = _kernel(experts.run_experts, lambda: triton.experts.run_experts)

@@ -52,6 +52,9 @@ class Decoder(nn.Module):
         if self.own_head is not None and self.vocab.stop > self.spec.vocab_size:
             for tensor in self.own_head.params.values():  # only its format knows which are padding
                 tensor.zero_()
+        self._embedding_scale = scale = self.spec.embedding_scale
+        if self.spec.rounds_embedding_scale:
+            self._embedding_scale = torch.tensor(scale, dtype=dtype, device="cpu").item()
         if self.vision is not None:
             self.vision.prepare(device)
         return self
@@ -60,7 +63,7 @@ class Decoder(nn.Module):
         if shard.size > 1:  # each rank looks up its own tokens, and adds zeros for the rest
             token_ids = token_ids - self.vocab.start
             token_ids.masked_fill_(token_ids >= len(self.embedding), -1)
-        ops.embed(out, token_ids, self.embedding, self.spec.embedding_scale)
+        ops.embed(out, token_ids, self.embedding, self._embedding_scale)
         shard.all_reduce(out)
 
     def forward(self, out: Tensor, embeddings: Tensor, ctx: StepContext) -> None:
@@ -83,3 +86,5 @@ class Decoder(nn.Module):
             ops.linear(out, hidden, self.embedding, None)
         else:
             head.format.linear(out, hidden, head.params, None)
+        if cap := self.spec.logit_cap:
+            ops.cap_logits(out, cap)

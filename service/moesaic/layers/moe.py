@@ -25,6 +25,7 @@ class ExpertRouter(nn.Module):
         assert not (spec.logit_bias and spec.float32_logits), "that product takes no bias"
         self.gate = ExactLinear(hidden, spec.experts, bias=spec.logit_bias)
         self.bias = parameter(spec.experts, float32=True) if spec.corrected else None
+        self.scales = parameter(spec.experts, float32=True) if spec.expert_scales else None
 
     def forward(self, x: Tensor, ctx: StepContext) -> RoutedTokens:
         if self.spec.float32_logits:
@@ -34,7 +35,8 @@ class ExpertRouter(nn.Module):
             logits = self.gate(x)
         expert_ids = x.new_empty((x.shape[0], self.spec.top_k), dtype=torch.int32)
         weights = torch.empty_like(expert_ids, dtype=torch.float32)
-        ops.route(expert_ids, weights, logits, self.bias, ctx.inputs.token_rows, self.spec)
+        rows = ctx.inputs.token_rows
+        ops.route(expert_ids, weights, logits, self.bias, rows, self.spec, self.scales)
         return RoutedTokens(x, expert_ids, weights)
 
 
@@ -67,10 +69,12 @@ class MixtureOfExperts(nn.Module):
         self.shared = Mlp(spec.shared, hidden) if spec.shared else None
         self.shared_gate = parameter(1, hidden) if spec.shared and spec.shared_gate else None
 
-    def forward(self, x: Tensor, ctx: StepContext) -> Tensor:
-        routed = self.router(x, ctx)
+    def forward(self, x: Tensor, ctx: StepContext, router_input: Tensor | None = None) -> Tensor:
+        routed = self.router(x if router_input is None else router_input, ctx)
         if self.to_latent is not None:
             routed = routed._replace(hidden=self.to_latent(x))
+        elif router_input is not None:
+            routed = routed._replace(hidden=x)
         work = ctx.dispatcher.dispatch(self.layer, routed, ctx.shape, ctx.graph_break)
         for results, tokens in _in_chunks(work.results, work.tokens):
             self.experts(results, tokens, work.spread)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import assert_never
+from typing import NamedTuple, assert_never, cast
 
 from torch import Tensor, nn
 
@@ -10,11 +10,11 @@ from moesaic.layers.attention import Attention
 from moesaic.layers.context import StepContext
 from moesaic.layers.delta_net import DeltaNet
 from moesaic.layers.latent import LatentAttention
-from moesaic.layers.linear import gains
+from moesaic.layers.linear import gains, parameter
 from moesaic.layers.mamba import Mamba2
 from moesaic.layers.mlp import Mlp
 from moesaic.layers.moe import MixtureOfExperts
-from moesaic.layers.residual import Residual
+from moesaic.layers.residual import Closing, Residual
 from moesaic.models.spec import (
     AttentionSpec,
     DeltaNetSpec,
@@ -40,6 +40,40 @@ class SublayerModule(nn.Module):
         self.pre_norm = gains(model.norm, model.hidden_size) if spec.pre_norm else None
         self.op = _declare(spec, model, part)
         self.post_norm = gains(model.norm, model.hidden_size) if spec.post_norm else None
+        self.stream_scale = parameter(1, float32=True) if spec.stream_scale else None
+        self.router_norm = gains(model.norm, model.hidden_size) if spec.beside else None
+        self.joint_norm = gains(model.norm, model.hidden_size) if spec.beside else None
+
+    @property
+    def closing(self) -> Closing | None:
+        post_norm = self.post_norm
+        return None if post_norm is None else Closing((post_norm,), self.stream_scale)
+
+
+class _SideBySide(NamedTuple):
+    """A sublayer and the experts beside it, which the stream sees as one with three inputs."""
+
+    first: SublayerModule
+    experts: SublayerModule
+
+    @property
+    def pre_norm(self) -> tuple[Tensor, ...]:
+        return _all(self.first.pre_norm, self.experts.pre_norm, self.experts.router_norm)
+
+    @property
+    def closing(self) -> Closing:
+        first, experts = self
+        norms = _all(first.post_norm, experts.post_norm, experts.joint_norm)
+        return Closing(norms, experts.stream_scale)
+
+    def op(self, inputs: Tensor, ctx: StepContext) -> tuple[Tensor, Tensor]:
+        first, routed, chosen_by = inputs.unbind()
+        return self.first.op(first, ctx), self.experts.op(routed, ctx, chosen_by)
+
+
+def _all(*norms: Tensor | None) -> tuple[Tensor, ...]:
+    assert all(norm is not None for norm in norms), "sublayers side by side need all their norms"
+    return cast(tuple[Tensor, ...], norms)
 
 
 def _declare(sublayer: Sublayer, model: ModelSpec, part: Part) -> OpModule:
@@ -65,9 +99,17 @@ class Stack(nn.Module):
     def __init__(self, sublayers: Sequence[Sublayer], model: ModelSpec, part: Part) -> None:
         super().__init__()
         self._scale, self._eps = model.residual_scale, model.norm.eps
-        self._after_caches = first_after_caches(sublayers)
+        self._after_caches = sum(
+            not each.beside for each in sublayers[: first_after_caches(sublayers)]
+        )
         self._each = [SublayerModule(each, model, part) for each in sublayers]
         self.sublayers = nn.ModuleList(self._each)
+        self._stages: list[SublayerModule | _SideBySide] = []
+        for index, each in enumerate(self._each):
+            if each.spec.beside:
+                self._stages[-1] = _SideBySide(self._each[index - 1], each)
+            else:
+                self._stages.append(each)
         self.final_norm = gains(model.norm, model.hidden_size)
 
     def __iter__(self) -> Iterator[SublayerModule]:
@@ -75,10 +117,10 @@ class Stack(nn.Module):
 
     def forward(self, out: Tensor, x: Tensor, ctx: StepContext) -> None:
         """Write the hidden states, after the final norm, to `out`. `x` is not changed."""
-        residual, (last, *others) = Residual(out, self._scale, self._eps), self._each
+        residual, (last, *others) = Residual(out, self._scale, self._eps), self._stages
         update = last.op(residual.enter(x, last.pre_norm), ctx)
         for index, sublayer in enumerate(others, 1):
-            x = residual.between(update, last.post_norm, sublayer.pre_norm)
+            x = residual.between(update, last.closing, sublayer.pre_norm)
             if index == self._after_caches and (wanted := ctx.last_tokens) is not None:
                 x = residual.keep_only(wanted, x)
                 # Only decodes can be padding, and they keep their places. A gather would not do,
@@ -86,4 +128,4 @@ class Stack(nn.Module):
                 token_rows = ctx.inputs.token_rows[: len(wanted)]
                 ctx = replace(ctx, inputs=ctx.inputs._replace(token_rows=token_rows))
             update, last = sublayer.op(x, ctx), sublayer
-        residual.leave(update, last.post_norm, self.final_norm)
+        residual.leave(update, last.closing, self.final_norm)

@@ -7,12 +7,13 @@ from typing import Any, Literal
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
 from moesaic.core.schema import any_spelling
-from moesaic.core.vision_config import Scaling, Tiling, VisionConfig
+from moesaic.core.vision_config import Sizing, VisionConfig
 from moesaic.models.keys import refusal
 from moesaic.models.spec import TowerNames
 
 Rgb = tuple[float, float, float]
 _HALVES = (0.5, 0.5, 0.5)
+_UNCHANGED = (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)  # a mean and a deviation
 
 
 class TowerKeys(BaseModel):
@@ -34,6 +35,8 @@ class ImageKeys(BaseModel):
 
 
 class _Size(BaseModel):
+    height: PositiveInt | None = None
+    width: PositiveInt | None = None
     shortest_edge: PositiveInt | None = Field(
         default=None, validation_alias=AliasChoices("shortest_edge", "min_pixels")
     )
@@ -58,7 +61,16 @@ class ProcessorKeys(BaseModel):
     do_image_splitting: bool = True
     do_resize: Literal[True] = True
     do_rescale: Literal[True] = True
-    do_normalize: Literal[True] = True
+    do_normalize: bool | None = None
+    do_pan_and_scan: Literal[False] = False
+    max_soft_tokens: PositiveInt = 280
+
+    def mean_and_std(self, *, by_default: bool = True) -> tuple[Rgb, Rgb]:
+        """Return what it normalises by. `by_default` says whether it does if its file is silent."""
+        usual = (_HALVES, _HALVES) if by_default else _UNCHANGED
+        if not (by_default if self.do_normalize is None else self.do_normalize):
+            return _UNCHANGED
+        return self.image_mean or usual[0], self.image_std or usual[1]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -75,8 +87,9 @@ def plain_tower(
     processor: ProcessorKeys,
     *,
     merge: int,
-    sizing: Scaling | Tiling,
+    sizing: Sizing,
     resample: int,
+    mean_and_std: tuple[Rgb, Rgb] | None = None,
 ) -> VisionConfig:
     """Return a tower with layer norms and GELU. The processor's own `resample` comes first."""
     tower = keys.vision_config
@@ -87,14 +100,15 @@ def plain_tower(
         red, green, blue = (value / processor.rescale_factor for value in values)
         return red, green, blue
 
+    mean, std = mean_and_std or processor.mean_and_std()
     return VisionConfig(
         image_token_id=keys.image_token_id,
         patch_size=tower.patch_size,
         merge=merge,
         sizing=sizing,
         resample=resample if processor.resample is None else processor.resample,
-        mean=unscaled(processor.image_mean or _HALVES),
-        std=unscaled(processor.image_std or _HALVES),
+        mean=unscaled(mean),
+        std=unscaled(std),
         depth=tower.depth,
         width=tower.hidden_size,
         heads=tower.num_heads,

@@ -12,7 +12,7 @@ from moesaic.core.step import PAGE_SIZE, Capacity, GraphMode, StepPlan, StepShap
 from moesaic.kernels import ops
 from moesaic.kernels.inputs import Dim, HostRows, StepInputs, registry_of
 from moesaic.runner.host_copies import send_ahead, upload
-from moesaic.runner.patches import positions
+from moesaic.runner.patches import image_ends, positions
 from moesaic.runner.slots import Slots
 
 REGISTRY = registry_of(StepInputs)
@@ -123,7 +123,7 @@ class StepBuffers:
             staged.numpy()[:] = pages.ravel().view(np.uint8)
             self._send(staged, 0, views[number], pages.shape, slots)
             groups.append((views[number], host._replace(page_table=pages[prefill])))
-        self._place_images(plan, slots, inputs.positions)
+        self._place_images(plan, slots, inputs)
         return groups
 
     def _send(
@@ -135,12 +135,15 @@ class StepBuffers:
         ops.unpack_inputs(fields, inputs.page_table, arrived, *corner)
         ops.locate_tokens(inputs, slots.state)
 
-    def _place_images(self, plan: StepPlan, slots: Slots, target: Tensor) -> None:
+    def _place_images(self, plan: StepPlan, slots: Slots, inputs: StepInputs) -> None:
         first = plan.num_decode_rows
         for slot, start, token_ids, _ in plan.prefills:
             count = len(token_ids)
+            own, end = slice(first, first + count), start + count
             if (images := slots.mrope_images[slot]) and start < images[-1].end:
-                upload(target[:, first : first + count], positions(images, start, start + count))
+                upload(inputs.positions[:, own], positions(images, start, end))
+            if (images := slots.whole_images[slot]) and start < images[-1].end:
+                upload(inputs.image_ends[own], image_ends(images, start, end))
             first += count
 
     def _cut(self, rows: int, tokens: int) -> list[StepInputs]:

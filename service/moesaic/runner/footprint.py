@@ -40,6 +40,9 @@ def fixed_parts(
     rows, tokens = capacity.max_rows, capacity.max_step_tokens
     vocab = part.padded_vocab_size(spec.vocab_size)
 
+    # Sublayers side by side have three inputs, and one more result.
+    streams = 3 + 4 * any(each.beside for each in spec.sublayers)
+
     def received(tokens: int) -> int:
         return layout.size * layout.tokens_per_rank(tokens) if layout.sends_tokens else tokens
 
@@ -50,7 +53,7 @@ def fixed_parts(
         logits = (
             rows * vocab * (4 * float_copies_of_logits + (2 * itemsize if layout.tp > 1 else 0))
         )
-        return int(_ALLOCATOR_SLACK * ((widest + 3 * tokens * hidden) * itemsize + logits))
+        return int(_ALLOCATOR_SLACK * ((widest + streams * tokens * hidden) * itemsize + logits))
 
     parts = {
         "weights": weights,

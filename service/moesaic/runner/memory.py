@@ -14,7 +14,7 @@ from moesaic.checkpoint.safetensors import Checkpoint
 from moesaic.core.errors import StartupError
 from moesaic.core.settings import Settings
 from moesaic.core.step import PAGE_SIZE, Capacity, ImageCapacity, PageGroup, pages_for
-from moesaic.core.vision_config import Tiling, VisionConfig
+from moesaic.core.vision_config import VisionConfig
 from moesaic.graphs.buckets import Buckets
 from moesaic.models.spec import ModelSpec
 from moesaic.runner.footprint import GIB, fixed_parts
@@ -85,6 +85,8 @@ def _plan(
 ) -> MemoryPlan:
     layout, drafts = spec.in_step(settings.layout), settings.speculative_tokens
     own = spec.shard(spec.part(layout))
+    if spec.vision and spec.vision.seen_whole:
+        step_tokens = _with_room_for(min(spec.vision.max_tokens, context), step_tokens, settings)
     sequences, states = min(settings.max_num_seqs, step_tokens), 0
     page_bytes = _page_bytes(own, settings, dtype.itemsize)
 
@@ -149,6 +151,15 @@ def _plan(
     return MemoryPlan(capacity, buckets, parts, budget)
 
 
+def _with_room_for(image_tokens: int, step_tokens: int, settings: Settings) -> int:
+    if settings.max_num_batched_tokens and step_tokens < image_tokens:
+        raise StartupError(
+            f"--max-num-batched-tokens is {step_tokens}, but this model reads all of an image's "
+            f"{image_tokens} tokens in one step. Raise it, or pass --language-model-only."
+        )
+    return max(step_tokens, image_tokens)
+
+
 def _page_bytes(own: ModelSpec, settings: Settings, itemsize: int) -> dict[int | None, int]:
     """Return the size of a page in each group, by its window."""
     sizes = {window: PAGE_SIZE * size for window, size in own.token_bytes(itemsize).items()}
@@ -190,7 +201,7 @@ def _image_capacity(
 ) -> ImageCapacity:
     """Size the image work: as many patches a step as tokens, and at least a token or a square."""
     tokens, each = min(vision.max_tokens, context), vision.patches_per_token
-    unit = each * (tokens if isinstance(vision.sizing, Tiling) else 1)
+    unit = each * (tokens if vision.sees_squares else 1)
     pages = pages_for(max(settings.image_cache_tokens, tokens))
     return ImageCapacity(vision, tokens, max(step_tokens // unit, 1) * unit, pages)
 

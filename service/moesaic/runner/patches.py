@@ -57,3 +57,11 @@ def positions(images: Sequence[Image], start: int, end: int) -> NDArray[np.int64
         out[:, image.end - start :] += (own := position_shift([image]))
         shift += own
     return out
+
+
+def image_ends(images: Sequence[Image], start: int, end: int) -> NDArray[np.int64]:
+    """Return where each token's image ends, or 0 for text, from `start` to `end`."""
+    out = np.zeros(end - start, np.int64)
+    for image in images:
+        out[max(image.start - start, 0) : max(image.end - start, 0)] = image.end
+    return out

@@ -40,7 +40,8 @@ class Slots:
         self.page_tables = np.zeros((groups, count, pages_for(capacity.max_model_len)), np.int32)
         self.page_counts = np.zeros((groups, count), np.int64)
         self.mrope_images: list[Sequence[Image]] = [()] * count
-        self._mrope = mrope
+        self.whole_images: list[Sequence[Image]] = [()] * count  # whose tokens see all of them
+        self._mrope, self._seen_whole = mrope, capacity.longest_block > 1
         self.state = SlotState(
             lengths=torch.zeros(count, dtype=torch.int64, device=device),
             next_tokens=torch.zeros((count, span), dtype=torch.int64, device=device),
@@ -66,6 +67,7 @@ class Slots:
             table[slot, : counts[slot]] = 0
         self.logprobs[slot] = NO_LOGPROBS if params.logprobs is None else params.logprobs
         self.mrope_images[slot] = setup.images if self._mrope else ()
+        self.whole_images[slot] = setup.images if self._seen_whole else ()
         self.rows[slot] = (
             setup.state,
             position_shift(self.mrope_images[slot]),

@@ -106,12 +106,12 @@ class Scheduler:
             size = len(sequence.token_ids) - sequence.planned
             if decoding and not begun and not self.waiting:
                 size = self._cut_to_fit_graphs(size, step_token, span)
-            end = wanted = self.cache.reach(sequence, sequence.planned + min(size, budget))
-            if starved := end == sequence.planned:  # a window takes its pages chunk by chunk
+            end = self.cache.reach(sequence, sequence.planned + min(size, budget))
+            if starved := end == sequence.planned:  # of a window's pages, or of room for a block
                 break
             if self.images and sequence.request.images:
                 end = self.images.plan_chunk(sequence, end, step_token)
-                encoder_busy |= end < wanted
+                encoder_busy |= end < len(sequence.token_ids)
                 if end == sequence.planned:
                     continue
             if sequence.unscored and end > sequence.unscored.start:
@@ -166,7 +166,7 @@ class Scheduler:
         """
         room = self._graph_tokens - step_token
         next_room = self._graph_tokens - span * (len(self.running) - 1)
-        return room if 0 < room < size <= room + next_room else size
+        return room if self._capacity.longest_block <= room < size <= room + next_room else size
 
     def _extend(
         self, sequence: Sequence, result: StepResult, row: int, span: int

@@ -13,9 +13,10 @@ def route(
     bias: Tensor | None,
     token_rows: Tensor,
     spec: RoutingSpec,
+    expert_scales: Tensor | None = None,
 ) -> None:
     """Pick each token's likeliest experts, the lower id on a tie. Padding gets -1 and weight 0."""
-    scores = logits.float()
+    scores = logits.float() * spec.logit_scale
     shares = scores.sigmoid() if spec.corrected else scores.softmax(dim=-1)
     if bias is not None:
         scores = shares + bias
@@ -28,6 +29,8 @@ def route(
     shares = shares.gather(1, chosen)
     if spec.renormalize:
         shares /= shares.sum(dim=-1, keepdim=True) + 1e-20
+    if expert_scales is not None:
+        shares *= expert_scales[chosen]
     real = token_rows[:, None] >= 0
     expert_ids.copy_(torch.where(real, chosen, -1))
     weights.copy_(torch.where(real, shares * spec.scale, 0))

@@ -31,7 +31,9 @@ def _route(
     logits,
     bias,
     token_rows,
+    expert_scales,
     scale,
+    LOGIT_SCALE: tl.constexpr,
     GROUPS: tl.constexpr,
     MEMBERS: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
@@ -45,8 +47,12 @@ def _route(
     experts = places // WIDTH * MEMBERS + places % WIDTH
     exists = (places // WIDTH < GROUPS) & (places % WIDTH < MEMBERS)
     real = tl.load(token_rows + token) >= 0
+    if expert_scales is not None:
+        scale *= tl.load(expert_scales + experts, exists, 0.0)
     wait_for_earlier()
     scores = tl.load(logits + token * GROUPS * MEMBERS + experts, exists).to(tl.float32)
+    if LOGIT_SCALE != 1:
+        scores *= LOGIT_SCALE
     # Even NaN must give distinct experts that exist.
     scores = tl.where(exists, tl.where(scores > -1e30, scores, -1e30), -float("inf"))
     if bias is None:
@@ -81,10 +87,11 @@ def route(
     bias: Tensor | None,
     token_rows: Tensor,
     spec: RoutingSpec,
+    expert_scales: Tensor | None = None,
 ) -> None:
     groups = (spec.groups, spec.experts // spec.groups, spec.top_groups)
     _route[(len(logits),)](
-        *(expert_ids, weights, logits, bias, token_rows, float(spec.scale)),
-        *(*groups, spec.top_k, spec.renormalize),
+        *(expert_ids, weights, logits, bias, token_rows, expert_scales, float(spec.scale)),
+        *(spec.logit_scale, *groups, spec.top_k, spec.renormalize),
         num_warps=1,
     )

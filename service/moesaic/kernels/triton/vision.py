@@ -27,6 +27,34 @@ def rotate_patches(qkv: Tensor, cos: Tensor, sin: Tensor) -> None:
 
 
 @triton.jit
+def _norm_and_rotate(qkv, gains, cos, sin, eps, HEADS: tl.constexpr, HALF: tl.constexpr):
+    patch, part = tl.program_id(0).to(tl.int64), tl.program_id(1)  # queries, keys or values
+    heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
+    pairs = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
+    QUARTER: tl.constexpr = HALF // 2
+    columns = tl.where(pairs < QUARTER, HALF + pairs, pairs - QUARTER)
+    lows = qkv + ((patch * 3 + part) * HEADS + heads) * 2 * HALF + columns
+    inside, turns = (heads < HEADS) & (pairs < HALF), (part < 2) & (pairs < HALF)
+    low = tl.load(lows, inside, 0.0).to(tl.float32)
+    high = tl.load(lows + QUARTER, inside, 0.0).to(tl.float32)
+    inverse = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HALF) + eps)
+    gains += part * 2 * HALF + columns
+    low *= inverse * tl.load(gains, turns, 1.0)
+    high *= inverse * tl.load(gains + QUARTER, turns, 1.0)
+    along = tl.load(cos + patch * HALF + pairs, turns, 1.0)
+    across = tl.load(sin + patch * HALF + pairs, turns, 0.0)
+    tl.store(lows, low * along - high * across, inside)
+    tl.store(lows + QUARTER, high * along + low * across, inside)
+
+
+def norm_and_rotate_patches(
+    qkv: Tensor, gains: Tensor, cos: Tensor, sin: Tensor, eps: float
+) -> None:
+    patches, _, heads, head_dim = qkv.shape
+    _norm_and_rotate[(patches, 3)](qkv, gains, cos, sin, eps, heads, head_dim // 2)
+
+
+@triton.jit
 def _load(rows, real, FIRST: tl.constexpr, COUNT: tl.constexpr, D: tl.constexpr):
     columns = FIRST + tl.arange(0, COUNT)[None, :]
     return tl.load(rows[:, None] + columns, real[:, None] & (columns < D), 0.0)
@@ -119,11 +147,11 @@ def _attend(
         tl.store(rows + others, rest * share, real[:, None] & (others < D))
 
 
-def span_attention(out: Tensor, qkv: Tensor, spans: Tensor) -> None:
+def span_attention(out: Tensor, qkv: Tensor, spans: Tensor, scale: float | None = None) -> None:
     patches, heads, head_dim = out.shape
     main = max(1 << (head_dim.bit_length() - 1), 16)
     rest = triton.next_power_of_2(max(head_dim - main, 16))
-    scale = head_dim**-0.5 * LOG2_E
+    scale = (scale or head_dim**-0.5) * LOG2_E
     block_k = 64 if out.element_size() == 2 else 32
     _attend[(triton.cdiv(patches, 64), heads)](
         out, qkv, spans, patches, scale, heads * head_dim, head_dim, main, rest, 64, block_k

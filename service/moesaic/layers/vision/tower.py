@@ -8,6 +8,8 @@ from moesaic.core.vision_config import VisionConfig
 from moesaic.kernels.patch_inputs import PatchInputs
 from moesaic.layers.linear import parameter
 from moesaic.layers.vision.layer import MAX_MLP_ROWS, VisionLayer, VisionLinear, VisionNorm
+from moesaic.layers.vision.pooler import Pooler
+from moesaic.layers.vision.sandwich import SandwichLayer
 
 
 class VisionTower(nn.Module):
@@ -18,9 +20,13 @@ class VisionTower(nn.Module):
         self.config, width, side = config, config.width, config.position_side
         self.patch = VisionLinear(config.frames * config.patch_bytes, width, bias=not config.gated)
         self.positions = parameter(side * side, width) if side else None
-        self.layers = nn.ModuleList(VisionLayer(config) for _ in range(config.depth))
-        self.final_norm = VisionNorm(config)
-        merged, deep = config.patches_per_token * width, config.projector_layers == 2
+        self.axes = parameter(2, config.axis_positions, width) if config.axis_positions else None
+        layer = SandwichLayer if config.sandwich else VisionLayer
+        self.layers = nn.ModuleList(layer(config) for _ in range(config.depth))
+        self.final_norm = None if config.sandwich else VisionNorm(config)
+        self.pooler = Pooler(config.pooling, config) if config.pooling else None
+        merged = width if config.pooling else config.patches_per_token * width
+        deep = config.projector_layers == 2
         self.mix = VisionLinear(merged, merged, bias=True) if deep else None
         self.out = VisionLinear(merged, hidden, bias=deep)
 
@@ -48,13 +54,18 @@ class VisionTower(nn.Module):
             windowed = layer in config.windowed_layers
             self.layers[layer](x, angles, inputs.window_spans if windowed else inputs.image_spans)
         if layers.stop == config.depth:
-            tokens = self.final_norm(x).view(len(x) // config.patches_per_token, -1)
+            x = x if self.final_norm is None else self.final_norm(x)
+            tokens = x.view(-1, self.out.shape[1]) if self.pooler is None else self.pooler(x)
             tokens = tokens if self.mix is None else F.gelu(self.mix(tokens))
             cache[inputs.cache_rows[:: config.patches_per_token]] = self.out(tokens)
 
     def _embed(self, x: Tensor, pixels: Tensor, places: Tensor, sizes: Tensor) -> None:
         values = ((pixels.view(len(x), 3, -1) - self._mean) / self._std).to(x.dtype)
-        x.copy_(self.patch(values.repeat(1, 1, self.config.frames).flatten(1)))
+        values = values.mT if self.config.channels_last else values.repeat(1, 1, self.config.frames)
+        x.copy_(self.patch(values.flatten(1)))
+        if self.axes is not None:
+            rows, columns = places.long().unbind(1)
+            x.add_(self.axes[0, columns] + self.axes[1, rows])
         if self.positions is not None:
             x.add_(self._stretched_positions(self.positions, places, sizes))
 

@@ -5,6 +5,7 @@ from moesaic.models.spec.attention import AttentionSpec, CacheScales, QkNorm
 from moesaic.models.spec.feed_forward import MlpSpec, MoeNames, MoeSpec, RoutingSpec
 from moesaic.models.spec.latent import IndexerSpec, LatentSpec
 from moesaic.models.spec.model import (
+    Beside,
     DraftSpec,
     ModelSpec,
     NormSpec,
@@ -25,6 +26,7 @@ __all__ = [
     "SWIGLU",
     "Activation",
     "AttentionSpec",
+    "Beside",
     "CacheScales",
     "Cost",
     "DeltaNetSpec",

@@ -39,6 +39,8 @@ class RoutingSpec:
     groups: int = 1
     top_groups: int = 1  # that a token may choose from
     scale: float = 1.0  # of the chosen experts' weights
+    expert_scales: bool = False  # each expert has a learnt one too
+    logit_scale: float = 1.0
     float32_logits: bool = False
     logit_bias: bool = False  # the router's projection has one
 
@@ -55,6 +57,7 @@ class MoeNames:
     interleaved: bool = False  # in the first, the gate's outputs and the up's take turns
     # Or each expert's gate (if it has one), up and down, under `experts.NUMBER`.
     single: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    expert_scales: str = "router.per_expert_scale"
     shared: str = "shared_expert"
     shared_gate: str = "shared_expert_gate"
     latent: tuple[str, str] = ("fc1_latent_proj", "fc2_latent_proj")  # into that space, and back

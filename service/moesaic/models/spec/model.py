@@ -22,6 +22,14 @@ Op = AttentionSpec | LatentSpec | DeltaNetSpec | Mamba2Spec | MlpSpec | MoeSpec
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Beside:
+    """Experts that read the same stream as the sublayer before them, and not its sum with that."""
+
+    router_gains: str  # the tensor of a pre-norm that is the router's own
+    joint_norm: str  # of the sum of both results, after their own post-norms
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Sublayer:
     """An operation and its norms: `x += post_norm(op(pre_norm(x)))`. Names are a checkpoint's."""
 
@@ -30,6 +38,9 @@ class Sublayer:
     pre_norm: str | None = None  # the norm's name, if there is one
     post_norm: str | None = None
     names: tuple[str, ...] = ()  # of the operation, if not its `MODULE`. transformers' is first.
+    # These two need a post-norm.
+    stream_scale: str | None = None  # a learnt scalar, which then multiplies `x`
+    beside: Beside | None = None
 
     def shard(self, part: Part) -> Self:
         return replace(self, op=self.op.shard(part))
@@ -83,7 +94,9 @@ class TowerNames:
     patches_have_frames: bool  # whether that convolution has a dimension for time
     positions: str | None = None
     final_norm: str
+    pooler: str | None = None
     projector: tuple[str, ...]
+    projector_is_transposed: bool = False  # if so, it names a tensor of [inputs, outputs]
     layers: str
     # Within a layer.
     attention_norm: str
@@ -107,8 +120,11 @@ class ModelSpec:
     eos_token_ids: tuple[int, ...] = ()
     tied_embeddings: bool = False
     embedding_scale: float = 1.0
+    rounds_embedding_scale: bool = False  # to the model's type, before it multiplies
     residual_scale: float = 1.0  # of each sublayer's result
     logit_scale: float = 1.0
+    logit_cap: float | None = None  # logits become cap * tanh(logits / cap), before their scale
+    fits_float16: bool = True  # whether its activations stay within that type's range
     embedding_name: str = "embed_tokens"  # in a checkpoint
     final_norm_name: str = "norm"
     draft: DraftSpec | None = None

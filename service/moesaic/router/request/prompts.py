@@ -135,9 +135,9 @@ class PromptEncoder:
             text, encode = self._render(prompt)
             thinking = self._thinking_after(text, prompt)
         if pictures:
-            if self._vision is None or self._marker is None:
+            if self._vision is None or self._marker is None or self._tokenizer is None:
                 raise InvalidRequestError("messages", "the tokenizer has no token for images")
-            text = mark_parts(text, self._marker, pictures, self._vision)
+            text = mark_parts(text, self._tokenizer.id_to_token, pictures, self._vision)
         if keep is not None:  # so many tokens of its end, to which the caller cuts it
             text = without_far_start(text, keep, encode, self._marker)
         if context is not None:

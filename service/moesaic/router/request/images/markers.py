@@ -3,7 +3,7 @@
 Users' own text is quoted by then, so every marker stands for an image part.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from moesaic.core.errors import InvalidRequestError
 from moesaic.core.sequence import Image
@@ -13,13 +13,21 @@ from moesaic.router.request.images.patching import Picture
 _EDGE = "<fake_token_around_image>"
 
 
-def mark_parts(text: str, marker: str, pictures: Sequence[Picture], config: VisionConfig) -> str:
-    """Return the text with one marker for each part of each picture."""
-    first, *rest = text.split(marker)
+def mark_parts(
+    text: str, token_text: Callable[[int], str], pictures: Sequence[Picture], config: VisionConfig
+) -> str:
+    """Return the text with one marker for each part of each picture, and what belongs around it."""
+    marker, frame = token_text(config.image_token_id), config.frame
+    if frame and None in map(token_text, (frame.placeholder_id, frame.begin_id, frame.end_id)):
+        raise InvalidRequestError("messages", "the tokenizer lacks the tokens around an image")
+    first, *rest = text.split(token_text(frame.placeholder_id) if frame else marker)
     if len(rest) != len(pictures):
         raise InvalidRequestError(
             "messages", f"the model's chat template placed {len(rest)} of {len(pictures)} images"
         )
+    if frame:
+        begin, end = token_text(frame.begin_id), token_text(frame.end_id)
+        return f"{frame.gap}{begin}{marker}{end}{frame.gap}".join([first, *rest])
     if not isinstance(config.sizing, Tiling):
         return text
     pairs = zip(pictures, rest, strict=True)

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image as Pillow
 
 from moesaic.core.sequence import Image
-from moesaic.core.vision_config import Scaling, Tiling, VisionConfig
+from moesaic.core.vision_config import Budget, Scaling, Square, Tiling, VisionConfig
 from moesaic.router.request.images.decoding import BadImageError
 
 MAX_ASPECT = 200
@@ -24,8 +24,8 @@ class Picture(NamedTuple):
 
 def count_tokens(size: Size, config: VisionConfig, bounds: Scaling | None = None) -> int:
     """The tokens of an image of this size. `bounds` are a request's, within the model's."""
-    if isinstance(sizing := bounds or config.sizing, Scaling):
-        return math.prod(_scaled(size, sizing, config)) // config.token_side**2
+    if not isinstance(sizing := bounds or config.sizing, Tiling):
+        return math.prod(_whole_size(size, sizing, config)) // config.token_side**2
     return (math.prod(_grid(_to_longest_edge(size, sizing), sizing)) + 1) * config.max_tokens
 
 
@@ -33,8 +33,8 @@ def cut_up(rgb: Pillow.Image, config: VisionConfig, bounds: Scaling | None = Non
     def resized(image: Pillow.Image, size: Size) -> Pillow.Image:
         return image.resize(size, config.resample)
 
-    if isinstance(sizing := bounds or config.sizing, Scaling):
-        whole = resized(rgb, _scaled(rgb.size, sizing, config))
+    if not isinstance(sizing := bounds or config.sizing, Tiling):
+        whole = resized(rgb, _whole_size(rgb.size, sizing, config))
         return Picture((_patches(whole, config),))
     # Each of these rounds the pixels, so they cannot be joined without changing the result.
     whole, side = resized(rgb, _to_longest_edge(rgb.size, sizing)), sizing.side
@@ -45,6 +45,23 @@ def cut_up(rgb: Pillow.Image, config: VisionConfig, bounds: Scaling | None = Non
     squares = [whole.crop((x, y, x + side, y + side)) for x, y in corners]
     squares.append(resized(whole, (side, side)))
     return Picture(tuple(_patches(square, config) for square in squares), grid)
+
+
+def _whole_size(size: Size, sizing: Scaling | Square | Budget, config: VisionConfig) -> Size:
+    if isinstance(sizing, Square):
+        return sizing.side, sizing.side
+    if isinstance(sizing, Budget):
+        return _filling(size, sizing.tokens, config.token_side)
+    return _scaled(size, sizing, config)
+
+
+def _filling(size: Size, tokens: int, unit: int) -> Size:
+    """The size of the same shape that just fits these tokens, or one row or column of them."""
+    growth = math.sqrt(tokens * unit**2 / math.prod(size))
+    across, down = (math.floor(side * growth / unit) for side in size)
+    if not across or not down:
+        across, down = _oriented(size, min(max(size) // min(size), tokens), 1)
+    return across * unit, down * unit
 
 
 def _scaled(size: Size, bounds: Scaling, config: VisionConfig) -> Size:

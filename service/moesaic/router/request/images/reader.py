@@ -141,7 +141,9 @@ def _own_bounds(request: GenerationRequest, config: VisionConfig) -> Scaling | N
         return None
     if not isinstance(sizing, Scaling):
         field = "max_pixels" if most else "min_pixels"
-        raise InvalidRequestError(field, "cannot apply, as this model cuts images into squares")
+        raise InvalidRequestError(
+            field, "cannot apply, as this model sizes images by tokens or cuts them into squares"
+        )
     most = min(most or sizing.max_pixels, sizing.max_pixels)
     require_range("min_pixels", least or 0, 0, most)
     return Scaling(min(sizing.min_pixels, most) if least is None else least, most)
