@@ -37,6 +37,7 @@ ENGINES = {
     "_norm_group": ("nemotron_h_latent", REAL_MAMBA, {"speculative_tokens": 3}),
     "_gated": ("qwen3", {}, {}),
     "_attend_prompts": ("qwen3_moe", {}, {}),
+    "_add_normed": ("gemma4_moe", {"head_dim": 256, "global_head_dim": 512}, {}),
     "_normalize": ("olmo2", {}, EAGER),
     "_rotate_and_cache": ("smollm3", {}, EAGER),  # one layer has a window, and no rotary embedding
     "_multiply": ("qwen3_moe", {}, FP8 | {"kv_cache_dtype": "fp8"}),
@@ -101,7 +102,14 @@ def test_those_engines_have_every_kernel_that_multiplies_matrices(warmed_up):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("engine", "capability"),
-    [("_pair", 80), ("_pair", 100), ("_pair", 120), ("_multiply", 89), ("_select_keys", 103)],
+    [
+        ("_pair", 80),
+        ("_pair", 100),
+        ("_pair", 120),
+        ("_add_normed", 89),
+        ("_multiply", 89),
+        ("_select_keys", 103),
+    ],
 )
 def test_other_cards_get_sound_kernels_too(warmed_up, engine, capability):
     variants = warmed_up(engine, capability=capability)
@@ -114,7 +122,7 @@ def test_other_cards_get_sound_kernels_too(warmed_up, engine, capability):
     [
         [f"delta:{keys}:{values}" for keys in (16, 64, 128) for values in (16, 32, 128)],
         ["mamba:128:64", "mamba:128:80", "mamba:256:64", "mamba:16:8", "mamba:64:32"],
-        [f"prompts:{size}" for size in (16, 32, 64, 80, 96, 128, 256)],
+        [f"prompts:{size}" for size in (16, 32, 64, 80, 96, 128, 256, 512)],
         [f"expanded:{sizes}" for sizes in ("192:256", "128:128", "16:24", "64:64")],
         [f"spans:{size}" for size in (16, 32, 48, 64, 72, 80, 96, 128)],
     ],

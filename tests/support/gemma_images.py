@@ -69,6 +69,16 @@ def save_checkpoint(family, folder, template):
     return model
 
 
+def save_real_shape(model_type, config, folder, template):
+    """Write a real config with its whole tower, a windowed layer and a full one."""
+    config["text_config"] |= {"num_hidden_layers": 2, "layer_types": GEMMA3["layer_types"][1:]}
+    (folder / "config.json").write_text(json.dumps(config | token_ids(model_type)))
+    processor = {"size": {"height": 896, "width": 896}} if model_type == "gemma3" else {}
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    save_tokenizer(model_type, folder, template)
+    return folder
+
+
 def _gemma3_name(name):
     name = name.removeprefix("model.").replace("vision_tower.", "vision_tower.vision_model.")
     name = name.replace("language_model.", "language_model.model.")

@@ -24,9 +24,10 @@ from moesaic.layers.decoder import Decoder
 from moesaic.layers.linear import Matrix
 from moesaic.quant.four_bit import FourBit
 from moesaic.quant.mixed import Mixed
+from tests.support import gemma_images
 from tests.support.family import text_model
 from tests.support.toy_tokenizer import save_toy_tokenizer
-from tests.support.vision import IMAGE, SPECIALS, TEMPLATE
+from tests.support.vision import GEMMAS, IMAGE, SPECIALS, TEMPLATE
 
 # A host with no network names a folder that holds the model's JSON files.
 GRANITE = os.environ.get("GRANITE_FILES", "ibm-granite/granite-3.1-1b-a400m-instruct")
@@ -82,6 +83,8 @@ def with_a_real_tokenizer(config, folder, whole_vocabulary=False):
 def vision_folder(name, folder):
     """Give a real config the toy tokenizer, and the image processor that the family publishes."""
     config = json.loads((config_folder(name) / "config.json").read_text())
+    if (kind := config["model_type"]) in GEMMAS:
+        return gemma_images.save_real_shape(kind, config, folder, TEMPLATE)
     (folder / "config.json").write_text(json.dumps(config | {"image_token_id": IMAGE}))
     settings = {"size": {"shortest_edge": 3136, "longest_edge": 12845056}}
     if name.startswith("qwen3.5"):
@@ -92,7 +95,7 @@ def vision_folder(name, folder):
 
 
 def vision_twin(folder, model):
-    """A copy of a Qwen model with its tower."""
+    """A copy of a model with its tower."""
     config, like = transformers.AutoConfig.from_pretrained(folder), model.embedding
     with like.device:
         twin = transformers.AutoModelForImageTextToText.from_config(config, dtype=like.dtype)

@@ -283,7 +283,7 @@ def paged_attention(
     group = heads // kv_heads
     block_g, block_d = (max(16, triton.next_power_of_2(size)) for size in (group, head_dim))
     head_bytes = block_d * query.element_size()
-    block_k, warps, stages, programs = choose_attention_tiling(head_bytes, query.device)
+    block_k, warps, stages, programs = choose_attention_tiling(head_bytes, window, query.device)
     most_blocks = triton.cdiv(window or page_table.shape[1] * PAGE_SIZE, block_k)
     splits = min(max(programs // (tokens * kv_heads), 1), most_blocks, MAX_SPLITS)
     parts, log_sums = out, None

@@ -95,9 +95,14 @@ _MOST_NARROW_DEPTH = 512  # that fits in shared memory
 
 _ATTENTION = {  # by the most bytes of a head
     256: AttentionTiles(64, 4, 4, 264),
-    math.inf: AttentionTiles(32, 4, 3, 264),
+    512: AttentionTiles(32, 4, 3, 264),
+    math.inf: AttentionTiles(16, 4, 3, 264),
 }
-_PROMPTS = {128: PromptTiles(128, 64, 8, 3), 256: PromptTiles(128, 64, 8, 2)}  # by head size
+_PROMPTS = {  # by head size
+    128: PromptTiles(128, 64, 8, 3),
+    256: PromptTiles(128, 64, 8, 2),
+    512: PromptTiles(64, 32, 8, 2),
+}
 _PROMPTS_MODEST = {  # by the most bytes of a head
     256: PromptTiles(64, 32, 4, 3),
     512: PromptTiles(32, 16, 4, 3),
@@ -197,14 +202,18 @@ def choose_vector_tiling(product: str, values: Tensor, group: int, matrices: int
     return VectorTiles(max(rows, 1), warps)
 
 
-def choose_attention_tiling(head_bytes: int, device: torch.device) -> AttentionTiles:
+def choose_attention_tiling(
+    head_bytes: int, window: int | None, device: torch.device
+) -> AttentionTiles:
     tiling = _first_within(_ATTENTION, head_bytes)
+    if window and head_bytes == 512:  # equally long programs do best at two a processor, not three
+        tiling = tiling._replace(stages=4)
     return tiling if is_hopper(device) else tiling._replace(stages=3)  # less shared memory
 
 
 def choose_prompt_tiling(query: Tensor) -> PromptTiles:
     size = _power_of_2(query.shape[2])
-    if query.element_size() == 2 and is_hopper(query.device) and 64 <= size <= 256:
+    if query.element_size() == 2 and is_hopper(query.device) and 64 <= size <= 512:
         return _PROMPTS[max(size, 128)]
     return _first_within(_PROMPTS_MODEST, size * query.element_size())
 
