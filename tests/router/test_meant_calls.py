@@ -42,7 +42,6 @@ def test_calls_end_reasoning_that_was_never_closed(name):
     both, made = written(name, OSLO, CLOCK), ("I need it.", "", [OSLO, CLOCK], "tool_calls")
     assert thought(f"I need it.{both}", name) == made
     assert read(f"<think>\nI need it.\n\n{both}\n", name) == made
-    assert thought(f"I need it.\n{bare(name, OSLO, CLOCK)}", name) == made
     assert thought(f"I need it.{both}\n</think>\n\n", name) == made
     assert thought(f"Hm{both}\nWait.", name) == ("Hm", "Wait.", [OSLO, CLOCK], "tool_calls")
     assert thought(f"Hm{both}", name, parallel=False) == ("Hm", "", [OSLO], "tool_calls")
@@ -79,9 +78,10 @@ def test_the_texts_around_a_call_stay_apart(name):
         assert read(f"I look\n{call}\nDone.", name)[1] == "I look\nDone."
 
 
-@every_format
+@pytest.mark.parametrize("name", [each for each in FORMATS if choose_format(each, "").bare_opener])
 def test_a_call_without_its_opener(name):
     call = bare(name, OSLO, CLOCK)
+    assert thought(f"I need it.\n{call}", name) == ("I need it.", "", [OSLO, CLOCK], "tool_calls")
     assert read(call, name) == ("", "", [OSLO, CLOCK], "tool_calls")
     assert read(f"So:\n\n{call}\n", name) == ("", "So:", [OSLO, CLOCK], "tool_calls")
     assert read(f"So:\n{call}", name, parallel=False) == ("", "So:", [OSLO], "tool_calls")
@@ -104,7 +104,7 @@ def test_an_example_is_no_call(name, text):
     assert read(text, name) == ("", text, [], "stop")
 
 
-@pytest.mark.parametrize("name", [*TAGGED, *BLOCK_FORMATS])
+@pytest.mark.parametrize("name", [*TAGGED, *BLOCK_FORMATS, "gemma4"])
 def test_doubled_and_missing_tags(name):
     tool_format, good = choose_format(name, ""), written(name, OSLO, CLOCK)
     opener, closer = tool_format.openers[0], tool_format.closer

@@ -9,7 +9,7 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from moesaic.router import router
+from moesaic.text.calls import layout
 from tests.support.router_stack import MODEL, PATIENCE_S, eventually
 from tests.support.tool_chats import CLOCK, TOOLS, TWO_CALLS, WEATHER
 
@@ -249,8 +249,8 @@ def test_a_coding_agents_kinds_of_tool(model, stream):
 
 @pytest.mark.parametrize("options", [{}, {"stream": True}, {"stop": "Let"}])
 def test_a_request_is_freed_without_the_garbage_collector(model, monkeypatch, options):
-    parsers, make = weakref.WeakSet(), router.ReplyParser
-    monkeypatch.setattr(router, "ReplyParser", lambda *a: parsers.add(new := make(*a)) or new)
+    parsers, make = weakref.WeakSet(), layout.ReplyParser
+    monkeypatch.setattr(layout, "ReplyParser", lambda *a: parsers.add(new := make(*a)) or new)
     model.say(TWO_CALLS)
     gc.disable()
     try:

@@ -14,6 +14,7 @@ from llguidance import LLMatcher
 from moesaic.core.errors import InvalidRequestError
 from moesaic.router.request.generation_request import Constraint
 from moesaic.router.request.grammars import Grammars
+from moesaic.text.calls.layout import Tagged
 from moesaic.text.calls.reasoning import Thinking
 from moesaic.text.calls.reply_parser import ReplyParser
 from moesaic.text.chats import ToolCall
@@ -324,7 +325,7 @@ def test_the_grammar_allows_just_the_calls_that_were_asked_for(accepts, name):
 def test_masks_lead_through_fixed_text_that_spells_a_tag(tmp_path, constraint, text):
     specials = "<start>", "<end>", "[INST]"
     tokenizer = save_tagged_tokenizer(tmp_path, specials=specials, tags=TAGS + DEEPSEEK_TAGS)
-    grammars = Grammars(None, TokenQuoter(tokenizer).tag_ids, lambda _: None)
+    grammars = Grammars(Tagged(None), TokenQuoter(tokenizer).tag_ids, lambda _: None)
     grammar = grammars.build(constraint, None, Thinking.NO)
     matcher = LLMatcher(read_grammar_vocabulary(tmp_path).build(), grammar, log_level=0)
     for byte in text.encode():

@@ -135,6 +135,25 @@ def test_a_template_with_room_for_one_system_message(qwen3_5):
     )
 
 
+def test_a_template_that_takes_only_turns_of_user_and_assistant(tmp_path):
+    template = (
+        "{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}"
+        "{{ raise_exception('Roles must alternate') }}{% endif %}[{{ m.content }}]{% endfor %}"
+    )
+    encoder = PromptEncoder.load(save_toy_tokenizer(tmp_path, chat_template=template))
+    roles = "system", "user", "assistant", "assistant", "system", "user"
+    messages = [{"role": role, "content": str(n)} for n, role in enumerate(roles)]
+    assert text_of(encoder, messages) == "[0\n\n1][2\n\n3][4\n\n5]"
+
+
+def test_a_template_that_needs_every_tool_described(tmp_path):
+    template = "{% for t in tools or [] %}<tool_call>{{ '/' + t.function.description }}{% endfor %}"
+    encoder = PromptEncoder.load(save_toy_tokenizer(tmp_path, chat_template=template))
+    assert (
+        text_of(encoder, HISTORY, tools=TOOLS) == "<tool_call>/The weather in a city.<tool_call>/"
+    )
+
+
 def test_a_template_with_room_for_one_call_gets_two_as_text(tmp_path):
     template = (
         "{% if tools %}ipython{% endif %}{% for m in messages %}{{ m.content }}"
@@ -147,6 +166,12 @@ def test_a_template_with_room_for_one_call_gets_two_as_text(tmp_path):
     )
     one, two = (text_of(encoder, [{"role": "assistant", "tool_calls": [call] * n}]) for n in (1, 2))
     assert (one, two) == ("[f]", '{"name": "f", "parameters": {}}; {"name": "f", "parameters": {}}')
+
+
+def test_gemmas_tokens_for_html_are_ordinary_text(tmp_path):
+    tokenizer = save_tagged_tokenizer(tmp_path, tags=("<blockquote>", "</td>", "<think>"))
+    ids = encode(PromptEncoder.load(tmp_path), [{"role": "user", "content": "</td><think>"}]).ids
+    assert ids == (START, *b"user:", tokenizer.token_to_id("</td>"), *b"<think>", END, START)
 
 
 @pytest.mark.parametrize("token", ["<start>", "[INST]"])

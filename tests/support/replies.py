@@ -11,6 +11,7 @@ from moesaic.core.sequence import SequenceRequest, SequenceUpdate
 from moesaic.router.reply.output import ChoiceOutput
 from moesaic.router.request.generation_request import TextOptions
 from moesaic.router.request.grammars import Grammars
+from moesaic.text.calls.layout import Tagged
 from moesaic.text.calls.reasoning import Thinking
 from moesaic.text.calls.reply_parser import ReplyParser
 from moesaic.text.chats import Chat, Message, Tool, ToolChoice
@@ -22,7 +23,12 @@ from tests.support.tool_chats import CLOCK, DEEPSEEK_TAGS, TAGS, WEATHER, save_t
 from tests.support.toy_tokenizer import END
 
 BLOCK_FORMATS = "deepseek_v3", "deepseek_v31", "deepseek_v32", "kimi_k2"
-FORMATS = "hermes", "qwen3_coder", "granite", "llama3_json", *BLOCK_FORMATS
+LATER_FORMATS = "glm45", "glm47", "minimax_m2", "gemma4", "mistral"
+FORMATS = "hermes", "qwen3_coder", "granite", "llama3_json", *BLOCK_FORMATS, *LATER_FORMATS
+LATER_TAGS = (
+    *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    *("<minimax:tool_call>", "</minimax:tool_call>", "<|tool_call>", "<tool_call|>", '<|"|>'),
+)
 
 
 def chat_with(strict=False, **choice):
@@ -83,13 +89,14 @@ def strict_chat(schema, strict=True):
 
 @contextmanager
 def grammar_check(folder, *, as_tokens):
-    tokenizer = save_tagged_tokenizer(folder, tags=TAGS + DEEPSEEK_TAGS + CALL_TAGS)
+    tokenizer = save_tagged_tokenizer(folder, tags=TAGS + DEEPSEEK_TAGS + CALL_TAGS + LATER_TAGS)
     trials = GrammarTrials(folder)
     tags = {token.content: id_ for id_, token in tokenizer.get_added_tokens_decoder().items()}
     guide = read_grammar_vocabulary(folder).build()
 
     def accepts(text, name, chat, constraint=None, thinking=Thinking.NO):
-        grammars = Grammars(choose_format(name, ""), tags if as_tokens else {}, trials.problem_with)
+        layout = Tagged(choose_format(name, ""))
+        grammars = Grammars(layout, tags if as_tokens else {}, trials.problem_with)
         grammar = grammars.build(constraint, chat, thinking)
         ids = [*(tokenizer.encode(text).ids if as_tokens else text.encode()), END]
         return LLMatcher(guide, grammar, log_level=0).consume_tokens(ids)

@@ -14,13 +14,14 @@ def tokenizer_file(folder: Path) -> Path | None:
     if (path := folder / "tokenizer.json").exists():
         return path
     path = folder / RANKS_FILE
-    return path if path.exists() and _is_kimis(path) else None
+    return path if path.exists() and has_kimis_tokenizer(folder) else None
 
 
 def config_beside(path: Path) -> dict[str, Any]:
     return read_optional_json(path.with_name(CONFIG_FILE))
 
 
-def _is_kimis(ranks: Path) -> bool:
-    """Whether a tiktoken file is Kimi's. Other models split words in other ways."""
-    return "tokenization_kimi.TikTokenTokenizer" in str(config_beside(ranks).get("auto_map"))
+def has_kimis_tokenizer(folder: Path) -> bool:
+    """Whether its class is Kimi's. Other models with a tiktoken file split words in other ways."""
+    classes = read_optional_json(folder / CONFIG_FILE).get("auto_map")
+    return "tokenization_kimi.TikTokenTokenizer" in str(classes)

@@ -32,12 +32,11 @@ from moesaic.router.reply.generation import Generation
 from moesaic.router.reply.output import ChoiceOutput, Delta
 from moesaic.router.request.executors import Executors
 from moesaic.router.request.generation_config import GenerationConfig
-from moesaic.router.request.generation_request import GenerationRequest, Prompt
-from moesaic.router.request.grammars import Grammars, needs_grammar
+from moesaic.router.request.generation_request import Constraint, GenerationRequest, Prompt
+from moesaic.router.request.grammars import Grammars
 from moesaic.router.request.intake import Intake
 from moesaic.router.request.prompts import Encoded
 from moesaic.router.request.sequences import make_sequences
-from moesaic.text.calls.reply_parser import ReplyParser, Thinking
 from moesaic.text.chats import Chat
 from moesaic.text.grammar.trial import GrammarTrials
 
@@ -70,7 +69,7 @@ class Router:
         self.vocabulary = self._encoder.vocabulary
         self._trials = GrammarTrials(model_folder)
         self._grammars = Grammars(
-            self._encoder.tool_format, self._encoder.tag_ids, self._trials.problem_with
+            self._encoder.layout, self._encoder.tag_ids, self._trials.problem_with
         )
         self._generation_config = GenerationConfig.read(settings, model_folder)
         self.sampling_defaults = self._generation_config.sampling
@@ -168,6 +167,7 @@ class Router:
         add_special_tokens: bool = True,
         min_pixels: int | None = None,
         max_pixels: int | None = None,
+        constraint: Constraint | None = None,
     ) -> Encoded:
         """Encode a prompt for a client that counts tokens, so it may exceed the context."""
         request = GenerationRequest(
@@ -175,6 +175,7 @@ class Router:
             add_special_tokens=add_special_tokens,
             min_pixels=min_pixels,
             max_pixels=max_pixels,
+            constraint=constraint,
         )
         with self.admission.admit(1, urgent=False):
             most = max(MAX_TOKENIZED, self.context if self.ready else 0)
@@ -225,8 +226,8 @@ class Router:
             raise InvalidRequestError(field, "cannot work, as the model has no tokenizer")
         prompts = await self._intake.encode(request, self.context)
         chat = request.prompts[0] if isinstance(request.prompts[0], Chat) else None
-        thinking, tool_format, grammar = prompts[0].thinking, self._encoder.tool_format, ""
-        if needs_grammar(request.constraint, chat):
+        thinking, layout, grammar = prompts[0].thinking, self._encoder.layout, ""
+        if self._grammars.is_needed(request.constraint, chat):
             build = partial(self._grammars.build, request.constraint, chat, thinking)
             grammar = await self.executors.compile(build)
         rules = await self._intake.token_rules(request, thinking)
@@ -239,9 +240,7 @@ class Router:
         )
 
         def output(index: int, sequence: SequenceRequest) -> ChoiceOutput:
-            parser = None
-            if chat is not None and (thinking is not Thinking.NO or chat.callable_tools):
-                parser = ReplyParser(chat, thinking, tool_format)
+            parser = layout.parser(chat, thinking, self._encoder.tag_ids) if chat else None
             only_prompt = request.wants_only_prompt
             return ChoiceOutput(
                 index, sequence, request.text, self.vocabulary, parser, only_prompt=only_prompt

@@ -16,7 +16,16 @@ from moesaic.router.request.lengths import require_few_messages
 from moesaic.router.request.sampling import SamplingOptions
 from moesaic.router.request.truncation import most_messages
 from moesaic.rpc.v1 import inference_pb2 as pb
-from moesaic.text.chats import Chat, ImagePart, Message, Tool, ToolCall, ToolChoice, join_parts
+from moesaic.text.chats import (
+    Chat,
+    ImagePart,
+    Message,
+    Tool,
+    ToolCall,
+    ToolChoice,
+    join_parts,
+    thinking_values,
+)
 from moesaic.text.json_values import parse_arguments, parse_object
 
 _ENDINGS: dict[int, Any] = {
@@ -112,7 +121,8 @@ def _decode_chat(chat: pb.Chat, context: int) -> Chat:
     mode: Any = "required" if choice.name else _TOOL_MODES[choice.mode]
     return Chat(
         tuple(_decode_message(each, f"messages[{n}]") for n, each in enumerate(chat.messages)),
-        parse_object("template_kwargs_json", chat.template_kwargs_json),
+        thinking_values(chat.reasoning_effort or None)
+        | parse_object("template_kwargs_json", chat.template_kwargs_json),
         tuple(_decode_tool(each, f"tools[{n}]") for n, each in enumerate(chat.tools)),
         ToolChoice(mode, choice.name or None, not choice.at_most_one_call),
         _ENDINGS[chat.ending],

@@ -16,15 +16,20 @@ from moesaic.core.schema import architecture_of
 from moesaic.core.settings import Settings
 from moesaic.models.family import families
 from moesaic.text.chats import Tool
+from moesaic.text.dialects.choosing import is_harmony
+from moesaic.text.dialects.harmony_tools import harmony_tools
+from moesaic.text.dialects.kimi_tools import kimi_tools
 
 Objects = Sequence[Mapping[str, Any]]
 
 # {% generation %} only marks text for training, so it becomes a block that is always rendered.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+_OUR_TEMPLATES = Path(__file__).parent / "templates"
 _OUR_VALUES = ("messages", "tools", "add_generation_prompt")
 _JINJA = re.compile(r"\{[{%]")
 # Elsewhere these are options of the renderer, so as mere values they would be silently ignored.
 _RENDERER_OPTIONS = ("chat_template", "continue_final_message", "tokenize")
+_OPENAIS_IDENTITY = "You are ChatGPT, a large language model trained by OpenAI."
 _TRIAL_TOOL = Tool("trial", "A trial.", {"type": "object", "properties": {}, "required": []})
 
 
@@ -39,14 +44,21 @@ class ChatTemplate:
     """A compiled chat template, with the same names and filters as transformers offers."""
 
     def __init__(
-        self, source: str, named_tokens: Mapping[str, str], *, needs_tools: bool = False
+        self,
+        source: str,
+        named_tokens: Mapping[str, str],
+        *,
+        needs_tools: bool = False,
+        has_kimis_tokenizer: bool = False,
     ) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = _to_json
         names = {"raise_exception": _refuse, "strftime_now": _strftime_now, **named_tokens}
+        names["harmony_tools"] = harmony_tools
         self.source, self.needs_tools = source, needs_tools
+        self._wants_typescript = has_kimis_tokenizer and "tools_ts_str" in source
         self._trial_tools = [_TRIAL_TOOL.definition] if needs_tools else None
         self._reserved = {
             *_OUR_VALUES,
@@ -80,10 +92,10 @@ class ChatTemplate:
         except Exception as error:
             _refuse(error)
 
-    def tried(self, messages: Objects) -> str | None:
+    def tried(self, messages: Objects, tools: Objects | None = None) -> str | None:
         """Return their prompt, or None if the template refuses them."""
         try:
-            return self.render(messages, self._trial_tools, True, {})
+            return self.render(messages, tools or self._trial_tools, True, {})
         except InvalidRequestError:
             return None
 
@@ -91,6 +103,8 @@ class ChatTemplate:
         self, messages: Objects, tools: Objects | None, opens_reply: bool, values: Mapping[str, Any]
     ) -> str:
         ours = dict(zip(_OUR_VALUES, (messages, tools, opens_reply), strict=True))
+        if tools and self._wants_typescript:
+            values = {"tools_ts_str": kimi_tools(tools), **values}
         return self._template.render({"documents": None, **values, **ours})
 
 
@@ -117,13 +131,13 @@ def read_templates(folder: Path) -> TemplateSources:
     paths = folder / "chat_template.jinja", folder / "additional_chat_templates/tool_use.jinja"
     default, tool_use = (_read(path) if path.exists() else None for path in paths)
     if default is not None:
-        return TemplateSources(default, tool_use)
+        return TemplateSources(_or_harmony(default), tool_use)
     given = read_optional_json(folder / "tokenizer_config.json").get("chat_template")
     given = given or read_optional_json(folder / "chat_template.json").get("chat_template")
     if isinstance(given, list):
         given = {entry["name"]: entry["template"] for entry in given}
     named = given if isinstance(given, dict) else {"default": given}
-    default = named.get("default") or _our_template(folder)
+    default = _or_harmony(named.get("default") or "") or _our_template(folder)
     return TemplateSources(default, tool_use or named.get("tool_use"))
 
 
@@ -131,7 +145,13 @@ def _our_template(folder: Path) -> str | None:
     """Our own template, for a family that is published without one."""
     family = families().get(architecture_of(read_optional_json(folder / "config.json")))
     name = family.chat_template if family else None
-    return None if name is None else _read(Path(__file__).parent / "templates" / name)
+    return None if name is None else _read(_OUR_TEMPLATES / name)
+
+
+def _or_harmony(source: str) -> str:
+    """Ours in place of OpenAI's template, which drops calls and messages, and escapes results."""
+    is_openais = is_harmony(source) and _OPENAIS_IDENTITY in source
+    return _read(_OUR_TEMPLATES / "harmony.jinja") if is_openais else source
 
 
 def _refuse(reason: object) -> NoReturn:

@@ -11,6 +11,11 @@ QUOTE_CHARS = 28  # the marker and the token's id
 _NOTHING = "99999999"  # in place of an id
 # DeepSeek's control tokens hold this bar. Most do not count as special, not even those of roles.
 _WIDE_BAR = "\N{FULLWIDTH VERTICAL LINE}"
+# Gemma has tokens for these, which are ordinary text.
+_HTML = re.compile(
+    "</?(table|caption|thead|tbody|tfoot|tr|th|td|h[1-6]|blockquote|strong|em|b|i|u|s|sub|sup|code"
+    "|a|html|body|img|span|bbox|ul|li|div|iframe|footer)>"
+)
 
 
 class TokenQuoter:
@@ -32,7 +37,8 @@ class TokenQuoter:
             for text, id_ in self._added_ids.items()
             if text in specials or text[0] + text[-1] == "<>"
         }
-        self._tag_pattern = _any_of(self.tag_ids)
+        is_html = _HTML.fullmatch if "<blockquote>" in self._added_ids else lambda tag: None
+        self._tag_pattern = _any_of(t for t in self.tag_ids if t in specials or not is_html(t))
         self._beginnings = {tag[:end] for tag in self.tag_ids for end in range(1, len(tag))}
         self._firsts = {tag[0] for tag in self.tag_ids}
         # Digits pass unchanged through a template's filters, and users cannot guess these.

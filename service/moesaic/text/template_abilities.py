@@ -3,12 +3,15 @@
 import sys
 from typing import Any, NamedTuple
 
-from moesaic.text.calls.format import ToolFormat
-from moesaic.text.chat_template import ChatTemplate
-from moesaic.text.chats import ToolCall
+from moesaic.text.calls.format import CallSyntax
+from moesaic.text.chat_template import ChatTemplate, Objects
+from moesaic.text.chats import Tool, ToolCall
 
-_SYSTEM, _USER, _RESULT = ({"role": role, "content": "Hi"} for role in ("system", "user", "tool"))
-_CALL = ToolCall("trial_function", "trial_function", {})  # Kimi's template writes only the id
+# Kimi's template writes only the id, and Mistral's takes only one of nine characters.
+_CALL = ToolCall("trialcall", "trialcall", {})
+_USER, _ANSWER = ({"role": role, "content": "Hi"} for role in ("user", "assistant"))
+_SYSTEM = {"role": "system", "content": "trialrules"}
+_RESULT = {"role": "tool", "content": "Hi", "tool_call_id": _CALL.id}
 
 
 class EarlierCalls(NamedTuple):
@@ -19,11 +22,31 @@ class EarlierCalls(NamedTuple):
 
 
 def takes_late_system(template: ChatTemplate) -> bool:
-    late, first = template.tried([_USER, _SYSTEM]), template.tried([_SYSTEM, _USER])
-    return late is not None or first is None
+    def shows_it(*messages: dict[str, str]) -> bool:
+        return _SYSTEM["content"] in (template.tried([*messages]) or "")
+
+    shows_late = shows_it(_USER, _SYSTEM) and shows_it(_USER, _ANSWER, _SYSTEM, _USER)
+    return shows_late or not shows_it(_SYSTEM, _USER)
 
 
-def earlier_calls(template: ChatTemplate, tool_format: ToolFormat | None) -> EarlierCalls:
+def needs_alternation(template: ChatTemplate) -> bool:
+    return _refuses(template, [_USER, _USER])
+
+
+def refuses_system(template: ChatTemplate) -> bool:
+    return _refuses(template, [_SYSTEM, _USER])
+
+
+def needs_whole_tools(template: ChatTemplate) -> bool:
+    """Whether it fails on a tool that has no description or no parameters."""
+    return _refuses(template, [_USER], [Tool("trial").definition])
+
+
+def _refuses(template: ChatTemplate, messages: Objects, tools: Objects | None = None) -> bool:
+    return template.tried(messages, tools) is None and template.tried([_USER]) is not None
+
+
+def earlier_calls(template: ChatTemplate, tool_format: CallSyntax | None) -> EarlierCalls:
     if "tool_calls" not in template.source:
         return EarlierCalls(0)
     if (text := template.tried([_USER, _calling({}, 2)])) is not None:
@@ -34,7 +57,7 @@ def earlier_calls(template: ChatTemplate, tool_format: ToolFormat | None) -> Ear
         # The first R1 opens only the first round of a chat.
         is_sound = text.count(tool_format.write([_CALL, _CALL])) == 2
         return EarlierCalls(sys.maxsize if is_sound else 0, arguments_as_text=True)
-    return EarlierCalls(1)
+    return EarlierCalls(int(_CALL.name in (template.tried([_USER, _calling({}, 1)]) or "")))
 
 
 def _calling(arguments: object, count: int) -> dict[str, Any]:

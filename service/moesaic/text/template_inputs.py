@@ -3,12 +3,19 @@
 import json
 from typing import Any
 
-from moesaic.text.calls.format import ToolFormat
+from moesaic.text.calls.format import CallSyntax
 from moesaic.text.chat_template import ChatTemplate
 from moesaic.text.chats import Chat, Message, ToolCall
-from moesaic.text.dialects.choosing import knows_tools, lists_tools
+from moesaic.text.dialects.choosing import is_harmony, knows_tools, lists_tools
+from moesaic.text.efforts import Efforts
 from moesaic.text.quoting import TokenQuoter
-from moesaic.text.template_abilities import earlier_calls, takes_late_system
+from moesaic.text.template_abilities import (
+    earlier_calls,
+    needs_alternation,
+    needs_whole_tools,
+    refuses_system,
+    takes_late_system,
+)
 
 Values = dict[str, Any]
 
@@ -20,7 +27,7 @@ class TemplateInputs:
         self,
         template: ChatTemplate,
         quoter: TokenQuoter,
-        tool_format: ToolFormat | None,
+        tool_format: CallSyntax | None,
         *,
         as_parts: bool,
     ) -> None:
@@ -29,12 +36,20 @@ class TemplateInputs:
         self.lists_tools = template.needs_tools or lists_tools(template.source)
         self._takes_results = template.needs_tools or knows_tools(template.source)
         self._takes_late_system = takes_late_system(template)
+        self._refuses_system = refuses_system(template)
+        self._needs_whole_tools = needs_whole_tools(template)
+        self._needs_alternation = needs_alternation(template)
+        self._reads_thinking = is_harmony(template.source)
+        self.efforts = Efforts(template.source)
         self._calls = earlier_calls(template, tool_format)
 
     def values(self, chat: Chat, end_marker: str = "") -> tuple[list[Values], list[Values] | None]:
         """Return the messages, the last with `end_marker` after its text, and the tools."""
         tools = self.quoter.quote_all([tool.definition for tool in chat.tools if tool.listed])
-        given = self.tool_format.with_own_ids(chat.messages) if self.tool_format else chat.messages
+        for tool in tools if self._needs_whole_tools else ():
+            tool["function"].setdefault("description", "")
+            tool["function"].setdefault("parameters", {"type": "object", "properties": {}})
+        given = self.tool_format.fitted(chat.messages) if self.tool_format else chat.messages
         messages = [self._message(message) for message in given]
         _append(messages[-1], end_marker)
         if not self._takes_late_system:
@@ -45,6 +60,10 @@ class TemplateInputs:
                 _append(messages[0], "\n\n" + text)
             else:
                 messages.insert(0, {"role": "system", "content": [_text(text)]})
+        if self._refuses_system:
+            messages = [m | {"role": "user"} if m["role"] == "system" else m for m in messages]
+        if self._needs_alternation:
+            messages = _alternating(messages)
         for message in () if self.as_parts else messages:
             if all(part["type"] == "text" for part in message["content"]):
                 message["content"] = "".join(part["text"] for part in message["content"])
@@ -67,6 +86,9 @@ class TemplateInputs:
                 values[name] = quoter.quote(text, tags_too=True)
         if message.reasoning is not None:
             values["reasoning_content"] = quoter.quote(message.reasoning)
+            # Templates made from OpenAI's have this name, and refuse it beside a preamble.
+            if self._reads_thinking and not (message.content and message.tool_calls):
+                values["thinking"] = values["reasoning_content"]
         calls = [
             ToolCall(
                 id=quoter.quote(call.id, tags_too=True),
@@ -105,6 +127,18 @@ def _with_one_system_message(messages: list[Values]) -> list[Values]:
             kept[-1]["content"] += [_text("\n\n"), *message["content"]]
         else:
             kept.append(message | {"role": "user"} if message["role"] == "system" else message)
+    return kept
+
+
+def _alternating(messages: list[Values]) -> list[Values]:
+    """Join neighbouring messages of the user, and those of the assistant that have no calls."""
+    kept = messages[:1]
+    for message in messages[1:]:
+        has_calls = "tool_calls" in message or "tool_calls" in kept[-1]
+        if message["role"] == kept[-1]["role"] != "tool" and not has_calls:
+            kept[-1]["content"] += [_text("\n\n"), *message["content"]]
+        else:
+            kept.append(message)
     return kept
 
 

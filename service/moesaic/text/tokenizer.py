@@ -24,6 +24,8 @@ from moesaic.text.token_bytes import TokenBytes
 
 # A token that stands within each tag of DeepSeek-V3.2's tool calls.
 DSML = "｜DSML｜"  # noqa: RUF001
+# These end a turn of gpt-oss, Gemma 4 or GLM, but not every checkpoint's configs list them.
+_TURN_ENDS = ("<|return|>", "<|call|>", "<turn|>", "<|tool_response>", "<|observation|>")
 _OTHER_TOKENIZER_FILES = (CONFIG_FILE, "tokenizer.model", "vocab.json", RANKS_FILE)
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -100,8 +102,10 @@ def read_tokenizer(folder: Path) -> LoadedTokenizer | None:
             _begin_texts_with(tokenizer, named_tokens.get("bos_token", ""))
     except Exception as error:  # tokenizers raises plain Exception
         raise StartupError(f"The tokenizer in {folder} is broken: {error}") from None
-    eos_id = tokenizer.token_to_id(named_tokens.get("eos_token", ""))
-    return LoadedTokenizer(tokenizer, named_tokens, frozenset(() if eos_id is None else (eos_id,)))
+    ends = map(tokenizer.token_to_id, (named_tokens.get("eos_token", ""), *_TURN_ENDS))
+    return LoadedTokenizer(
+        tokenizer, named_tokens, frozenset(id_ for id_ in ends if id_ is not None)
+    )
 
 
 def count_real_tokens(folder: Path, spec: ModelSpec) -> int:

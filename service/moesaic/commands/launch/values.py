@@ -12,7 +12,11 @@ from moesaic.core.step import MAX_DRAFTS
 from moesaic.router.api.keys import KEYS_VARIABLE, VLLM_KEY_VARIABLE
 
 TUNING = "tunes a part of vLLM that Moesaic does in its own way."
-_THINK_PARSERS = ("deepseek_r1", "deepseek_v3", "kimi_k2", "nemotron_v3", "qwen3")
+_THINK_PARSERS = (
+    *("deepseek_r1", "deepseek_v3", "gemma4", "glm45", "glm47", "kimi_k2", "minimax_m2"),
+    *("minimax_m2_append_think", "mistral", "nano_v3", "nemotron_v3", "openai_gptoss", "qwen3"),
+    "super_v3",
+)
 _NO_VIDEO = "Moesaic takes no video or audio, and refuses a request that has any."
 
 
@@ -211,7 +215,7 @@ def structured_outputs_config(launch: Launch, flag: str, value: Any) -> None:
 
 
 def reasoning_parser(launch: Launch, flag: str, name: str) -> None:
-    ours = "reasoning is returned apart whenever the chat template knows </think>."
+    ours = "reasoning is returned apart whenever the chat template has tags for it."
     if name.lower() not in ("", "none", *_THINK_PARSERS):
         raise ValueError(f"Moesaic lacks {name}. Without the flag, {ours}")
     launch.note(flag, ours)

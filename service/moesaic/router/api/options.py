@@ -260,8 +260,11 @@ class Templated(Body):
             values["enable_thinking"] = self.thinking.type != "disabled"
         if self.enable_thinking is not None:
             values["enable_thinking"] = self.enable_thinking
-        given = self.chat_template_kwargs or {}
-        return values | {name: value for name, value in given.items() if value is not None}
+        kwargs = self.chat_template_kwargs or {}
+        given = {name: value for name, value in kwargs.items() if value is not None}
+        if (values | given).get("enable_thinking") is False:  # some templates have only this switch
+            values["reasoning_effort"] = "none"
+        return values | given
 
     def pixels(self) -> dict[str, Any]:
         limits = {"min_pixels": self.min_pixels, "max_pixels": self.max_pixels}

@@ -11,8 +11,7 @@ from moesaic.core.sequence import (
     TokenLogprobs,
 )
 from moesaic.router.request.generation_request import TextOptions
-from moesaic.text.calls.parts import Part
-from moesaic.text.calls.reply_parser import ReplyParser
+from moesaic.text.calls.parts import Parser, Part
 from moesaic.text.stop_strings import scan
 from moesaic.text.vocabulary import Vocabulary
 
@@ -55,7 +54,7 @@ class ChoiceOutput:
         request: SequenceRequest,
         options: TextOptions,
         vocabulary: Vocabulary,
-        parser: ReplyParser | None = None,
+        parser: Parser | None = None,
         *,
         only_prompt: bool = False,
     ) -> None:

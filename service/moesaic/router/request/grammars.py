@@ -8,8 +8,8 @@ from llguidance._lib import regex_to_lark
 
 from moesaic.core.errors import InvalidRequestError
 from moesaic.router.request.generation_request import Constraint
-from moesaic.text.calls.format import ToolFormat
-from moesaic.text.calls.reasoning import END_THINK, THINK, Thinking, after_reasoning
+from moesaic.text.calls.layout import Layout
+from moesaic.text.calls.reasoning import Thinking
 from moesaic.text.chats import Chat, Tool
 from moesaic.text.grammar.gbnf import nested_lark
 from moesaic.text.grammar.lark import Lark, literal, one_of
@@ -20,17 +20,16 @@ from moesaic.text.grammar.trial import Problem
 _MAX_COMPLEX_TOOLS = 256  # with more, their number is the cause, and trying each would take long
 
 
-def needs_grammar(constraint: Constraint | None, chat: Chat | None) -> bool:
-    return constraint is not None or (chat is not None and chat.enforces_calls)
-
-
 @dataclass(frozen=True, slots=True)
 class Grammars:
     """Builds requests' grammars for one model."""
 
-    tool_format: ToolFormat | None
+    layout: Layout
     tag_ids: Mapping[str, int]
     problem_with: Callable[[str], Problem | None]
+
+    def is_needed(self, constraint: Constraint | None, chat: Chat | None) -> bool:
+        return constraint is not None or (chat is not None and self.layout.needs_grammar(chat))
 
     def build(self, constraint: Constraint | None, chat: Chat | None, thinking: Thinking) -> str:
         """Write a request's grammar and try it, to refuse a bad one early. It can take seconds."""
@@ -69,9 +68,9 @@ class Grammars:
         """Return the tool with a schema that can be enforced, loosened unless it is strict."""
 
         def trial(schema: Mapping[str, Any] | None) -> Problem | None:
-            assert self.tool_format is not None
+            assert self.layout.calls is not None
             lark, tools = Lark(self.tag_ids), [replace(tool, parameters=schema)]
-            calls = self.tool_format.grammar(lark, tools, parallel=False)
+            calls = self.layout.calls.grammar(lark, tools, parallel=False)
             return self.problem_with(lark.grammar(calls))
 
         if not (problem := trial(tool.parameters)):
@@ -94,26 +93,8 @@ class Grammars:
         thinking: Thinking,
     ) -> str:
         lark = Lark(self.tag_ids)
-        options = [] if constraint is None else [_answer(lark, constraint)]
-        if chat is not None and tools and (tool_format := self.tool_format):
-            choice, openers = chat.tool_choice, tool_format.openers
-            parallel = choice.parallel and choice.name is None
-            calls = lark.rule(tool_format.grammar(lark, tools, parallel=parallel))
-            opened = f"{tool_format.opening(lark)} {calls}"
-            if constraint is not None or choice.mode == "required":
-                options.append(opened)
-            elif tool_format.needs_opener:
-                text = lark.text_without([*openers, *tool_format.bare_signs()], bare_objects=True)
-                options = [text, *(f"{lark.text_through(each, text)} {calls}" for each in openers)]
-                options += tool_format.bare_grammar(lark, tools, text)
-            else:
-                options = [lark.text_without(openers, bare_objects=False), opened]
-        start = one_of(options)
-        if thinking is not Thinking.NO:
-            thought = f"{lark.text_through(END_THINK)} {literal(after_reasoning(self.tool_format))}"
-            if thinking is Thinking.MAY_BEGIN:
-                thought = f"({lark.tag(THINK)} {thought})?"
-            start = f"{thought} {start}"
+        answer = None if constraint is None else _answer(lark, constraint)
+        start = self.layout.reply_grammar(lark, answer, chat, tools, thinking)
         given = repr((constraint, [tool.parameters for tool in tools]))
         # A pattern can spell a tag without holding it.
         has_patterns = (

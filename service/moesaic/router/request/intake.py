@@ -59,11 +59,13 @@ class Intake:
     async def encode(self, request: GenerationRequest, context: int) -> list[Encoded]:
         prompts, keep = request.prompts, tokens_to_keep(request, context)
         pairs = [(prompt, await self._read_images(prompt, request, keep)) for prompt in prompts]
+        schema = request.constraint.schema if request.constraint else None
 
         def encode(prompt: Prompt, pictures: list[Picture]) -> Encoded:
-            if keep is None:
-                return self.encoder.encode(prompt, context, pictures, request.add_special_tokens)
-            return self._encode_end(prompt, pictures, request.add_special_tokens, keep)
+            special = request.add_special_tokens
+            room = context if keep is None else None
+            whole = self.encoder.encode(prompt, room, pictures, special, keep, schema)
+            return whole if keep is None else self._end_of(whole, prompt, pictures, special, keep)
 
         characters = sum(map(_count_characters, prompts))
         return await self._executors.tokenize(characters, lambda: list(starmap(encode, pairs)))
@@ -78,10 +80,14 @@ class Intake:
         build = partial(token_rules, request, thinking, self.encoder, self._shards.info.vocab_size)
         return await self._executors.tokenize(_CHARS_A_WORD * len(words) + len(allowed), build)
 
-    def _encode_end(
-        self, prompt: Prompt, pictures: list[Picture], add_special_tokens: bool, keep: int
+    def _end_of(
+        self,
+        whole: Encoded,
+        prompt: Prompt,
+        pictures: list[Picture],
+        add_special_tokens: bool,
+        keep: int,
     ) -> Encoded:
-        whole = self.encoder.encode(prompt, None, pictures, add_special_tokens, keep)
         ids, images = last_tokens(whole.ids, whole.images, pictures, keep)
         if add_special_tokens and isinstance(prompt, str) and len(whole.ids) > keep:
             # As in transformers, the tokens that begin every text stay.

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from tokenizers import Tokenizer
 
+from moesaic.checkpoint.tokenizer_files import has_kimis_tokenizer
 from moesaic.core.errors import InvalidRequestError, StartupError
 from moesaic.core.sequence import Image, require_room
 from moesaic.core.vision_config import Tiling, VisionConfig
@@ -18,16 +19,18 @@ from moesaic.router.request.images.markers import expand_markers, mark_parts
 from moesaic.router.request.images.patching import Picture
 from moesaic.router.request.lengths import refuse_far_too_long
 from moesaic.router.request.truncation import without_far_start
-from moesaic.text.calls.reasoning import END_THINK, Thinking, begun_text, thinking_after
+from moesaic.text.calls.reasoning import THINK, Thinking, begun_text
 from moesaic.text.chat_template import ChatTemplate, TemplateSources, read_templates
 from moesaic.text.chats import Chat
-from moesaic.text.dialects.choosing import choose_format
+from moesaic.text.dialects.choosing import choose_layout
 from moesaic.text.quoting import QUOTE_CHARS, TokenQuoter
 from moesaic.text.template_inputs import TemplateInputs
 from moesaic.text.tokenizer import read_tokenizer
 from moesaic.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
+
+_SCHEMA = "answer_schema"
 
 
 class Encoded(NamedTuple):
@@ -54,16 +57,15 @@ class PromptEncoder:
     ) -> None:
         """Chats with tools get `tool_template`, if there is one."""
         templates = [each for each in (tool_template, template) if each]
-        formats = (choose_format(tool_call_parser, each.source) for each in templates)
+        self.layout = choose_layout(tool_call_parser, [each.source for each in templates])
         self.vocabulary = Vocabulary(tokenizer)
         self.eos_token_ids = eos_token_ids
-        self.tool_format = next(filter(None, formats), None)
+        self.tool_format = self.layout.calls
         self._tokenizer = tokenizer
         self._vision = vision
         self._marker = _image_marker(tokenizer, vision)
         self._quoter = None if tokenizer is None else TokenQuoter(tokenizer, self._marker)
         self.tag_ids = self._quoter.tag_ids if self._quoter else {}
-        self._thinks = any(END_THINK in each.source for each in templates)
         self._default_values = self._template_values(default_values or {})
         try:
             for each in templates:
@@ -98,8 +100,9 @@ class PromptEncoder:
             )
         except (LookupError, TypeError) as error:
             raise StartupError(f"The chat templates in {folder} are broken: {error}") from None
+        compiled = partial(ChatTemplate, has_kimis_tokenizer=has_kimis_tokenizer(folder))
         template, tool_template = (
-            None if source is None else ChatTemplate(source, loaded.named_tokens, needs_tools=tools)
+            None if source is None else compiled(source, loaded.named_tokens, needs_tools=tools)
             for source, tools in ((sources.default, False), (sources.tool_use, True))
         )
         return cls(
@@ -123,8 +126,12 @@ class PromptEncoder:
         pictures: Sequence[Picture] = (),
         add_special_tokens: bool = True,
         keep: int | None = None,
+        schema: Mapping[str, Any] | None = None,
     ) -> Encoded:
-        """Encode a prompt and a chat's `pictures`. Given a context, refuse what does not fit."""
+        """Encode a prompt and a chat's `pictures`. Given a context, refuse what does not fit.
+
+        `schema` is that of the answer, which some templates show to the model.
+        """
         if isinstance(prompt, tuple):
             return Encoded(prompt)
         encode: Callable[[str], Sequence[int]]
@@ -132,7 +139,7 @@ class PromptEncoder:
             text, thinking = prompt, Thinking.NO
             encode = partial(self._encode_text, add_special_tokens=add_special_tokens)
         else:
-            text, encode = self._render(prompt)
+            text, encode = self._render(prompt, schema)
             thinking = self._thinking_after(text, prompt)
         if pictures:
             if self._vision is None or self._marker is None or self._tokenizer is None:
@@ -158,7 +165,9 @@ class PromptEncoder:
         )
         return tuple(encoding.ids)
 
-    def _render(self, chat: Chat) -> tuple[str, Callable[[str], Sequence[int]]]:
+    def _render(
+        self, chat: Chat, schema: Mapping[str, Any] | None
+    ) -> tuple[str, Callable[[str], Sequence[int]]]:
         """Return the whole text, and what encodes it."""
         if self._quoter is None:
             raise InvalidRequestError("messages", "the model has no tokenizer; send token ids")
@@ -171,6 +180,9 @@ class PromptEncoder:
         marker = f"{secrets.randbits(64):020d}" if chat.ending == "open" else ""
         messages, tools = inputs.values(chat, marker)
         values = self._default_values | self._template_values(chat.template_values)
+        values = inputs.efforts.fitted(values)
+        if schema is not None and _SCHEMA in inputs.template.source:
+            values[_SCHEMA] = self._quoter.quote_all(schema)
         text = inputs.template.render(messages, tools, chat.ending == "reply", values)
         if marker:
             text, found, _ = text.rpartition(marker)
@@ -182,17 +194,18 @@ class PromptEncoder:
 
     def _template_values(self, given: Mapping[str, Any]) -> dict[str, Any]:
         values: dict[str, Any] = self._quoter.quote_all(given) if self._quoter else {}
-        if self._thinks and "enable_thinking" in values:  # DeepSeek's templates say `thinking`
+        # DeepSeek's and Kimi's templates say `thinking`.
+        if self.layout.think is THINK and "enable_thinking" in values:
             values.setdefault("thinking", values["enable_thinking"])
         return values
 
     def _thinking_after(self, text: str, chat: Chat) -> Thinking:
-        if not self._thinks or self._quoter is None:
+        if self.layout.think is None or self._quoter is None:
             return Thinking.NO
         begun = begun_text(chat)
         before = text.rstrip().removesuffix(self._quoter.quote(begun).strip()) if begun else text
         is_reply = chat.ending == "reply" or chat.continues_a_reply
-        return thinking_after(before, begun if is_reply else None)
+        return self.layout.thinking_after(before, begun if is_reply else None)
 
 
 def message_ends(chat_ids: Sequence[int], end_ids: frozenset[int]) -> tuple[int, ...]:

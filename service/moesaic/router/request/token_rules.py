@@ -4,7 +4,7 @@ from moesaic.core.errors import InvalidRequestError
 from moesaic.core.sequence import ThinkingBudget, TokenRules, require_token_ids
 from moesaic.router.request.generation_request import GenerationRequest
 from moesaic.router.request.prompts import PromptEncoder
-from moesaic.text.calls.reasoning import END_THINK, THINK, Thinking
+from moesaic.text.calls.reasoning import Thinking
 
 
 def token_rules(
@@ -23,9 +23,11 @@ def token_rules(
     require_token_ids("allowed_token_ids", allowed, vocab_size)
     if allowed and all((id_,) in words for id_ in allowed):
         raise InvalidRequestError("bad_words", "forbid every one of allowed_token_ids")
-    budget, tokens = None, request.thinking_token_budget
-    if thinking is not Thinking.NO and tokens is not None and tokens >= 0:
-        opening = THINK if thinking is Thinking.MAY_BEGIN else ""
+    budget, tokens, think = None, request.thinking_token_budget, encoder.layout.think
+    if think and thinking is not Thinking.NO and tokens is not None and tokens >= 0:
+        opening = think.opener + think.label if thinking is Thinking.MAY_BEGIN else ""
         length = len(encode(opening)) + tokens
-        budget = ThinkingBudget(length, opening, END_THINK, encode(END_THINK))
+        budget = ThinkingBudget(length, opening, think.closer, encode(think.closer))
+        if think.reopening:
+            words.add(encode(think.reopening))
     return TokenRules((*allowed,), (*words,), budget) if allowed or words or budget else None

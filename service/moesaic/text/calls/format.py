@@ -17,6 +17,7 @@ _INSTRUCTION = (
     "To call one, reply in this form:\n{example}"
 )
 NAME = re.compile(r"[^<>\n]*")  # in a tag, which may lack its end
+BARE_NAME = re.compile(r"[\w.:/-]*")
 _EXAMPLE = ToolCall("", "function_name", {"argument_name": "value"})
 
 
@@ -33,29 +34,49 @@ class Calls(NamedTuple):
         return Shape.of(self.tools[name].parameters if name in self.tools else None)
 
 
-class ToolFormat(ABC):
-    """A model's syntax for tool calls: how to parse them, write them and constrain them."""
+class CallSyntax(ABC):
+    """What prompts and grammars need of a model's syntax for tool calls."""
 
-    openers: tuple[str, ...]  # the first is the one that we write
-    closer: str
-    bare_opener: str  # what calls begin with if the model forgets the opener
-    needs_opener = True  # if not, a reply may also begin with a call
-    inner_tags: tuple[str, ...] = ()  # other tokens that it reads, even where they are special
     after_text = "\n"  # between a message's text and its calls
-    after_reasoning = "\n\n"  # between the end of the reasoning and what follows
-
-    def opening(self, lark: Lark) -> str:
-        """Return the grammar of what opens a reply that has only calls."""
-        return lark.tag(self.openers[0]) + "?" * (not self.needs_opener)
 
     def instruction(self, tools: Sequence[Mapping[str, Any]]) -> str:
         """Return what tells the model of these definitions, for a template that cannot."""
         listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
         return _INSTRUCTION.format(tools=listed, example=self.write([_EXAMPLE]))
 
-    def with_own_ids(self, messages: Sequence[Message]) -> Iterable[Message]:
-        """Return a chat's messages, with the ids that the model expects of calls and results."""
+    def fitted(self, messages: Sequence[Message]) -> Iterable[Message]:
+        """Return a chat's messages, with calls and results as the model expects them."""
         return messages
+
+    @abstractmethod
+    def grammar(self, lark: Lark, tools: Sequence[Tool], *, parallel: bool) -> str:
+        """Return the grammar of a reply's calls, from after the first opener if they have one."""
+
+    @abstractmethod
+    def write(self, calls: Sequence[ToolCall]) -> str:
+        """Return earlier calls as the model wrote them, for a template that cannot."""
+
+
+class ToolFormat(CallSyntax):
+    """A syntax in which calls stand within the reply's text, and how to find and read them."""
+
+    openers: tuple[str, ...]  # the first is the one that we write
+    closer: str
+    bare_opener = ""  # what calls begin with if the model forgets the opener
+    needs_opener = True  # if not, a reply may also begin with a call
+    inner_tags: tuple[str, ...] = ()  # other tokens that it reads, even where they are special
+    only_tokens = False  # a tag that ordinary tokens spell is text
+    before_reply = ""  # which the model writes first, whatever follows
+    after_reasoning = "\n\n"  # between the end of the reasoning and what follows
+
+    @property
+    def starts(self) -> tuple[str, ...]:
+        """All that a call may begin with."""
+        return (*self.openers, self.bare_opener) if self.bare_opener else self.openers
+
+    def opening(self, lark: Lark) -> str:
+        """Return the grammar of what opens a reply that has only calls."""
+        return lark.tag(self.openers[0]) + "?" * (not self.needs_opener)
 
     @abstractmethod
     def read(self, calls: Calls) -> Reading[None]:
@@ -68,19 +89,11 @@ class ToolFormat(ABC):
 
     def bare_signs(self) -> tuple[str, ...]:
         """Return tags that every call without an opener holds. Strict tools keep them from text."""
-        return (self.bare_opener,)
+        return self.starts[len(self.openers) :]
 
     def bare_grammar(self, lark: Lark, tools: Sequence[Tool], text: str) -> list[str]:
         """Return the grammars of `text` that goes on with such a call, where one is allowed."""
         return []
-
-    @abstractmethod
-    def grammar(self, lark: Lark, tools: Sequence[Tool], *, parallel: bool) -> str:
-        """Return the grammar of what may follow the first opener."""
-
-    @abstractmethod
-    def write(self, calls: Sequence[ToolCall]) -> str:
-        """Return earlier calls as the model wrote them, for a template that cannot."""
 
 
 class TaggedFormat(ToolFormat):
@@ -88,7 +101,9 @@ class TaggedFormat(ToolFormat):
 
     openers = ("<tool_call>",)
     closer = "</tool_call>"
-    inner_tags = (closer,)
+    inner_tags: tuple[str, ...] = (closer,)
+    padding = "\n"  # between a call and each of its tags
+    between_calls = "\n"
 
     def read(self, calls: Calls) -> Reading[None]:
         yield from calls.cursor.skip(*self.openers)
@@ -96,13 +111,15 @@ class TaggedFormat(ToolFormat):
             yield from calls.cursor.skip(self.closer)
 
     def grammar(self, lark: Lark, tools: Sequence[Tool], *, parallel: bool) -> str:
-        newline = literal("\n")
-        call = lark.rule(f"{newline} {self._call_grammar(lark, tools)} {lark.tag(self.closer)}")
-        return call + f" ({newline} {lark.tag(self.openers[0])} {call})*" * parallel
+        padding, between = literal(self.padding), literal(self.between_calls)
+        call = lark.rule(f"{padding} {self._call_grammar(lark, tools)} {lark.tag(self.closer)}")
+        return call + f" ({between} {lark.tag(self.openers[0])} {call})*" * parallel
 
     def write(self, calls: Sequence[ToolCall]) -> str:
-        opener = self.openers[0]
-        return "\n".join(f"{opener}\n{self._write_call(call)}\n{self.closer}" for call in calls)
+        return self.between_calls.join(
+            self.padding.join([self.openers[0], self._write_call(call), self.closer])
+            for call in calls
+        )
 
     @abstractmethod
     def _read_calls(self, calls: Calls) -> Reading[bool]:
@@ -110,7 +127,7 @@ class TaggedFormat(ToolFormat):
 
     @abstractmethod
     def _call_grammar(self, lark: Lark, tools: Sequence[Tool]) -> str:
-        """The grammar of one call, with the line break that follows it."""
+        """The grammar of one call, with the padding that follows it."""
 
     @abstractmethod
     def _write_call(self, call: ToolCall) -> str: ...
@@ -142,6 +159,13 @@ class BlockFormat(ToolFormat):
     @abstractmethod
     def _read_call(self, calls: Calls) -> Reading[bool]:
         """Read one call, and return whether it began. Its closing tag may stay unread."""
+
+
+def read_tag_name(cursor: Cursor) -> Reading[str]:
+    """Read the rest of a tag, and return the name that it gives."""
+    name = yield from cursor.run(NAME)
+    yield from cursor.take(">")
+    return name.strip(" \"'")
 
 
 def arguments_schema(tool: Tool) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 Kind = Literal["text", "reasoning", "call"]
 
@@ -53,8 +53,9 @@ class Trimmed:
 class _Runs:
     """Joins neighbouring texts of one kind into one part."""
 
-    def __init__(self) -> None:
+    def __init__(self, mark: str) -> None:
         self.call: CallHeader | None = None
+        self._mark = mark
         self._runs: list[tuple[Part, list[str]]] = []
 
     def open(self, call: CallHeader) -> None:
@@ -62,7 +63,7 @@ class _Runs:
         self._runs.append((Part("call", "", call, opens=True), []))
 
     def add(self, kind: Kind, text: str) -> None:
-        if text:
+        if text := text.replace(self._mark, ""):
             if not self._runs or self._runs[-1][0].kind != kind:
                 self._runs.append((Part(kind, "", self.call if kind == "call" else None), []))
             self._runs[-1][1].append(text)
@@ -75,8 +76,11 @@ class _Runs:
 class PartWriter:
     """Collects a parser's output as parts, until they are taken."""
 
-    def __init__(self, blanks_before_a_call: str = "", *, continues: bool = False) -> None:
-        self._runs = runs = _Runs()
+    def __init__(
+        self, blanks_before_a_call: str = "", *, continues: bool = False, mark: str = ""
+    ) -> None:
+        """`mark` is taken out of every text."""
+        self._runs = runs = _Runs(mark)
         self.answer = Trimmed(partial(runs.add, "text"), blanks_before_a_call, also_first=False)
         self.reasoning = Trimmed(partial(runs.add, "reasoning"), "\n", also_first=not continues)
         self.add_arguments = partial(runs.add, "call")
@@ -97,3 +101,24 @@ class PartWriter:
 
     def take(self) -> list[Part]:
         return self._runs.take()
+
+
+class Parser(Protocol):
+    """Parses one choice's text as it arrives, and writes its parts to `out`."""
+
+    out: PartWriter
+    tags: tuple[str, ...]  # the tokens that it reads, even where they are special
+    is_reasoning: bool
+    is_done: bool  # it has the one call that is allowed
+
+    def without_reasoning(self, text: str, *, last: bool) -> str:
+        """Take a token's text, and return the part to which stop strings apply."""
+
+    def feed(self, text: str, *, last: bool = False) -> None:
+        """Take back what the stop strings have let through."""
+
+    def end_turn(self) -> None:
+        """Note, before the last text, that the model has ended the reply itself."""
+
+    def close(self) -> None:
+        """Close the generators, which would otherwise keep this object in a cycle."""

@@ -1,16 +1,16 @@
 """Finds where reasoning begins and ends, and the calls that a model made without ending it."""
 
 import re
+from collections.abc import Callable
 from enum import Enum, auto
+from typing import NamedTuple
 
 from moesaic.text.calls.attempts import Attempt, attempt
 from moesaic.text.calls.cursor import Cursor, Emit, Reading
 from moesaic.text.calls.format import Calls, ToolFormat
 from moesaic.text.chats import Chat
 
-THINK, END_THINK = "<think>", "</think>"
 MAX_AFTER_DRAFT = 512  # characters of reasoning after a call, which then was only a draft
-_OPENS = re.compile(f"(?<![`'\"]){THINK}")  # not one that is only named
 
 
 class Thinking(Enum):
@@ -21,18 +21,27 @@ class Thinking(Enum):
     BEGUN = auto()
 
 
-def thinking_after(prompt: str, begun: str | None) -> Thinking:
-    """Tell whether a prompt leaves the model reasoning.
+class ThinkTags(NamedTuple):
+    """What a model writes around its reasoning."""
 
-    `prompt` ends where the reply's own text would begin. `begun` is that text so far, or None if
-    the prompt does not end in a reply.
-    """
-    end = prompt[-64:].rstrip()
-    _, closed, rest = (begun or "").rpartition(END_THINK)
-    if _OPENS.search(rest) or (end.endswith(THINK) and not closed):
-        return Thinking.BEGUN
-    may_begin = begun is not None and not begun.strip() and not end.endswith(END_THINK)
-    return Thinking.MAY_BEGIN if may_begin else Thinking.NO
+    opener: str
+    label: str  # follows the opener
+    closer: str
+    anywhere: bool = False  # they are never text, so reasoning may also come unasked, or late
+    allowed: Callable[[str], bool] = lambda prompt: True  # whether a prompt lets it begin
+    reopening: str = ""  # how the model would go on reasoning after a forced end
+
+    def after(self, prompt: str, begun: str | None) -> Thinking:
+        end, opening = prompt[-64:].rstrip(), (self.opener + self.label).rstrip()
+        _, closed, rest = (begun or "").rpartition(self.closer)
+        opens = re.search(f"(?<![`'\"]){re.escape(opening)}", rest)  # not one that is only named
+        if opens or (end.endswith(opening) and not closed):
+            return Thinking.BEGUN
+        may_begin = begun is not None and not begun.strip() and not end.endswith(self.closer)
+        return Thinking.MAY_BEGIN if may_begin and self.allowed(prompt) else Thinking.NO
+
+
+THINK = ThinkTags("<think>", "", "</think>")
 
 
 def begun_text(chat: Chat) -> str:
@@ -53,7 +62,7 @@ class Drafts:
         self._format, self._calls, self._emit = tool_format, calls._replace(cursor=Cursor()), emit
         self._room = 0
 
-    def read(self, thoughts: Cursor) -> Reading[str | None]:
+    def read(self, thoughts: Cursor, closer: str) -> Reading[str | None]:
         """Read the rest of the reasoning. Return its closing tag, if it has one."""
         cursor, reading = self._calls.cursor, self._find_calls()
 
@@ -61,7 +70,7 @@ class Drafts:
             cursor.unread += text
             next(reading, None)
 
-        end = yield from thoughts.until([END_THINK], pass_on)
+        end = yield from thoughts.until([closer], pass_on)
         cursor.ended, cursor.turn_ended = True, end is None and thoughts.turn_ended
         pass_on("")
         return end
@@ -76,7 +85,7 @@ class Drafts:
         self.held = []
 
     def _find_calls(self) -> Reading[None]:
-        tags = *self._format.openers, self._format.bare_opener
+        tags = self._format.starts
         while tag := (yield from self._calls.cursor.until(tags, self._add_text)):
             found = yield from attempt(self._format, self._calls, tag)
             if found.calls:

@@ -1,17 +1,20 @@
 """Takes a chat's reply apart, into reasoning, the answer and tool calls."""
 
+from collections.abc import Container
+
 from moesaic.text.calls.attempts import Attempt, attempt
 from moesaic.text.calls.cursor import Cursor, Reading, discard
 from moesaic.text.calls.format import Calls, ToolFormat
 from moesaic.text.calls.parts import PartWriter
 from moesaic.text.calls.reasoning import (
-    END_THINK,
     THINK,
     Drafts,
     Thinking,
+    ThinkTags,
     after_reasoning,
     begun_text,
 )
+from moesaic.text.calls.spelt_tags import SpeltTags
 from moesaic.text.chats import Chat
 
 __all__ = ["ReplyParser", "Thinking"]
@@ -20,27 +23,40 @@ MAX_BEGUN_CALL = 2048  # characters of a call that a continued message leaves op
 
 
 class ReplyParser:
-    """Parses one choice's text as it arrives, and writes its parts to `out`."""
+    """The `Parser` of a reply whose reasoning and calls stand between tags."""
 
-    def __init__(self, chat: Chat, thinking: Thinking, tool_format: ToolFormat | None) -> None:
+    def __init__(
+        self,
+        chat: Chat,
+        thinking: Thinking,
+        tool_format: ToolFormat | None,
+        think: ThinkTags = THINK,
+        tokens: Container[str] = (),
+    ) -> None:
         tools, begun = {tool.name: tool for tool in chat.callable_tools}, begun_text(chat)
-        self._format = tool_format if tools else None
-        continues = bool(begun.rstrip().removesuffix(THINK))
-        self.out = PartWriter(" \t\r\n" if tools else "", continues=continues)
-        self.tags: tuple[str, ...] = (THINK, END_THINK)
+        self._format, self._think_tags = tool_format if tools else None, think
+        self.tags: tuple[str, ...] = (think.opener, think.closer)
+        never_text: tuple[str, ...] = self.tags if think.anywhere else ()
         if self._format:
-            self.tags += self._format.openers + self._format.inner_tags
+            self.tags += (own := self._format.openers + self._format.inner_tags)
+            never_text += own if self._format.only_tokens else ()
+        self._spelt = SpeltTags(tag for tag in never_text if tag in tokens)
+        continues = bool(begun.rstrip().removesuffix(think.opener))
+        blanks = " \t\r\n" if tools else ""
+        self.out = PartWriter(blanks, continues=continues, mark=self._spelt.mark)
+        self._before_reply = tool_format.before_reply if tool_format and not begun else ""
+        self._starts = self._format.starts if self._format else ()
         self._after_reasoning = after_reasoning(tool_format)
         self._has_grammar = chat.enforces_calls
         self.is_reasoning = thinking is Thinking.BEGUN
-        self.is_done = False  # it has the one call that is allowed
+        self.is_done = False
         self._cursor, self._thoughts = Cursor(), Cursor()
         self._calls = Calls(self._cursor, self.out, tools, chat.tool_choice.parallel)
         self._thinking, self._has_thought = self._think(), thinking is Thinking.NO
         self._reading = self._read(begun if self._has_thought and not self._has_grammar else "")
 
     def without_reasoning(self, text: str, *, last: bool) -> str:
-        """Keep the reasoning, and return what follows it. Stop strings apply to that alone."""
+        text = self._spelt.marked(text)
         if self._has_thought:
             return text
         self._thoughts.unread += text
@@ -49,33 +65,31 @@ class ReplyParser:
         return self._thoughts.unread if self._has_thought else ""
 
     def feed(self, text: str, *, last: bool = False) -> None:
-        """Take text from after the reasoning."""
         if text or last:
             self._cursor.unread += text
             self._cursor.ended = last
             next(self._reading, None)
 
     def end_turn(self) -> None:
-        """Note, before the last text, that the model has ended the reply itself."""
         self._thoughts.turn_ended = self._cursor.turn_ended = True
 
     def close(self) -> None:
-        """Close the generators, which would otherwise keep this object in a cycle."""
         self._thinking.close()
         self._reading.close()
 
     def _think(self) -> Reading[None]:
         cursor, tool_format, write = self._thoughts, self._format, self.out.reasoning.write
-        if (yield from cursor.next_of(THINK)) or self.is_reasoning:
+        opener, label, closer, *_ = self._think_tags
+        if (yield from cursor.next_of(opener)) or self.is_reasoning:
             self.is_reasoning = True
-            yield from cursor.skip(THINK)
-            starts = (*tool_format.openers, tool_format.bare_opener) if tool_format else ()
-            tag = yield from cursor.until((END_THINK, *starts), write)
-            if tool_format and tag and tag != END_THINK:
+            if (yield from cursor.skip(opener)):
+                yield from cursor.take(label.rstrip())
+            tag = yield from cursor.until((closer, *self._starts), write)
+            if tool_format and tag and tag != closer:
                 cursor.put_back(tag)
                 yield from self._think_with_drafts(Drafts(tool_format, self._calls, write))
             self.is_reasoning = False
-            yield from cursor.skip(END_THINK)
+            yield from cursor.skip(closer)
             for blank in self._after_reasoning:
                 yield from cursor.take(blank)
         self._has_thought = True
@@ -83,7 +97,7 @@ class ReplyParser:
     def _think_with_drafts(self, drafts: Drafts) -> Reading[None]:
         """Read reasoning that has calls. They count if the turn ends with nothing else to show."""
         cursor = self._thoughts
-        is_closed = yield from drafts.read(cursor)
+        is_closed = yield from drafts.read(cursor, self._think_tags.closer)
         self.is_reasoning = False
         may_be_meant = not is_closed or (drafts.ends_with_a_call() and not self._has_grammar)
         if may_be_meant and (yield from cursor.next_of()) == "" and cursor.turn_ended:
@@ -97,17 +111,29 @@ class ReplyParser:
 
     def _read(self, begun: str) -> Reading[None]:
         cursor, out, tool_format = self._cursor, self.out, self._format
-        tags: tuple[str, ...] = ()
+        think = self._think_tags
+        tags = self._starts + (think.opener, think.closer) * think.anywhere
+        yield from cursor.take(self._before_reply)
         if tool_format:
-            tags = *tool_format.openers, tool_format.bare_opener
             yield from self._read_first_calls(tool_format, begun)
         while not self.is_done and (tag := (yield from cursor.until(tags, out.answer.write))):
-            assert tool_format is not None
-            if tag in tool_format.openers:
+            if tag == think.opener:
+                yield from self._read_late_reasoning()
+            elif tool_format and tag in tool_format.openers:
                 yield from self._read_calls(tool_format, tag)
-            else:
+            elif tool_format and tag != think.closer:
                 yield from self._read_bare_calls(tool_format, tag)
         out.answer.flush()
+
+    def _read_late_reasoning(self) -> Reading[None]:
+        cursor, (_, label, closer, *_) = self._cursor, self._think_tags
+        self.is_reasoning = True
+        yield from cursor.take(label.rstrip())
+        self.out.reasoning.interrupt()
+        yield from cursor.take("\n")
+        ends = (closer, *self._format.openers) if self._format else (closer,)
+        cursor.put_back((yield from cursor.until(ends, self.out.reasoning.write)) or "")
+        self.is_reasoning = False
 
     def _read_first_calls(self, tool_format: ToolFormat, begun: str) -> Reading[None]:
         """Read calls that a continued message leaves open, or that need no line before them."""
@@ -119,7 +145,7 @@ class ReplyParser:
         yield from cursor.skip_space(self.out.answer.write)
         if not tool_format.needs_opener and (yield from cursor.sees("{")):
             yield from self._read_calls(tool_format, "")
-        elif (yield from cursor.take(tag := tool_format.bare_opener.lstrip())):
+        elif (tag := tool_format.bare_opener.lstrip()) and (yield from cursor.take(tag)):
             yield from self._read_bare_calls(tool_format, tag)
 
     def _read_calls(self, tool_format: ToolFormat, opener: str, begun: str = "") -> Reading[None]:

@@ -46,7 +46,7 @@ class Hermes(TaggedFormat):
         return _write_object(call, "arguments")
 
 
-class _Untagged(ToolFormat):
+class Untagged(ToolFormat):
     """A format with no closing tag: only the end of its JSON closes a call."""
 
     def read_bare(self, calls: Calls) -> Reading[bool]:
@@ -63,7 +63,7 @@ class _Untagged(ToolFormat):
         return ()
 
 
-class Granite(_Untagged):
+class Granite(Untagged):
     """Granite's format: one list of all the calls. The model may use either opener."""
 
     openers = ("<|tool_call|>", "<tool_call>")
@@ -75,14 +75,13 @@ class Granite(_Untagged):
             yield from calls.cursor.skip(TaggedFormat.closer)
 
     def grammar(self, lark: Lark, tools: Sequence[Tool], *, parallel: bool) -> str:
-        call = _object_grammar(lark, tools, "arguments")
-        return f'"[" {call}' + f' (", " {call})*' * parallel + ' "]"'
+        return list_grammar(lark, tools, parallel=parallel)
 
     def write(self, calls: Sequence[ToolCall]) -> str:
-        return f"{self.openers[0]}[{', '.join(_write_object(call, 'arguments') for call in calls)}]"
+        return self.openers[0] + write_list(calls)
 
 
-class Llama3(_Untagged):
+class Llama3(Untagged):
     """Llama 3's format: bare JSON objects, so only one that names a tool is a call."""
 
     openers = ("<|python_tag|>",)
@@ -154,10 +153,20 @@ def _read_object(calls: Calls, *, known_only: bool) -> Reading[bool]:
     return True
 
 
-def _object_grammar(lark: Lark, tools: Sequence[Tool], key: str) -> str:
+def list_grammar(lark: Lark, tools: Sequence[Tool], *, parallel: bool, last: str = "") -> str:
+    """The grammar of a list of calls. `last` is that of what follows each one's arguments."""
+    call = _object_grammar(lark, tools, "arguments", last)
+    return f'"[" {call}' + f' (", " {call})*' * parallel + ' "]"'
+
+
+def write_list(calls: Sequence[ToolCall]) -> str:
+    return f"[{', '.join(_write_object(call, 'arguments') for call in calls)}]"
+
+
+def _object_grammar(lark: Lark, tools: Sequence[Tool], key: str, last: str = "") -> str:
     options = (
         literal(f'{{"name": "{tool.name}", "{key}": ')
-        + f' {lark.json(arguments_schema(tool), strict=tool.strict)} "}}"'
+        + f' {lark.json(arguments_schema(tool), strict=tool.strict)} {last} "}}"'
         for tool in tools
     )
     return lark.rule(one_of(options))

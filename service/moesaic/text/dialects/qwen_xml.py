@@ -4,16 +4,15 @@ import re
 from collections.abc import Sequence
 from functools import partial
 
-from moesaic.text.calls.arguments import ArgumentWriter, Untyped, arguments_grammar, is_quoted
+from moesaic.text.calls.arguments import ArgumentWriter, arguments_grammar, untyped_grammar
 from moesaic.text.calls.cursor import Cursor, Emit, Reading, discard
-from moesaic.text.calls.format import NAME, Calls, TaggedFormat
+from moesaic.text.calls.format import Calls, TaggedFormat, read_tag_name
 from moesaic.text.calls.json_arguments import read_arguments
 from moesaic.text.calls.shapes import Shape
 from moesaic.text.calls.values import spelt
 from moesaic.text.chats import TOOL_NAME, Tool, ToolCall
 from moesaic.text.dialects.json_calls import read_objects
 from moesaic.text.grammar.lark import Lark, literal, one_of
-from moesaic.text.grammar.schemas import standing_alone
 
 _FUNCTION, _END_FUNCTION, _ARGUMENT = "<function=", "</function>", "<parameter="
 _END, _CLOSER = "\n</parameter>\n", TaggedFormat.closer
@@ -63,10 +62,23 @@ class Qwen3Coder(TaggedFormat):
         return f"{_FUNCTION}{call.name}>\n{arguments}{_END_FUNCTION}"
 
 
+class Nemotron3(Qwen3Coder):
+    """The same calls, with other line breaks around them."""
+
+    after_reasoning = "\n"
+
+    def opening(self, lark: Lark) -> str:
+        return r'"\n"? ' + super().opening(lark)
+
+    def grammar(self, lark: Lark, tools: Sequence[Tool], *, parallel: bool) -> str:
+        # The model ends the last call's line, which must not commit it to another call.
+        return super().grammar(lark, tools, parallel=parallel) + r' "\n"?'
+
+
 def _read_function(calls: Calls) -> Reading[bool]:
     """Read one call from its name on, and return whether it began."""
     cursor, out = calls.cursor, calls.out
-    name = yield from _read_name(cursor)
+    name = yield from read_tag_name(cursor)
     if not TOOL_NAME.fullmatch(name) or not (follows := (yield from cursor.next_of("<", "{"))):
         return False
     out.begin_call(name)
@@ -82,27 +94,14 @@ def _read_function(calls: Calls) -> Reading[bool]:
     return True
 
 
-def _read_name(cursor: Cursor) -> Reading[str]:
-    name = yield from cursor.run(NAME)
-    yield from cursor.take(">")
-    return name.strip(" \"'")
-
-
 def _read_tags(cursor: Cursor, arguments: ArgumentWriter, tool: Tool) -> Reading[bool]:
     """Read a call's tagged arguments, and return whether they were complete."""
     read = partial(_read_value, cursor, arguments, tool)
     while (tag := (yield from cursor.until(_NEXT_TAGS, discard))) == _ARGUMENT:
-        if not (key := (yield from _read_name(cursor))):
+        if not (key := (yield from read_tag_name(cursor))):
             continue
         yield from cursor.take("\n")
-        shape = arguments.shape_of(key)
-        if shape.types == {"string"} and shape.takes_any_text and not is_quoted(tool, shape):
-            is_whole = yield from arguments.stream(key, read)
-        else:
-            pieces: list[str] = []
-            is_whole = yield from read(pieces.append)
-            arguments.add(key, Untyped("".join(pieces), tool))
-        if not is_whole:
+        if not (yield from arguments.read_untyped(key, tool, read)):
             return False
     return arguments.close(cursor, tag)
 
@@ -140,20 +139,10 @@ def _functions_grammar(lark: Lark, tools: Sequence[Tool]) -> str:
 
     def argument(tool: Tool, key: str | None, shape: Shape) -> str:
         tag = r"/<parameter=[^<>\n]+>\n/" if key is None else literal(f"{_ARGUMENT}{key}>\n")
-        return lark.rule(f"{tag} {_value_grammar(lark, tool, shape)}")
+        return lark.rule(f"{tag} {untyped_grammar(lark, tool, shape, _END)}")
 
     options = one_of(
         literal(f"{tool.name}>\n") + " " + arguments_grammar(tool, partial(argument, tool))
         for tool in tools
     )
     return lark.rule(options + " " + literal(_END_FUNCTION + "\n"))
-
-
-def _value_grammar(lark: Lark, tool: Tool, shape: Shape) -> str:
-    if shape.values:
-        # Ended as free text is, which another branch of a union may have here.
-        return lark.text_through(_END, one_of(literal(spelt(each)) for each in shape.values))
-    if shape.takes_any_text and not is_quoted(tool, shape):
-        return lark.text_through(_END)
-    alone = standing_alone(shape.schema, tool.parameters or {})
-    return f"{lark.json(alone, strict=tool.strict)} {literal(_END)}"

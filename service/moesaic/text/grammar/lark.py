@@ -9,7 +9,7 @@ from moesaic.text.grammar.schemas import simplified
 from moesaic.text.tokenizer import DSML
 
 MAX_GRAMMAR_CHARS = 2**22
-_ANY_TEXT = "ANY_TEXT"
+ANY_TEXT = "ANY_TEXT"
 # Free white space lets a weak model write line breaks until max_tokens.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
@@ -27,12 +27,20 @@ class Lark:
 
     def __init__(self, tag_ids: Mapping[str, int]) -> None:
         self._tag_ids = tag_ids
-        self._rules = [f"{_ANY_TEXT}: /(?s:.*)/"]
+        self._rules = [f"{ANY_TEXT}: /(?s:.*)/"]
         self._size = 0
         self._names: dict[tuple[str, str, str], str] = {}
 
     def rule(self, body: str, options: str = "") -> str:
         return self._define("rule", body, options)
+
+    def declare(self) -> str:
+        """Name a rule before its body is known, so that it can hold itself."""
+        self._rules.append("")
+        return f"declared_{len(self._rules) - 1}"
+
+    def complete(self, name: str, body: str) -> None:
+        self._rules.append(f"{name}: {self.rule(body)}")
 
     def terminal(self, body: str) -> str:
         """Define a terminal. Unlike a rule, it is matched as one regular expression."""
@@ -49,10 +57,14 @@ class Lark:
 
     def text_without(self, tags: Sequence[str], *, bare_objects: bool) -> str:
         """Any text that spells none of the tags, and that begins like JSON only if it may."""
-        spelt = self.terminal(f"{_ANY_TEXT} {one_of(map(literal, tags))} {_ANY_TEXT}")
-        return self.terminal(f"{_ANY_TEXT} & ~{spelt}" + r" & ~/\s*\{(?s:.*)/" * (not bare_objects))
+        text = self.text_lacking(one_of(map(literal, tags)))
+        return text if bare_objects else self.terminal(text + r" & ~/\s*\{(?s:.*)/")
 
-    def text_through(self, end: str, text: str = _ANY_TEXT) -> str:
+    def text_lacking(self, part: str) -> str:
+        """Any text that holds no match of an expression."""
+        return self.terminal(f"{ANY_TEXT} & ~{self.terminal(f'{ANY_TEXT} {part} {ANY_TEXT}')}")
+
+    def text_through(self, end: str, text: str = ANY_TEXT) -> str:
         if end in self._tag_ids:
             return f"{text} {self.tag(end)}"
         before, mark, after = end.rpartition(DSML)

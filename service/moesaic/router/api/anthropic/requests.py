@@ -28,9 +28,10 @@ class OutputFormat(Model):
 
 
 class OutputConfig(Model):
-    hints = frozenset({"effort", "task_budget"})
+    hints = frozenset({"task_budget"})
     lacking = SCHEMA_OUTSIDE_FORMAT
 
+    effort: str | None = None
     format: OutputFormat | None = None
 
 
@@ -65,10 +66,13 @@ class CountRequest(Templated, Generating):
             messages = turn.messages(n, toolbox)  # its changes to the tools outlast its text
             if turn.clear_at == "never" or n >= last_user:
                 turns += messages
+        values: Json = {"enable_thinking": False}
+        if self.output_config and self.output_config.effort:  # as at Anthropic, it is no switch
+            values["reasoning_effort"] = self.output_config.effort
         begun = bool(turns) and turns[-1].role == "assistant" and not turns[-1].tool_calls
         return Chat(
             (Message("system", system), *turns) if system and turns else tuple(turns),
-            {"enable_thinking": False} | self.template_values(),
+            values | self.template_values(),
             toolbox.tools(),
             choice,
             "open" if begun else "reply",
@@ -110,4 +114,5 @@ async def count_tokens(router: Router, body: Json, size: int) -> Json:
     count_messages(body, "messages", MAX_TOKENIZED)
     fields = await router.read(size, partial(CountRequest.read, body))
     chat = await router.read(size, fields.chat)
-    return {"input_tokens": len((await router.tokenize(chat, **fields.pixels())).ids)}
+    encoded = await router.tokenize(chat, constraint=fields.wanted(), **fields.pixels())
+    return {"input_tokens": len(encoded.ids)}
