@@ -190,6 +190,27 @@ def test_streams_go_on_while_a_large_image_is_encoded(checked, engine):
     assert all(plan.decodes for plan in encoding[1:])
 
 
+def test_features_reach_the_last_layer_of_a_step_too_large_for_a_graph(tmp_path, device_type):
+    """That layer's feed-forward runs only on each row's last token, here an image's."""
+    model = save_vision_checkpoint("qwen3_vl", tmp_path)
+    engine = tiny_engine(tmp_path, device_type, max_num_batched_tokens=2200, enforce_eager=True)
+    chat = [["x" * 2050, SMALL]]
+    request, inputs = request_for(tmp_path, chat, "0", 1), transformers_inputs(tmp_path, chat)
+    end = request.images[0].end
+    [result] = run_all(engine, [replace(request, prompt_ids=request.prompt_ids[:end])])
+    inputs["input_ids"] = inputs["input_ids"][:, :end]
+    expected = transformers_forward(model, inputs, result.token_ids).logits[0, 0]
+    actual = result.logits[0].cpu()
+    torch.testing.assert_close(actual, expected[: len(actual)], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("taps", [[1, 0], [0, 0], [3]], ids=str)
+def test_taps_out_of_order_or_beyond_the_tower_are_refused(tmp_path, taps):
+    save_vision_checkpoint("qwen3_vl", tmp_path)
+    with pytest.raises(StartupError, match="deepstack_visual_indexes must rise"):
+        tiny_engine(tmp_path, hf_overrides={"vision_config": {"deepstack_visual_indexes": taps}})
+
+
 def test_an_abort_in_mid_image_spoils_nothing(checked, engine):
     engine.add([request_for(checked.folder, [[LARGE]], "gone")])
     engine.step()

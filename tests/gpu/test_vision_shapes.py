@@ -25,7 +25,9 @@ CHATS = [
 ]
 
 
-@pytest.mark.parametrize("name", ["qwen2.5-vl-7b", "qwen3.5-0.8b", "gemma-3", "gemma-4-26b-a4b"])
+@pytest.mark.parametrize(
+    "name", ["qwen2.5-vl-7b", "qwen3.5-0.8b", "qwen3-vl-30b-a3b", "gemma-3", "gemma-4-26b-a4b"]
+)
 def test_images_of_every_size_are_within_bf16_error_and_the_memory_plan(tmp_path, name):
     folder = vision_folder(name, tmp_path)
     requests = [request_for(folder, chat, str(n), 8, TEXT_ONLY) for n, chat in enumerate(CHATS)]

@@ -80,6 +80,7 @@ def test_drafts_after_replays_are_those_after_eager_runs(tmp_path, device_type):
     [
         ("qwen2_5_vl", "tp2xdp2"),
         ("idefics3", "tp4"),
+        pytest.param("qwen3_vl_moe", "tp2xdp2+ep", marks=pytest.mark.slow),
         ("qwen3_5_moe", "dp2"),
         ("qwen3_5_moe", "tp2xdp2+ep"),
     ],

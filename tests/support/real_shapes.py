@@ -85,9 +85,11 @@ def vision_folder(name, folder):
     config = json.loads((config_folder(name) / "config.json").read_text())
     if (kind := config["model_type"]) in GEMMAS:
         return gemma_images.save_real_shape(kind, config, folder, TEMPLATE)
+    if kind == "qwen3_vl_moe":  # three layers get the tower's features, and all would not fit twice
+        config["text_config"]["num_hidden_layers"] = 4
     (folder / "config.json").write_text(json.dumps(config | {"image_token_id": IMAGE}))
     settings = {"size": {"shortest_edge": 3136, "longest_edge": 12845056}}
-    if name.startswith("qwen3.5"):
+    if name.startswith("qwen3"):
         settings = {"size": {"shortest_edge": 65536, "longest_edge": 16777216}, "patch_size": 16}
         settings |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     (folder / "preprocessor_config.json").write_text(json.dumps(settings))

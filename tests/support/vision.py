@@ -20,10 +20,11 @@ from moesaic.text.chats import Chat, ImagePart, Message, join_parts
 from tests.support import gemma_images
 from tests.support.checkpoints import HYBRIDS, SHARED, randomize, save_hybrid, tiny_model
 from tests.support.engines import GREEDY
+from tests.support.family import tiny_families
 from tests.support.plain_head import random_head
 from tests.support.toy_tokenizer import END, save_toy_tokenizer
 
-VISION_FAMILIES = ("qwen2_5_vl", "qwen3_5", "idefics3")
+VISION_FAMILIES = ("qwen2_5_vl", "qwen3_5", "qwen3_vl_moe", "idefics3")
 GEMMAS = ("gemma3", "gemma4")  # whose images are never cut
 IMAGE = END + 1
 # In its output, transformers would take that token for an image.
@@ -177,6 +178,11 @@ def tiny_vision_model(family):
     if family in HYBRIDS:
         tower = QWEN_TOWER | {"num_position_embeddings": 25}
         model = tiny_model(family, tower, max_position_embeddings=1024)
+    elif family.startswith("qwen3_vl"):  # features follow every layer, the last one too
+        tower = QWEN_TOWER | {"num_position_embeddings": 25, "deepstack_visual_indexes": [0, 1, 2]}
+        # transformers cannot tell which way a square stack of experts is stored.
+        experts = {"moe_intermediate_size": 48} if family.endswith("moe") else {}
+        model = tiny_model(family, tower, max_position_embeddings=4096, **experts)
     else:
         text = SHARED | {"max_position_embeddings": 1024}
         if family == "idefics3":
@@ -199,6 +205,8 @@ def save_vision_checkpoint(family, folder):
     model = tiny_vision_model(family)
     if family in HYBRIDS:
         save_hybrid(model, random_head(model), folder)
+    elif family.startswith("qwen3_vl"):
+        tiny_families()[family].save(model, folder)
     else:
         model.save_pretrained(folder)
     settings = {"patch_size": 4, "size": {"shortest_edge": 256, "longest_edge": 256 * 64}}

@@ -8,7 +8,7 @@ from moesaic.checkpoint.stored import Form, whole
 from moesaic.layers.vision.layer import VisionLayer
 from moesaic.layers.vision.pooler import Pooler
 from moesaic.layers.vision.sandwich import SandwichLayer
-from moesaic.layers.vision.tower import VisionTower
+from moesaic.layers.vision.tower import Tap, VisionTower
 from moesaic.models.spec import TowerNames
 
 
@@ -29,6 +29,10 @@ def vision_form(tower: VisionTower, names: TowerNames) -> Form:
         form[f"{names.positions}"] = whole(tower.axes)
     if tower.positions is not None:
         form[f"{names.positions}.weight"] = whole(tower.positions)
+    for index, tap in enumerate(tower.taps):
+        assert isinstance(tap, Tap)
+        for name, module in (("norm", tap.norm), ("linear_fc1", tap.mix), ("linear_fc2", tap.out)):
+            form |= _module(f"{names.taps}.{index}.{name}", module)
     for index, layer in enumerate(tower.layers):
         assert isinstance(layer, VisionLayer | SandwichLayer)
         own = _layer(layer, names)

@@ -82,6 +82,8 @@ class VisionConfig:
     window: int = 0  # tokens a side
     windowed_layers: frozenset[int] = frozenset()
     projector_layers: int = 2
+    # The nth of these layers' results is projected too, and added after the language model's nth.
+    tapped_layers: tuple[int, ...] = ()
     # Its layers are `SandwichLayer`s, and no norm follows them.
     sandwich: bool = False
     channels_last: bool = False  # in what the patch embedding reads

@@ -6,6 +6,7 @@ from typing import NamedTuple, assert_never, cast
 
 from torch import Tensor, nn
 
+from moesaic.core.step import GraphMode
 from moesaic.layers.attention import Attention
 from moesaic.layers.context import StepContext
 from moesaic.layers.delta_net import DeltaNet
@@ -95,6 +96,29 @@ def _declare(sublayer: Sublayer, model: ModelSpec, part: Part) -> OpModule:
             assert_never(own)
 
 
+class _WithImageFeatures(NamedTuple):
+    """A layer's last sublayer, to whose result one of the tower's features is added."""
+
+    sublayer: SublayerModule
+    after_caches: bool
+
+    @property
+    def pre_norm(self) -> Tensor | None:
+        return self.sublayer.pre_norm
+
+    @property
+    def closing(self) -> None:
+        assert self.sublayer.closing is None, "the features would be normed"
+
+    def op(self, x: Tensor, ctx: StepContext) -> Tensor:
+        update: Tensor = self.sublayer.op(x, ctx)
+        if ctx.image_features is None or ctx.shape.mode is GraphMode.DECODE:
+            return update
+        features = ctx.image_features[self.sublayer.spec.layer]
+        kept = ctx.last_tokens if self.after_caches else None
+        return update.add_(features[: len(x)] if kept is None else features[kept])
+
+
 class Stack(nn.Module):
     def __init__(self, sublayers: Sequence[Sublayer], model: ModelSpec, part: Part) -> None:
         super().__init__()
@@ -104,10 +128,15 @@ class Stack(nn.Module):
         )
         self._each = [SublayerModule(each, model, part) for each in sublayers]
         self.sublayers = nn.ModuleList(self._each)
-        self._stages: list[SublayerModule | _SideBySide] = []
+        self._stages: list[SublayerModule | _SideBySide | _WithImageFeatures] = []
+        taps = len(model.vision.tapped_layers) if model.vision else 0
+        last_of_layer = {each.layer: index for index, each in enumerate(sublayers)}
         for index, each in enumerate(self._each):
             if each.spec.beside:
                 self._stages[-1] = _SideBySide(self._each[index - 1], each)
+            elif each.spec.layer < taps and index == last_of_layer[each.spec.layer]:
+                late = len(self._stages) >= self._after_caches
+                self._stages.append(_WithImageFeatures(each, after_caches=late))
             else:
                 self._stages.append(each)
         self.final_norm = gains(model.norm, model.hidden_size)

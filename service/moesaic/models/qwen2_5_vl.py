@@ -42,7 +42,6 @@ class QwenTowerKeys(TowerKeys):
     spatial_merge_size: PositiveInt = 2
     temporal_patch_size: PositiveInt = 2
     rope_parameters: _RopeKeys = _RopeKeys()
-    deepstack_visual_indexes: tuple[()] = ()
 
     def scaling(self, processor: ProcessorKeys, fewest_tokens: int) -> Scaling:
         area = (self.patch_size * self.spatial_merge_size) ** 2
@@ -76,6 +75,7 @@ class _TowerKeys(QwenTowerKeys):
     hidden_act: Literal["silu"] = "silu"
     window_size: PositiveInt = 112
     fullatt_block_indexes: tuple[int, ...] = (7, 15, 23, 31)
+    deepstack_visual_indexes: tuple[()] = ()
 
 
 class _ImageKeys(QwenImageKeys):

@@ -71,6 +71,8 @@ def fixed_parts(
             parts["activations"] += int(_ALLOCATOR_SLACK * passing)
     if images := capacity.images:
         parts["images"] = _image_bytes(images, max(buckets.patches, default=0), hidden, itemsize)
+        # A step's features, and their copy on the way there.
+        parts["images"] += 2 * len(images.vision.tapped_layers) * tokens * hidden * itemsize
     if layout.sends_tokens:
         # Tokens and results, and the collective dispatcher's packed copy of each. Either
         # dispatcher must fit, since the choice comes later.
@@ -104,5 +106,5 @@ def _image_bytes(images: ImageCapacity, graphs: int, hidden: int, itemsize: int)
         return _ALLOCATOR_SLACK * max(wide, min(patches, MAX_MLP_ROWS) * (mlp + 4 * vision.width))
 
     static = images.max_patches * (vision.width * itemsize + vision.patch_bytes + 40)
-    static += images.num_pages * PAGE_SIZE * hidden * itemsize
+    static += images.num_pages * PAGE_SIZE * hidden * itemsize * (1 + len(vision.tapped_layers))
     return int(static + peak(images.max_patches) + peak(graphs))

@@ -24,10 +24,12 @@ class ImageEncoder:
     def __init__(
         self, tower: VisionTower, capacity: ImageCapacity, recorder: Recorder, like: Tensor
     ) -> None:
-        """`like` has the width, type and device of the language model's embeddings."""
+        """`like` has the shape, type and device of the largest step's embeddings."""
         self._tower, self._config, self._recorder = tower, tower.config, recorder
         self.replays: dict[int, Call] = {}  # by number of patches
-        self.cache = like.new_empty((capacity.num_pages * PAGE_SIZE + 1, like.shape[1]))
+        taps = len(self._config.tapped_layers)
+        self.cache = like.new_empty((1 + taps, capacity.num_pages * PAGE_SIZE + 1, like.shape[1]))
+        self.features = like.new_zeros((taps, *like.shape))  # static, since graphs read it
         # Static, also because a large image waits here between steps.
         self._hidden = like.new_empty((capacity.max_patches, self._config.width))
         sizes = {Dim.PATCHES: capacity.max_patches, Dim.PIXELS: self._config.patch_bytes}
@@ -58,6 +60,11 @@ class ImageEncoder:
             (self.replays[bucket] if bucket else run)()
 
     def merge(self, embeddings: Tensor, merges: Sequence[Merge]) -> None:
+        """Put the images among a prefill step's embeddings, and rewrite its `features`."""
+        if has_features := self._config.tapped_layers:
+            self.features[:, : len(embeddings)].zero_()
+        if not merges:
+            return
         pairs = []
         for step_token, first, end, pages in merges:
             tokens = np.arange(first, end)
@@ -65,7 +72,9 @@ class ImageEncoder:
         values = np.concatenate(pairs, axis=1)
         upload(indices := embeddings.new_empty(values.shape, dtype=torch.int64), values)
         targets, rows = indices
-        embeddings.index_copy_(0, targets, self.cache.index_select(0, rows))
+        embeddings.index_copy_(0, targets, self.cache[0].index_select(0, rows))
+        if has_features:
+            self.features.index_copy_(1, targets, self.cache[1:].index_select(1, rows))
 
     def _fill(self, inputs: PatchInputs, work: Encode, patches: int) -> None:
         staged = [torch.empty_like(each, device="cpu", pin_memory=each.is_cuda) for each in inputs]

@@ -73,7 +73,7 @@ class Runner:
         self._sampled = like.new_zeros(capacity.max_rows, dtype=torch.int64)
         self.encoder: ImageEncoder | None = None
         if model.vision is not None and capacity.images is not None:
-            self.encoder = ImageEncoder(model.vision, capacity.images, self._recorder, like)
+            self.encoder = ImageEncoder(model.vision, capacity.images, self._recorder, self._hidden)
         self.drafter: Drafter | None = None
         if model.draft_head is not None:
             self.drafter = HeadDrafter(model, capacity, self.slots.state, self._sample)
@@ -105,7 +105,7 @@ class Runner:
         inputs, _ = groups[0]
         self._place_masks = self._mask_placer(plan, inputs, masks) if plan.guided else None
         self.model.embed(inputs.embeddings, inputs.token_ids, self._shard)
-        if self.encoder is not None and plan.merges:
+        if self.encoder is not None and shape.mode is not GraphMode.DECODE:
             self.encoder.merge(inputs.embeddings, plan.merges)
         self.caches.prepare(groups)
         last_tokens = self._tokens_to_finish(plan, inputs)
@@ -160,6 +160,7 @@ class Runner:
                 dispatcher=self._dispatcher,
                 graph_break=graph_break,
                 last_tokens=last_tokens,
+                image_features=None if self.encoder is None else self.encoder.features,
             )
             work(self._hidden[: len(inputs.embeddings)], ctx)
 

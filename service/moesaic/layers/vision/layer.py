@@ -26,11 +26,12 @@ class VisionLinear(Linear):
 
 
 class VisionNorm(nn.Module):
-    def __init__(self, config: VisionConfig) -> None:
+    def __init__(self, config: VisionConfig, patches: int = 1) -> None:
+        """It norms so many patches as one vector."""
         super().__init__()
         self.eps = config.norm_eps
-        self.weight = parameter(config.width)
-        self.bias = None if config.gated else parameter(config.width)
+        self.weight = parameter(patches * config.width)
+        self.bias = None if config.gated else parameter(patches * config.width)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.bias is not None:

@@ -12,6 +12,21 @@ from moesaic.layers.vision.pooler import Pooler
 from moesaic.layers.vision.sandwich import SandwichLayer
 
 
+class Tap(nn.Module):
+    """The projector of an inner layer's result. Unlike the last one's, it norms whole tokens."""
+
+    def __init__(self, config: VisionConfig, hidden: int) -> None:
+        super().__init__()
+        merged = config.patches_per_token * config.width
+        self.norm = VisionNorm(config, config.patches_per_token)
+        self.mix = VisionLinear(merged, merged, bias=True)
+        self.out = VisionLinear(merged, hidden, bias=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        features: Tensor = self.out(F.gelu(self.mix(self.norm(x.view(-1, self.mix.shape[1])))))
+        return features
+
+
 class VisionTower(nn.Module):
     """A vision transformer and its projector. Every rank holds all of it."""
 
@@ -29,6 +44,7 @@ class VisionTower(nn.Module):
         deep = config.projector_layers == 2
         self.mix = VisionLinear(merged, merged, bias=True) if deep else None
         self.out = VisionLinear(merged, hidden, bias=deep)
+        self.taps = nn.ModuleList(Tap(config, hidden) for _ in config.tapped_layers)
 
     def prepare(self, device: torch.device) -> None:
         """Zero the MLPs' padding, and make the constants."""
@@ -42,8 +58,12 @@ class VisionTower(nn.Module):
         )
 
     def forward(self, cache: Tensor, x: Tensor, inputs: PatchInputs, layers: range) -> None:
-        """Run some layers on `x`, in place. After the last, write the embeddings to `cache`."""
+        """Run some layers on `x`, in place. After the last, write the embeddings to `cache[0]`.
+
+        Each tapped layer writes its features to one of the further planes of `cache`.
+        """
         config, angles = self.config, None
+        rows = inputs.cache_rows[:: config.patches_per_token]
         if layers.start == 0:
             for parts in zip(*(each.split(MAX_MLP_ROWS) for each in (x, *inputs[:3])), strict=True):
                 self._embed(*parts)
@@ -53,11 +73,14 @@ class VisionTower(nn.Module):
         for layer in layers:
             windowed = layer in config.windowed_layers
             self.layers[layer](x, angles, inputs.window_spans if windowed else inputs.image_spans)
+            if layer in config.tapped_layers:
+                number = config.tapped_layers.index(layer)
+                cache[1 + number, rows] = self.taps[number](x)
         if layers.stop == config.depth:
             x = x if self.final_norm is None else self.final_norm(x)
             tokens = x.view(-1, self.out.shape[1]) if self.pooler is None else self.pooler(x)
             tokens = tokens if self.mix is None else F.gelu(self.mix(tokens))
-            cache[inputs.cache_rows[:: config.patches_per_token]] = self.out(tokens)
+            cache[0, rows] = self.out(tokens)
 
     def _embed(self, x: Tensor, pixels: Tensor, places: Tensor, sizes: Tensor) -> None:
         values = ((pixels.view(len(x), 3, -1) - self._mean) / self._std).to(x.dtype)

@@ -97,6 +97,7 @@ class TowerNames:
     pooler: str | None = None
     projector: tuple[str, ...]
     projector_is_transposed: bool = False  # if so, it names a tensor of [inputs, outputs]
+    taps: str | None = None  # the projectors of the tapped layers
     layers: str
     # Within a layer.
     attention_norm: str
