@@ -6,11 +6,15 @@ from moesaic.checkpoint.config import read_config
 from moesaic.checkpoint.declaration import declare_model
 from moesaic.core.layout import Layout
 from moesaic.core.sequence import SamplingParams, SequenceRequest
+from moesaic.engine.loop import EngineLoop
 from tests.support.checkpoints import save_tiny_checkpoint, tiny_model
-from tests.support.engines import assert_matches, random_prompts
+from tests.support.dialects import HARMONY
+from tests.support.engines import assert_matches, random_prompts, tiny_engine
 from tests.support.rank_jobs import greedy, run_requests, run_turns
 from tests.support.ranks import start_ranks
 from tests.support.real_shapes import config_folder
+from tests.support.router_stack import RouterStack
+from tests.support.tool_chats import save_tagged_tokenizer
 
 LIMITS = {"max_num_seqs": 4, "max_num_batched_tokens": 32}
 
@@ -62,3 +66,16 @@ def test_biases_and_scales_move_with_their_experts(tmp_path):
         assert sum(stats.expert_moves for _, stats in ranks.on_leaders(run_requests, [hot] * 2)) > 0
         for results in ranks.on_leaders(run_turns, [[[greedy("all", prompts[0], 3)]]] * 2):
             assert_matches(tiny_model("gpt_oss_mxfp4"), prompts, results)
+
+
+def test_a_copy_without_a_chat_template_chats_in_harmony(tmp_path):
+    save_tiny_checkpoint("gpt_oss_mxfp4", tmp_path, vocab_size=288)
+    tokenizer = save_tagged_tokenizer(tmp_path, None, *HARMONY)
+    engine = tiny_engine(tmp_path, enforce_eager=True)
+    biases = {tokenizer.token_to_id("<|channel|>"): 100, ord("a"): 50}
+    biases[tokenizer.token_to_id("<|end|>")] = -100
+    with RouterStack(tmp_path) as stack:
+        stack.add_shard(shard=EngineLoop(engine))
+        more = {"thinking_token_budget": 3, "guided_choice": ["yes"]}
+        [choice] = stack.chat(logit_bias=biases, max_tokens=60, extra_body=more).choices
+    assert (choice.message.reasoning, choice.message.content) == ("aaa", "yes")

@@ -34,7 +34,7 @@ class GptOssKeys(MoeKeys):
     initial_context_length: int | None = None
 
 
-@family("GptOssForCausalLM", keys=GptOssKeys)
+@family("GptOssForCausalLM", keys=GptOssKeys, chat_template="harmony.jinja")
 def gpt_oss(keys: GptOssKeys) -> ModelSpec:
     moe = MoeSpec(
         routing=replace(keys.routing(renormalize=True), logit_bias=True),
