@@ -22,7 +22,7 @@ from moesaic.checkpoint.stored import Piece, Stored, Submatrix, region, spans
 from moesaic.core.errors import StartupError
 from moesaic.layers.decoder import Decoder
 from moesaic.models.family import tower_roots
-from moesaic.models.spec import AttentionSpec, ModelSpec
+from moesaic.models.spec import AttentionSpec, LatentSpec, ModelSpec
 from moesaic.quant.config import QUANTISATIONS
 from moesaic.quant.interface import Index, Shape, Source
 from moesaic.quant.stored import open_stored
@@ -249,6 +249,9 @@ def _left_out(model: Decoder) -> tuple[str, ...]:
     prefixes: tuple[str, ...] = () if model.vision else tower_roots()
     if model.spec.tied_embeddings:  # a copy, by `untie_if_stored_apart`
         prefixes = (*prefixes, _HEAD)
+    for each in model.spec.sublayers:
+        if isinstance(op := each.op, LatentSpec) and op.indexer and not op.own_indexer:
+            prefixes = (*prefixes, f"model.layers.{each.layer}.{op.MODULE}.indexer.")
     root = model.spec.draft_root
     if model.draft_head is not None:
         return (*prefixes, *(f"{root}.{name}." for name in model.draft_head.spec.copies))

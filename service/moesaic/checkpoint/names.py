@@ -109,11 +109,6 @@ def _sublayer(model: Decoder, sublayer: SublayerModule, layer: str) -> Iterator[
             yield [_attention(model, op, attention, prefix) for prefix in prefixes]
         case LatentSpec() as op, LatentAttention() as latent:
             yield [_latent_attention(model, op, latent, prefix) for prefix in prefixes]
-            if op.indexer and latent.indexer is None:  # one that is stored has nothing to choose
-                idle = _indexer(
-                    Indexer(op.indexer, model.spec.hidden_size, op.query_rank), *prefixes
-                )
-                yield [{}, {name: Stored(each.shape) for name, each in idle.items()}]
         case DeltaNetSpec() as op, DeltaNet() as delta:
             yield [delta_net_form(model.part, op, delta, prefix) for prefix in prefixes]
         case Mamba2Spec() as op, Mamba2() as mamba:
