@@ -21,6 +21,7 @@ from tests.support.engines import (
     run_all,
 )
 from tests.support.fp8 import save_fp8_checkpoint
+from tests.support.quantizers import compressed, int4, save_quantized
 from tests.support.rank_jobs import run_plans
 from tests.support.ranks import start_ranks
 from tests.support.steps import relative_error
@@ -68,6 +69,23 @@ def test_fp8_at_the_flagships_layouts(tmp_path, family, layout):
     if family == "qwen3_5_moe":
         sizes = {"num_attention_heads": 16, "num_experts": 16, "linear_num_value_heads": 16}
     check_group(*save_fp8_checkpoint(family, tmp_path, sizes), layout, enforce_eager=True)
+
+
+KIMI = compressed({r"\.experts\.": int4(32), "": None})
+AS_PUBLISHED = {
+    "glm4_moe": ("ct-fp8-channel", {}),
+    "glm_moe_dsa": ("ct-fp8-block", {"num_hidden_layers": 4}),
+    "minimax_m2": ("ct-fp8-block", {}),
+    "kimi_k25": (KIMI, {"moe_intermediate_size": 96, "v_head_dim": 32}),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["tp2", "dp2+ep"])
+@pytest.mark.parametrize("family", AS_PUBLISHED)
+def test_v3s_relatives_in_their_published_formats(tmp_path, family, layout):
+    recipe, sizes = AS_PUBLISHED[family]
+    check_group(*save_quantized(family, tmp_path, recipe, **sizes), layout)
 
 
 def send_fp8_on_the_cpu(backend, index):
