@@ -51,6 +51,12 @@ def test_only_a_real_download_shows_progress(tmp_path):
         assert sum(path.endswith("/main") for path in hub.paths) == 1
 
 
+def test_a_quantisers_own_files_come_before_the_weights(tmp_path):
+    small = ("config.json", "hf_quant_config.json", "quant_config.json", "quantize_config.json")
+    with fake_hub(repository(*small, "model.safetensors"), tmp_path) as hub:
+        assert locate(hub.env).stdout.splitlines()[0] == " ".join(small)
+
+
 def test_the_files_that_the_index_names_serve_from_the_download_dir(tmp_path):
     tiny_model("llama").save_pretrained(saved := tmp_path / "saved", max_shard_size="200KB")
     files = {path.name: path.read_bytes() for path in saved.iterdir()}
@@ -96,10 +102,6 @@ def test_one_copy_of_the_weights_is_downloaded(tmp_path, files, wanted):
         (repository("toy-Q4_K_M.gguf", "README.md"), "toy-Q4_K_M.gguf, is a GGUF model"),
         (repository("config.json", "pytorch_model.bin"), "has its weights in pickles"),
         (repository("adapter_config.json", "adapter_model.safetensors"), "is an adapter"),
-        (
-            repository("config.json", "model.safetensors", "hf_quant_config.json"),
-            "hf_quant_config.json",
-        ),
         (repository("config.json", "a.bin") | index_of("a.bin"), "not a .safetensors file"),
         (repository("config.json") | index_of("../a.safetensors"), "outside the model's folder"),
         (

@@ -9,7 +9,7 @@ from functools import cache
 import pytest
 
 from moesaic.core.settings import Settings
-from tests.support import launch_lines
+from tests.support import launch_lines, quantizers
 from tests.support.checkpoints import HYBRIDS, save_tiny_checkpoint
 from tests.support.fp8 import quantize_checkpoint
 from tests.support.kimi import save_kimi_tokenizer
@@ -57,7 +57,7 @@ def checkpoints(tmp_path_factory):
         if stored == "fp8":
             quantize_checkpoint(folder, tmp_path_factory.mktemp("twin"))
         elif stored:
-            _change_config(folder, quantization_config={"quant_method": stored})
+            quantizers.quantize_checkpoint(folder, None, stored)
         return folder
 
     if not shutil.which("ip") or subprocess.run([*PRIVATE_NETWORK, "true"]).returncode:
@@ -77,7 +77,7 @@ def test_a_line_serves_or_names_what_we_lack(case, checkpoints, tmp_path):
     checkpoint = checkpoints(case["tiny"], case.get("stored"))
     subprocess.run([*PRIVATE_NETWORK, *program, checkpoint, tmp_path], cwd=ROOT, check=True)
     result = json.loads((tmp_path / "result.json").read_text())
-    if said := case.get("refused") or case.get("checkpoint_refused"):
+    if said := case.get("refused"):
         assert result["code"] == 1
         assert said in result["log"].partition("error: ")[2]
     else:

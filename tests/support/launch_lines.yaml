@@ -17,10 +17,9 @@
       no-enable-prefix-caching: true
       max-num-batched-tokens: 8192
   tiny: llama
-  stored: modelopt
+  stored: modelopt-fp8
   settings: {kv_cache_dtype: fp8, enable_prefix_caching: false, max_num_batched_tokens: 8192,
     max_num_seqs: 512, max_model_len: 10240}
-  checkpoint_refused: modelopt
 - source: vLLM's docs, configuration/serve_args.md
   line: vllm serve --config config.yaml
   files:
@@ -80,7 +79,6 @@
   tiny: qwen3
   stored: awq
   settings: {}
-  checkpoint_refused: awq
 - source: recipes, Qwen/Qwen3.md
   line: >-
     VLLM_USE_V1=1 VLLM_ROCM_USE_AITER=1 vllm serve Qwen/Qwen3-235B-A22B --trust-remote-code -tp 4

@@ -235,6 +235,11 @@ def modelopt(writers):
     return Recipe(writers, declare)
 
 
+def awq_recipe(group=32):
+    keys = {"bits": 4, "group_size": group, "zero_point": True, "version": "gemm"}
+    return by_method("awq", partial(awq, group=group), **keys)
+
+
 def gptq_recipe(group=32, sym=True, version=1, desc_act=False, **options):
     keys = {"bits": 4, "group_size": group or -1, "sym": sym, "desc_act": desc_act}
     keys |= {"checkpoint_format": "gptq_v2"} if version == 2 else {}
@@ -276,7 +281,7 @@ RECIPES = {
             "": modelopt_nvfp4,
         }
     ),
-    "awq": by_method("awq", awq, bits=4, group_size=32, zero_point=True, version="gemm"),
+    "awq": awq_recipe(),
     "awq-own-file": by_method("awq", awq, "quant_config.json", w_bit=4, q_group_size=32),
     "gptq": gptq_recipe(),
     "gptq-asymmetric": gptq_recipe(sym=False, file="quantize_config.json"),
@@ -289,7 +294,7 @@ RECIPES = {
 def quantize_checkpoint(folder, twin, recipe):
     """Rewrite `folder` by a recipe, and save the values that it then stands for in `twin`."""
     recipe = RECIPES[recipe] if isinstance(recipe, str) else recipe
-    if twin is not None:
+    if twin:
         shutil.copytree(folder, twin, dirs_exist_ok=True)
     exact, stored, written = load_file(folder / "model.safetensors"), {}, {}
 
@@ -316,10 +321,11 @@ def quantize_checkpoint(folder, twin, recipe):
                     weight.copy_(write(f"{root}.{n}.{part}_proj.weight", weight.clone()))
             exact[name] = tensor
         elif tensor.dim() >= 2 and kind == "weight":
-            exact[name] = write(name, tensor)
+            values = write(name, tensor)
+            exact[name] = values if twin else tensor
         else:
             stored[name] = tensor
-    if twin is not None:
+    if twin:
         save_file({name: x.contiguous() for name, x in exact.items()}, twin / "model.safetensors")
     save_file({n: x.contiguous() for n, x in stored.items()}, folder / "new.safetensors")
     (folder / "new.safetensors").replace(folder / "model.safetensors")

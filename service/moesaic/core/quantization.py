@@ -98,7 +98,6 @@ NVFP4 = FourBitScheme(
     row_scales=True,
 )
 ON_LOAD = {"fp8": BLOCK_FP8}  # what --quantization can make of unquantised weights
-# vLLM's names, less those that only choose among its kernels.
 QuantizationFlag = Literal[
     "auto",
     "fp8",
@@ -110,6 +109,21 @@ QuantizationFlag = Literal[
     "modelopt_fp4",
     "mxfp4",
 ]
+# vLLM's other names for them. Most choose among its kernels.
+FLAG_ALIASES = {
+    "awq_marlin": "awq",
+    "auto_awq": "awq",
+    "gptq_marlin": "gptq",
+    "auto_gptq": "gptq",
+    "compressed_tensors": "compressed-tensors",
+    "modelopt_fp8": "modelopt",
+    "modelopt_mixed": "modelopt",
+    "gpt_oss_mxfp4": "mxfp4",
+    "deepseek_v4_fp8": "fp8",
+    "fp8_per_block": "fp8",
+    "fp8_e4m3": "fp8",
+    "none": "auto",
+}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from moesaic.core.quantization import QuantizationFlag
 from moesaic.core.setting_types import Hosts, JsonObject, Names, Origins
 from moesaic.core.step import MAX_DRAFTS
 
@@ -17,6 +18,12 @@ ToolCallParser = Literal[
     "deepseek_v31",
     "deepseek_v32",
     "kimi_k2",
+    "openai",
+    "gemma4",
+    "glm45",
+    "glm47",
+    "minimax_m2",
+    "mistral",
 ]
 MAX_STEP_TOKENS = 65536
 
@@ -133,9 +140,10 @@ class SettingFields(BaseModel):
         description="auto is float32 on the CPU. On a GPU it is bfloat16, unless the checkpoint "
         "is in float16.",
     )
-    quantization: Literal["auto", "fp8"] = Field(
+    quantization: QuantizationFlag = Field(
         default="auto",
-        description="auto keeps weights as they are stored. fp8 quantises them as they load.",
+        description="auto keeps weights as they are stored. fp8 quantises 16-bit ones as they "
+        "load. Any other value only checks the checkpoint's format.",
     )
     kv_cache_dtype: Literal["auto", "fp8"] = Field(
         default="auto", description="auto is the model's type. fp8 holds twice the tokens."

@@ -10,6 +10,7 @@ from pydantic import ValidationError, field_validator, model_validator
 
 from moesaic.core.errors import StartupError
 from moesaic.core.layout import Layout
+from moesaic.core.quantization import FLAG_ALIASES
 from moesaic.core.setting_fields import SettingFields
 from moesaic.core.step import MAX_DRAFTS
 from moesaic.core.vision_config import Scaling, Sizing, VisionConfig
@@ -96,7 +97,6 @@ class Settings(SettingFields):
     @field_validator(
         "device",
         "dtype",
-        "quantization",
         "kv_cache_dtype",
         "load_format",
         "log_format",
@@ -111,6 +111,11 @@ class Settings(SettingFields):
         if not isinstance(value, str):
             return value
         return DTYPE_ALIASES.get(value.lower(), value.lower())
+
+    @field_validator("quantization", mode="before")
+    @classmethod
+    def _our_name(cls, value: Any) -> Any:
+        return FLAG_ALIASES.get(value.lower(), value.lower()) if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _experts_are_spread(self) -> Self:

@@ -21,7 +21,11 @@ class StoredFp8(Fp8Tensors):
 
     def scale_shapes(self) -> list[Shape]:
         stack, (rows, columns) = self.shape[:-2], map(_blocks_in, self.shape[-2:])
-        return [(*stack, rows, columns), (*stack, rows, 1, columns, 1)]  # the latter is ModelOpt's
+        shapes = [
+            (*stack, rows, columns),
+            (*stack, rows, 1, columns, 1),
+        ]  # the latter is ModelOpt's
+        return shapes + [stack] * (rows == columns == 1)
 
     def read(self, index: Index, device: torch.device) -> Tensor:
         part = Region.of(index, self.shape)
@@ -31,8 +35,9 @@ class StoredFp8(Fp8Tensors):
     def read_blocks(self, part: Region, device: torch.device) -> Fp8Matrix:
         """Return the whole blocks that hold the part's rows and columns."""
         values = self.files.read(self.name, (*part.stack, *_whole_blocks(part, self.shape)))
-        scales = self.read_scales((*part.stack, _blocks(part.rows)), device)
-        scales = scales.flatten(values.dim() - 1)[..., _blocks(part.columns)]
+        blocks = (*values.shape[:-2], *map(_blocks_in, self.shape[-2:]))
+        scales = self.read_scales(part.stack, device).view(blocks)
+        scales = scales[..., _blocks(part.rows), _blocks(part.columns)]
         return Fp8Matrix(values.to(device), scales, FP8_BLOCK)
 
 

@@ -73,11 +73,7 @@ _HONOURED: dict[str, Apply] = {
     "max-model-len=": values.max_model_len,
     "max-num-batched-tokens=": values.max_num_batched_tokens,
     "mm-processor-kwargs=": values.mm_processor_kwargs,
-    "quantization=": chooses(
-        "quantization",
-        {"auto": "none", "fp8": "fp8_per_block fp8_e4m3"},
-        "Serve the model's FP8 checkpoint, or its 16-bit one with --quantization fp8.",
-    ),
+    "quantization=": values.quantization,
     "shutdown-timeout=": values.shutdown_timeout,
     "speculative-config=": values.speculative_config,
     "tool-call-parser=": values.tool_call_parser,

@@ -6,6 +6,7 @@ from decimal import Decimal
 from typing import Any, get_args
 
 from moesaic.commands.launch.flag import Apply, Launch
+from moesaic.core.quantization import FLAG_ALIASES, QuantizationFlag
 from moesaic.core.setting_fields import MAX_STEP_TOKENS, ToolCallParser
 from moesaic.core.settings import DTYPE_ALIASES
 from moesaic.core.step import MAX_DRAFTS
@@ -68,6 +69,14 @@ def same_as(other: str, default: str, reason: str) -> Apply:
     return apply
 
 
+quantization = chooses(
+    "quantization",
+    {
+        own: " ".join(alias for alias, meant in FLAG_ALIASES.items() if meant == own)
+        for own in get_args(QuantizationFlag)
+    },
+    "It reads FP8, MXFP4, NVFP4 and INT4, such as AWQ and GPTQ, and needs no flag for them.",
+)
 tool_call_parser = chooses(
     "tool_call_parser",
     dict.fromkeys(get_args(ToolCallParser), "")
@@ -189,12 +198,15 @@ def mm_processor_kwargs(launch: Launch, flag: str, value: Any) -> None:
     for key, setting in config.items():
         if key in edges.values():
             launch.settings[key] = count(setting)
+        elif key == "max_soft_tokens":
+            launch.settings["max_image_tokens"] = count(setting)
         elif re.search("video|audio|frames|fps", key):
             launch.note(f"{flag}.{key}", _NO_VIDEO)
         elif key in ("use_fast", "device"):
             launch.note(f"{flag}.{key}", TUNING)
         else:
-            raise ValueError(f"Moesaic lacks {key}. It has min_pixels and max_pixels.")
+            known = "min_pixels, max_pixels and max_soft_tokens"
+            raise ValueError(f"Moesaic lacks {key}. It has {known}.")
 
 
 def media_io_kwargs(launch: Launch, flag: str, value: Any) -> None:
