@@ -47,7 +47,9 @@ def in_transformers(query, cache, inputs, window):
     [(attention, prompt_attention), (reference, reference_prompts)],
     ids=["triton", "torch"],
 )
-@pytest.mark.parametrize(("window", "fp8"), [(None, False), (128, False), (9, True), (None, True)])
+@pytest.mark.parametrize(
+    ("window", "fp8"), [(None, False), (128, False), (200, False), (9, True), (None, True)]
+)
 def test_a_sink_counts_once_however_the_keys_are_split(
     mixed_step, dtype, decoding, prefilling, window, fp8, monkeypatch
 ):

@@ -206,6 +206,8 @@ def choose_attention_tiling(
     head_bytes: int, window: int | None, device: torch.device
 ) -> AttentionTiles:
     tiling = _first_within(_ATTENTION, head_bytes)
+    if window and head_bytes <= 128 and tiling.keys < window <= 2 * tiling.keys:
+        return tiling._replace(keys=2 * tiling.keys, stages=2)  # one round, and nothing to merge
     if window and head_bytes == 512:  # equally long programs do best at two a processor, not three
         tiling = tiling._replace(stages=4)
     return tiling if is_hopper(device) else tiling._replace(stages=3)  # less shared memory
