@@ -11,6 +11,7 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from moesaic.router.request.generation_request import Constraint
 from moesaic.text.calls.reasoning import Thinking
+from moesaic.text.chat_template import ChatTemplate
 from tests.support.dialects import Dialect, Reply, published, save_dialect, tokens_of
 from tests.support.tool_chats import TOOLS, call, encode, said, text_of
 
@@ -168,14 +169,17 @@ def test_prompts_are_those_of_the_published_template(load, name):
     dialect, calls = load(name), [("weather", {"city": "Köln", "days": 2}), ("clock", {})]
     calling = turn(name, calls=calls, reasoning="Hm.")
     results = [said("tool", "Wet.", tool_call_id=each["id"]) for each in calling["tool_calls"]]
-    history = [said("system", "Be brief."), USER, turn(name, "No.", reasoning="So."), USER]
-    history += [calling, *results]
+    history = [said("system", "Be brief."), said("user", "Sun?")]
+    history += [turn(name, "No.", reasoning="So."), USER, calling, *results]
     for thinks in modes(name):
         values = switches(thinks) | {"tools": TOOLS, "add_generation_prompt": True}
         if name.startswith("mistral") and thinks:
             values["reasoning_effort"] = "high"
         encoded = encode(dialect.encoder, history, tools=TOOLS, enable_thinking=thinks)
-        assert dialect.encoder.vocabulary.decode(encoded.ids) == rendered(name, history, **values)
+        expected = rendered(name, history, **values)
+        if name in OLD_MISTRALS:  # which drop the system message once a result ends the chat
+            expected = "Be brief.\n\nRain?".join(expected.rsplit("Rain?", 1))
+        assert dialect.encoder.vocabulary.decode(encoded.ids) == expected
         assert (encoded.thinking is not Thinking.NO) == thinks
 
 
@@ -367,6 +371,21 @@ def test_gemma_4s_turn_stays_open_after_text_and_calls(load):
         '<|tool_response>response:clock{value:<|"|>Noon.<|"|>}<tool_response|><|channel>thought\n'
     )
     assert "Noon." in text_of(load("gemma4_v10").encoder, [USER, said("tool", "Noon.")])
+
+
+def test_gemma_4s_template_reads_each_message_a_few_times(load):
+    reads = []
+
+    class Watched(dict):
+        def __getitem__(self, key):
+            reads.append(key)
+            return super().__getitem__(key)
+
+    round_ = [USER, turn("gemma4", calls=[("clock", {})]), said("tool", "Noon.")]
+    template = ChatTemplate(published("gemma4_v10"), {"bos_token": "<bos>"})
+    text = template.render([Watched(each) for each in round_ * 50], None, True, {})
+    assert text == rendered("gemma4_v10", round_ * 50, add_generation_prompt=True)
+    assert len(reads) < 20 * 150
 
 
 def made(name, arguments):

@@ -76,6 +76,12 @@ def test_a_whole_chat(dialect):
     )
 
 
+def test_a_reply_may_come_back_as_two_messages(dialect):
+    first, calls = said("assistant", "I look.", reasoning="Hm."), {"tool_calls": [call(*OSLO)]}
+    apart = text_of(dialect.encoder, [USER, first, said("assistant", None, **calls)])
+    assert apart == text_of(dialect.encoder, [USER, first | calls])
+
+
 def test_the_published_template_gives_the_same_but_for_its_quotes_around_results(tmp_path):
     source, tools = published("gptoss"), TOOLS[:1]
     made = {"id": "a", "function": {"name": "weather", "arguments": OSLO[1]}}

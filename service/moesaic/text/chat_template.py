@@ -24,6 +24,8 @@ Objects = Sequence[Mapping[str, Any]]
 
 # {% generation %} only marks text for training, so it becomes a block that is always rendered.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+# Gemma 4's searches run on to the chat's end after this, which takes seconds for a long one.
+_SEARCH_IS_OVER = re.compile(r"\{%- set (ns_tool_scan\.stopped|(next|prev)_nt\.found) = true -%\}")
 _OUR_TEMPLATES = Path(__file__).parent / "templates"
 _OUR_VALUES = ("messages", "tools", "add_generation_prompt")
 _JINJA = re.compile(r"\{[{%]")
@@ -70,6 +72,7 @@ class ChatTemplate:
             source = _GENERATION_TAG.sub(
                 lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], source
             )
+            source = _SEARCH_IS_OVER.sub(r"\g<0>{%- break -%}", source)
             self._template = environment.from_string(source, globals=names)
             self._render([{"role": "user", "content": "Hello"}], self._trial_tools, True, {})
         except InvalidRequestError:

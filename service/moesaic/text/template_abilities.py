@@ -22,11 +22,20 @@ class EarlierCalls(NamedTuple):
 
 
 def takes_late_system(template: ChatTemplate) -> bool:
-    def shows_it(*messages: dict[str, str]) -> bool:
-        return _SYSTEM["content"] in (template.tried([*messages]) or "")
+    lates = [_USER, _SYSTEM], [_USER, _ANSWER, _SYSTEM, _USER]
+    shows_late = all(_shows_system(template, each) for each in lates)
+    return shows_late or not _shows_system(template, [_SYSTEM, _USER])
 
-    shows_late = shows_it(_USER, _SYSTEM) and shows_it(_USER, _ANSWER, _SYSTEM, _USER)
-    return shows_late or not shows_it(_SYSTEM, _USER)
+
+def keeps_system_for_the_end(template: ChatTemplate) -> bool:
+    """Whether it drops the system message unless the user's is the last, as Mistral 7B's does."""
+    answered = template.tried([_SYSTEM, _USER, _ANSWER])
+    is_dropped = answered is not None and _SYSTEM["content"] not in answered
+    return is_dropped and _shows_system(template, [_SYSTEM, _USER])
+
+
+def _shows_system(template: ChatTemplate, messages: Objects) -> bool:
+    return _SYSTEM["content"] in (template.tried(messages) or "")
 
 
 def needs_alternation(template: ChatTemplate) -> bool:

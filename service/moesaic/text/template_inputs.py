@@ -11,6 +11,7 @@ from moesaic.text.efforts import Efforts
 from moesaic.text.quoting import TokenQuoter
 from moesaic.text.template_abilities import (
     earlier_calls,
+    keeps_system_for_the_end,
     needs_alternation,
     needs_whole_tools,
     refuses_system,
@@ -36,6 +37,7 @@ class TemplateInputs:
         self.lists_tools = template.needs_tools or lists_tools(template.source)
         self._takes_results = template.needs_tools or knows_tools(template.source)
         self._takes_late_system = takes_late_system(template)
+        self._keeps_system_for_the_end = keeps_system_for_the_end(template)
         self._refuses_system = refuses_system(template)
         self._needs_whole_tools = needs_whole_tools(template)
         self._needs_alternation = needs_alternation(template)
@@ -60,6 +62,8 @@ class TemplateInputs:
                 _append(messages[0], "\n\n" + text)
             else:
                 messages.insert(0, {"role": "system", "content": [_text(text)]})
+        if self._keeps_system_for_the_end and messages[-1]["role"] != "user":
+            messages = _with_system_in_the_last_question(messages)
         if self._refuses_system:
             messages = [m | {"role": "user"} if m["role"] == "system" else m for m in messages]
         if self._needs_alternation:
@@ -128,6 +132,14 @@ def _with_one_system_message(messages: list[Values]) -> list[Values]:
         else:
             kept.append(message | {"role": "user"} if message["role"] == "system" else message)
     return kept
+
+
+def _with_system_in_the_last_question(messages: list[Values]) -> list[Values]:
+    questions = [each for each in messages if each["role"] == "user"]
+    if messages[0]["role"] != "system" or not questions:
+        return messages
+    questions[-1]["content"][:0] = [*messages[0]["content"], _text("\n\n")]
+    return messages[1:]
 
 
 def _alternating(messages: list[Values]) -> list[Values]:

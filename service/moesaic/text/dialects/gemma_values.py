@@ -112,7 +112,9 @@ class ValueGrammars:
             member = self._lark.rule(f"{name} {self._value(shape, depth)}")
             if key is None:
                 rest = f'("," {member})*'
-            firsts = [f"{member} {rest}", *([] if is_required else firsts)]
+            if is_required:
+                firsts.clear()
+            firsts.append(f"{member} {rest}")
             if key is not None:
                 rest = self._lark.rule(f'("," {member}){"?" * (not is_required)} {rest}')
         may_be_empty = not any(each.is_required for each in members)

@@ -29,8 +29,9 @@ def _type(schema: Any, indent: str) -> str:
     match schema.get("type"):
         case "object":
             lines = [*_comment(schema, "description", indent), "{"]
+            required = {key for key in listed(schema, "required") if isinstance(key, str)}
             for key, each in named(schema, "properties").items():
-                name = key + "?" * (key not in listed(schema, "required"))
+                name = key + "?" * (key not in required)
                 lines += _property(name, each if isinstance(each, dict) else {}, indent)
             return "\n".join([*lines, indent + "}"])
         case "array":
