@@ -181,11 +181,18 @@ class Latents(NamedTuple):
 
 
 class Fp8Matrix(NamedTuple):
-    """FP8 values, with a scale for each FP8_BLOCK columns of `group` rows, which divides that."""
+    """FP8 values, with a scale for each FP8_BLOCK columns of `group` rows, which divides that.
+
+    Or each row has just one scale, and `group` is 1.
+    """
 
     values: Tensor  # [..., rows, columns]
     scales: Tensor  # [..., row groups, blocks] float32
     group: int
+
+    @property
+    def by_row(self) -> bool:
+        return self.group == self.scales.shape[-1] == 1
 
 
 class FourBitMatrix(NamedTuple):
