@@ -9,9 +9,12 @@ import numpy as np
 import pytest
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
+from moesaic.commands.launch.line import read_launch, settings_of
+from moesaic.router.api.openai.chats import ChatPrompt
 from moesaic.router.request.generation_request import Constraint
 from moesaic.text.calls.reasoning import Thinking
 from moesaic.text.chat_template import ChatTemplate
+from moesaic.text.dialects.choosing import choose_format
 from tests.support.dialects import Dialect, Reply, published, save_dialect, tokens_of
 from tests.support.tool_chats import TOOLS, call, encode, said, text_of
 
@@ -386,6 +389,33 @@ def test_gemma_4s_template_reads_each_message_a_few_times(load):
     text = template.render([Watched(each) for each in round_ * 50], None, True, {})
     assert text == rendered("gemma4_v10", round_ * 50, add_generation_prompt=True)
     assert len(reads) < 20 * 150
+
+
+def test_images_move_with_their_results(load):
+    def result(id_):
+        return said("tool", [{"type": "image_url", "image_url": id_}], tool_call_id=id_)
+
+    calling = said("assistant", "", tool_calls=[call("clock", {}) | {"id": id_} for id_ in "xy"])
+    chat = ChatPrompt.read({"messages": [USER, calling, result("y"), result("x")]}).chat()
+    assert [each.source for each in load("gemma4_v10").encoder.images_of(chat)] == ["x", "y"]
+
+
+@pytest.mark.parametrize(
+    ("tools", "reasoning", "kind"),
+    [
+        ("openai", "openai_gptoss", "Harmony"),
+        ("gemma4", "gemma4", "Gemma4"),
+        ("glm45", "glm45", "Glm45"),
+        ("glm47", "glm45", "Glm47"),
+        ("minimax_m2", "minimax_m2_append_think", "MiniMaxM2"),
+        ("mistral", "mistral", "MistralList"),
+        ("qwen3_coder", "nemotron_v3", "Qwen3Coder"),
+    ],
+)
+def test_vllms_flags_name_a_format_where_the_template_does_not(tools, reasoning, kind):
+    line = ["a/b", "--tool-call-parser", tools, "--reasoning-parser", reasoning]
+    chosen = choose_format(settings_of(read_launch(line)).tool_call_parser, "")
+    assert type(chosen).__name__ == kind
 
 
 def made(name, arguments):

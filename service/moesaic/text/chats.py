@@ -112,11 +112,6 @@ class Chat:
         object.__setattr__(self, "messages", _without_metadata(self.messages))
 
     @property
-    def images(self) -> list[ImagePart]:
-        parts = (part for message in self.messages for part in message.parts)
-        return [part for part in parts if isinstance(part, ImagePart)]
-
-    @property
     def callable_tools(self) -> list[Tool]:
         choice = self.tool_choice
         tools = () if choice.mode == "none" else self.tools
@@ -148,6 +143,10 @@ class Chat:
             names.add(tool.name)
         if self.tool_choice.mode == "required" and not self.callable_tools:
             raise InvalidRequestError("tool_choice", "asks for a tool that is not among the tools")
+
+
+def images_in(messages: Iterable[Message]) -> list[ImagePart]:
+    return [part for message in messages for part in message.parts if isinstance(part, ImagePart)]
 
 
 def _without_metadata(messages: tuple[Message, ...]) -> tuple[Message, ...]:

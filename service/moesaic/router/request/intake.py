@@ -99,7 +99,7 @@ class Intake:
     async def _read_images(
         self, prompt: Prompt, request: GenerationRequest, keep: int | None
     ) -> list[Picture]:
-        if not isinstance(prompt, Chat) or not (parts := prompt.images):
+        if not isinstance(prompt, Chat) or not (parts := self.encoder.images_of(prompt)):
             return []
         if self._images is None:
             raise InvalidRequestError(parts[0].field, self._no_images)

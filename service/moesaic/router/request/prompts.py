@@ -21,7 +21,7 @@ from moesaic.router.request.lengths import refuse_far_too_long
 from moesaic.router.request.truncation import without_far_start
 from moesaic.text.calls.reasoning import THINK, Thinking, begun_text
 from moesaic.text.chat_template import ChatTemplate, TemplateSources, read_templates
-from moesaic.text.chats import Chat
+from moesaic.text.chats import Chat, ImagePart, images_in
 from moesaic.text.dialects.choosing import choose_layout
 from moesaic.text.quoting import QUOTE_CHARS, TokenQuoter
 from moesaic.text.template_inputs import TemplateInputs
@@ -118,6 +118,13 @@ class PromptEncoder:
     @property
     def has_tokenizer(self) -> bool:
         return self._tokenizer is not None
+
+    def images_of(self, chat: Chat) -> list[ImagePart]:
+        """Return a chat's images in the order of its prompt, in which results may have moved."""
+        images = images_in(chat.messages)
+        if len(images) > 1 and self.tool_format:
+            return images_in(self.tool_format.fitted(chat.messages))
+        return images
 
     def encode(
         self,
