@@ -1,6 +1,6 @@
 """Measures a trained model's perplexity in each weight format.
 
-    python -m benchmarks.bench_perplexity HuggingFaceTB/SmolLM2-135M-Instruct --group 64
+python -m benchmarks.bench_perplexity HuggingFaceTB/SmolLM2-135M-Instruct --group 64
 
 Weights are rounded to the nearest value by compressed-tensors, with no calibration, so AWQ and GPTQ
 stand only for their layouts. The text is from Python's language reference, as pydoc ships it.
@@ -13,13 +13,18 @@ import shutil
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
+from statistics import fmean
 
 import transformers
 
+from moesaic.checkpoint.declaration import declare_model
 from moesaic.checkpoint.hub import locate_model
+from moesaic.checkpoint.safetensors import Checkpoint
 from moesaic.core.settings import Settings
 from tests.support import quantizers
 from tests.support.engines import generate, tiny_engine
+
+WINDOW = 512  # tokens that are scored together
 
 
 def recipes(group: int) -> dict[str, quantizers.Recipe | None]:
@@ -41,12 +46,16 @@ def recipes(group: int) -> dict[str, quantizers.Recipe | None]:
 
 
 def measure(folder: Path, ids: list[int], device: str) -> dict[str, float]:
-    limits = {"max_model_len": len(ids) + 1, "max_num_batched_tokens": len(ids), "max_num_seqs": 1}
-    limits |= {"kv_cache_tokens": len(ids) + 64, "gpu_memory_utilization": 0.9}
-    engine = tiny_engine(folder, device, dtype="auto", enforce_eager=True, **limits)
-    [result] = generate(engine, [ids], 1, prompt_logprobs=0)
-    mean = sum(each.sampled for each in result.prompt_logprobs) / (len(ids) - 1)
-    size = engine.rank.runner.model.weight_bytes(2)
+    """The size is that of a 16-bit model, though the CPU computes in float32."""
+    texts = [ids[first : first + WINDOW] for first in range(0, len(ids), WINDOW)]
+    limits = {"max_model_len": 2 * WINDOW, "max_num_batched_tokens": len(ids), "max_num_seqs": 8}
+    engine = tiny_engine(
+        folder, device, dtype="auto", enforce_eager=True, gpu_memory_utilization=0.9, **limits
+    )
+    results = generate(engine, texts, 1, prompt_logprobs=0)
+    mean = fmean(each.sampled for result in results for each in result.prompt_logprobs)
+    spec = engine.rank.runner.model.spec
+    size = declare_model(spec, spec.part(), Checkpoint(folder)).weight_bytes(2)
     return {"perplexity": round(math.exp(-mean), 2), "weights_mib": round(size / 2**20)}
 
 

@@ -10,12 +10,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from moesaic.checkpoint.config import read_config
+from moesaic.checkpoint.declaration import declare_model
 from moesaic.checkpoint.revision import pin_model
 from moesaic.checkpoint.safetensors import Checkpoint
 from moesaic.core.errors import StartupError
 from moesaic.core.layout import Layout
 from moesaic.core.quantization import BLOCK_FP8, MXFP4, NVFP4, PLAIN, ROW_FP8, Quantization, int4
 from moesaic.core.settings import Settings
+from moesaic.layers.linear import Matrix
 from moesaic.quant.config import read_quantization
 from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.engines import assert_matches, generate, random_prompts, tiny_engine
@@ -103,6 +105,18 @@ def test_gptq_overrides_its_keys_by_module(tmp_path):
     usual, fine = int4(128, zero_points=False), int4(32, zero_points=True)
     names = ATTENTION, MLP, EXPERTS, HEAD
     assert list(map(quantization.scheme_of, names)) == [PLAIN, fine, usual, usual]
+
+
+def test_a_plan_knows_experts_by_their_published_names(tmp_path):
+    keys = groups(group_size=32)
+    keys["config_groups"]["group_0"]["targets"] = [r"re:.*block_sparse_moe\.experts\.\d+\.w[123]$"]
+    spec = read_config(save_tiny_checkpoint("mixtral", tmp_path), {"quantization_config": keys})
+    matrices = declare_model(spec, spec.part()).named_modules()
+    quantized = [n for n, m in matrices if isinstance(m, Matrix) and m.format.scheme.quantized]
+    assert [name.rpartition(".op.")[2] for name in quantized] == [
+        "experts.gate_up",
+        "experts.down",
+    ] * 2
 
 
 def test_a_declaration_within_the_text_config_counts(tmp_path):
@@ -218,8 +232,8 @@ def test_a_faulty_tensor_is_named_before_any_weight_is_read(tmp_path, recipe, su
     reading.assert_not_called()
 
 
-def test_autogptqs_biases_of_zeros_and_its_files_order_do_no_harm(tmp_path):
-    """It also leaves desc_act in the config if the groups are static, and so in order."""
+def test_autogptqs_biases_of_zeros_and_static_groups_do_no_harm(tmp_path):
+    """With static groups the config says desc_act, and yet the columns are in order."""
     folder, twin = save_quantized("llama", tmp_path, "gptq", mlp_bias=False)
     rewrite(folder, {"model.layers.1.mlp.up_proj.bias": lambda _: torch.zeros(320)})
     keys = {"quantization_config": GPTQ | {"group_size": 32, "desc_act": True}}
@@ -253,7 +267,7 @@ def test_experts_in_act_order_are_refused(tmp_path):
             {},
             ["o_proj"],
             Layout(tp=4),
-            "experts.0.down_proj at column 64.*Pass --enable-expert-par",
+            "experts.down_proj at column 64.*Pass --enable-expert-par",
         ),
         ({}, ["o_proj"], Layout(tp=4, expert_parallel=True), None),
         (

@@ -18,20 +18,22 @@ from tests.support.real_shapes import config_folder, dequantized
 CPU, ONE_RANK = torch.device("cpu"), Layout()
 
 
-def load(folder, part, dtype=torch.float32):
+def load(folder, part, dtype=torch.float32, device=CPU):
     spec, checkpoint = read_config(folder), Checkpoint(folder)
-    model = declare_model(spec, part, checkpoint).allocate(CPU, dtype)
+    model = declare_model(spec, part, checkpoint).allocate(device, dtype)
     load_weights(model, checkpoint)
     return model
 
 
 @pytest.mark.parametrize("recipe", [name for name in RECIPES if "act-order" not in name])
-def test_each_rank_holds_its_part_of_the_dequantised_weights(tmp_path, recipe):
+def test_each_rank_holds_its_part_of_the_dequantised_weights(tmp_path, recipe, device_type):
     folder, _ = save_quantized("qwen3_moe", tmp_path, recipe, vocab_size=520)
+    device = torch.empty(0, device=device_type).device
     spread = Layout(tp=2, dp=2, expert_parallel=True, redundant_experts=4)
     for layout, rank in ((Layout(tp=2), 1), (Layout(dp=3), 1), (spread, 3)):
         part = read_config(folder).part(layout, rank)
-        held, expected = dequantized(load(folder, part)), load(tmp_path / "twin", part)
+        held = dequantized(load(folder, part, device=device)).cpu()
+        expected = load(tmp_path / "twin", part)
         torch.testing.assert_close(held.state_dict(), expected.state_dict(), atol=0, rtol=3e-7)
 
 

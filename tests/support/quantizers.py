@@ -146,8 +146,10 @@ def gptq(module, weight, group=32, sym=True, version=1, desc_act=False):
     if desc_act:
         (codes, scales, zeros), values, groups = in_act_order(quantizer, module, weight)
     else:
-        (codes, scales, zeros), values = quantizer(weight)
-        groups = torch.arange(weight.shape[1], dtype=torch.int32) // (group or weight.shape[1])
+        columns = weight.shape[1]  # its last group may be short
+        (codes, scales, zeros), values = quantizer(F.pad(weight, (0, -columns % (group or 1))))
+        codes, values = codes[:, :columns], values[:, :columns]
+        groups = torch.arange(columns, dtype=torch.int32) // (group or columns)
     zeros = words(zeros.T) - 0x11111111 * (version == 1)
     return {"qweight": words(codes).T, "scales": scales.T, "qzeros": zeros, "g_idx": groups}, values
 
@@ -285,7 +287,7 @@ RECIPES = {
     "awq-own-file": by_method("awq", awq, "quant_config.json", w_bit=4, q_group_size=32),
     "gptq": gptq_recipe(),
     "gptq-asymmetric": gptq_recipe(sym=False, file="quantize_config.json"),
-    "gptq-v2": gptq_recipe(64, sym=False, version=2),
+    "gptq-v2": gptq_recipe(128, sym=False, version=2),
     "gptq-rows": gptq_recipe(None),
     "gptq-act-order": gptq_recipe(desc_act=True, plain=_NO_EXPERTS),
 }

@@ -6,10 +6,10 @@ from moesaic.checkpoint.names import stored_tensors
 from moesaic.checkpoint.rearranged import in_usual_order
 from moesaic.checkpoint.safetensors import Checkpoint
 from moesaic.checkpoint.stored import Submatrix, region, spans
-from moesaic.core.quantization import Scheme
 from moesaic.layers.decoder import Decoder
 from moesaic.layers.linear import Matrix
 from moesaic.models.spec import ModelSpec, Part
+from moesaic.models.spec.groups import declared_scheme
 from moesaic.quant.formats import Piece, dense_format, experts_formats
 from moesaic.quant.interface import StoredTensor
 from moesaic.quant.stored import open_stored
@@ -48,7 +48,7 @@ def _pieces(model: Decoder, checkpoint: Checkpoint | None) -> dict[Matrix, list[
     for name, stored in tensors.items():
         for index, target in stored.pieces:
             if isinstance(target, Submatrix) and target.matrix.quantizable:
-                scheme: Scheme = sources[name].scheme if sources else how.scheme_of(name)
+                scheme = sources[name].scheme if sources else declared_scheme(model.spec, name)
                 part, row = region(spans(index, stored.shape)), target.spans[-2].start
                 pieces[target.matrix].append(Piece(scheme, sources.get(name), part, row))
     return pieces

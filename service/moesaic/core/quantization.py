@@ -157,11 +157,10 @@ class Quantization:
     def alignment(self) -> int:
         return max((each.alignment for each in self.schemes), default=1)
 
-    def scheme_of(self, name: str) -> Scheme:
-        """Return a weight's scheme, by its name. The head has one only if a target names it."""
-        left_out, targets = self._patterns
-        usual = PLAIN if name.startswith("lm_head") else self.scheme
-        return left_out.find(name) or targets.find(name) or usual
+    def scheme_of(self, *names: str) -> Scheme:
+        """Return a weight's scheme, by any of its names. The head has one only as a target."""
+        found = (patterns.find(name) for patterns in self._patterns for name in names)
+        return next(filter(None, found), PLAIN if names[0].startswith("lm_head") else self.scheme)
 
     def as_asked(self, flag: QuantizationFlag) -> Self:
         """Apply the value of --quantization. Raise if the checkpoint contradicts it."""

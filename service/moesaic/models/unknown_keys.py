@@ -14,7 +14,7 @@ from moesaic.models.rope_keys import RopeKeys
 _HARMLESS = re.compile(
     r"""
     _.* | architectures | auto_map | model_type | (torch_)?dtype | .*_version | .*_token_ids?
-    | (text|vision|quantization|compression|transformers\.js)_config | quantization
+    | (text|vision|quantization|compression|transformers\.js)_config | quantization | expert_dtype
     | .*(dropout|_pdrop|loss_coef|loss_alpha|jitter_noise) | initializer_range | seq_aux
     | output_(attentions|hidden_states|router_logits) | use_cache | return_dict
     | pretraining_tp | ep_size | chunk_size_feed_forward | is_encoder_decoder

@@ -100,7 +100,8 @@ def _declaration(values: Mapping[str, Any], folder: Path) -> tuple[str, dict[str
     # The others are those of early compressed-tensors, and of MLX.
     for key in ("quantization_config", "compression_config", "quantization"):
         if isinstance(stored := values.get(key), dict) and stored:
-            method = _method(stored, "MLX" if "group_size" in stored else "its maker")
+            guess = "MLX" if "group_size" in stored else "its maker"
+            method = _method(stored, next(iter(files.values()), guess))
             for name in files if method == "modelopt" else ():
                 if files[name] == method:  # config.json may hold only some of its keys
                     stored = _flat(read_json(folder / name)) | _flat(stored)

@@ -50,7 +50,8 @@ def open_stored(files: TensorFiles, name: str, shape: Shape, how: Quantization) 
     if len(shape) < 2 or not (declared or evident):
         return StoredFloats(files, name, shape)
     if len(declared) > 1:
-        declared.sort(key=how.scheme_of(name).__ne__)
+        named = how.scheme_of(name)
+        declared.sort(key=lambda each: each != named)
     readers = [_reader(files, name, shape, each, how) for each in declared or evident]
     for reader in readers if len(declared) != 1 else ():
         with suppress(StartupError):

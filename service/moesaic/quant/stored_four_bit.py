@@ -88,7 +88,7 @@ class StoredFp4(StoredFourBit):
     def _scales(self) -> str:
         if self._in_blocks:
             return beside(self.name, "scales")
-        return self._either("weight_scale", "scale", "weight_scale_inv")
+        return self._either("weight_scale", "scale", "weight_scale_inv", "scale_inv")
 
     @cached_property
     def _tensor_scale(self) -> str:
