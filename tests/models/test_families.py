@@ -192,7 +192,7 @@ def test_the_mtp_head_matches_a_plain_reference(tiny, drafting):
             [result] = run_all(drafting, tossed([prompt], max_tokens, heat=2))
         prompt += result.token_ids
         steps = [passes[at : at + DRAFTS] for at in range(0, len(passes), DRAFTS)]
-        steps = [step for step in steps if step[0][0] <= len(prompt)]
+        steps = [step for step in steps if step[-1][0] <= len(prompt)]  # others are padding
         assert steps
         for step in steps:
             (length, *_), drafts, logits = zip(*step, strict=True)
