@@ -104,6 +104,14 @@ def test_such_an_image_may_be_resumed_after_a_prefix_hit_or_preemption(gemma):
     assert engine.stats().preemptions > 0
 
 
+def test_per_layer_embeddings_and_a_clipped_tower(tmp_path, device_type):
+    """Its images are causal, so chunks cut them."""
+    checked = Checked("gemma4_small", device_type, tmp_path)
+    engine = tiny_engine(tmp_path, device_type, max_num_batched_tokens=40, max_num_seqs=2)
+    plans = plans_of(engine, lambda: checked.run(engine, [[SMALL, "and", WIDE]], [["Text"]]))
+    assert any(merge.first for plan in plans for merge in plan.merges)
+
+
 def test_a_step_must_hold_such_an_image(gemma):
     with pytest.raises(StartupError, match=r"is 30, but .* an image's (36|70) tokens in one step"):
         tiny_engine(gemma.folder, max_num_batched_tokens=30)

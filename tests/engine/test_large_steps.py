@@ -25,7 +25,17 @@ def engine_and_last_layers_sizes(family, folder, device, **settings):
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", "olmo2", "granitemoe", "qwen3_5_moe", "deepseek_v32", "nemotron_h"]
+    "family",
+    [
+        "llama",
+        "olmo2",
+        "granitemoe",
+        "qwen3_5_moe",
+        "deepseek_v32",
+        "nemotron_h",
+        "gemma4_moe",
+        "gemma4_small",
+    ],
 )
 def test_whole_prompts_a_chunk_and_decodes_match_transformers(tmp_path, device_type, family):
     engine, sizes = engine_and_last_layers_sizes(family, tmp_path, device_type)

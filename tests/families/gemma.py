@@ -27,6 +27,27 @@ EXPERTS = {
     "top_k_experts": 2,
     "moe_intermediate_size": 48,
 }
+# Its last three layers read the keys of its second and third.
+SMALL = {
+    "num_hidden_layers": 6,
+    "layer_types": _SHARED["layer_types"] * 2,
+    "num_kv_shared_layers": 3,
+    "use_double_wide_mlp": True,
+    "attention_k_eq_v": False,
+    "hidden_size_per_layer_input": 16,
+    "vocab_size_per_layer_input": 600,
+}
+_E4B = {
+    "hidden_size": 2560,
+    "intermediate_size": 10240,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "sliding_window": 512,
+    "hidden_size_per_layer_input": 256,
+    "num_kv_shared_layers": 2,
+    "attention_k_eq_v": False,
+    "enable_moe_block": False,
+}
 
 
 class Gemma(Family):
@@ -73,6 +94,13 @@ FAMILIES = [
         GEMMA4,
         model_type="gemma4_text",
         published=(Published("gemma-4-31b-it-nvfp4", (4, 5)),),
+        quick_layouts=(),
+    ),
+    Gemma(
+        "gemma4_small",
+        GEMMA4 | SMALL,
+        model_type="gemma4_text",
+        published=(Published("gemma-4-26b-a4b", (4, 5, 10, 11), _E4B, "at-e4b-sizes"),),
         quick_layouts=(),
     ),
     Gemma(

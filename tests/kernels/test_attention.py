@@ -128,6 +128,14 @@ def test_proportional_rotary_embedding_and_normed_values(
     assert_near(keys, rotated(normed[:, 4:6] * gains[1]))
     assert_near(values, normed[:, -2:])
 
+    again, before, options = torch.empty_like(query), cache.clone(), options._replace(cached=True)
+    only_queries = qkv[:, :4].flatten(1).contiguous()
+    kernels.rotate_and_cache(
+        again, KvCache(*cache), only_queries, inputs, rotary, gains[:1], 1e-2, options
+    )
+    assert_near(again, query)
+    assert torch.equal(cache, before)
+
 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [*HEADS, (16, 2, 512)])
 @pytest.mark.parametrize("tokens", [slice(0, 2), slice(1, TOKENS)], ids=["split", "whole"])

@@ -81,6 +81,8 @@ def test_drafts_after_replays_are_those_after_eager_runs(tmp_path, device_type):
         ("qwen2_5_vl", "tp2xdp2"),
         ("idefics3", "tp4"),
         pytest.param("qwen3_vl_moe", "tp2xdp2+ep", marks=pytest.mark.slow),
+        pytest.param("gemma3", "tp2", marks=pytest.mark.slow),
+        pytest.param("gemma4", "tp2xdp2+ep", marks=pytest.mark.slow),
         ("qwen3_5_moe", "dp2"),
         ("qwen3_5_moe", "tp2xdp2+ep"),
     ],

@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from tests.families.gemma import EXPERTS, GEMMA3, GEMMA4, randomize_gemma
+from tests.families.gemma import EXPERTS, GEMMA3, GEMMA4, SMALL, randomize_gemma
 from tests.support.family import SHARED
 from tests.support.toy_tokenizer import END, save_toy_tokenizer
 
@@ -33,6 +33,12 @@ _KEYS = {
         _TOWER | _AXIAL | {"pooling_kernel_size": 2, "standardize": True},
         {},
         {"patch_size": 4, "pooling_kernel_size": 2, "max_soft_tokens": 70},
+    ),
+    "gemma4_small": (
+        GEMMA4 | SMALL | {"pad_token_id": 5},
+        _TOWER | _AXIAL | {"use_clipped_linears": True},
+        {},
+        {"patch_size": 4, "max_soft_tokens": 70, "do_normalize": True, "image_std": [0.5, 1, 2]},
     ),
 }
 
@@ -63,6 +69,9 @@ def save_checkpoint(family, folder, template):
     config.save_pretrained(folder)
     published = _gemma3_name if model_type == "gemma3" else str
     tensors = {published(name): x for name, x in model.state_dict().items()}
+    if family == "gemma4_small":  # its publisher stores these too
+        unread = ("embed_audio.embedding_projection", "language_model.layers.5.self_attn.k_proj")
+        tensors |= {f"model.{name}.weight": torch.ones(2, 2) for name in unread}
     save_file(tensors, folder / "model.safetensors")
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     save_tokenizer(model_type, folder, template)

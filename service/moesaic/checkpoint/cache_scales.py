@@ -47,7 +47,7 @@ def with_cache_scales(spec: ModelSpec, checkpoint: Checkpoint) -> ModelSpec:
 def _cached_layers(spec: ModelSpec) -> Iterator[tuple[int, list[str], str]]:
     """Yield each one's number, its module's possible names, and the scales that it needs."""
     for each in spec.running_sublayers:
-        if isinstance(each.op, AttentionSpec | LatentSpec):
+        if isinstance(each.op, AttentionSpec | LatentSpec) and each.op.caches():
             draft = spec.draft if each.layer == spec.num_layers else None
             root = draft.layer_root if draft else f"model.layers.{each.layer}"
             modules = [f"{root}.{name}" for name in each.names or [each.op.MODULE]]

@@ -60,6 +60,7 @@ def read_config(
             f"The architecture {architecture} in config.json is not supported. "
             f"Supported: {', '.join(families())}."
         )
+    eos_ids = _eos_ids(values, "config.json")  # Gemma's text_config lacks the one that ends a turn
     if isinstance(values.get("text_config"), dict):
         # Overrides apply again, or a nested value would silently win.
         values = overridden(_flattened(values, family), overrides)
@@ -68,7 +69,7 @@ def read_config(
     spec = family.spec(keys)
     if missing := set(keys.layer_types) - set(_layer_types(spec)):
         raise refusal(f"layer_types: {architecture} has no {min(missing)}")
-    eos_ids = _eos_ids(values, "config.json")
+    eos_ids |= _eos_ids(values, "config.json")
     eos_ids |= _eos_ids(read_optional_json(path := folder / "generation_config.json"), path.name)
     return replace(
         spec,

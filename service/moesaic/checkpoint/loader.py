@@ -37,7 +37,7 @@ _UNREAD = re.compile(
     | .*\.(freqs_cis|position_ids|causal_mask|masked_bias|_extra_state)
     | .*\.(self_attn|mixer)\.(.*\.)?(q|k|v|kv|prob)_(scale|zero_point)  # for a quantised cache
     | model\.(\w+_heads?|score|classifier|vision_model\.head)\..*  # heads for other tasks
-    | model\.((vision|audio)_(tower|encoder)|(multi_modal|mm)_projector)\..*
+    | model\.((vision|audio)_(tower|encoder)|(multi_modal|mm)_projector|embed_audio)\..*
     | mtp\..*
     """,
     re.VERBOSE,
@@ -173,6 +173,8 @@ def _mean_and_spread(name: str, shape: tuple[int, ...], spec: ModelSpec) -> tupl
     of_norm = "norm" in name or bool(tower and name.startswith(tower.final_norm))
     if name.endswith(("layer_scalar", "router.scale", "per_expert_scale", "std_scale")):
         return 1, 0.02
+    if name.endswith(("put_min", "put_max")):  # the bounds of a clipped layer
+        return 4 if name.endswith("max") else -4, 0.1
     if tower and name.startswith(tower.roots) and not of_norm:
         return 0, math.prod(shape[1:]) ** -0.5 if shape[1:] else 0.02
     if of_norm and name.endswith("weight"):
@@ -252,6 +254,8 @@ def _left_out(model: Decoder) -> tuple[str, ...]:
     for each in model.spec.sublayers:
         if isinstance(op := each.op, LatentSpec) and op.indexer and not op.own_indexer:
             prefixes = (*prefixes, f"model.layers.{each.layer}.{op.MODULE}.indexer.")
+        if isinstance(each.op, AttentionSpec) and each.op.reads_layer is not None:
+            prefixes += tuple(f"model.layers.{each.layer}.{each.op.MODULE}.{x}_" for x in "kv")
     root = model.spec.draft_root
     if model.draft_head is not None:
         return (*prefixes, *(f"{root}.{name}." for name in model.draft_head.spec.copies))

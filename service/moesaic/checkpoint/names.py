@@ -27,6 +27,7 @@ from moesaic.layers.decoder import Decoder
 from moesaic.layers.delta_net import DeltaNet
 from moesaic.layers.draft_head import DraftHead
 from moesaic.layers.latent import Indexer, LatentAttention
+from moesaic.layers.layer_input import LayerEmbedding, LayerInput
 from moesaic.layers.linear import Linear
 from moesaic.layers.mamba import Mamba2
 from moesaic.layers.mlp import Mlp
@@ -36,6 +37,7 @@ from moesaic.models.spec import (
     AttentionSpec,
     DeltaNetSpec,
     LatentSpec,
+    LayerInputSpec,
     Mamba2Spec,
     MlpSpec,
     MoeSpec,
@@ -70,6 +72,8 @@ def parameter_forms(model: Decoder, root: str = "model") -> Iterator[Iterable[Fo
     head = {"lm_head.weight": _vocabulary(model, table)}
     yield from [[embedding, head]] if model.spec.tied_embeddings else [[embedding], [head]]
     yield [_norms(model, root, {model.spec.final_norm_name: model.stack.final_norm})]
+    if model.layer_embedding is not None:
+        yield [_layer_embedding(model, model.layer_embedding, root)]
     for sublayer in model.stack:
         yield from _sublayer(model, sublayer, f"{root}.layers.{sublayer.spec.layer}")
     if model.draft_head is not None:
@@ -77,6 +81,13 @@ def parameter_forms(model: Decoder, root: str = "model") -> Iterator[Iterable[Fo
     if model.vision is not None:
         assert model.spec.tower_names is not None
         yield [vision_form(model.vision, model.spec.tower_names)]
+
+
+def _layer_embedding(model: Decoder, embedding: LayerEmbedding, root: str) -> Form:
+    return _norms(model, root, {"per_layer_projection_norm": embedding.norm}) | {
+        f"{root}.embed_tokens_per_layer.weight": whole(embedding.table),
+        f"{root}.per_layer_model_projection.weight": whole(Submatrix.of(embedding.projection)),
+    }
 
 
 def _draft_head(model: Decoder, head: DraftHead) -> Iterator[Iterable[Form]]:
@@ -122,6 +133,11 @@ def _sublayer(model: Decoder, sublayer: SublayerModule, layer: str) -> Iterator[
             yield expert_forms(model, op, moe, prefixes)
             yield [_shared_expert(model, op, moe, prefix) for prefix in prefixes]
             yield [_latent_space(op, moe, prefix) for prefix in prefixes]
+        case LayerInputSpec(), LayerInput() as own:
+            matrices = {"per_layer_input_gate": own.gate, "per_layer_projection": own.down}
+            yield [
+                {f"{layer}.{name}.weight": whole(Submatrix.of(x)) for name, x in matrices.items()}
+            ]
         case _:
             raise NotImplementedError(f"{type(spec.op).__name__} has no tensor names")
 
@@ -163,7 +179,9 @@ def _split_inputs(linear: Linear, name: str, cut: Cut, *, bias: bool) -> Form:
 def _attention(model: Decoder, spec: AttentionSpec, attention: Attention, prefix: str) -> Form:
     query = Cut.of(spec.heads, model.part.heads(spec.heads), spec.head_dim)
     key = Cut.of(spec.kv_heads, model.part.key_heads(spec.kv_heads), spec.head_dim)
-    cuts = {"q_proj": query, "k_proj": key} | ({} if spec.keys_as_values else {"v_proj": key})
+    cuts = {"q_proj": query}
+    if spec.reads_layer is None:
+        cuts |= {"k_proj": key} | ({} if spec.keys_as_values else {"v_proj": key})
     form = _split_outputs(attention.qkv, prefix, cuts | ({"gate": query} if spec.gated else {}))
     for kind in ("weight", "bias"):
         if gates := form.pop(f"{prefix}.gate.{kind}", None):
@@ -174,7 +192,7 @@ def _attention(model: Decoder, spec: AttentionSpec, attention: Attention, prefix
         heads = Cut.of(spec.heads, model.part.heads(spec.heads))
         form[f"{prefix}.sinks"] = rows(attention.sinks, heads)
     if (norms := attention.head_norms) is not None:
-        form |= _norms(model, prefix, {"q_norm": norms[0], "k_norm": norms[1]})
+        form |= _norms(model, prefix, dict(zip(("q_norm", "k_norm"), norms, strict=False)))
     if (norms := attention.whole_norms) is not None:
         split, offset = attention.spec.query_size, model.spec.norm.offset
         form[f"{prefix}.q_norm.weight"] = rows(norms[:split], query)._replace(offset=offset)

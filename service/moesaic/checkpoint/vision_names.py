@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from moesaic.checkpoint.stored import Form, whole
+from moesaic.checkpoint.stored import Form, Stored, whole
 from moesaic.layers.vision.layer import VisionLayer
 from moesaic.layers.vision.pooler import Pooler
 from moesaic.layers.vision.sandwich import SandwichLayer
 from moesaic.layers.vision.tower import Tap, VisionTower
 from moesaic.models.spec import TowerNames
+
+_BOUNDS = ("input_min", "input_max", "output_min", "output_max")
 
 
 def vision_form(tower: VisionTower, names: TowerNames) -> Form:
@@ -66,14 +68,14 @@ def _layer(layer: VisionLayer | SandwichLayer, names: TowerNames) -> Form:
         _module(names.attention_norm, layer.attention_norm)
         | _stacked(names.qkv, layer.qkv)
         | _module(names.attention_out, layer.out)
-        | _later_norms(layer, names)
+        | _norms_and_bounds(layer, names)
         | _stacked(ups, layer.up, inner)
         | _module(down, layer.down)
         | {f"{down}.weight": whole(layer.down.weight[:, :inner])}
     )
 
 
-def _later_norms(layer: VisionLayer | SandwichLayer, names: TowerNames) -> Form:
+def _norms_and_bounds(layer: VisionLayer | SandwichLayer, names: TowerNames) -> Form:
     if isinstance(layer, VisionLayer):
         return _module(names.mlp_norm, layer.mlp_norm)
     gains = {
@@ -83,7 +85,14 @@ def _later_norms(layer: VisionLayer | SandwichLayer, names: TowerNames) -> Form:
         names.mlp_norm: layer.mlp_norm,
         "post_feedforward_layernorm": layer.after_mlp,
     }
-    return {f"{name}.weight": whole(each) for name, each in gains.items()}
+    form = {f"{name}.weight": whole(each) for name, each in gains.items()}
+    if layer.bounds is not None:
+        for name, bounds in zip(
+            (*names.qkv, names.attention_out, *names.mlp), layer.bounds, strict=True
+        ):
+            for kind, bound in zip(_BOUNDS, bounds.split(1), strict=True):
+                form[f"{name.removesuffix('.linear')}.{kind}"] = Stored((), [((), bound)])
+    return form
 
 
 def _module(name: str, module: nn.Module) -> Form:

@@ -86,6 +86,7 @@ class VisionConfig:
     tapped_layers: tuple[int, ...] = ()
     # Its layers are `SandwichLayer`s, and no norm follows them.
     sandwich: bool = False
+    clipped: bool = False  # their products' inputs and outputs are, to learnt bounds
     channels_last: bool = False  # in what the patch embedding reads
     axis_positions: int = 0  # learned positions for columns, and as many for rows
     pooling: Pooling | None = None

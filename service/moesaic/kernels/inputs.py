@@ -157,6 +157,7 @@ class ValueOptions(NamedTuple):
 
     normed: bool = False  # each head's, without gains
     from_keys: bool = False  # they have no projection of their own
+    cached: bool = False  # another layer has written them, and the keys
 
 
 PLAIN_VALUES = ValueOptions()

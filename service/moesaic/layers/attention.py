@@ -16,10 +16,10 @@ class Attention(nn.Module):
         super().__init__()
         self.spec, self.layer, self._eps = spec, layer, model.norm.eps
         self.qkv = Linear(model.hidden_size, spec.projected_size, bias=spec.qkv_bias)
-        # Each holds the queries' gains, then the keys'.
+        # Each holds the queries' gains, then the keys' if it has keys.
         self.head_norms = self.whole_norms = None
         if spec.qk_norm is QkNorm.EACH_HEAD:
-            self.head_norms = gains(model.norm, 2, spec.head_dim)
+            self.head_norms = gains(model.norm, 1 + (spec.reads_layer is None), spec.head_dim)
         elif spec.qk_norm is QkNorm.ALL_HEADS:
             self.whole_norms = gains(model.norm, spec.query_size + spec.key_size)
         self.sinks = parameter(spec.heads, float32=True) if spec.sinks else None

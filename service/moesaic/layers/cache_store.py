@@ -35,8 +35,8 @@ class CacheStore:
             kinds[each.op.kind][each.layer] = each.op
         for kind, layers in kinds.items():
             if isinstance(kind, AttentionSpec):
-                ropes = {n: op.rope for n, op in layers.items() if isinstance(op, AttentionSpec)}
-                self._paged.append(kv := KvPages(kind, ropes, angles, spec, capacity, like))
+                specs = {n: op for n, op in layers.items() if isinstance(op, AttentionSpec)}
+                self._paged.append(kv := KvPages(kind, specs, angles, spec, capacity, like))
                 self.keys_and_values |= dict.fromkeys(layers, kv)
             elif isinstance(kind, LatentSpec):
                 own = {n: op for n, op in layers.items() if isinstance(op, LatentSpec)}

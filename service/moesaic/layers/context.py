@@ -21,5 +21,6 @@ class StepContext:
     dispatcher: Dispatcher
     graph_break: GraphBreak
     last_tokens: Tensor | None = None  # each row's, if no other token's hidden state will be read
+    layer_inputs: Tensor | None = None  # [tokens, layers, width], of per-layer embeddings
     # [tapped layers of the tower, tokens or more, hidden], with zeros for text. Not for decodes.
     image_features: Tensor | None = None

@@ -1,6 +1,7 @@
 """The one decoder. It is built from a family's `ModelSpec`."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Self
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from moesaic.kernels import ops
 from moesaic.layers.context import StepContext
 from moesaic.layers.draft_head import DraftHead
+from moesaic.layers.layer_input import LayerEmbedding
 from moesaic.layers.linear import Linear, parameter
 from moesaic.layers.moe import MixtureOfExperts
 from moesaic.layers.stack import Stack
@@ -25,6 +27,7 @@ class Decoder(nn.Module):
         self.part = part = part or spec.part()
         self.vocab = part.vocab(spec.vocab_size)
         self.embedding = parameter(len(self.vocab), spec.hidden_size)
+        self.layer_embedding = spec.layer_input and LayerEmbedding(spec.layer_input, spec)
         self.stack = Stack(spec.sublayers, spec, part)
         self.own_head = None if spec.tied_embeddings else Linear(spec.hidden_size, len(self.vocab))
         draft = spec.draft if spec.runs_draft else None
@@ -68,6 +71,8 @@ class Decoder(nn.Module):
 
     def forward(self, out: Tensor, embeddings: Tensor, ctx: StepContext) -> None:
         """Write the hidden states, after the final norm, to `out`. `embeddings` is not changed."""
+        if self.layer_embedding is not None:
+            ctx = replace(ctx, layer_inputs=self.layer_embedding(embeddings, ctx.inputs.token_ids))
         self.stack(out, embeddings, ctx)
 
     def project(self, logits: Tensor, hidden: Tensor, shard: Collectives) -> None:

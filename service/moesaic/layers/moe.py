@@ -69,12 +69,10 @@ class MixtureOfExperts(nn.Module):
         self.shared = Mlp(spec.shared, hidden) if spec.shared else None
         self.shared_gate = parameter(1, hidden) if spec.shared and spec.shared_gate else None
 
-    def forward(self, x: Tensor, ctx: StepContext, router_input: Tensor | None = None) -> Tensor:
-        routed = self.router(x if router_input is None else router_input, ctx)
+    def forward(self, x: Tensor, ctx: StepContext, routed: RoutedTokens | None = None) -> Tensor:
+        routed = routed or self.router(x, ctx)
         if self.to_latent is not None:
             routed = routed._replace(hidden=self.to_latent(x))
-        elif router_input is not None:
-            routed = routed._replace(hidden=x)
         work = ctx.dispatcher.dispatch(self.layer, routed, ctx.shape, ctx.graph_break)
         for results, tokens in _in_chunks(work.results, work.tokens):
             self.experts(results, tokens, work.spread)

@@ -95,32 +95,39 @@ class KvPages(_Pages[KvCache]):
     def __init__(
         self,
         kind: AttentionSpec,
-        ropes: Mapping[int, RopeSpec | None],
+        layers: Mapping[int, AttentionSpec],
         angles: Mapping[RopeSpec, Tensor],
         model: ModelSpec,
         capacity: Capacity,
         like: Tensor,
     ) -> None:
-        """`ropes` is by layer."""
         backend = choose_attention(kind, like.device, like.dtype, fp8_cache=model.fp8_cache)
         super().__init__(kind, model, capacity, like, backend)
         keys, values = kind.caches()
-        self._caches = {
-            n: KvCache(self._allocate(keys), self._allocate(values), scales=self._scales[n])
-            for n in ropes
-        }
+        self._caches: dict[int, KvCache] = {}
+        for n, own in layers.items():
+            if own.reads_layer is None:
+                pages = self._allocate(keys), self._allocate(values)
+                self._caches[n] = KvCache(*pages, scales=self._scales[n])
+            else:
+                self._caches[n] = self._caches[own.reads_layer]
+        ropes = {n: own.rope for n, own in layers.items()}
         no_pairs = Rotary(like.new_empty((capacity.max_model_len, 0), dtype=torch.float32))
         self._rotaries = {
             n: Rotary(angles[rope], rope.mrope, bool(rope.whole_dim)) if rope else no_pairs
             for n, rope in ropes.items()
         }
-        self._eps, self._values = model.norm.eps, ValueOptions(kind.value_norm, kind.keys_as_values)
+        self._values = {
+            n: ValueOptions(kind.value_norm, kind.keys_as_values, own.reads_layer is not None)
+            for n, own in layers.items()
+        }
+        self._eps = model.norm.eps
 
     def store(self, layer: int, projected: Tensor, norm: Tensor | None) -> None:
         queries, cache = self._queries[: len(projected)], self._caches[layer]
         rotary, eps = self._rotaries[layer], self._eps
         ops.rotate_and_cache(
-            queries, cache, projected, self._inputs, rotary, norm, eps, self._values
+            queries, cache, projected, self._inputs, rotary, norm, eps, self._values[layer]
         )
 
     def attend(

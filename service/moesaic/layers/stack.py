@@ -11,6 +11,7 @@ from moesaic.layers.attention import Attention
 from moesaic.layers.context import StepContext
 from moesaic.layers.delta_net import DeltaNet
 from moesaic.layers.latent import LatentAttention
+from moesaic.layers.layer_input import LayerInput
 from moesaic.layers.linear import gains, parameter
 from moesaic.layers.mamba import Mamba2
 from moesaic.layers.mlp import Mlp
@@ -20,6 +21,7 @@ from moesaic.models.spec import (
     AttentionSpec,
     DeltaNetSpec,
     LatentSpec,
+    LayerInputSpec,
     Mamba2Spec,
     MlpSpec,
     ModelSpec,
@@ -29,7 +31,7 @@ from moesaic.models.spec import (
     first_after_caches,
 )
 
-OpModule = Attention | LatentAttention | DeltaNet | Mamba2 | Mlp | MixtureOfExperts
+OpModule = Attention | LatentAttention | DeltaNet | Mamba2 | Mlp | MixtureOfExperts | LayerInput
 
 
 class SublayerModule(nn.Module):
@@ -68,8 +70,11 @@ class _SideBySide(NamedTuple):
         return Closing(norms, experts.stream_scale)
 
     def op(self, inputs: Tensor, ctx: StepContext) -> tuple[Tensor, Tensor]:
-        first, routed, chosen_by = inputs.unbind()
-        return self.first.op(first, ctx), self.experts.op(routed, ctx, chosen_by)
+        """Route first, so that the MLP's weights are fetched while those small kernels run."""
+        (first, second, chosen_by), experts = inputs.unbind(), self.experts.op
+        assert isinstance(experts, MixtureOfExperts)
+        routed = experts.router(chosen_by, ctx)._replace(hidden=second)
+        return self.first.op(first, ctx), experts(second, ctx, routed)
 
 
 def _all(*norms: Tensor | None) -> tuple[Tensor, ...]:
@@ -92,6 +97,8 @@ def _declare(sublayer: Sublayer, model: ModelSpec, part: Part) -> OpModule:
             return Mlp(own, hidden)
         case MoeSpec():
             return MixtureOfExperts(own, hidden, layer, len(part.experts(own.routing.experts)))
+        case LayerInputSpec():
+            return LayerInput(own, hidden, layer)
         case _:
             assert_never(own)
 
@@ -156,5 +163,7 @@ class Stack(nn.Module):
                 # since routing reads this before it waits for the kernels that it overlaps.
                 token_rows = ctx.inputs.token_rows[: len(wanted)]
                 ctx = replace(ctx, inputs=ctx.inputs._replace(token_rows=token_rows))
+                if ctx.layer_inputs is not None:
+                    ctx = replace(ctx, layer_inputs=ctx.layer_inputs[wanted])
             update, last = sublayer.op(x, ctx), sublayer
         residual.leave(update, last.closing, self.final_norm)

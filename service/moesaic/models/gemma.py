@@ -48,8 +48,8 @@ class GemmaKeys(Keys):
         bias, keys = self.attention_bias, self.model_copy(update=own)
         return keys.attention(qkv_bias=bias, out_bias=bias, qk_norm=QkNorm.EACH_HEAD, window=window)
 
-    def layer(self, number: int, attention: AttentionSpec) -> tuple[Sublayer, Sublayer]:
-        return (
+    def layer(self, number: int, attention: AttentionSpec, width: int = 0) -> list[Sublayer]:
+        return [
             Sublayer(
                 layer=number,
                 op=attention,
@@ -58,11 +58,11 @@ class GemmaKeys(Keys):
             ),
             Sublayer(
                 layer=number,
-                op=MlpSpec(width=self.intermediate_size, activation=GEGLU),
+                op=MlpSpec(width=width or self.intermediate_size, activation=GEGLU),
                 pre_norm="pre_feedforward_layernorm",
                 post_norm="post_feedforward_layernorm",
             ),
-        )
+        ]
 
     def model(self, layers: Iterable[Iterable[Sublayer]]) -> ModelSpec:
         return replace(

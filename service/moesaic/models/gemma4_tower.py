@@ -51,7 +51,7 @@ class _TowerKeys(TowerKeys):
     pooling_kernel_size: PositiveInt = 3
     position_embedding_size: PositiveInt = 10240
     standardize: bool = False
-    use_clipped_linears: Literal[False] = False
+    use_clipped_linears: bool = False
     # transformers reads none of these. The processor has the budget.
     attention_bias: bool = False
     max_position_embeddings: int = 0
@@ -95,6 +95,7 @@ def _tower(keys: _ImageKeys, processor: ProcessorKeys) -> VisionConfig:
         ),
         gated=True,
         sandwich=True,
+        clipped=tower.use_clipped_linears,
         channels_last=True,
         axis_positions=tower.position_embedding_size,
         rope_theta=tower.rope_parameters.rope_theta,

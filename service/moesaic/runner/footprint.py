@@ -42,6 +42,7 @@ def fixed_parts(
 
     # Sublayers side by side have three inputs, and one more result.
     streams = 3 + 4 * any(each.beside for each in spec.sublayers)
+    layer_inputs = 2 * spec.num_layers * spec.layer_input.width if spec.layer_input else 0
 
     def received(tokens: int) -> int:
         return layout.size * layout.tokens_per_rank(tokens) if layout.sends_tokens else tokens
@@ -53,7 +54,10 @@ def fixed_parts(
         logits = (
             rows * vocab * (4 * float_copies_of_logits + (2 * itemsize if layout.tp > 1 else 0))
         )
-        return int(_ALLOCATOR_SLACK * ((widest + streams * tokens * hidden) * itemsize + logits))
+        return int(
+            _ALLOCATOR_SLACK
+            * ((widest + tokens * (streams * hidden + layer_inputs)) * itemsize + logits)
+        )
 
     parts = {
         "weights": weights,

@@ -54,6 +54,8 @@ def rotate_and_cache(
         return x.index_copy(2, turning, turned).to(qkv.dtype)
 
     query.copy_(rotate(q, 0))
+    if values.cached:
+        return
     key_scale, value_scale = cache.scales or (1.0, 1.0)
     write_to_pages(cache.keys, rotate(k, 1), inputs, key_scale)
     write_to_pages(cache.values, v, inputs, value_scale)

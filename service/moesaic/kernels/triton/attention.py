@@ -84,6 +84,7 @@ def _rotate_and_cache(
     PROPORTIONAL: tl.constexpr,
     NORM_VALUES: tl.constexpr,
     KEYS_AS_VALUES: tl.constexpr,
+    ONLY_QUERIES: tl.constexpr,
 ):
     token = tl.program_id(0).to(tl.int64)
     source = qkv + token * WIDTH
@@ -106,6 +107,8 @@ def _rotate_and_cache(
     part, parts = tl.program_id(1), tl.num_programs(1)  # a lone program does all three
     if part == 0:
         move_heads(query + token * HEADS * D, source, cos, sin, query_gain, eps, HEADS, D, TURNED)
+    if ONLY_QUERIES:
+        return
     if (at >= 0) & (part == 1 % parts):
         key = source + HEADS * D
         move_heads(keys + at, key, cos, sin, key_gain, eps, KV_HEADS, D, TURNED, False, key_scale)
@@ -133,9 +136,18 @@ def rotate_and_cache(
     mrope = rotary.mrope
     sections = (mrope.height, mrope.width, mrope.interleaved) if mrope else (0, 0, True)
     pairs = (rotary.table.shape[1] // 2, *sections, rotary.proportional, *values)
-    parts = 3 if tokens <= _FEW_TOKENS else 1
+    parts = 3 if tokens <= _FEW_TOKENS and not values.cached else 1
     _rotate_and_cache[(tokens, parts)](
-        query, *cache[:2], qkv, *places, *gains, eps, *(cache.scales or _UNSCALED), *sizes, *pairs
+        query,
+        *cache[:2],
+        qkv,
+        *places,
+        gains[0],
+        gains[-1],
+        eps,
+        *(cache.scales or _UNSCALED),
+        *sizes,
+        *pairs,
     )
 
 

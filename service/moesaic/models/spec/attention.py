@@ -36,6 +36,7 @@ class AttentionSpec(OpSpec):
     qk_norm: QkNorm | None = None
     value_norm: bool = False  # an RMS norm of each head's values, without gains
     keys_as_values: bool = False  # the keys' projection gives the values too, before any norm
+    reads_layer: int | None = None  # it has only queries, and reads that layer's keys and values
     whole_images: bool = False  # an image's tokens also see the later ones of that image
     sinks: bool = False  # each head's softmax has one more score, learnt, whose value is zero
     qkv_bias: bool = False
@@ -57,11 +58,12 @@ class AttentionSpec(OpSpec):
     @property
     def projected_size(self) -> int:
         """The width of the fused projection: queries, keys, values, then the gate."""
-        return (1 + self.gated) * self.query_size + (2 - self.keys_as_values) * self.key_size
+        projections = 2 - self.keys_as_values if self.reads_layer is None else 0
+        return (1 + self.gated) * self.query_size + projections * self.key_size
 
     @property
     def kind(self) -> Self:
-        return replace(self, rope=None)
+        return replace(self, rope=None, reads_layer=None)
 
     def shard(self, part: Part) -> Self:
         return replace(
@@ -81,6 +83,8 @@ class AttentionSpec(OpSpec):
 
     def caches(self, max_drafts: int = 0) -> tuple[PageSpec, ...]:
         """Return the cache of keys, then that of values."""
+        if self.reads_layer is not None:
+            return ()
         return (PageSpec(shape=(self.kv_heads, self.head_dim), window=self.window),) * 2
 
     def cost(self, usage: Usage) -> Cost:

@@ -13,12 +13,13 @@ from moesaic.models.spec.attention import AttentionSpec, CacheScales
 from moesaic.models.spec.feed_forward import MlpSpec, MoeSpec
 from moesaic.models.spec.groups import check_groups
 from moesaic.models.spec.latent import LatentSpec
+from moesaic.models.spec.layer_input import LayerInputSpec
 from moesaic.models.spec.op import HeadSplit, PageSpec, StateSpec, Usage
 from moesaic.models.spec.part import Part
 from moesaic.models.spec.recurrent import DeltaNetSpec, Mamba2Spec
 from moesaic.models.spec.rope import RopeSpec
 
-Op = AttentionSpec | LatentSpec | DeltaNetSpec | Mamba2Spec | MlpSpec | MoeSpec
+Op = AttentionSpec | LatentSpec | DeltaNetSpec | Mamba2Spec | MlpSpec | MoeSpec | LayerInputSpec
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -58,8 +59,8 @@ def pre_norm_layer(
 
 
 def first_after_caches(sublayers: Sequence[Sublayer]) -> int:
-    """Return the index from which on no sublayer caches, so that only sampled tokens need them."""
-    return max(index for index, each in enumerate(sublayers, 1) if each.op.caches())
+    """Return the index from which on none reads a cache, so that only sampled tokens need them."""
+    return max(index for index, each in enumerate(sublayers, 1) if each.op.kind.caches())
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -164,6 +165,12 @@ class ModelSpec:
     def routed_size(self) -> int:
         """The width of a token on its way to the experts."""
         return moe.token_size(self.hidden_size) if (moe := self.moe) else self.hidden_size
+
+    @property
+    def layer_input(self) -> LayerInputSpec | None:
+        """The spec of its per-layer embeddings, which every layer has or none."""
+        last = self.sublayers[-1].op
+        return last if isinstance(last, LayerInputSpec) else None
 
     @property
     def ropes(self) -> set[RopeSpec]:
