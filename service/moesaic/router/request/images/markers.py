@@ -14,19 +14,28 @@ _EDGE = "<fake_token_around_image>"
 
 
 def mark_parts(
-    text: str, token_text: Callable[[int], str], pictures: Sequence[Picture], config: VisionConfig
+    text: str,
+    token_text: Callable[[int], str | None],
+    pictures: Sequence[Picture],
+    config: VisionConfig,
 ) -> str:
     """Return the text with one marker for each part of each picture, and what belongs around it."""
-    marker, frame = token_text(config.image_token_id), config.frame
-    if frame and None in map(token_text, (frame.placeholder_id, frame.begin_id, frame.end_id)):
-        raise InvalidRequestError("messages", "the tokenizer lacks the tokens around an image")
-    first, *rest = text.split(token_text(frame.placeholder_id) if frame else marker)
+
+    def token(id_: int) -> str:
+        if (found := token_text(id_)) is None:
+            raise InvalidRequestError(
+                "messages", f"the tokenizer lacks the token {id_}, for images"
+            )
+        return found
+
+    marker, frame = token(config.image_token_id), config.frame
+    first, *rest = text.split(token(frame.placeholder_id) if frame else marker)
     if len(rest) != len(pictures):
         raise InvalidRequestError(
             "messages", f"the model's chat template placed {len(rest)} of {len(pictures)} images"
         )
     if frame:
-        begin, end = token_text(frame.begin_id), token_text(frame.end_id)
+        begin, end = token(frame.begin_id), token(frame.end_id)
         return f"{frame.gap}{begin}{marker}{end}{frame.gap}".join([first, *rest])
     if not isinstance(config.sizing, Tiling):
         return text
