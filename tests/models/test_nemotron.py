@@ -2,13 +2,15 @@
 
 import json
 import math
+from dataclasses import replace
 
 import pytest
 
-from moesaic.bench.floors import decode_weights
+from moesaic.bench.floors import decode_flops
 from moesaic.checkpoint.config import config_for, read_config
 from moesaic.core.errors import StartupError
 from moesaic.core.layout import Layout
+from moesaic.core.quantization import Quantization
 from moesaic.core.settings import Settings
 from moesaic.models.spec import Mamba2Spec
 from tests.support.family import text_model
@@ -89,7 +91,9 @@ def test_the_floors_count_the_matrices_that_transformers_has(name):
     weights = dict(twin.named_parameters())
     del weights["model.embeddings.weight"]
     matrices = [x.numel() for name, x in weights.items() if x.dim() > 1 and "conv1d" not in name]
-    assert decode_weights(spec, spec.moe.routing.experts) == sum(matrices)
+    plain = replace(spec, quantization=Quantization())
+    flops = decode_flops(plain, plain.part(), spec.moe.routing.experts)
+    assert flops == pytest.approx(2 * sum(matrices), rel=1e-12)
 
 
 @pytest.mark.parametrize(("tp", "heads", "groups", "sharing"), [(4, 32, 2, 1), (16, 8, 1, 2)])
