@@ -93,7 +93,10 @@ FAMILIES = [
         "gemma4",
         GEMMA4,
         model_type="gemma4_text",
-        published=(Published("gemma-4-31b-it-nvfp4", (4, 5)),),
+        published=(
+            Published("gemma-4-31b-it-nvfp4", (4, 5)),
+            Published("gemma-4-31b-it-nvfp4", (4, 5), {"quantization_config": None}, "bf16"),
+        ),
         quick_layouts=(),
     ),
     Gemma(

@@ -27,7 +27,7 @@ class Decoder(nn.Module):
         self.part = part = part or spec.part()
         self.vocab = part.vocab(spec.vocab_size)
         self.embedding = parameter(len(self.vocab), spec.hidden_size)
-        self.layer_embedding = spec.layer_input and LayerEmbedding(spec.layer_input, spec)
+        self.layer_embedding = LayerEmbedding(spec.layer_input, spec) if spec.layer_input else None
         self.stack = Stack(spec.sublayers, spec, part)
         self.own_head = None if spec.tied_embeddings else Linear(spec.hidden_size, len(self.vocab))
         draft = spec.draft if spec.runs_draft else None

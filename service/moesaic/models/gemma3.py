@@ -54,7 +54,11 @@ class Gemma3Keys(GemmaKeys):
 
 
 @family("Gemma3ForCausalLM", keys=Gemma3Keys)
-def gemma3(keys: Gemma3Keys, *, whole_images: bool = False) -> ModelSpec:
+def gemma3(keys: Gemma3Keys) -> ModelSpec:
+    return _model(keys, whole_images=False)
+
+
+def _model(keys: Gemma3Keys, *, whole_images: bool) -> ModelSpec:
     windows = keys.layer_windows(keys.sliding_window, keys.sliding_window_pattern)
     attentions = (keys.layer_attention(window, whole_images) for window in windows)
     model = keys.model(map(keys.layer, keys.layers, attentions))
@@ -113,4 +117,4 @@ class _KeysBesideTower(Gemma3Keys):
     tower=Tower(keys=_ImageKeys, config=_tower, names=_NAMES),
 )
 def gemma3_with_tower(keys: _KeysBesideTower) -> ModelSpec:
-    return gemma3(keys, whole_images=True)
+    return _model(keys, whole_images=True)

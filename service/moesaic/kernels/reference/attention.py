@@ -91,21 +91,35 @@ def paged_attention(
     scale: float,
     first_key: int = 0,
     window: int | None = None,
-    ends: Tensor | None = None,
 ) -> None:
     """Let each token see its row's keys from `first_key` to `key_counts`. Padding gets zeros.
 
-    With a window it sees only the last so many, and pages before those are not read. With `ends`,
-    which only prompts have, it also sees the keys up to there.
+    With a window it sees only the last so many, and pages before those are not read.
     """
+    starts = window_starts(key_counts, window, first_key)
+    attend_between(out, query, cache, page_table, token_rows, starts, key_counts, scale)
+
+
+def window_starts(key_counts: Tensor, window: int | None, first_key: int = 0) -> Tensor:
+    return (key_counts - (window or key_counts)).clamp(min=first_key)
+
+
+def attend_between(
+    out: Tensor,
+    query: Tensor,
+    cache: KvCache,
+    page_table: Tensor,
+    token_rows: Tensor,
+    firsts: Tensor,
+    ends: Tensor,
+    scale: float,
+) -> None:
     rows, sizes = (part.tolist() for part in token_rows.unique_consecutive(return_counts=True))
-    ends = key_counts if ends is None else key_counts.maximum(ends)
-    parts = (each.split(sizes) for each in (out, query, key_counts, ends))
-    for row, row_out, row_query, counts, stops in zip(rows, *parts, strict=True):
+    parts = (each.split(sizes) for each in (out, query, firsts, ends))
+    for row, row_out, row_query, starts, stops in zip(rows, *parts, strict=True):
         if row < 0:
             row_out.zero_()
             continue
-        starts = (counts - (window or counts)).clamp(min=first_key)
         first, length = int(starts.min()), int(stops.max())
         skipped = first // PAGE_SIZE
         pages, offset = page_table[row, skipped:], skipped * PAGE_SIZE

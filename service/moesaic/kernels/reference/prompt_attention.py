@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from moesaic.kernels.inputs import KvCache, StepInputs
-from moesaic.kernels.reference.attention import paged_attention
+from moesaic.kernels.reference.attention import attend_between, window_starts
 
 
 def prompt_attention(
@@ -19,5 +19,6 @@ def prompt_attention(
     """Attend for the tokens of all rows from `first` on. Each earlier row has one token."""
     tokens = slice(first, first + len(query))
     rows, counts = inputs.token_rows[tokens], inputs.key_counts[tokens]
-    table, ends = inputs.page_table, inputs.image_ends[tokens] if whole_images else None
-    paged_attention(out, query, cache, table, rows, counts, scale, window=window, ends=ends)
+    starts = window_starts(counts, window)
+    ends = counts.maximum(inputs.image_ends[tokens]) if whole_images else counts
+    attend_between(out, query, cache, inputs.page_table, rows, starts, ends, scale)
