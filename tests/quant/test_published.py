@@ -1,15 +1,19 @@
 """Checkpoints in each published format, against transformers on their dequantised weights."""
 
 import copy
+import re
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
+from moesaic.checkpoint.config import read_config
 from moesaic.checkpoint.declaration import declare_model
 from moesaic.checkpoint.names import stored_tensors
 from moesaic.checkpoint.safetensors import Checkpoint
 from moesaic.checkpoint.stored import Submatrix
 from moesaic.layers.linear import Matrix
+from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.engines import (
     assert_matches,
     assert_no_late_compiles,
@@ -18,8 +22,9 @@ from tests.support.engines import (
     reference_logits,
     tiny_engine,
 )
-from tests.support.fp8 import QuantizedInputs
-from tests.support.quantizers import RECIPES, save_quantized
+from tests.support.family import tiny_families
+from tests.support.fp8 import PLAIN, QuantizedInputs, load_twin
+from tests.support.quantizers import RECIPES, compressed, int4, quantize_checkpoint, save_quantized
 from tests.support.real_shapes import has_fp8_inputs
 from tests.support.steps import relative_error
 
@@ -95,3 +100,21 @@ def test_a_model_with_dense_layers_and_experts(tmp_path, recipe, device_type):
 def test_other_families_in_graphs(tmp_path, family, recipe, device_type):
     engine = check(*save_quantized(family, tmp_path, recipe), device_type, **LIMITS)
     assert engine.stats().piecewise_steps > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [name for name in tiny_families() if "mxfp4" not in name])
+def test_every_family_in_four_bits(tmp_path, family):
+    """At its usual sizes, so the matrices that groups of 16 do not fit stay as they are."""
+    # transformers cannot tell whether a square stack is stored transposed.
+    sizes = {"moe_intermediate_size": 48} if family == "qwen3_vl_moe" else {}
+    folder = save_tiny_checkpoint(family, tmp_path / "quantized", spread=0.1, **sizes)
+    stored = load_file(folder / "model.safetensors")
+    odd = [re.escape(name) for name, x in stored.items() if x.dim() > 1 and x.shape[-1] % 16]
+    moe = read_config(folder).moe  # the writer cannot split a stack that is stored transposed
+    if moe and (moe.names.transposed or any("experts" in name for name in odd)):
+        odd.append(r"experts\.")
+    plain = "|".join([PLAIN, "embed|vision", *odd])
+    quantize_checkpoint(folder, tmp_path / "twin", compressed({"": int4(16)}, plain))
+    engine = check(folder, load_twin(tmp_path / "twin"), "cpu", language_model_only=True, **EAGER)
+    assert any(weight.dtype == torch.int32 for weight in engine.rank.runner.model.parameters())

@@ -300,10 +300,12 @@ def quantize_checkpoint(folder, twin, recipe):
         shutil.copytree(folder, twin, dirs_exist_ok=True)
     exact, stored, written = load_file(folder / "model.safetensors"), {}, {}
 
+    def writer_of(name):
+        return next(each for pattern, each in recipe.writers.items() if re.search(pattern, name))
+
     def write(name, weight):
         module = name.removesuffix(".weight")
-        writer = next(each for pattern, each in recipe.writers.items() if re.search(pattern, name))
-        written[module] = writer
+        written[module] = writer = writer_of(name)
         if writer is None:
             stored[name] = weight
             return weight
@@ -316,7 +318,7 @@ def quantize_checkpoint(folder, twin, recipe):
 
     for name, tensor in exact.items():
         root, _, kind = name.rpartition(".")
-        if tensor.dim() == 3 and kind in ("gate_up_proj", "down_proj"):  # tools split these up
+        if kind in ("gate_up_proj", "down_proj") and writer_of(name):  # tools split these up
             parts = kind.split("_")[:-1]
             for n, expert in enumerate(tensor := tensor.clone()):
                 for part, weight in zip(parts, expert.chunk(len(parts)), strict=True):
