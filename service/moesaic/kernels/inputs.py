@@ -201,10 +201,11 @@ class FourBitMatrix(NamedTuple):
 
     Each 32 columns of a row take four words, in the order in which threads feed a tensor core:
     column 8j + 2t + e is in word t, from bit 16e + 4j on. A last, partial block ends in zeros.
+    An E2M1 code's bits lie where few instructions make a bfloat16 of them: see `_held_bit`.
     """
 
     values: Tensor  # [..., rows, words] int32
-    # [..., groups, rows]. Floats for INT4. For E2M1, E4M3, or uint8 where b means 2^(b - 127).
+    # [..., groups, rows]. Floats for INT4. For E2M1, E8M0 in uint8, or E5M3 in int8.
     scales: Tensor
     zero_points: Tensor | None  # [..., groups, rows] uint8, only for INT4
     row_scales: Tensor | None  # [..., rows] float32

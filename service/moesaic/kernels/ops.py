@@ -73,7 +73,7 @@ float32_linear = _kernel(dense.float32_linear, lambda: triton.dense.float32_line
 linear_by_head = opaque(dense.linear_by_head)  # cuBLAS
 quantize_rows = _kernel(fp8.quantize_rows, lambda: triton.fp8.quantize_rows)
 fp8_linear = _kernel(fp8.fp8_linear, lambda: triton.fp8.fp8_linear)
-four_bit_linear = opaque(four_bit.four_bit_linear)
+four_bit_linear = _kernel(four_bit.four_bit_linear, lambda: triton.four_bit.four_bit_linear)
 rms_norm = _kernel(dense.rms_norm, lambda: triton.dense.rms_norm)
 add_rms_norm = _kernel(dense.add_rms_norm, lambda: triton.dense.add_rms_norm)
 add_normed = _kernel(residual.add_normed, lambda: triton.residual.add_normed)
@@ -104,7 +104,9 @@ span_attention = _kernel(vision.span_attention, lambda: triton.vision.span_atten
 route = _kernel(routing.route, lambda: triton.routing.route)
 run_experts = _kernel(experts.run_experts, lambda: triton.experts.run_experts)
 run_fp8_experts = _kernel(fp8.run_fp8_experts, lambda: triton.fp8.run_fp8_experts)
-run_four_bit_experts = opaque(four_bit.run_four_bit_experts)
+run_four_bit_experts = _kernel(
+    four_bit.run_four_bit_experts, lambda: triton.four_bit.run_four_bit_experts
+)
 address_experts = _kernel(placement.address_experts, lambda: triton.placement.address_experts)
 claim_experts = _kernel(placement.claim_experts, lambda: triton.placement.claim_experts)
 unpack_inputs = _kernel(step.unpack_inputs, lambda: triton.step.unpack_inputs)

@@ -13,8 +13,8 @@ from moesaic.kernels import ops
 from moesaic.kernels.expert_inputs import ExpertExtras
 from moesaic.kernels.inputs import FourBitMatrix
 from moesaic.kernels.reference.four_bit import (
+    HELD_SCALE_TYPES,
     MIDDLE_CODE,
-    SCALE_TYPES,
     Codes,
     held_group,
     round_to_codes,
@@ -47,7 +47,7 @@ class FourBit(WeightFormat):
 
         tensors = {
             "weight": empty(torch.int32, rows, 4 * -(-columns // 32)),
-            "scales": empty(SCALE_TYPES[scheme.scale_type], columns // self._group, rows),
+            "scales": empty(HELD_SCALE_TYPES[scheme.scale_type], columns // self._group, rows),
         }
         if scheme.zero_points:
             tensors["zero_points"] = empty(torch.uint8, columns // self._group, rows)

@@ -1,6 +1,7 @@
 """Products with 4-bit matrices, which these dequantise; and rounding to 4 bits."""
 
 import math
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -24,7 +25,8 @@ SCALE_TYPES = {
     "F8_E4M3": FP8,
     "F8_E8M0": torch.uint8,
 }
-_E8M0_BIAS = 127
+HELD_SCALE_TYPES = SCALE_TYPES | {"F8_E4M3": torch.int8}
+_E8M0_BIAS, _E5M3_BIAS = 127, 23
 
 
 class Codes(NamedTuple):
@@ -39,18 +41,17 @@ class Codes(NamedTuple):
         pairs, group = self.pairs, 2 * self.pairs.shape[-1] // self.scales.shape[-1]
         if short := -pairs.shape[-1] % 16:
             pairs = F.pad(pairs, (0, short))
-        even, odd = pairs.unflatten(-1, (-1, 2, 2, 4)).unbind(-2)  # [block, j / 2, t] each
-        halves = (even & 15 | odd << 4).mT, (even >> 4 | odd & 240).mT
-        words = torch.stack(halves, dim=-2).flatten(-4).view(torch.int32)
+        words = _move_bits(pairs.unflatten(-1, (-1, 4, 4)).mT, codebook, to_held=True).flatten(-2)
         zeros = None if self.zero_points is None else self.zero_points.mT.contiguous()
-        scales = self.scales.mT.contiguous()
+        scales = (
+            _to_e5m3(self.scales) if self.scales.dtype == FP8 else self.scales
+        ).mT.contiguous()
         return FourBitMatrix(words, scales, zeros, self.row_scales, codebook, group)
 
     def floats(self, codebook: Codebook) -> Tensor:
         codes = unpack(self.pairs).unflatten(-1, (self.scales.shape[-1], -1))
         if codebook is Codebook.E2M1:
-            book = torch.tensor(E2M1_VALUES, device=codes.device)
-            values = torch.cat((book, -book))[codes.int()]
+            values = _e2m1_book(codes.device)[codes.int()]
         elif self.zero_points is None:
             values = codes.float() - MIDDLE_CODE
         else:
@@ -90,8 +91,11 @@ def held_group(scheme: FourBitScheme, columns: int) -> int:
 def from_four_bit(matrix: FourBitMatrix) -> Tensor:
     """Dequantise to float32."""
     values, scales, zeros, row_scales, codebook, group = matrix
-    by_word = unpack(values.view(torch.uint8)).unflatten(-1, (-1, 8, 4))  # [block, 2t + e, j]
-    pairs = pack(by_word.mT.flatten(-3)[..., : group * scales.shape[-2]])
+    plain = _move_bits(values.view(torch.uint8).unflatten(-1, (-1, 4)), codebook, to_held=False)
+    pairs = plain.view(torch.uint8).unflatten(-1, (-1, 4, 4)).mT.flatten(-3)
+    pairs = pairs[..., : group * scales.shape[-2] // 2]
+    if scales.dtype == torch.int8:
+        scales = _from_e5m3(scales)
     return Codes(pairs, scales.mT, None if zeros is None else zeros.mT, row_scales).floats(codebook)
 
 
@@ -107,7 +111,7 @@ def round_to_codes(x: Tensor, scheme: FourBitScheme, columns: range) -> Codes:
     steps = _whole_scales(scales, row_scales).clamp(min=torch.finfo(torch.float32).tiny)
     scaled, zeros = groups / steps[..., None], None
     if scheme.codebook is Codebook.E2M1:
-        book = torch.tensor(E2M1_VALUES, device=x.device)
+        book = _e2m1_book(x.device)[:8]
         codes = torch.bucketize(scaled.abs(), (book[1:] + book[:-1]) / 2, out_int32=True)
         codes.add_(scaled < 0, alpha=8)
     elif scheme.zero_points:
@@ -151,6 +155,52 @@ def run_four_bit_experts(
     first, second = (from_four_bit(each.matrices(used)).to(out.dtype) for each in (gate_up, down))
     renumbered = torch.where(expert_ids >= 0, torch.searchsorted(used, expert_ids), -1)
     run_experts(out, x, renumbered, weights, first, second, spread, biases_of(extras, used))
+
+
+@cache
+def _e2m1_book(device: torch.device) -> Tensor:
+    return torch.tensor(E2M1_VALUES + tuple(-value for value in E2M1_VALUES), device=device)
+
+
+def _held_bit(codebook: Codebook, plain: int) -> int:
+    """Return the place in a word of bit b of its code j, e, which is plainly 8j + 4e + b."""
+    j, e, b = plain // 8, plain // 4 % 2, plain % 4
+    if codebook is Codebook.INT4:
+        return 16 * e + 4 * j + b
+    return (16 * e + ((4, 0, 1, 3)[b] if j == 3 else (6, 7, 8, 15)[b] + 3 * j)) % 32
+
+
+@cache
+def _bit_table(codebook: Codebook, to_held: bool, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return what each value of each of four bytes adds to a word, and each byte's first entry."""
+    with torch.device("cpu"):
+        places = torch.tensor([_held_bit(codebook, bit) for bit in range(32)])
+        bits = torch.arange(256)[:, None] >> torch.arange(8) & 1
+        table = (bits << (places if to_held else places.argsort()).view(4, 1, 8)).sum(-1)
+        return table.flatten().int().to(device), (256 * torch.arange(4)).int().to(device)
+
+
+def _move_bits(fours: Tensor, codebook: Codebook, *, to_held: bool) -> Tensor:
+    """Join [..., 4] bytes into words, with their bits moved to the held order or back."""
+    table, firsts = _bit_table(codebook, to_held, fours.device)
+    entries = (fours + firsts).contiguous()
+    return (
+        table.index_select(0, entries.view(-1))
+        .view(-1, 4)
+        .sum(-1, dtype=torch.int32)
+        .view(fours.shape[:-1])
+    )
+
+
+def _to_e5m3(scales: Tensor) -> Tensor:
+    """Spend E4M3's unused sign on the exponent. With no subnormals, one instruction decodes it."""
+    bits = scales.float().view(torch.int32) >> 20 & 0x7FF
+    return (bits - 8 * (127 - _E5M3_BIAS)).clamp_(min=0).to(torch.int8)
+
+
+def _from_e5m3(scales: Tensor) -> Tensor:
+    bits = scales.view(torch.uint8).int() + 8 * (127 - _E5M3_BIAS)
+    return (bits << 20).view(torch.float32) * (scales != 0)
 
 
 def _whole_scales(scales: Tensor, row_scales: Tensor | None) -> Tensor:

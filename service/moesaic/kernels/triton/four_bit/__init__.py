@@ -1,0 +1,113 @@
+"""Products with 4-bit matrices, on 16-bit tensor cores. They are in Gluon, which needs a GPU."""
+
+from math import ceil
+
+import torch
+from torch import Tensor
+
+from moesaic.core.quantization import Codebook
+from moesaic.kernels.expert_inputs import SWIGLU_ONLY, ExpertExtras
+from moesaic.kernels.inputs import FourBitMatrix
+from moesaic.kernels.reference.four_bit import four_bit_linear as dequantized_linear
+from moesaic.kernels.reference.four_bit import from_four_bit
+from moesaic.kernels.triton import experts
+from moesaic.kernels.triton.four_bit import products, shapes
+from moesaic.kernels.triton.four_bit.shapes import Problem, Tiles
+from moesaic.kernels.triton.splits import arrivals
+from moesaic.kernels.triton.tiles import MOST_VECTOR_PAIRS
+from moesaic.models.spec import Activation
+
+
+def four_bit_linear(
+    out: Tensor,
+    x: Tensor,
+    weight: FourBitMatrix,
+    bias: Tensor | None,
+    activation: Activation | None = None,
+) -> None:
+    tokens, problem = len(x), _problem(weight, activation)
+    if not _suits_kernels(x, problem):
+        dequantized_linear(out, x, weight, bias, activation)
+        return
+    tiles, splits = shapes.choose_dense(problem, 1 << (tokens - 1).bit_length(), x.device)
+    programs = ceil(tokens / tiles.tokens) * ceil(problem.height / tiles.rows) * splits
+    products.linear[(programs,)](
+        *(out, x, _tensors(weight, bias), _shared(x, tiles, programs, splits), tokens, splits),
+        *(out.stride(0), x.stride(0), activation, problem, tiles),
+        num_warps=tiles.warps,
+        maxnreg=tiles.registers,
+    )
+
+
+def run_four_bit_experts(
+    out: Tensor,
+    x: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    gate_up: FourBitMatrix,
+    down: FourBitMatrix,
+    spread: int = 1,
+    extras: ExpertExtras = SWIGLU_ONLY,
+) -> None:
+    (tokens, top_k), count = expert_ids.shape, len(down.values)
+    first, second = _problem(gate_up, extras.activation), _problem(down, None)
+    if not _suits_kernels(x, first, second):
+        stacks = [from_four_bit(each).to(x.dtype) for each in (gate_up, down)]
+        experts.run_experts(out, x, expert_ids, weights, stacks[0], stacks[1], spread, extras)
+        return
+    pairs = tokens * top_k
+    pairs_per_expert, between = pairs / spread / count, x.new_empty((pairs, first.columns))
+    paired = pairs_per_expert <= MOST_VECTOR_PAIRS and pairs <= shapes.MOST_LONE_PAIRS
+    results = out if paired else out.new_empty((pairs, second.columns))
+    groups = () if paired else experts.group_pairs(expert_ids, count)
+    for target, source, tensors, shares, activation, problem in (
+        (between, x, _tensors(gate_up, extras.gate_up_bias), None, extras.activation, first),
+        (results, between, _tensors(down, extras.down_bias), weights, None, second),
+    ):
+        if paired:
+            tiles, splits = shapes.choose_paired(problem, 1 << (pairs - 1).bit_length(), x.device)
+            programs = pairs * ceil(problem.height / tiles.rows) * splits
+            shared = _shared(x, tiles, programs, splits * top_k)
+            kernel, routing = products.paired, (shared, shares, expert_ids, splits)
+        else:
+            tiles = shapes.choose_grouped(problem, pairs_per_expert, x.device)
+            programs = experts.most_row_tiles(pairs, count, tiles.tokens)
+            programs *= ceil(problem.height / tiles.rows)
+            kernel, routing = products.grouped, (shares, *groups, tokens, count)
+        kernel[(programs,)](
+            *(target, source, tensors, *routing, top_k, activation, problem, tiles),
+            num_warps=tiles.warps,
+            maxnreg=tiles.registers,
+        )
+    if not paired:
+        experts.sum_pairs(out, results, expert_ids)
+
+
+def _problem(matrix: FourBitMatrix, activation: Activation | None) -> Problem:
+    (height, words), gated = matrix.values.shape[-2:], bool(activation and activation.gated)
+    return Problem(
+        columns=height // (1 + gated),
+        height=height,
+        depth=matrix.scales.shape[-2] * matrix.group,
+        words=words,
+        group=matrix.group,
+        e2m1=matrix.codebook is Codebook.E2M1,
+        symmetric=matrix.zero_points is None,
+        gated=gated,
+    )
+
+
+def _suits_kernels(x: Tensor, *problems: Problem) -> bool:
+    """They take 16-bit inputs, and copy aligned runs. Anything else is dequantised first."""
+    aligned = x.stride(0) % 8 == 0 and all(each.columns % 8 == 0 for each in problems)
+    return aligned and x.element_size() == 2
+
+
+def _tensors(matrix: FourBitMatrix, bias: Tensor | None) -> tuple[Tensor | None, ...]:
+    return matrix.values, matrix.scales, matrix.zero_points, matrix.row_scales, bias
+
+
+def _shared(x: Tensor, tiles: Tiles, programs: int, sharers: int) -> tuple[Tensor, Tensor]:
+    """Return room for the sums of programs that share tiles, and the tiles' counters."""
+    size = programs * tiles.rows * tiles.tokens if sharers > 1 else 1
+    return x.new_empty(size, dtype=torch.float32), arrivals(x.device)

@@ -1,0 +1,203 @@
+"""The kernels: which tile a program runs, and what becomes of its sums.
+
+`tensors` are words, scales, zero points, row scales and a bias. The last three may be None.
+"""
+
+import triton
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from moesaic.kernels.triton.activation import activated
+from moesaic.kernels.triton.experts import find_tile
+from moesaic.kernels.triton.four_bit.tile import across, down, lines, matrix_rows, multiply
+from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
+from moesaic.kernels.triton.splits import added_up, arrives_last
+
+_BAND = gl.constexpr(8)  # tiles of tokens that run together, and share weights in the L2 cache
+
+
+@gluon.jit
+def _tokens(T: gl.constexpr):
+    """Number a tile's tokens, in the layout that reads and writes them."""
+    return down(T.tokens, lines(T.depth, 8, T.warps))
+
+
+@gluon.jit
+def _depth_of(split, splits, P: gl.constexpr, T: gl.constexpr):
+    STEPS: gl.constexpr = (P.depth + T.depth - 1) // T.depth
+    return split * STEPS // splits * T.depth, (split + 1) * STEPS // splits * T.depth
+
+
+@gluon.jit
+def _sums(
+    x,
+    real,
+    tensors,
+    expert,
+    first,
+    start,
+    end,
+    WAITS: gl.constexpr,
+    P: gl.constexpr,
+    T: gl.constexpr,
+):
+    """Return a tile of the product, with the bias if it starts the depth."""
+    words, scales, zeros, row_scales, bias = tensors
+    top = gl.to_tensor(expert).to(gl.int64) * P.height
+    matrix = (words + top * P.words, scales + top * (P.depth // P.group))
+    if zeros is not None:
+        matrix += (zeros + top * (P.depth // P.group),)
+    sums = multiply(x, real, matrix, first, start, end, WAITS, P, T)
+    LAYOUT: gl.constexpr = sums.type.layout
+    rows = top + matrix_rows(first, down(T.rows, LAYOUT), P)
+    if row_scales is not None:
+        sums *= gl.load(row_scales + rows)
+    if bias is not None:
+        sums += gl.where(start == 0, gl.load(bias + rows).to(gl.float32), 0.0)
+    return sums
+
+
+@gluon.jit
+def _share(sums, shared, tile, own, count):
+    """Add up the sums of a tile's `count` programs. Only the last to finish gets them, and True."""
+    room, arrivals = shared
+    LAYOUT: gl.constexpr = sums.type.layout
+    ROWS: gl.constexpr = sums.shape[0]
+    TOKENS: gl.constexpr = sums.shape[1]
+    # In this order, each thread moves 16 bytes, beside its neighbours'.
+    flat = sums.reshape(ROWS // 16, 2, 8, TOKENS // 8, 4, 2).permute(0, 3, 2, 4, 1, 5)
+    flat = flat.reshape(ROWS * TOKENS)
+    FLAT: gl.constexpr = flat.type.layout
+    room += tile * count * flat.numel + gl.arange(0, flat.numel, FLAT)
+    last = arrives_last(flat, room + own * flat.numel, arrivals + tile, count)
+    if last:
+        flat = added_up(room, room, flat.numel, count, max(min(8192 // flat.numel, 8), 1))
+    flat = flat.reshape(ROWS // 16, TOKENS // 8, 8, 4, 2, 2).permute(0, 4, 2, 1, 3, 5)
+    return gl.convert_layout(flat.reshape(ROWS, TOKENS), LAYOUT, assert_trivial=True), last
+
+
+@gluon.jit
+def _store(out, real, sums, first, ACTIVATION: gl.constexpr, P: gl.constexpr):
+    """Write a tile. `out` points to each token's row."""
+    ROWS: gl.constexpr = sums.shape[0]
+    TOKENS: gl.constexpr = sums.shape[1]
+    if P.gated:
+        both = sums.reshape(ROWS // 16, 2, 8, TOKENS).permute(3, 0, 2, 1)
+        gate, up = gl.split(both.reshape(TOKENS, ROWS // 2, 2))
+        results = activated(gate, up, ACTIVATION)
+    else:
+        results = sums.permute(1, 0)
+        if ACTIVATION is not None:
+            results = activated(results, results, ACTIVATION)
+    results = results.to(out.dtype.element_ty)
+    WIDTH: gl.constexpr = results.shape[1]
+    LAYOUT: gl.constexpr = out.type.layout
+    STAGED: gl.constexpr = gl.NVMMASharedLayout(min(2 * WIDTH, 128), 16)
+    results = gl.allocate_shared_memory(results.dtype, results.shape, STAGED, results).load(LAYOUT)
+    columns = first + across(WIDTH, LAYOUT)
+    gl.store(out + columns, results, real & (columns // 8 * 8 < P.columns))
+
+
+@overlapping
+@gluon.jit(do_not_specialize=["tokens", "splits"])
+def linear(
+    out,
+    x,
+    tensors,
+    shared,
+    tokens,
+    splits,
+    OUT_STRIDE: gl.constexpr,
+    X_STRIDE: gl.constexpr,
+    ACTIVATION: gl.constexpr,
+    P: gl.constexpr,
+    T: gl.constexpr,
+):
+    """Run a tile of a linear layer, or one of `splits` parts of its depth."""
+    COLUMN_TILES: gl.constexpr = (P.height + T.rows - 1) // T.rows
+    tile, split = gl.program_id(0) // splits, gl.program_id(0) % splits
+    band, within = tile // (_BAND * COLUMN_TILES) * _BAND, tile % (_BAND * COLUMN_TILES)
+    height = gl.minimum(gl.cdiv(tokens, T.tokens) - band, _BAND)
+    first = within // height * (T.rows // (1 + P.gated))
+    rows = ((band + within % height) * T.tokens + _tokens(T)).to(gl.int64)
+    start, end = _depth_of(split, splits, P, T)
+    sums = _sums(x + rows * X_STRIDE, rows < tokens, tensors, 0, first, start, end, True, P, T)
+    last = splits == 1
+    if splits > 1:
+        sums, last = _share(sums, shared, tile, split, splits)
+    if last:
+        _store(out + rows * OUT_STRIDE, rows < tokens, sums, first, ACTIVATION, P)
+
+
+@overlapping
+@gluon.jit(do_not_specialize=["capacity"])
+def grouped(
+    out,
+    x,
+    tensors,
+    pair_weights,
+    members,
+    counts,
+    capacity,
+    EXPERTS: gl.constexpr,
+    TOP_K: gl.constexpr,
+    ACTIVATION: gl.constexpr,
+    P: gl.constexpr,
+    T: gl.constexpr,
+):
+    """Run a tile of the experts' first product, or with `pair_weights`, of their second."""
+    wait_for_earlier()
+    COLUMN_TILES: gl.constexpr = (P.height + T.rows - 1) // T.rows
+    PADDED: gl.constexpr = max(triton.next_power_of_2(EXPERTS), 32)
+    IN_EACH_WARP: gl.constexpr = gl.BlockedLayout([PADDED // 32], [32], [T.warps], [0])
+    tile, experts = gl.program_id(0) // COLUMN_TILES, gl.arange(0, PADDED, IN_EACH_WARP)
+    expert, pairs, real = find_tile(tile, members, counts, capacity, experts, _tokens(T), EXPERTS)
+    if expert < 0:
+        return
+    first = gl.program_id(0) % COLUMN_TILES * (T.rows // (1 + P.gated))
+    x += (pairs // TOP_K if pair_weights is None else pairs).to(gl.int64) * P.depth
+    shares = None if pair_weights is None else gl.load(pair_weights + pairs, real)
+    start = gl.minimum(expert, 0)  # Triton 3.6 fails on a loop that it knows to run once
+    sums = _sums(x, real, tensors, expert, first, start, P.depth, False, P, T)
+    if pair_weights is not None:
+        sums *= gl.convert_layout(shares.permute(1, 0), sums.type.layout)
+    _store(out + pairs.to(gl.int64) * P.columns, real, sums, first, ACTIVATION, P)
+
+
+@overlapping
+@gluon.jit(do_not_specialize=["splits"])
+def paired(
+    out,
+    x,
+    tensors,
+    shared,
+    pair_weights,
+    expert_ids,
+    splits,
+    TOP_K: gl.constexpr,
+    ACTIVATION: gl.constexpr,
+    P: gl.constexpr,
+    T: gl.constexpr,
+):
+    """As `grouped`, for one pair. In the second product, a token's pairs are added up too."""
+    FIRST: gl.constexpr = pair_weights is None
+    if FIRST:
+        wait_for_earlier(HOLD_NEXT=True)
+    COLUMN_TILES: gl.constexpr = (P.height + T.rows - 1) // T.rows
+    sharers = splits if FIRST else splits * TOP_K
+    tile, own = gl.program_id(0) // sharers, gl.program_id(0) % sharers
+    row, first = tile // COLUMN_TILES, tile % COLUMN_TILES * (T.rows // (1 + P.gated))
+    pair = row if FIRST else row * TOP_K + own // splits
+    # The first product held the second back until this was written. L1 may not know that yet.
+    expert = gl.load(expert_ids + pair, cache_modifier=".cg")
+    start, end = _depth_of(own % splits, splits, P, T)
+    end, token = gl.where(expert < 0, start, end), _tokens(T)
+    x += ((pair // TOP_K if FIRST else pair) + token) * P.depth
+    sums = _sums(x, token == 0, tensors, gl.maximum(expert, 0), first, start, end, not FIRST, P, T)
+    if not FIRST:
+        sums *= gl.load(pair_weights + pair, expert >= 0, 0.0)
+    last = sharers == 1
+    if sharers > 1:
+        sums, last = _share(sums, shared, tile, own, sharers)
+    if last:
+        _store(out + (row + token) * P.columns, token == 0, sums, first, ACTIVATION, P)
