@@ -134,6 +134,6 @@ def attend_between(
         if cache.sinks is not None:  # one more key and value of zeros, with the sink in its mask
             k, v = (F.pad(part, (0, 0, 0, 1)) for part in (k, v))
             masks = torch.where(visible, 0.0, -torch.inf).expand(len(cache.sinks), -1, -1)
-            visible = torch.cat([masks, cache.sinks[:, None, None].expand(-1, len(counts), 1)], 2)
+            visible = torch.cat([masks, cache.sinks[:, None, None].expand(-1, len(stops), 1)], 2)
         attended = F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
         row_out.copy_(attended[0].transpose(0, 1))
