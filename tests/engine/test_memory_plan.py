@@ -28,6 +28,19 @@ def test_the_cache_takes_what_is_left():
     assert plan(72, enforce_eager=True).capacity.cache_tokens > memory.capacity.cache_tokens
 
 
+def test_windows_give_way_to_a_long_context():
+    """A token takes 800 KiB in this model's windows, and 80 in its full layers."""
+    gemma = {"model": "gemma-4-31b-it-nvfp4", "language_model_only": True}
+    for gib, settings in ((120, {}), (64, {"max_model_len": 262_144})):
+        memory = plan(gib, **gemma, **settings)
+        full, window = (16 * each.num_pages for each in memory.capacity.page_groups)
+        assert memory.capacity.max_model_len == full == 262_144
+        assert memory.parts["KV cache"] == (80 * full + 800 * window) << 10
+        assert 0 <= gib * GIB - sum(memory.parts.values()) < 16 * 800 << 10
+    full, window = plan(120, **gemma, max_model_len=8192).capacity.page_groups
+    assert full.num_pages == window.num_pages
+
+
 def test_the_default_context_shrinks_to_the_cache():
     capacity = plan(22).capacity
     assert 0 < capacity.max_model_len == capacity.cache_tokens < 131_072

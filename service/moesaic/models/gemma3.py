@@ -11,25 +11,23 @@ from moesaic.core.vision_config import Frame, Pooling, Square, VisionConfig
 from moesaic.models.family import family
 from moesaic.models.gemma import GemmaKeys
 from moesaic.models.keys import refusal
-from moesaic.models.spec import AttentionSpec, ModelSpec, NormSpec, TowerNames
-from moesaic.models.tower_keys import ImageKeys, ProcessorKeys, Tower, TowerKeys, plain_tower
+from moesaic.models.spec import AttentionSpec, ModelSpec, NormSpec
+from moesaic.models.tower_keys import (
+    ImageKeys,
+    ProcessorKeys,
+    Tower,
+    TowerKeys,
+    plain_tower,
+    siglip_names,
+)
 
 _BILINEAR = 2
-_NAMES = TowerNames(
+_NAMES = replace(
+    siglip_names("model.vision_tower"),
     roots=("model.vision_tower.", "model.multi_modal_projector."),
-    patches="model.vision_tower.embeddings.patch_embedding",
-    patches_have_frames=False,
-    positions="model.vision_tower.embeddings.position_embedding",
-    final_norm="model.vision_tower.post_layernorm",
     pooler="model.multi_modal_projector.mm_soft_emb_norm",
     projector=("model.multi_modal_projector.mm_input_projection_weight",),
     projector_is_transposed=True,
-    layers="model.vision_tower.encoder.layers",
-    attention_norm="layer_norm1",
-    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    attention_out="self_attn.out_proj",
-    mlp_norm="layer_norm2",
-    mlp=("mlp.fc1", "mlp.fc2"),
 )
 
 

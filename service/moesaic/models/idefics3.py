@@ -10,23 +10,21 @@ from moesaic.core.vision_config import Tiling, VisionConfig
 from moesaic.models.family import family
 from moesaic.models.keys import refusal
 from moesaic.models.llama import LlamaKeys, llama
-from moesaic.models.spec import ModelSpec, TowerNames
-from moesaic.models.tower_keys import ImageKeys, ProcessorKeys, Tower, TowerKeys, plain_tower
+from moesaic.models.spec import ModelSpec
+from moesaic.models.tower_keys import (
+    ImageKeys,
+    ProcessorKeys,
+    Tower,
+    TowerKeys,
+    plain_tower,
+    siglip_names,
+)
 
 _LANCZOS = 1
-_NAMES = TowerNames(
+_NAMES = replace(
+    siglip_names("model.vision_model"),
     roots=("model.vision_model.", "model.connector."),
-    patches="model.vision_model.embeddings.patch_embedding",
-    patches_have_frames=False,
-    positions="model.vision_model.embeddings.position_embedding",
-    final_norm="model.vision_model.post_layernorm",
     projector=("model.connector.modality_projection.proj",),
-    layers="model.vision_model.encoder.layers",
-    attention_norm="layer_norm1",
-    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    attention_out="self_attn.out_proj",
-    mlp_norm="layer_norm2",
-    mlp=("mlp.fc1", "mlp.fc2"),
 )
 
 

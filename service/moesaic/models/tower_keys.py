@@ -115,3 +115,21 @@ def plain_tower(
         intermediate_size=tower.intermediate_size,
         norm_eps=tower.layer_norm_eps,
     )
+
+
+def siglip_names(root: str) -> TowerNames:
+    """Return the names of a SigLIP tower. Its family adds those of the projector."""
+    return TowerNames(
+        roots=(f"{root}.",),
+        patches=f"{root}.embeddings.patch_embedding",
+        patches_have_frames=False,
+        positions=f"{root}.embeddings.position_embedding",
+        final_norm=f"{root}.post_layernorm",
+        projector=(),
+        layers=f"{root}.encoder.layers",
+        attention_norm="layer_norm1",
+        qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+        attention_out="self_attn.out_proj",
+        mlp_norm="layer_norm2",
+        mlp=("mlp.fc1", "mlp.fc2"),
+    )

@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -93,16 +93,17 @@ def _plan(
     def cache_for(sequences: int) -> _CacheSizes:
         return _CacheSizes(page_bytes, sequences, min(step_tokens, sequences * context))
 
-    def sized_for(sequences: int, context: int, pages: int) -> tuple[Capacity, Buckets]:
+    def sized_for(cache: _CacheSizes, context: int, pages: int) -> tuple[Capacity, Buckets]:
+        sequences = cache.sequences
         tokens = min(step_tokens, sequences * context)
         vision = spec.vision
         images = _image_capacity(vision, settings, context, step_tokens) if vision else None
-        groups = cache_for(sequences).groups(pages)
+        groups = cache.groups(pages)
         capacity = Capacity(sequences, tokens, context, groups, states, drafts, images)
         return capacity, Buckets() if settings.enforce_eager else Buckets.covering(capacity)
 
     def parts_for(sequences: int) -> dict[str, int]:
-        capacity, buckets = sized_for(sequences, context, 0)
+        capacity, buckets = sized_for(cache_for(sequences), context, 0)
         return fixed_parts(spec, layout, weights, capacity, buckets, dtype.itemsize, on_gpu)
 
     def affordable_states(sequences: int) -> int:
@@ -120,12 +121,17 @@ def _plan(
         )
     parts = parts_for(sequences) | ({"states": states * size} if states else {})
     left, cache = budget - sum(parts.values()), cache_for(sequences)
+    room = max(left if on_gpu else min(left, _CPU_CACHE_BYTES), 0)
     if settings.kv_cache_tokens is not None:
         pages = pages_for(settings.kv_cache_tokens)
     else:
-        pages = cache.pages_within(max(left if on_gpu else min(left, _CPU_CACHE_BYTES), 0))
+        # Windows may be most of a token's bytes, and give up to half the room for the context.
+        longest = min(pages_for(context), replace(cache, window_pages=0).pages_within(room // 2))
         # The CPU's cap is only a default, so a context that was asked for lifts it.
-        pages = max(pages, cache.pages_for(settings.max_model_len or min(context, 256)))
+        asked = cache.pages_for(settings.max_model_len or min(context, 256))
+        pages = max(cache.pages_within(room), longest, asked)
+    is_asked = settings.kv_cache_tokens or settings.max_model_len
+    cache = cache.with_windows_within(left if is_asked else room, pages)
     parts["KV cache"] = cache.nbytes(pages)
     if parts["KV cache"] > left:
         length = "--max-model-len" if settings.kv_cache_tokens is None else "--kv-cache-tokens"
@@ -147,7 +153,7 @@ def _plan(
         raise StartupError(
             f"--max-model-len is {context}, but --kv-cache-tokens holds only {held}."
         )
-    capacity, buckets = sized_for(sequences, held, pages)
+    capacity, buckets = sized_for(cache, held, pages)
     return MemoryPlan(capacity, buckets, parts, budget)
 
 
@@ -177,9 +183,20 @@ class _CacheSizes:
     page_bytes: dict[int | None, int]
     sequences: int
     step_tokens: int
+    window_pages: int | None = None  # the most for each other group
 
     def groups(self, pages: int) -> tuple[PageGroup, ...]:
-        return size_groups(self.page_bytes, pages, self.sequences, self.step_tokens)
+        return size_groups(
+            self.page_bytes, pages, self.sequences, self.step_tokens, self.window_pages
+        )
+
+    def with_windows_within(self, nbytes: int, pages: int) -> "_CacheSizes":
+        """Shrink the other groups as far as they must, and can, to fit beside `pages`."""
+
+        def total(most: int) -> int:
+            return replace(self, window_pages=most).nbytes(pages)
+
+        return replace(self, window_pages=bisect_right(range(pages + 1), nbytes, key=total) - 1)
 
     def nbytes(self, pages: int) -> int:
         return sum(each.num_pages * self.page_bytes[each.window] for each in self.groups(pages))
