@@ -216,6 +216,7 @@ def halved(x):
         ("gptq", "qzeros", torch.zeros_like, "not symmetric"),
         ("gptq", "g_idx", lambda x: x + 1, "other groups than the 4"),
         ("gptq", "bias", lambda _: torch.ones(320), "does not use"),
+        ("ct-int4-act-order", "weight_g_idx", None, "is missing"),
         ("gptq-act-order", "g_idx", None, "is missing"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

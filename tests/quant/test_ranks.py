@@ -12,7 +12,7 @@ from moesaic.checkpoint.safetensors import Checkpoint
 from moesaic.core.layout import Layout
 from tests.parallel.test_deepseek_and_fp8 import check_group
 from tests.support.engines import assert_matches, generate, random_prompts, tiny_engine
-from tests.support.quantizers import RECIPES, save_quantized
+from tests.support.quantizers import compressed, int4, save_quantized
 from tests.support.real_shapes import config_folder, dequantized
 
 CPU, ONE_RANK = torch.device("cpu"), Layout()
@@ -25,7 +25,13 @@ def load(folder, part, dtype=torch.float32, device=CPU):
     return model
 
 
-@pytest.mark.parametrize("recipe", [name for name in RECIPES if "act-order" not in name])
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        *("ct-fp8-channel", "ct-int4-channel", "ct-mixed", "deepseek-mxfp4", "modelopt-mixed"),
+        *("awq", "gptq-asymmetric", "gptq-v2"),
+    ],
+)
 def test_each_rank_holds_its_part_of_the_dequantised_weights(tmp_path, recipe, device_type):
     folder, _ = save_quantized("qwen3_moe", tmp_path, recipe, vocab_size=520)
     device = torch.empty(0, device=device_type).device
@@ -35,6 +41,18 @@ def test_each_rank_holds_its_part_of_the_dequantised_weights(tmp_path, recipe, d
         held = dequantized(load(folder, part, device=device)).cpu()
         expected = load(tmp_path / "twin", part)
         torch.testing.assert_close(held.state_dict(), expected.state_dict(), atol=0, rtol=3e-7)
+
+
+@pytest.mark.parametrize(("odd", "group"), [(int4(16), 16), (None, None)])
+def test_all_ranks_hold_their_experts_alike_if_one_expert_differs(tmp_path, odd, group):
+    recipe = compressed({r"experts\.3\.down": odd, "": int4(64)})
+    folder, _ = save_quantized("qwen3_moe", tmp_path, recipe)
+    for rank in range(2):
+        part = read_config(folder).part(Layout(dp=2, expert_parallel=True), rank)
+        model, expected = load(folder, part), load(tmp_path / "twin", part)
+        scheme = next(model.each_moe()).experts.gate_up.format.scheme
+        assert getattr(scheme, "group", None) == group
+        torch.testing.assert_close(dequantized(model).state_dict(), expected.state_dict())
 
 
 def test_float16_scales_keep_their_bits_in_a_bfloat16_model(tmp_path):

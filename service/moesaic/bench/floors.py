@@ -112,7 +112,7 @@ def _decode_weights(spec: ModelSpec, own: ModelSpec, experts_used: float) -> Cou
 
 def _weights(costs: list[Cost], schemes: list[SublayerSchemes], experts_used: float) -> Counts:
     pairs = zip(costs, schemes, strict=True)
-    return added((own.count(cost, experts_used), 1) for cost, own in pairs)
+    return added((own.counts(cost, experts_used), 1) for cost, own in pairs)
 
 
 def _head_weights(spec: ModelSpec, own: ModelSpec) -> Counts:

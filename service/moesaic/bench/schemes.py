@@ -22,7 +22,7 @@ class SublayerSchemes(NamedTuple):
     weights: Counts
     expert_weights: Counts
 
-    def count(self, cost: Cost, experts_used: float) -> Counts:
+    def counts(self, cost: Cost, experts_used: float) -> Counts:
         experts = experts_used * cost.expert_weights
         parts = (self.weights, cost.weights), (self.expert_weights, experts)
         return added([*parts, ({PLAIN: 1}, cost.exact_weights)])

@@ -11,8 +11,10 @@ from moesaic.layers.linear import Matrix
 from moesaic.models.spec import ModelSpec, Part
 from moesaic.models.spec.groups import declared_scheme
 from moesaic.quant.formats import Piece, dense_format, experts_formats
-from moesaic.quant.interface import StoredTensor
+from moesaic.quant.interface import Region, StoredTensor
 from moesaic.quant.stored import open_stored
+
+_EXPERTS = ".experts."
 
 
 def declare_model(spec: ModelSpec, part: Part, checkpoint: Checkpoint | None = None) -> Decoder:
@@ -37,7 +39,8 @@ def declare_model(spec: ModelSpec, part: Part, checkpoint: Checkpoint | None = N
 
 def _pieces(model: Decoder, checkpoint: Checkpoint | None) -> dict[Matrix, list[Piece]]:
     """A checkpoint's own tensors overrule its config, unless it is to be quantised as it loads."""
-    how, tensors = model.spec.quantization, stored_tensors(model, checkpoint and checkpoint.names)
+    how = model.spec.quantization
+    tensors = stored_tensors(model, checkpoint.names if checkpoint else None)
     sources: dict[str, StoredTensor] = {}
     if checkpoint is not None:
         files = in_usual_order(checkpoint, tensors)
@@ -45,10 +48,18 @@ def _pieces(model: Decoder, checkpoint: Checkpoint | None) -> dict[Matrix, list[
     if how.asked and not any(source.scheme.quantized for source in sources.values()):
         sources = {}
     pieces: dict[Matrix, list[Piece]] = defaultdict(list)
+    stacks: dict[str, Matrix] = {}  # one of each layer's two
     for name, stored in tensors.items():
         for index, target in stored.pieces:
             if isinstance(target, Submatrix) and target.matrix.quantizable:
                 scheme = sources[name].scheme if sources else declared_scheme(model.spec, name)
                 part, row = region(spans(index, stored.shape)), target.spans[-2].start
                 pieces[target.matrix].append(Piece(scheme, sources.get(name), part, row))
+                if len(target.shape) == 3:
+                    stacks[name.partition(_EXPERTS)[0]] = target.matrix
+    # Other ranks' experts count too. Experts move, and all ranks send tokens in one form.
+    for name, source in sources.items():
+        stack = stacks.get(name.partition(_EXPERTS)[0])
+        if stack is not None and not tensors[name].pieces and name.endswith(".weight"):
+            pieces[stack].append(Piece(source.scheme, source, Region.of((), source.shape), 0))
     return pieces

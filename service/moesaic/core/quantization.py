@@ -137,7 +137,7 @@ class Quantization:
     left_out: tuple[str, ...] = ()
     asked: bool = False  # by the user: an unquantised checkpoint is quantised as it loads
     cache_scales: bool = False  # every layer has scales for an FP8 cache
-    act_order: bool = False  # a group's columns may lie anywhere in a row
+    act_order: bool = False  # every INT4 weight says which group each of its columns is in
     lowered_zero_points: bool = False  # each is stored less one, as in GPTQ's first version
 
     def __post_init__(self) -> None:

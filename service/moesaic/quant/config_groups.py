@@ -143,6 +143,7 @@ def read_compressed_tensors(stored: dict[str, Any], place: str) -> Quantization:
         for name, each in weights.items()
         for target in keys.config_groups[name].targets
     }
+    orders = {w.actorder in (True, "group", "dynamic") for w in weights.values() if w.type == "int"}
     usual = targets.pop("Linear", PLAIN)
     return Quantization(
         method="compressed-tensors",
@@ -150,7 +151,7 @@ def read_compressed_tensors(stored: dict[str, Any], place: str) -> Quantization:
         targets=(*targets.items(), ("re:lm_head", usual)),
         left_out=keys.ignore,
         cache_scales=keys.kv_cache_scheme is not None,
-        act_order=any(each.actorder in (True, "group", "dynamic") for each in weights.values()),
+        act_order=orders == {True},
     )
 
 

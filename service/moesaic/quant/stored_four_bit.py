@@ -150,10 +150,8 @@ class _StoredInt4(StoredFourBit):
     def scattered(self) -> Tensor | None:
         name = beside(self.name, self.ORDER)
         if not self._has(self.ORDER):
-            if self.how.act_order and self.how.method == "gptq" and self.groups > 1:
-                raise StartupError(
-                    f"The weights are in act-order (desc_act), but {name} is missing."
-                )
+            if self.how.act_order and self.groups > 1:
+                raise StartupError(f"The weights are in act-order, but {name} is missing.")
             return None
         self.files.require(name, (*self.stack, self.columns), ("I32", "I64"))
         # One expert speaks for all, unless the config gives cause for doubt.
