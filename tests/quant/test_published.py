@@ -32,6 +32,16 @@ LIMITS = {"max_num_batched_tokens": 48, "max_num_seqs": 4, "kv_cache_tokens": 80
 EAGER = LIMITS | {"enforce_eager": True}
 
 
+def saved(family, root, recipe, device_type):
+    """For bfloat16 a token takes every expert, or one near tie would outweigh all the rounding."""
+    sizes = {}
+    if device_type != "cpu" and family == "deepseek_v32":
+        sizes = {"num_experts_per_tok": 4, "n_routed_experts": 4, "n_group": 1, "topk_group": 1}
+    elif device_type != "cpu" and family != "llama":
+        sizes = {"num_experts_per_tok": 4}
+    return save_quantized(family, root, recipe, **sizes)
+
+
 def held_bytes(model):
     return sum(weight.nbytes for weight in model.parameters())
 
@@ -67,7 +77,7 @@ def check(folder, twin, device_type, **settings):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_model_with_dense_layers_and_experts(tmp_path, recipe, device_type):
-    folder, twin = save_quantized("qwen3_moe", tmp_path, recipe)
+    folder, twin = saved("qwen3_moe", tmp_path, recipe, device_type)
     model = check(folder, twin, device_type, **EAGER).rank.runner.model
     checkpoint = Checkpoint(folder)
     for name, stored in stored_tensors(model, checkpoint.names).items():
@@ -98,7 +108,7 @@ def test_a_model_with_dense_layers_and_experts(tmp_path, recipe, device_type):
     ],
 )
 def test_other_families_in_graphs(tmp_path, family, recipe, device_type):
-    engine = check(*save_quantized(family, tmp_path, recipe), device_type, **LIMITS)
+    engine = check(*saved(family, tmp_path, recipe, device_type), device_type, **LIMITS)
     assert engine.stats().piecewise_steps > 0
 
 
