@@ -34,38 +34,79 @@ class Tiles(NamedTuple):
     hopper: bool = True
 
 
-_MODEST = {
+# By the most tokens: tiles, each with the programs that a processor's registers hold at once.
+_DENSE = {
+    8: {Tiles(8, 64, 256, 4, 1, registers=128): 4, Tiles(8, 64, 256, 5, 1): 3},
+    16: {Tiles(16, 64, 256, 3, 2, registers=128): 4, Tiles(16, 64, 256, 4, 2): 3},
+    32: {
+        Tiles(32, 128, 256, 3, 2): 2,
+        Tiles(32, 64, 256, 3, 2, registers=168): 3,
+        Tiles(32, 64, 256, 2, 4, registers=128): 4,
+    },
+    64: {Tiles(64, 128, 256, 2, 4): 2, Tiles(64, 64, 256, 2, 4): 2},
+    inf: {Tiles(128, 128, 64, 4, 2, drains=False): 2},
+}
+# By the most pairs an expert, on average. Each bound is at least twice the last, for warm-up.
+_GROUPED = {
+    4: Tiles(8, 128, 256, 2, 4),
+    12: Tiles(16, 128, 256, 2, 4),
+    24: Tiles(32, 128, 256, 2, 4, registers=168),
+    100: Tiles(64, 128, 64, 4, 2, drains=False, registers=168),
+    inf: Tiles(128, 128, 64, 4, 2, drains=False),
+}
+_DEEP_AND_FEW = Tiles(8, 64, 256, 3, 4)
+_MODEST = {  # for any other card
     8: Tiles(8, 64, 256, 3, 4, hopper=False),
     32: Tiles(32, 128, 128, 3, 2, hopper=False),
     inf: Tiles(64, 128, 64, 4, 2, hopper=False),
 }
-_GROUPED = {
-    4: Tiles(8, 128, 256, 2, 4),
-    12: Tiles(16, 128, 256, 2, 4),
-    32: Tiles(32, 128, 128, 3, 2),
-    64: Tiles(64, 128, 128, 2, 2),
-    inf: Tiles(128, 128, 64, 4, 2, drains=False),
-}
-_DENSE = {
-    8: {4: Tiles(8, 64, 256, 4, 1)},
-    16: {4: Tiles(16, 64, 256, 3, 2)},
-    32: {4: Tiles(32, 64, 256, 2, 4)},
-    64: {2: Tiles(64, 128, 256, 2, 4, warps=8, registers=128)},
-    inf: {2: Tiles(128, 128, 64, 5, 2, drains=False)},
-}
+_SHARED_BYTES = 228 << 10  # of a Hopper's processor. Each program takes 1 KiB more than it asks.
+_MOST_SPLITS = 16
+# What a program's start and end cost, in columns of depth; and what sharing a tile adds.
+_START, _SHARING = 300, 450
 
 
 @cache
 def choose_dense(problem: Problem, tokens: int, device: torch.device) -> tuple[Tiles, int]:
-    [(resident, tiles)] = cards._first_within(_DENSE, tokens).items()
-    count = ceil(tokens / tiles.tokens) * ceil(problem.height / tiles.rows)
-    return tiles, max(min(resident * 132 // count, problem.depth // tiles.depth // 2, 16), 1)
+    """Return the tiles, and how many programs share the depth of each.
+
+    Programs should just fill the card. Overlapped launches place fewer unevenly, and a few more
+    take a whole further round.
+    """
+    if cards.is_hopper(device):
+        choices = cards._first_within(_DENSE, tokens)
+    else:
+        choices = {cards._first_within(_MODEST, tokens): 2}
+
+    def time(choice: tuple[Tiles, int]) -> float:
+        tiles, splits = choice
+        resident = min(choices[tiles], _SHARED_BYTES // (1024 + _shared_bytes(problem, tiles)))
+        count = ceil(tokens / tiles.tokens) * ceil(problem.height / tiles.rows)
+        if splits > 1 and count > 2 * resident * cards._processors(device):
+            return inf  # nothing is idle for long, and the shared sums would take much room
+        rounds, rest = divmod(count * splits / (resident * cards._processors(device)), 1)
+        rounds = max(rounds + (0.75 + rest / 4 if rest else 0), 1)
+        depth = problem.depth / splits + _START + _SHARING * (splits > 1)
+        # Each program reads the tokens again, which costs about a row for every four.
+        return rounds * resident * (tiles.rows + tiles.tokens / 4) * depth
+
+    steps = [min(ceil(problem.depth / each.depth), _MOST_SPLITS) for each in choices]
+    all_splits = zip(choices, steps, strict=True)
+    return min(((each, n + 1) for each, most in all_splits for n in range(most)), key=time)
 
 
-@cache
 def choose_paired(problem: Problem, pairs: int, device: torch.device) -> tuple[Tiles, int]:
     return choose_dense(problem._replace(height=problem.height * pairs), 1, device)
 
 
 def choose_grouped(problem: Problem, pairs_per_expert: float, device: torch.device) -> Tiles:
-    return cards._first_within(_GROUPED if cards.is_hopper(device) else _MODEST, pairs_per_expert)
+    if not cards.is_hopper(device):
+        return cards._first_within(_MODEST, 2 * pairs_per_expert)
+    tiles = cards._first_within(_GROUPED, pairs_per_expert)
+    return _DEEP_AND_FEW if tiles.tokens == 8 and problem.depth > 2048 else tiles
+
+
+def _shared_bytes(problem: Problem, tiles: Tiles) -> int:
+    group_bytes = 1 if problem.e2m1 else 2 if problem.symmetric else 3
+    row = tiles.depth // 2 + max(tiles.depth // problem.group, 1) * group_bytes
+    return tiles.stages * (2 * tiles.tokens * tiles.depth + tiles.rows * row)
