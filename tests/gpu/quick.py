@@ -21,6 +21,7 @@ SELECTION = {
     "tests/engine/test_grammars.py": ["likeliest_that_the_pattern_allows.*qwen3_moe"],
     "tests/models/test_families.py": [r"(?:chunks_beside|a_next_turn)\w+\[(\w+)"],
     "tests/models/test_keys.py": ["layers_may_differ"],
+    "tests/quant/test_published.py": ["dense_layers.*(awq]|ct-mxfp4)", "in_graphs.*modelopt-mixed"],
     "tests/kernels": [""],
 }
 

@@ -29,6 +29,9 @@ REAL_LATENTS |= {"num_attention_heads": 64, "num_key_value_heads": 64, "index_he
 
 NARROW_EXPERTS = {"hidden_size": 1024, "moe_intermediate_size": 512}
 FP8, EAGER = {"quantization": "fp8"}, {"enforce_eager": True}
+INT4 = {
+    "hf_overrides": {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 32}}
+}
 # By a kernel that it must launch: a family, its sizes and its settings.
 ENGINES = {
     "_pair": ("qwen3_5_moe", REAL_HEADS, {"speculative_tokens": 3}),
@@ -42,6 +45,7 @@ ENGINES = {
     "_rotate_and_cache": ("smollm3", {}, EAGER),  # one layer has a window, and no rotary embedding
     "_multiply": ("qwen3_moe", {}, FP8 | {"kv_cache_dtype": "fp8"}),
     "_select_keys": ("deepseek_v32", REAL_LATENTS, FP8),
+    "grouped": ("qwen3_moe", NARROW_EXPERTS, INT4 | {"max_num_batched_tokens": 400}),
     "_project_down": ("qwen3_moe", NARROW_EXPERTS, FP8 | EAGER | {"max_num_batched_tokens": 400}),
 }
 
@@ -94,7 +98,7 @@ def test_warm_up_compiles_the_walk_for_one_prompt_and_for_many(warmed_up):
 @pytest.mark.timeout(1800)  # run alone, it compiles them all
 def test_those_engines_have_every_kernel_that_multiplies_matrices(warmed_up):
     sources = (PACKAGE / "kernels" / "triton").glob("*.py")
-    multiplying = {path.stem for path in sources if "tl.dot(" in path.read_text()}
+    multiplying = {path.stem for path in sources if "tl.dot(" in path.read_text()} | {"four_bit"}
     variants = [each for engine in ENGINES for each in warmed_up(engine)]
     assert {each["module"] for each in variants if each["products"]} == multiplying
 
@@ -132,6 +136,33 @@ def test_every_head_size_is_built_rightly_for_hopper(launches):
     variants = compile_with("lone_launches", 90, *launches)
     assert sum("wgmma" in each["products"] for each in variants) >= len(launches)
     assert_sound(variants, 90)
+
+
+EVERY_TILE = "1:8:16:32:64:256:512"
+
+
+@pytest.mark.parametrize(
+    ("capability", "launch"),
+    [
+        (90, "3:2064:1"),
+        *(
+            pytest.param(capability, f"{scheme}:{depth}:{EVERY_TILE}", marks=pytest.mark.slow)
+            for capability, scheme, depth in [
+                *((90, 0, 4096), (90, 1, 2048), (90, 2, 2880), (90, 3, 2048)),
+                *((80, 1, 2048), (120, 3, 2048)),
+            ]
+        ),
+    ],
+)
+def test_four_bit_products_are_built_rightly_and_overlap(capability, launch):
+    variants = compile_with("lone_launches", capability, f"four_bit:{launch}")
+    assert_sound(variants, capability)
+    own = [each for each in variants if each["module"] == "four_bit"]
+    assert {each["name"] for each in own} >= {"linear", "paired"}
+    for each in own:
+        assert each["products"] == ["wgmma" if capability == 90 else "mma.sync"]
+        waits, products = each["waits"]
+        assert capability != 90 or waits < products, each
 
 
 def test_the_solve_without_its_workaround_is_refused(tmp_path):

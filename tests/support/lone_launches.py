@@ -9,13 +9,16 @@ from types import SimpleNamespace
 
 import torch
 
+from moesaic.core.quantization import MXFP4, NVFP4, int4
 from moesaic.kernels.delta_inputs import Chunks, DeltaWeights, new_state
 from moesaic.kernels.inputs import FP8, KvCache
 from moesaic.kernels.triton.delta_prefill import delta_prefill
+from moesaic.kernels.triton.four_bit import four_bit_linear, run_four_bit_experts
 from moesaic.kernels.triton.latent import expanded_attention
 from moesaic.kernels.triton.prompt_attention import prompt_attention
 from moesaic.kernels.triton.vision import span_attention
-from moesaic.models.spec import DeltaNetSpec, Mamba2Spec
+from moesaic.models.spec import SWIGLU, DeltaNetSpec, Mamba2Spec
+from moesaic.quant.four_bit import FourBit
 from tests.support.without_a_card import compile_in_place_of_launching, compiled, describe
 
 TOKENS, HEADS = 64, 32
@@ -67,6 +70,24 @@ def expanded(nope_dim, value_dim):
 def spans(head_dim):
     out = halves(TOKENS, 16, head_dim)
     span_attention(out, halves(TOKENS, 3, 16, head_dim), INDICES.int())
+
+
+def four_bit(scheme, depth, *counts):
+    """Launch an MLP's first product and a layer of experts, for these numbers of tokens."""
+    scheme = (int4(128, zero_points=False), int4(32, zero_points=True), MXFP4, NVFP4)[scheme]
+    format = FourBit(scheme)
+
+    def matrix(*shape):
+        params = format.declare(shape)
+        return format.matrix(
+            {name: torch.empty_like(x, device="cpu") for name, x in params.items()}
+        )
+
+    dense, stacks = matrix(4096, depth), (matrix(16, 512, depth), matrix(16, depth, 256))
+    for tokens in counts:
+        x, ids = halves(tokens, depth), torch.zeros(tokens, 4, dtype=torch.int32)
+        four_bit_linear(halves(tokens, 2048), x, dense, None, SWIGLU)
+        run_four_bit_experts(x, x, ids, ids.float(), *stacks)
 
 
 if __name__ == "__main__":

@@ -79,11 +79,13 @@ def describe(kernel):
     listing = compiler.disassemble(kernel.asm["cubin"]) if "wgmma" in products else ""
     return {
         "name": kernel.name,
-        "module": kernel.src.fn.__module__.rpartition(".")[2],
+        "module": kernel.src.fn.__module__.split(".")[3],
         "warps": kernel.metadata.num_warps,
         "shared": kernel.metadata.shared,
         "products": sorted(products),
         "hasty": writes_before_it_waits(kernel),
+        # If ptxas cannot let products overlap, it waits after each.
+        "waits": (listing.count("WARPGROUP.DEPBAR"), listing.count("HGMMA")),
         "unwritten": unwritten_descriptors(listing),
     }
 

@@ -9,7 +9,7 @@ from moesaic.core.quantization import Codebook
 from moesaic.kernels.expert_inputs import SWIGLU_ONLY, ExpertExtras
 from moesaic.kernels.inputs import FourBitMatrix
 from moesaic.kernels.reference.four_bit import four_bit_linear as dequantized_linear
-from moesaic.kernels.reference.four_bit import from_four_bit
+from moesaic.kernels.reference.four_bit import from_four_bit as dequantized
 from moesaic.kernels.triton import experts
 from moesaic.kernels.triton.four_bit import products, shapes
 from moesaic.kernels.triton.four_bit.shapes import Problem, Tiles
@@ -52,7 +52,7 @@ def run_four_bit_experts(
     (tokens, top_k), count = expert_ids.shape, len(down.values)
     first, second = _problem(gate_up, extras.activation), _problem(down, None)
     if not _suits_kernels(x, first, second):
-        stacks = [from_four_bit(each).to(x.dtype) for each in (gate_up, down)]
+        stacks = [dequantized(each).to(x.dtype) for each in (gate_up, down)]
         experts.run_experts(out, x, expert_ids, weights, stacks[0], stacks[1], spread, extras)
         return
     pairs = tokens * top_k

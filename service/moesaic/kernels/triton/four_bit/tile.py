@@ -158,6 +158,8 @@ def multiply(
 
     sums = gl.full((T.rows, T.tokens), 0, gl.float32, SUMS)
     read, written = gl.to_tensor(0), gl.to_tensor(AHEAD % T.stages)
+    if not T.drains:
+        gl.assume(start < end)  # or ptxas sees the zeros reach the last wait, and overlaps nothing
     for step in range(start, end, T.depth):
         async_copy.wait_group(AHEAD - 1)
         for part in gl.static_range(PARTS):
