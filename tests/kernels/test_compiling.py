@@ -44,6 +44,7 @@ ENGINES = {
     "_normalize": ("olmo2", {}, EAGER),
     "_rotate_and_cache": ("smollm3", {}, EAGER),  # one layer has a window, and no rotary embedding
     "_multiply": ("qwen3_moe", {}, FP8 | {"kv_cache_dtype": "fp8"}),
+    "_stream": ("qwen3_moe", {}, FP8 | EAGER),
     "_select_keys": ("deepseek_v32", REAL_LATENTS, FP8),
     "grouped": ("qwen3_moe", NARROW_EXPERTS, INT4 | {"max_num_batched_tokens": 400}),
     "_project_down": ("qwen3_moe", NARROW_EXPERTS, FP8 | EAGER | {"max_num_batched_tokens": 400}),
@@ -98,7 +99,9 @@ def test_warm_up_compiles_the_walk_for_one_prompt_and_for_many(warmed_up):
 @pytest.mark.timeout(1800)  # run alone, it compiles them all
 def test_those_engines_have_every_kernel_that_multiplies_matrices(warmed_up):
     sources = (PACKAGE / "kernels" / "triton").glob("*.py")
-    multiplying = {path.stem for path in sources if "tl.dot(" in path.read_text()} | {"four_bit"}
+    multiplying = {
+        path.stem for path in sources if re.search(r"tl\.dot\(|warpgroup_mma\(", path.read_text())
+    } | {"four_bit"}
     variants = [each for engine in ENGINES for each in warmed_up(engine)]
     assert {each["module"] for each in variants if each["products"]} == multiplying
 
@@ -112,6 +115,7 @@ def test_those_engines_have_every_kernel_that_multiplies_matrices(warmed_up):
         ("_pair", 120),
         ("_add_normed", 89),
         ("_multiply", 89),
+        ("_stream", 80),
         ("_select_keys", 103),
     ],
 )

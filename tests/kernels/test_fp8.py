@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
+from moesaic.kernels import cards
 from moesaic.kernels.inputs import FP8, Fp8Matrix
 from moesaic.kernels.reference import experts as reference_experts
 from moesaic.kernels.reference import fp8 as reference
@@ -16,9 +17,10 @@ FP8_ERROR = 2**-4 / 3**0.5  # the root mean square of rounding to 3 bits, at its
 
 
 def random_matrix(*shape, group):
-    """Scales differ widely, so that a wrong one shows."""
+    """Scales differ widely, so that a wrong one shows. A group of 1 is FP8 by row."""
     *stack, rows, columns = shape
-    scales = (0.2 + 2 * torch.rand(*stack, -(-rows // group), -(-columns // 128))) * columns**-0.5
+    blocks = 1 if group == 1 else -(-columns // 128)
+    scales = (0.2 + 2 * torch.rand(*stack, -(-rows // group), blocks)) * columns**-0.5
     return Fp8Matrix(torch.randn(shape, dtype=torch.bfloat16).to(FP8), scales, group)
 
 
@@ -45,11 +47,11 @@ def exact_rounding_in_the_interpreter(monkeypatch):
 
 
 @pytest.mark.parametrize("width", [300, 1160, 2200])
-@pytest.mark.parametrize("by_column", [False, True])
-def test_rows_are_quantised_block_by_block(device, dtype, width, by_column):
+@pytest.mark.parametrize(("by_column", "whole"), [(False, False), (True, False), (True, True)])
+def test_rows_are_quantised_whole_or_block_by_block(device, dtype, width, by_column, whole):
     x = (torch.randn(5, 2300) * 10 ** (6 * torch.rand(5, 1) - 3)).to(dtype)[:, :width]
     x[1, 128:256] = 0
-    results, blocks = [], -(-width // 128)
+    results, blocks = [], 1 if whole else -(-width // 128)
     for kernels in (fp8, reference):
         room = torch.zeros(blocks, 8).T if by_column else torch.zeros(8, blocks)
         results.append(Fp8Matrix(torch.empty(x.shape, dtype=FP8), room[:5], 1))
@@ -61,9 +63,9 @@ def test_rows_are_quantised_block_by_block(device, dtype, width, by_column):
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 5, 40, 200, 259, 512, 513, 1500, 1503])
-@pytest.mark.parametrize(("group", "biased"), [(128, False), (2, True)])
+@pytest.mark.parametrize(("group", "biased"), [(128, False), (2, True), (1, True)])
 def test_a_linear_layer_matches_the_reference(device, dtype, tokens, group, biased):
-    rows, columns = (2112, 7168) if group == 128 else (2050, 10944)
+    rows, columns = {128: (2112, 7168), 2: (2050, 10944), 1: (2064, 2880)}[group]
     if device.type == "cpu":
         rows, columns, tokens = 138, 272, min(tokens, 35 + tokens // 500)
     weight, x = random_matrix(rows, columns, group=group), exact_tokens(tokens, columns, dtype)
@@ -75,9 +77,42 @@ def test_a_linear_layer_matches_the_reference(device, dtype, tokens, group, bias
     assert not room[:, rows:].any()
 
 
+@pytest.fixture
+def without_fp8_cores(monkeypatch):
+    """Choose among the kernels as on an A100."""
+    monkeypatch.setattr(cards, "has_fp8", lambda _: False)
+    monkeypatch.setattr(tiles, "is_hopper", lambda _: False)
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+@pytest.mark.parametrize("group", [128, 1])
+@pytest.mark.usefixtures("without_fp8_cores")
+def test_without_fp8_cores_no_input_is_rounded(device, dtype, tokens, group):
+    gate_up, down = (random_matrix(8, *shape, group=group) for shape in ((256, 272), (272, 128)))
+    x, (weights, ids) = torch.randn(tokens, 272, dtype=dtype), torch.rand(tokens, 8).topk(2)
+    actual, expected = torch.full_like(x, torch.nan), torch.empty(x.shape)
+    fp8.run_fp8_experts(actual, x, None, ids.int(), weights, gate_up, down)
+    reference.run_fp8_experts(expected, x.float(), None, ids, weights, gate_up, down)
+    assert_near(actual, expected)
+
+
+@pytest.mark.parametrize("tokens", [1, 254])
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+@pytest.mark.usefixtures("without_fp8_cores")
+def test_without_fp8_cores_every_code_keeps_its_value(device, half, tokens):
+    half = half if device.type == "cuda" else torch.float32
+    codes = torch.arange(256, dtype=torch.uint8)
+    values = codes[codes % 128 != 127].view(FP8)  # the others are NaN
+    turned = torch.stack([values.view(torch.uint8).roll(n) for n in range(254)]).view(FP8)
+    out = torch.empty(tokens, 254, dtype=half)
+    weight = Fp8Matrix(turned, torch.ones(254, 1), 1)
+    fp8.fp8_linear(out, torch.eye(tokens, 254, dtype=half), weight, None)
+    assert torch.equal(out, turned.to(half).T[:tokens])
+
+
 @pytest.mark.parametrize(
     ("tokens", "width", "suits"),
-    [(255, 4096, False), (256, 4096, True), (512, 1024, False), (513, 1024, True)],
+    [(64, 4096, False), (65, 4096, True), (512, 1024, False), (513, 1024, True)],
 )
 def test_cublas_takes_a_large_matrix_at_fewer_tokens(monkeypatch, tokens, width, suits):
     monkeypatch.setattr(tiles, "_cublas_scales_blocks", lambda _: True)
@@ -87,36 +122,55 @@ def test_cublas_takes_a_large_matrix_at_fewer_tokens(monkeypatch, tokens, width,
 
 
 @pytest.mark.parametrize("tokens", [516, 519])
+@pytest.mark.parametrize(("depth", "blocks"), [(512, 4), (528, 5)])
 @pytest.mark.usefixtures("as_on_hopper")
-def test_cublas_gets_whole_fours_of_rows_in_its_own_layout(monkeypatch, device, dtype, tokens):
-    def on_the_cpu(a, b, a_scales, b_scales, out_dtype, out):
-        x, weight = Fp8Matrix(a, a_scales, 1), Fp8Matrix(b.T, b_scales.T, 128)
+def test_cublas_gets_rows_and_blocks_by_fours(monkeypatch, device, dtype, tokens, depth, blocks):
+    def on_the_cpu(a, b, a_scales, _kind, _swizzle, b_scales, *_, out):
+        x, weight = Fp8Matrix(a, *a_scales, 1), Fp8Matrix(b.T, b_scales[0].T, 128)
         out.copy_(reference.from_fp8(x) @ reference.from_fp8(weight).T)
 
     if device.type == "cpu":
         dtype = torch.float16
         monkeypatch.setattr(tiles, "_cublas_scales_blocks", lambda _: True)
         monkeypatch.setattr(fp8, "quantize_rows", reference.quantize_rows)  # for speed
-    cublas = mock.Mock(wraps=torch._scaled_mm if device.type == "cuda" else on_the_cpu)
-    monkeypatch.setattr(torch, "_scaled_mm", cublas)
-    weight, x = random_matrix(16, 512, group=128), exact_tokens(tokens, 512, dtype)
-    out = torch.full((tokens, 16), torch.nan, dtype=dtype)
-    fp8.fp8_linear(out, x, weight, None)
-    assert_near(out, x.float() @ reference.from_fp8(weight).T)
+    cublas = mock.Mock(wraps=torch._scaled_mm_v2 if device.type == "cuda" else on_the_cpu)
+    monkeypatch.setattr(torch, "_scaled_mm_v2", cublas)
+    weight, x = random_matrix(144, depth, group=128), exact_tokens(tokens, depth, dtype)
+    out, bias = torch.full((tokens, 144), torch.nan, dtype=dtype), torch.randn(144, dtype=dtype)
+    fp8.fp8_linear(out, x, weight, bias)
+    assert_near(out, x.float() @ reference.from_fp8(weight).T + bias)
     [call] = cublas.call_args_list
-    assert (call.args[2].shape, call.args[2].stride()) == ((516, 4), (1, 516))
+    [x_scales], [scales] = call.args[2], call.args[5]
+    assert (x_scales.shape, x_scales.stride()) == ((516, blocks), (1, 516))
+    assert scales.stride() == (1, -(-blocks // 4) * 4)
+
+
+@pytest.mark.parametrize("tokens", [513, 1000])
+@pytest.mark.usefixtures("as_on_hopper")
+def test_cublas_gets_one_scale_a_token_for_weights_by_row(monkeypatch, device, tokens):
+    if device.type == "cpu":
+        monkeypatch.setattr(tiles, "_cublas_scales_blocks", lambda _: True)
+        monkeypatch.setattr(fp8, "quantize_rows", reference.quantize_rows)
+    monkeypatch.setattr(torch, "_scaled_mm", cublas := mock.Mock(wraps=torch._scaled_mm))
+    weight, x = random_matrix(48, 272, group=1), exact_tokens(tokens, 272, torch.bfloat16)
+    out, bias = x.new_empty(tokens, 48), torch.randn(48, dtype=x.dtype)
+    fp8.fp8_linear(out, x, weight, bias)
+    assert relative_error(out, x.float() @ reference.from_fp8(weight).T + bias) < 8e-3
+    cublas.assert_called_once()
 
 
 @pytest.mark.parametrize("tokens", [1, 4, 5, 64, 200, 500, 600, 3000])
-@pytest.mark.parametrize("arrive_in_fp8", [False, True])
-def test_experts_match_the_reference(device, dtype, tokens, arrive_in_fp8):
+@pytest.mark.parametrize(
+    ("arrive_in_fp8", "by_row"), [(False, False), (True, False), (False, True)]
+)
+def test_experts_match_the_reference(device, dtype, tokens, arrive_in_fp8, by_row):
     count, top_k, hidden, inner, group = 128, 8, 2048, 768, 128
     if device.type == "cpu":  # no size divides a tile
         count, top_k, hidden, inner, group = 9, 2, 136, 144, 16
         if (tokens := tokens // 5 + 1) > 41:
             tokens = 42 + tokens % 7
-    gate_up = random_matrix(count, 2 * inner, hidden, group=group)
-    down = random_matrix(count, hidden, inner, group=128)
+    gate_up = random_matrix(count, 2 * inner, hidden, group=1 if by_row else group)
+    down = random_matrix(count, hidden, inner, group=1 if by_row else 128)
     x, (weights, ids) = exact_tokens(tokens, hidden, dtype), torch.rand(tokens, count).topk(top_k)
     ids = ids.int()
     ids[3::4], ids[::3, 0], x[3::4] = -1, -1, torch.nan
@@ -151,15 +205,15 @@ def test_experts_in_wide_tiles_quantise_their_own_results(device, dtype, rows, h
     assert relative_error(actual, expected) < FP8_ERROR
 
 
-@pytest.mark.parametrize("inner", [128, 384, 512])
+@pytest.mark.parametrize(("inner", "group"), [(128, 128), (384, 1), (512, 128)])
 @pytest.mark.usefixtures("as_on_hopper")
-def test_narrow_experts_give_what_the_general_kernel_does(device, dtype, inner, monkeypatch):
+def test_narrow_experts_give_what_the_general_kernel_does(device, dtype, inner, group, monkeypatch):
     count, tokens, hidden = (32, 2100, 2048) if device.type == "cuda" else (2, 140, 256)
     if device.type == "cpu":
         for module in (tiles, narrow_experts):
             monkeypatch.setattr(module, "NARROW_SPAN", 128)
-    gate_up = random_matrix(count, 2 * inner, hidden, group=128)
-    down = random_matrix(count, hidden, inner, group=128)
+    gate_up = random_matrix(count, 2 * inner, hidden, group=group)
+    down = random_matrix(count, hidden, inner, group=group)
     x, (weights, ids) = exact_tokens(tokens, hidden, dtype), torch.rand(tokens, count).topk(2)
     ids[::25, 0] = -1
     narrow = mock.Mock(wraps=narrow_experts.project_down)

@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from moesaic.kernels import reference
+from moesaic.kernels import cards, reference
 from moesaic.kernels.disassembly import unwritten_descriptors
 from moesaic.kernels.triton import compiler, tiles
 
@@ -30,6 +30,7 @@ _HASTY = ("st.global", "cp.async.bulk.tensor")  # the latter moves tokens as wel
 
 def compile_in_place_of_launching(capability, processors):
     tiles._generation, tiles._processors = lambda _: capability // 10, lambda _: processors
+    cards.has_fp8 = lambda _: capability >= 89
     card = SimpleNamespace(
         get_current_device=lambda: 0,
         get_current_stream=lambda _: 0,

@@ -24,13 +24,11 @@ def run(args: argparse.Namespace) -> int:
 
     from moesaic.kernels.backends import require_kernels
     from moesaic.kernels.tuned_tiles import tuned_file, write_tuned
-    from moesaic.quant.formats import require_device
 
     if not torch.cuda.is_available():
         raise StartupError("Tuning needs the GPU that will serve, and torch finds none.")
     device, scheme = torch.device("cuda"), ON_LOAD.get(args.quantization, PLAIN)
     require_kernels(device)
-    require_device([scheme], device)
     if (room := torch.cuda.mem_get_info()[0] // _JOB_BYTES) < 3:
         raise StartupError("Tuning needs an idle GPU, with 6 GiB free.")
     card, weight_bytes = torch.cuda.get_device_name(), int(scheme.weight_bytes(2))

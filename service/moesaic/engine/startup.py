@@ -27,7 +27,7 @@ from moesaic.models.spec import ModelSpec
 from moesaic.parallel.choice import choose_dispatcher
 from moesaic.parallel.placement import Placement
 from moesaic.parallel.topology import Topology, join
-from moesaic.quant.formats import require_device, token_format
+from moesaic.quant.formats import token_format
 from moesaic.runner.balancer import Balancer
 from moesaic.runner.budget import memory_budget
 from moesaic.runner.memory import MemoryPlan, plan_memory
@@ -66,7 +66,6 @@ def start_rank(
     device = choose_device(settings, rank_info.device_index)
     dtype = choose_dtype(settings, spec, device)
     require_kernels(device)
-    require_device(spec.quantization.schemes, device)
     if spec.fp8_cache:
         require_fp8(device)
     if spec.vision and device.type == "cuda":  # on the CPU it would slow every tensor

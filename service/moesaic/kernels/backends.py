@@ -13,6 +13,7 @@ from moesaic.core.errors import StartupError
 from moesaic.core.step import Capacity
 from moesaic.host.kernel_cache import HEAD_DIMS, LATENT_DIMS, keep_builds_local, prebuilt_folder
 from moesaic.kernels.attention import PagedAttention
+from moesaic.kernels.cards import has_fp8
 from moesaic.kernels.latent_attention import LatentBackend
 from moesaic.models.spec import AttentionSpec, LatentSpec
 
@@ -53,16 +54,11 @@ def untested_releases() -> str | None:
     return f"{''.join(others)}The extras cu13 and cu12 install that." if others else None
 
 
-def has_fp8(device: torch.device) -> bool:
-    """Whether it has FP8 instructions. Triton's interpreter stands for a card that has."""
-    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
-
-
 def require_fp8(device: torch.device) -> None:
     if not has_fp8(device):
         raise StartupError(
             f"{torch.cuda.get_device_name(device)} has no FP8, which needs compute capability 8.9 "
-            "or later. Serve 16-bit weights, without --quantization and --kv-cache-dtype."
+            "or later. Serve without --kv-cache-dtype fp8."
         )
 
 

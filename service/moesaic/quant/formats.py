@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from moesaic.core.errors import StartupError
@@ -42,11 +41,6 @@ class Piece(NamedTuple):
 def format_for(scheme: Scheme, row_unit: int = 1) -> WeightFormat:
     """Every piece starts at a multiple of `row_unit` rows, in its source and in the matrix."""
     return FourBit(scheme) if isinstance(scheme, FourBitScheme) else _FORMATS[scheme](row_unit)
-
-
-def require_device(schemes: Iterable[Scheme], device: torch.device) -> None:
-    for scheme in schemes:
-        format_for(scheme).require_device(device)
 
 
 def dense_format(pieces: Iterable[Piece], rows: int) -> WeightFormat:

@@ -8,10 +8,11 @@ from torch import Tensor
 from moesaic.core.errors import StartupError
 from moesaic.core.quantization import FP8_BLOCK
 from moesaic.kernels import ops
-from moesaic.kernels.backends import has_fp8, require_fp8
+from moesaic.kernels.cards import has_fp8
 from moesaic.kernels.expert_inputs import ExpertExtras
 from moesaic.kernels.inputs import Fp8Matrix
 from moesaic.kernels.token_formats import Fp8Tokens, TokenFormat
+from moesaic.models.spec import Activation
 from moesaic.parallel.dispatch import RoutedTokens
 from moesaic.quant.interface import Index, Params, Shape, TensorFiles, WeightFormat, beside
 from moesaic.quant.plain import FLOAT_TYPES
@@ -74,15 +75,16 @@ class Fp8Format(WeightFormat):
     group: int  # the rows that share their scales
     whole_group: int  # the same, in a matrix that is one piece
 
-    @staticmethod
-    def require_device(device: torch.device) -> None:
-        require_fp8(device)
-
     def matrix(self, params: Params) -> Fp8Matrix:
         return Fp8Matrix(params["weight"], params["scales"], self.group)
 
     def linear(self, out: Tensor, x: Tensor, params: Params, bias: Tensor | None) -> None:
         ops.fp8_linear(out, x, self.matrix(params), bias)
+
+    def activated_linear(
+        self, out: Tensor, x: Tensor, params: Params, bias: Tensor | None, activation: Activation
+    ) -> None:
+        ops.fp8_linear(out, x, self.matrix(params), bias, activation)
 
     def experts(
         self,

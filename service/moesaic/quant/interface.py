@@ -93,11 +93,6 @@ class WeightFormat(Protocol):
 
     scheme: Scheme
 
-    @staticmethod
-    def require_device(device: torch.device) -> None:
-        """Raise StartupError unless the device can run this format. By default every one can."""
-        return
-
     def shares(self) -> Mapping[Scheme, float]:
         """Return the share of the matrix's weights that each scheme holds."""
         return {self.scheme: 1.0}

@@ -7,8 +7,9 @@ from torch import Tensor
 from moesaic.core.quantization import FP8_BLOCK
 from moesaic.kernels.expert_inputs import SWIGLU_ONLY, ExpertExtras
 from moesaic.kernels.inputs import FP8, FP8_MAX, Fp8Matrix
-from moesaic.kernels.reference.dense import linear
+from moesaic.kernels.reference.dense import activate, linear
 from moesaic.kernels.reference.experts import biases_of, run_experts
+from moesaic.models.spec import Activation
 
 LEAST_SCALE = 1e-20  # so that a block of zeros stays one
 
@@ -42,13 +43,23 @@ def from_fp8(matrix: Fp8Matrix) -> Tensor:
 
 
 def quantize_rows(values: Tensor, scales: Tensor, x: Tensor) -> None:
-    quantized = to_fp8(x, 1)
+    """Give a row a scale for each block, or just one if `scales` has room for no more."""
+    quantized = to_fp8_by_row(x) if scales.shape[1] == 1 else to_fp8(x, 1)
     values.copy_(quantized.values)
     scales.copy_(quantized.scales)
 
 
-def fp8_linear(out: Tensor, x: Tensor, weight: Fp8Matrix, bias: Tensor | None) -> None:
-    linear(out, x, from_fp8(weight).to(x.dtype), bias)
+def fp8_linear(
+    out: Tensor,
+    x: Tensor,
+    weight: Fp8Matrix,
+    bias: Tensor | None,
+    activation: Activation | None = None,
+) -> None:
+    product = x.new_empty((len(x), len(weight.values))) if activation else out
+    linear(product, x, from_fp8(weight).to(x.dtype), bias)
+    if activation:
+        activate(out, product, activation)
 
 
 def run_fp8_experts(

@@ -39,4 +39,4 @@ def disassemble(cubin: bytes) -> str:
     with NamedTemporaryFile(buffering=0) as file:
         file.write(cubin)
         command = [knobs.nvidia.nvdisasm.path, "--print-code", "--no-dataflow", file.name]
-        return subprocess.check_output(command, text=True)
+        return subprocess.check_output(command, text=True, stderr=subprocess.PIPE)  # it warns

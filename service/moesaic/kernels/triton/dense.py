@@ -6,19 +6,35 @@ from torch import Tensor
 
 from moesaic.kernels.reference.dense import float32_linear as float32_cublas
 from moesaic.kernels.reference.dense import linear as cublas
-from moesaic.kernels.triton import gated, vectors
+from moesaic.kernels.triton import gated, streamed, vectors
 from moesaic.kernels.triton.activation import activated
+from moesaic.kernels.triton.few_tiles import choose_stream_tiling, multiplies_as_vectors
 from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
-from moesaic.kernels.triton.tiles import choose_gated_tiling, multiplies_as_vectors
+from moesaic.kernels.triton.tiles import choose_gated_tiling
 from moesaic.models.spec import Activation
 
 
+def _multiply_few(
+    out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation | None
+) -> bool:
+    """Run a product if it has few enough tokens for our own kernels, and say whether it had."""
+    if multiplies_as_vectors(len(x), weight):
+        vectors.linear(out, x, weight, bias, activation)
+    elif tiles := choose_stream_tiling(out, x, weight):
+        streamed.multiply(out, x, None, weight, bias, activation, tiles)
+    else:
+        return False
+    return True
+
+
 def linear(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    multiply = vectors.linear if multiplies_as_vectors(len(x), weight) else cublas
-    multiply(out, x, weight, bias)
+    if not _multiply_few(out, x, weight, bias, None):
+        cublas(out, x, weight, bias)
 
 
 def activated_linear(out: Tensor, x: Tensor, weight: Tensor, activation: Activation) -> None:
+    if _multiply_few(out, x, weight, None, activation):
+        return
     if activation.gated and (choice := choose_gated_tiling(out, weight)):
         gated.multiply(out, x, weight, activation, *choice)
     else:
@@ -27,9 +43,7 @@ def activated_linear(out: Tensor, x: Tensor, weight: Tensor, activation: Activat
 
 
 def float32_linear(out: Tensor, x: Tensor, weight: Tensor) -> None:
-    if multiplies_as_vectors(len(x), weight):
-        vectors.linear(out, x, weight, None)
-    else:
+    if not _multiply_few(out, x, weight, None, None):
         float32_cublas(out, x, weight)
 
 

@@ -170,6 +170,9 @@ def run_experts(
         source: Tensor, matrices: Tensor, scales: Tensor | None, tiling: TileSizes
     ) -> Tensor:
         width, bias = (inner, extras.gate_up_bias) if scales is None else (hidden, extras.down_bias)
+        tiling = tiling._replace(
+            columns=min(tiling.columns, max(1 << (width - 1).bit_length(), 64))
+        )
         row_tiles = most_row_tiles(pairs, experts, tiling.rows)
         target = torch.empty((pairs, width), dtype=x.dtype, device=x.device)
         _project[(row_tiles * triton.cdiv(width, tiling.columns),)](

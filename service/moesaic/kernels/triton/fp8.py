@@ -1,18 +1,24 @@
-"""Products with FP8 matrices, on FP8 tensor cores. A few tokens are left to `vectors`."""
+"""Products with FP8 matrices. A few tokens are left to `vectors` and `streamed`.
+
+Inputs are rounded to FP8 by blocks, for FP8 tensor cores. A card without them widens the weights.
+"""
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moesaic.core.quantization import FP8_BLOCK
+from moesaic.kernels import cards
 from moesaic.kernels.expert_inputs import SWIGLU_ONLY, ExpertExtras
 from moesaic.kernels.inputs import FP8, FP8_MAX, Fp8Matrix, room_for_fp8
 from moesaic.kernels.reference.fp8 import LEAST_SCALE
-from moesaic.kernels.triton import narrow_experts, vectors
+from moesaic.kernels.triton import dense, narrow_experts, streamed, vectors
 from moesaic.kernels.triton.activation import activated
 from moesaic.kernels.triton.experts import group_pairs, grouped_tile, most_row_tiles, sum_pairs
+from moesaic.kernels.triton.few_tiles import choose_stream_tiling, multiplies_as_vectors
 from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
 from moesaic.kernels.triton.tiles import (
     MOST_VECTOR_PAIRS,
@@ -21,13 +27,15 @@ from moesaic.kernels.triton.tiles import (
     cublas_suits_fp8,
     holds_narrow_inputs,
     loads_by_descriptor,
-    multiplies_as_vectors,
 )
+from moesaic.kernels.triton.weights import parts, widened
 from moesaic.kernels.tuned_tiles import ExpertTiles, TileSizes
+from moesaic.models.spec import Activation
 
 _BLOCK = tl.constexpr(FP8_BLOCK)
 _LARGEST, _LEAST_SCALE = tl.constexpr(FP8_MAX), tl.constexpr(LEAST_SCALE)
 _BLOCKS_AT_ONCE = 16  # with fewer, starting the programs takes longer than their work
+_UNSWIZZLED = [0]
 
 
 @triton.jit
@@ -48,38 +56,60 @@ def _quantize(
     K: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCKS: tl.constexpr,
+    WIDTH: tl.constexpr,
 ):
     wait_for_earlier()
     places = tl.arange(0, ROWS * BLOCKS)[:, None]
     row = tl.program_id(0).to(tl.int64) * ROWS + places // BLOCKS
     block = tl.program_id(1) * BLOCKS + places % BLOCKS
-    columns = block * _BLOCK + tl.arange(0, _BLOCK)[None, :]
+    columns = block * WIDTH + tl.arange(0, WIDTH)[None, :]
     inside = (row < rows) & (columns < K)
     exact = tl.load(x + row * X_STRIDE + columns, inside, 0.0).to(tl.float32)
     scale = _scale_of(exact, 1)
     tl.store(values + row * K + columns, exact / scale, inside)
     at = row * row_stride + block * block_stride
-    tl.store(scales + at, scale, (row < rows) & (block * _BLOCK < K))
+    tl.store(scales + at, scale, (row < rows) & (block * WIDTH < K))
 
 
 def quantize_rows(values: Tensor, scales: Tensor, x: Tensor) -> None:
+    """With one scale for a row, its block is the whole row."""
     rows, blocks = scales.shape
+    width = FP8_BLOCK if blocks > 1 else max(triton.next_power_of_2(x.shape[1]), FP8_BLOCK)
     across = min(triton.next_power_of_2(blocks), _BLOCKS_AT_ONCE)
-    down = _BLOCKS_AT_ONCE // across
+    down = max(_BLOCKS_AT_ONCE * FP8_BLOCK // (across * width), 1)
     _quantize[(triton.cdiv(rows, down), triton.cdiv(blocks, across))](
-        values, x, scales, rows, *scales.stride(), x.stride(0), x.shape[1], down, across
+        *(values, x, scales, rows, *scales.stride(), x.stride(0), x.shape[1], down, across, width),
+        num_warps=min(max(width // 1024, 4), 16),
     )
 
 
-def _quantized(x: Tensor) -> tuple[Tensor, Tensor]:
+def _quantized(x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Return the inputs as `_multiply` takes them on this card."""
+    if not cards.has_fp8(x.device):
+        return x.contiguous(), None
     values, scales = room_for_fp8(len(x), x)
     quantize_rows(values, scales, x)
     return values, scales
 
 
+def _quantized_by_column(x: Tensor, blocks: int) -> tuple[Tensor, Tensor]:
+    """Return the inputs with the scales of one block of all their rows adjacent."""
+    values = x.new_empty(x.shape, dtype=FP8)
+    scales = x.new_empty((blocks, len(x)), dtype=torch.float32).T
+    quantize_rows(values, scales, x)
+    return values, scales
+
+
 @triton.jit
-def _product(x, weights, TRANSPOSED: tl.constexpr):
-    return tl.dot(weights, tl.trans(x)) if TRANSPOSED else tl.dot(x, tl.trans(weights))
+def _add_block(sums, x, x_scales, weights, scales, TRANSPOSED: tl.constexpr):
+    """Add a block's product. Either scale may be missing."""
+    weights = widened(weights, x.dtype)
+    left, right = (weights, tl.trans(x)) if TRANSPOSED else (x, tl.trans(weights))
+    if x_scales is None and scales is None:
+        return tl.dot(left, right, sums, input_precision="ieee")
+    else:
+        factors = scales if x_scales is None else x_scales if scales is None else x_scales * scales
+        return sums + tl.dot(left, right, input_precision="ieee") * factors
 
 
 @overlapping
@@ -102,8 +132,7 @@ def _multiply(
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     N: tl.constexpr,
-    K: tl.constexpr,
-    GROUP: tl.constexpr,
+    FORM: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ):
@@ -117,50 +146,60 @@ def _multiply(
     ROWS: tl.constexpr = 1 if BLOCK_M < 64 else 0
     COLUMNS: tl.constexpr = 1 - ROWS
     FIRST: tl.constexpr = members is not None and pair_weights is None
-    GATED: tl.constexpr = FIRST and ACTIVATION.gated
-    HEIGHT: tl.constexpr = 2 * N if GATED else N
+    HEIGHT: tl.constexpr = FORM.height
+    K: tl.constexpr = FORM.depth
+    GATED: tl.constexpr = HEIGHT > N
     BLOCKS: tl.constexpr = (K + _BLOCK - 1) // _BLOCK
+    GROUP: tl.constexpr = 1 if FORM.by_row else FORM.group
+    ACROSS: tl.constexpr = 1 if FORM.by_row else BLOCKS  # the scales of a row
     COLUMN_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     tile, first_column = tl.program_id(0) // COLUMN_TILES, tl.program_id(0) % COLUMN_TILES * BLOCK_N
     if members is None:
         rows = tile * BLOCK_M + tl.arange(0, BLOCK_M)
         real = rows < tokens
-        rows = tl.where(real, rows, 0)
+        rows, top = tl.where(real, rows, 0), first_column
     else:
         expert, rows, real = grouped_tile(tile, members, counts, tokens, EXPERTS, BLOCK_M)
         if expert < 0:
             return
         matrices += expert.to(tl.int64) * (HEIGHT * K)
         top = expert * HEIGHT + first_column
-        scales += expert * ((HEIGHT + GROUP - 1) // GROUP * BLOCKS)
+        scales += expert * ((HEIGHT + GROUP - 1) // GROUP * ACROSS)
         if bias is not None:
             bias += expert * HEIGHT
 
     columns, depth = first_column + tl.arange(0, BLOCK_N), tl.arange(0, _BLOCK)[None, :]
     sources = (rows // TOP_K if FIRST else rows).to(tl.int64)
-    x, x_scales = x + sources[:, None] * K + depth, x_scales + sources * BLOCKS
-    matrices += (columns % N)[:, None] * K + depth
+    x += sources[:, None] * K + depth
+    matrices += (columns % N).to(tl.int64 if HEIGHT * K >= 2**31 else tl.int32)[:, None] * K + depth
     if GROUP % BLOCK_N == 0:  # one scale covers the tile
-        scales += first_column // GROUP * BLOCKS
+        scales += first_column // GROUP * ACROSS
     else:
-        scales += tl.expand_dims(columns % N, ROWS) // GROUP * BLOCKS
+        scales += tl.expand_dims(columns % N, ROWS) // GROUP * ACROSS
+    up_scales = scales + N // GROUP * ACROSS
     first = tl.zeros((BLOCK_N if ROWS else BLOCK_M, BLOCK_M if ROWS else BLOCK_N), tl.float32)
     second = tl.zeros_like(first)
     for block in range(BLOCKS):
         start = block * _BLOCK
         inside = depth < (_BLOCK if BLOCKS * _BLOCK == K else K - start)
         a = tl.load(x + start, inside, 0.0)
-        a_scales = tl.expand_dims(tl.load(x_scales + block), COLUMNS)
+        a_scales = None
+        if x_scales is not None:
+            a_scales = tl.expand_dims(tl.load(x_scales + sources * BLOCKS + block), COLUMNS)
         b = tl.load(matrices + start, inside, 0.0) if tiles is None else tiles.load([top, start])
-        b_scales = tl.load(scales + block)
+        b_scales = None if FORM.by_row else tl.load(scales + block)
         if GATED:
             if tiles is None:
                 up = tl.load(matrices + N * K + start, inside, 0.0)
             else:
                 up = tiles.load([top + N, start])
-            up_scales = tl.load(scales + N // GROUP * BLOCKS + block)
-            second += _product(a, up, ROWS) * (a_scales * up_scales)
-        first += _product(a, b, ROWS) * (a_scales * b_scales)
+            factors = None if FORM.by_row else tl.load(up_scales + block)
+            second = _add_block(second, a, a_scales, up, factors, ROWS)
+        first = _add_block(first, a, a_scales, b, b_scales, ROWS)
+    if FORM.by_row:
+        first *= tl.load(scales)
+        if GATED:
+            second *= tl.load(up_scales)
     rows, real = tl.expand_dims(rows, COLUMNS), tl.expand_dims(real, COLUMNS)
     columns = tl.expand_dims(columns, ROWS)
     if bias is not None:
@@ -181,41 +220,61 @@ def _multiply(
         tl.store(quantized[1] + rows * COLUMN_TILES + first_column // _BLOCK, scale, real)
 
 
-def _multiply_in_cublas(out: Tensor, x: Tensor, weight: Fp8Matrix) -> None:
-    values = torch.empty_like(x, dtype=FP8)
-    scales = weight.scales.new_empty((weight.scales.shape[1], len(x))).T
-    quantize_rows(values, scales, x)
-    torch._scaled_mm(values, weight.values.T, scales, weight.scales.T, out_dtype=x.dtype, out=out)
-
-
-def _by_blocks(matrix: Fp8Matrix) -> Fp8Matrix:
-    """Repeat a row's one scale for each of its blocks."""
-    blocks = triton.cdiv(matrix.values.shape[-1], FP8_BLOCK)
-    return matrix._replace(
-        scales=matrix.scales.expand(*matrix.scales.shape[:-1], blocks).contiguous()
-    )
-
-
-def fp8_linear(out: Tensor, x: Tensor, weight: Fp8Matrix, bias: Tensor | None) -> None:
-    tokens, width = out.shape
-    weight = _by_blocks(weight)
-    if multiplies_as_vectors(tokens, weight.values):
-        vectors.linear(out, x, weight, bias)
+def _multiply_in_cublas(out: Tensor, x: Tensor, weight: Fp8Matrix, bias: Tensor | None) -> None:
+    blocks = weight.scales.shape[1]
+    (values, x_scales), matrix = _quantized_by_column(x, blocks), weight.values.T
+    if blocks == 1:
+        x_scales = x_scales.T.view(-1, 1)
+        torch._scaled_mm(
+            values, matrix, x_scales, weight.scales.T, bias, out_dtype=x.dtype, out=out
+        )
         return
-    if bias is None and cublas_suits_fp8(out, weight):
-        whole = tokens - tokens % 4  # it takes rows four at a time
-        _multiply_in_cublas(out[:whole], x[:whole], weight)
+    scales = F.pad(weight.scales, (0, -blocks % 4)) if blocks % 4 else weight.scales
+    torch._scaled_mm_v2(
+        *(values, matrix, [x_scales], [F.ScalingType.BlockWise1x128.value], _UNSWIZZLED),
+        *([scales.T], [F.ScalingType.BlockWise128x128.value], _UNSWIZZLED, None, x.dtype),
+        out=out,
+    )
+    if bias is not None:
+        out += bias
+
+
+def _described(values: Tensor, tiling: TileSizes) -> TensorDescriptor | None:
+    if not loads_by_descriptor(tiling, values):
+        return None
+    return TensorDescriptor.from_tensor(values.flatten(0, -2), [tiling.columns, FP8_BLOCK])
+
+
+def fp8_linear(
+    out: Tensor,
+    x: Tensor,
+    weight: Fp8Matrix,
+    bias: Tensor | None,
+    activation: Activation | None = None,
+) -> None:
+    (tokens, width), (values, scales, form) = out.shape, parts(weight)
+    if multiplies_as_vectors(tokens, values):
+        vectors.linear(out, x, weight, bias, activation)
+    elif tiles := choose_stream_tiling(out, x, values):
+        inputs = _quantized_by_column(x, triton.cdiv(form.depth, FP8_BLOCK))
+        streamed.multiply(out, *inputs, weight, bias, activation, tiles)
+    elif activation:
+        fp8_linear(product := x.new_empty((tokens, form.height)), x, weight, bias)
+        dense.activate(out, product, activation)
+    elif cublas_suits_fp8(out, weight):
+        whole = tokens if form.by_row else tokens - tokens % 4  # it takes rows four at a time
+        _multiply_in_cublas(out[:whole], x[:whole], weight, bias)
         if whole < tokens:
-            fp8_linear(out[whole:], x[whole:], weight, None)
-        return
-    tiling = choose_fp8_tiling(tokens, x.device)
-    _multiply[(triton.cdiv(tokens, tiling.rows) * triton.cdiv(width, tiling.columns),)](
-        *(out, None, *_quantized(x), weight.values, None, weight.scales, bias, None, None, None),
-        *(tokens, None, out.stride(0), 1, 1, width, x.shape[1], weight.group),
-        *(tiling.rows, tiling.columns),
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
-    )
+            fp8_linear(out[whole:], x[whole:], weight, bias)
+    else:
+        tiling = choose_fp8_tiling(tokens, x.device)
+        _multiply[(triton.cdiv(tokens, tiling.rows) * triton.cdiv(width, tiling.columns),)](
+            *(out, None, *_quantized(x), values, _described(values, tiling), scales, bias),
+            *(None, None, None, tokens, None, out.stride(0), 1, 1, width, form),
+            *(tiling.rows, tiling.columns),
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+        )
 
 
 def run_fp8_experts(
@@ -231,7 +290,7 @@ def run_fp8_experts(
     tilings: ExpertTiles | None = None,
 ) -> None:
     (tokens, top_k), (experts, hidden, inner) = expert_ids.shape, down.values.shape
-    pairs, gate_up, down = tokens * top_k, _by_blocks(gate_up), _by_blocks(down)
+    pairs = tokens * top_k
     pairs_per_expert = pairs / spread / experts
     if x_scales is None and pairs_per_expert <= MOST_VECTOR_PAIRS:
         vectors.run_experts(out, x, expert_ids, weights, gate_up, down, extras)
@@ -241,32 +300,28 @@ def run_fp8_experts(
     groups = group_pairs(expert_ids, experts)
 
     def project(
-        source: tuple[Tensor, Tensor],
+        source: tuple[Tensor, Tensor | None],
         matrix: Fp8Matrix,
         shares: Tensor | None,
         tiling: TileSizes,
         quantized: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
-        width, depth = (inner, hidden) if shares is None else (hidden, inner)
-        bias = gate_up_bias if shares is None else down_bias
+        width, bias = (inner, gate_up_bias) if shares is None else (hidden, down_bias)
+        values, scales, form = parts(matrix)
         target = out.new_empty((pairs, width)) if quantized is None else out
-        tiles = None
-        if loads_by_descriptor(tiling, matrix.values):
-            stack = matrix.values.view(-1, depth)
-            tiles = TensorDescriptor.from_tensor(stack, [tiling.columns, FP8_BLOCK])
         row_tiles = most_row_tiles(pairs, experts, tiling.rows)
         _multiply[(row_tiles * triton.cdiv(width, tiling.columns),)](
-            *(target, quantized, *source, matrix.values, tiles, matrix.scales, bias, shares),
-            *(*groups, tokens, activation, width, experts, top_k, width, depth, matrix.group),
+            *(target, quantized, *source, values, _described(values, tiling), scales, bias, shares),
+            *(*groups, tokens, activation, width, experts, top_k, width, form),
             *(tiling.rows, tiling.columns),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )
         return target
 
-    def gate(tiling: TileSizes) -> tuple[Tensor, Tensor]:
+    def gate(tiling: TileSizes) -> tuple[Tensor, Tensor | None]:
         source = _quantized(x) if x_scales is None else (x, x_scales)
-        if tiling.columns == FP8_BLOCK:  # a program has whole blocks, so it can quantise them
+        if tiling.columns == FP8_BLOCK and source[1] is not None:  # whole blocks to quantise
             gated = room_for_fp8(pairs, down.values[0])
             project(source, gate_up, None, tiling, gated)
             return gated

@@ -36,6 +36,7 @@ def _project_down(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     SPAN: tl.constexpr,
+    BY_ROW: tl.constexpr,
 ):
     wait_for_earlier()
     BLOCKS: tl.constexpr = K // _BLOCK
@@ -53,7 +54,12 @@ def _project_down(
         top, total = expert * N + column, tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for block in tl.static_range(BLOCKS):
             product = tl.dot(held[block][0], tl.trans(tiles.load([top, block * _BLOCK])))
-            total += product * (held[block][1] * tl.load(scales + top // _BLOCK * BLOCKS + block))
+            factors = held[block][1]
+            if not BY_ROW:
+                factors *= tl.load(scales + top // _BLOCK * BLOCKS + block)
+            total += product * factors
+        if BY_ROW:
+            total *= tl.load(scales + top + tl.arange(0, BLOCK_N))[None, :]
         if bias is not None:
             total += tl.load(bias + top + tl.arange(0, BLOCK_N))[None, :]
         at = pairs * N + column + tl.arange(0, BLOCK_N)[None, :]
@@ -63,7 +69,7 @@ def _project_down(
 def project_down(
     out: Tensor,
     x: Tensor,
-    x_scales: Tensor,
+    x_scales: Tensor | None,
     down: Fp8Matrix,
     bias: Tensor | None,
     pair_weights: Tensor,
@@ -75,6 +81,7 @@ def project_down(
     _project_down[(most_row_tiles(len(x), experts, tiling.rows) * width // NARROW_SPAN,)](
         *(out, x, x_scales, tiles, down.scales, bias, pair_weights, members, counts),
         *(members.shape[1], experts, width, depth, tiling.rows, tiling.columns, NARROW_SPAN),
+        down.by_row,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )

@@ -14,11 +14,6 @@ from moesaic.kernels.tuned_tiles import ExpertTable, ExpertTiles, TileSizes, rea
 T = TypeVar("T")
 
 
-class VectorTiles(NamedTuple):
-    rows: int  # of the matrix
-    warps: int
-
-
 class AttentionTiles(NamedTuple):
     keys: int
     warps: int
@@ -64,17 +59,11 @@ _MODEST = {
 }
 
 MOST_VECTOR_PAIRS = 0.25  # an expert. Up to this, each pair multiplies alone.
-MOST_VECTOR_TOKENS = 4
-# The rows of a program, and the columns of a thread.
-_VECTORS = {"linear": (2, 32), "gate": (1, 16), "down": (4, 8)}
-_FP8_VECTORS = {"linear": (2, 16), "gate": (2, 32), "down": (8, 8)}
-_MOST_WARP_BYTES = 16 << 10  # of the weights. More spill out of its registers.
 
 _GATED_FEW, _GATED_MANY = TileSizes(64, 64, 64, 4, 4), TileSizes(128, 128, 64, 8, 3)
 
 _FP8_LINEAR = {  # by the most tokens
     16: TileSizes(16, 64, 128, 4, 8),
-    64: TileSizes(64, 32, 128, 4, 8),
     256: TileSizes(64, 64, 128, 4, 4),
     math.inf: TileSizes(64, 128, 128, 4, 4),
 }
@@ -87,7 +76,7 @@ _FP8_EXPERTS = {
     math.inf: ExpertTiles(TileSizes(64, 128, 128, 8, 4), TileSizes(64, 128, 128, 4, 3)),
 }
 _FP8_MODEST = TileSizes(32, 64, 128, 4, 3)
-_LARGE_MATRIX = 2048 * 4096  # for which cuBLAS is quicker even at a few hundred tokens
+_LARGE_MATRIX = 2048 * 4096  # for which cuBLAS is quicker even at a hundred tokens
 # It replaces any table's second product once its rows are full, so they too are a bound as above.
 FP8_NARROW = TileSizes(128, 64, 128, 8, 3)
 NARROW_SPAN = 1024  # the columns of one program
@@ -139,18 +128,6 @@ def shipped_tilings(
     return _first_within(_MODEST, pairs_per_expert)
 
 
-def multiplies_as_vectors(tokens: int, weight: Tensor) -> bool:
-    """Whether a product has so few tokens that the matrix-vector kernel should run it.
-
-    Every program reads all the tokens, which soon costs more than its weights do. Beyond that
-    cuBLAS takes over. A split-K kernel in Triton gains only 1 to 3% of a step on it.
-    """
-    if tokens == 1:
-        return weight.shape[1] <= 32768
-    read = _power_of_2(tokens) * weight.shape[1] * weight.element_size()
-    return 0 < tokens <= MOST_VECTOR_TOKENS and read <= 16 << 10
-
-
 def choose_gated_tiling(out: Tensor, weight: Tensor) -> tuple[TileSizes, int] | None:
     """Return the tiling and the number of programs, or None where cuBLAS would be quicker."""
     (tokens, width), depth = out.shape, weight.shape[1]
@@ -165,18 +142,22 @@ def choose_gated_tiling(out: Tensor, weight: Tensor) -> tuple[TileSizes, int] | 
 
 
 def cublas_suits_fp8(out: Tensor, weight: Fp8Matrix) -> bool:
-    """Whether cuBLAS should run it: many tokens, whole blocks of scales, and aligned rows."""
+    """Whether cuBLAS should run it: many tokens, scales that it can apply, and aligned rows."""
     (tokens, width), depth = out.shape, weight.values.shape[1]
-    aligned = width % 16 == out.stride(0) % 8 == depth % (4 * FP8_BLOCK) == 0
-    regular = aligned and weight.group == FP8_BLOCK and out.element_size() == 2
-    many = tokens > 512 or (tokens >= 256 and width * depth >= _LARGE_MATRIX)
-    return many and regular and _cublas_scales_blocks(out.device)
+    if weight.by_row:
+        regular = out.dtype == torch.bfloat16 and out.is_contiguous()
+    else:
+        regular = out.itemsize == 2 and weight.group == FP8_BLOCK and depth > FP8_BLOCK
+    aligned = width % 16 == depth % 16 == out.stride(0) % 8 == out.data_ptr() % 16 == 0
+    many = tokens > 512 or (tokens > 64 and width * depth >= _LARGE_MATRIX)
+    return many and regular and aligned and _cublas_scales_blocks(out.device)
 
 
 def holds_narrow_inputs(pairs_per_expert: float, down: Fp8Matrix) -> bool:
     """Whether a program of the experts' second product keeps its inputs for many columns."""
     _, width, depth = down.values.shape
-    regular = width % NARROW_SPAN == depth % FP8_BLOCK == 0 and down.group == FP8_BLOCK
+    regular = width % NARROW_SPAN == depth % FP8_BLOCK == 0
+    regular &= down.by_row or down.group == FP8_BLOCK
     full = pairs_per_expert >= FP8_NARROW.rows
     return full and regular and depth <= _MOST_NARROW_DEPTH and is_hopper(down.values.device)
 
@@ -188,18 +169,6 @@ def loads_by_descriptor(tiling: TileSizes, weights: Tensor) -> bool:
 
 def choose_fp8_tiling(tokens: int, device: torch.device) -> TileSizes:
     return _first_within(_FP8_LINEAR, tokens) if is_hopper(device) else _FP8_MODEST
-
-
-def choose_vector_tiling(product: str, values: Tensor, group: int, matrices: int) -> VectorTiles:
-    """Return a tiling for a program that reads several `matrices`, within one scale `group`."""
-    rows, columns = (_FP8_VECTORS if values.element_size() == 1 else _VECTORS)[product]
-    height, width = values.shape[-2], _power_of_2(values.shape[-1])
-    warps = min(max(width // columns // 32, 1), 16)
-    most_bytes = min(warps * _MOST_WARP_BYTES, 32 << 10 if product == "linear" else 64 << 10)
-    rows = min(rows, group, most_bytes // (_power_of_2(matrices) * width * values.element_size()))
-    if product == "linear" and height < 256 * rows:  # or there are too few programs
-        rows = 1
-    return VectorTiles(max(rows, 1), warps)
 
 
 def choose_attention_tiling(
