@@ -1,8 +1,9 @@
 """How fast a checkpoint in the page cache reaches the device, and what its names cost a rank.
 
-python -m benchmarks.bench_loading [rate] [names]
+python -m benchmarks.bench_loading [bf16] [fp8] [nvfp4] [awq] [names]
 
 The checkpoints have real configs and random bytes. They are written under TMPDIR, one at a time.
+For a server's figures, set what its ranks do: OMP_WAIT_POLICY=PASSIVE GOMP_SPINCOUNT=10000.
 """
 
 import json
@@ -12,6 +13,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 from pathlib import Path
 from unittest import mock
 
@@ -30,7 +33,7 @@ from tests.support.real_shapes import cut_down
 
 Tensors = dict[str, tuple[str, tuple[int, ...]]]  # each one's type and shape
 
-FILE_BYTES = 4 * 10**9
+FILE_BYTES = 2 * 10**9
 ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "I32": 4, "I64": 8, "F8_E4M3": 1, "U8": 1}
 
 
@@ -114,7 +117,8 @@ def headers(tensors: Tensors) -> list[dict[str, dict]]:
 
 def write(folder: Path, tensors: Tensors, *, sparse: bool) -> None:
     block = memoryview(os.urandom(64 * 2**20))
-    for n, header in enumerate(headers(tensors)):
+
+    def write_file(n: int, header: dict[str, dict]) -> None:
         text = json.dumps(header).encode()
         text += b" " * (-len(text) % 8)
         size = max(each["data_offsets"][1] for each in header.values())
@@ -123,6 +127,9 @@ def write(folder: Path, tensors: Tensors, *, sparse: bool) -> None:
             for first in () if sparse else range(0, size, len(block)):
                 file.write(block[: size - first])
             file.truncate(8 + len(text) + size)
+
+    with ThreadPoolExecutor(8) as writers:
+        list(writers.map(write_file, count(), headers(tensors)))
 
 
 def start(folder: Path, layout: Layout, device: torch.device) -> tuple[float, float, float, int]:
@@ -143,25 +150,28 @@ def start(folder: Path, layout: Layout, device: torch.device) -> tuple[float, fl
     return opened - began, declared - opened, time.perf_counter() - allocated, model.weight_bytes(2)
 
 
-def rate() -> None:
+def rate(wanted: str) -> None:
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-    for model, format, layers in MODELS:
+    for model, format, layers in (each for each in MODELS if each[1] == wanted):
         with tempfile.TemporaryDirectory() as temporary:
             tensors = published(folder := Path(temporary), model, format, layers)
             write(folder, tensors, sparse=False)
-            for tp in (1, 2, 4):
+            for tp in (1, 4):
                 opening, _, loading, size = start(folder, Layout(tp=tp), device)
                 print(
                     f"{model}, {format}, {len(tensors):,} tensors, tp{tp}: opened in "
-                    f"{opening:.2f} s, {size / 1e9:.1f} GB at {size / 1e9 / loading:.1f} GB/s"
+                    f"{opening:.2f} s, {size / 1e9:.1f} GB at {size / 1e9 / loading:.1f} GB/s",
+                    flush=True,
                 )
 
 
 def names() -> None:
     """Time all of a start but the bytes themselves: tensors are meta, and files are holes."""
 
-    def no_bytes(_, places, box):
-        return torch.empty(len(places) * box.size, dtype=torch.uint8, device="meta")
+    def no_bytes(_, places, runs):
+        return torch.empty(
+            len(places) * len(runs.starts) * runs.length, dtype=torch.uint8, device="meta"
+        )
 
     with tempfile.TemporaryDirectory() as temporary, mock.patch.object(Transfer, "read", no_bytes):
         tensors = published(folder := Path(temporary), "deepseek-v3", "fp8", 61)
@@ -175,5 +185,8 @@ def names() -> None:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("rate", "names"):
-        {"rate": rate, "names": names}[name]()
+    for name in sys.argv[1:] or (*FORMATS, "names"):
+        if name == "names":
+            names()
+        else:
+            rate(name)

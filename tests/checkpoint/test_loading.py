@@ -153,7 +153,7 @@ def test_tensors_that_no_forward_pass_reads_cost_a_line_in_the_log(tmp_path, cap
         "score.weight",
         "medusa_head.0.0.linear.weight",
         "mtp.fc.weight",
-        "vision_tower.encoder.layers.0.mlp.fc1.weight",
+        "audio_tower.encoder.layers.0.mlp.fc1.weight",
     ]
     rewrite(tmp_path, lambda tensors: tensors.update(dict.fromkeys(unread, torch.ones(8))))
     with caplog.at_level("INFO", "moesaic"):

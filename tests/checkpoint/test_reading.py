@@ -2,14 +2,15 @@
 
 import os
 import random
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import repeat
 from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
-from moesaic.checkpoint import transfer, weight_file
+from moesaic.checkpoint import transfer
 from moesaic.checkpoint.rearranged import in_usual_order
 from moesaic.checkpoint.safetensors import Checkpoint
 from moesaic.checkpoint.stored import Stored
@@ -22,11 +23,8 @@ EXPERTS = 5
 
 @pytest.fixture(autouse=True)
 def small_thresholds():
-    """So that tiny tensors are chunked, and read in each of the three ways."""
-    with (
-        mock.patch.object(transfer, "_CHUNK_BYTES", 1000),
-        mock.patch.multiple(weight_file, _WORTH_A_READ=200, _WORTH_A_COPY=50),
-    ):
+    """So that tiny tensors are cut into runs, and fill several buffers."""
+    with mock.patch.multiple(transfer, _BUFFER_BYTES=1000, _LONGEST_RUN=128):
         yield
 
 
@@ -60,10 +58,14 @@ def test_any_slice_has_the_stored_bytes(tmp_path, device_type):
 
     reads = [(name, random_index(rng, x.shape)) for name, x in expected.items() for _ in range(12)]
     device = torch.empty(0, device=device_type).device
-    with checkpoint.reading_to(device), ThreadPoolExecutor(3) as pool:
-        results = list(pool.map(lambda each: checkpoint.read(*each), reads))
-    for (name, index), read in zip(reads, results, strict=True):
-        wanted = expected[name][index]
+    results = {}
+
+    def read_one(n):
+        results[n] = checkpoint.read(*reads[n])
+
+    checkpoint.run_on(device, (partial(read_one, n) for n in range(len(reads))))
+    for n, (name, index) in enumerate(reads):
+        read, wanted = results[n], expected[name][index]
         assert (read.device, read.dtype, read.shape) == (device, wanted.dtype, wanted.shape)
         as_bytes = (x.cpu().view(INTEGERS[x.itemsize]) for x in (read, wanted))
         assert torch.equal(*as_bytes), (name, index)
@@ -75,11 +77,10 @@ def test_a_file_that_is_cut_short_after_it_was_opened_is_named(tmp_path, device_
     save_file({"model.w": torch.ones(400, 16)}, path := tmp_path / "model.safetensors")
     checkpoint = Checkpoint(tmp_path)
     os.truncate(path, 9000)
-    with (
-        pytest.raises(StartupError, match=r"model\.safetensors was cut short"),
-        checkpoint.reading_to(torch.empty(0, device=device_type).device),
-    ):
-        checkpoint.read("model.w", index)
+    device = torch.empty(0, device=device_type).device
+    job = partial(checkpoint.read, "model.w", index)
+    with pytest.raises(StartupError, match=r"model\.safetensors was cut short"):
+        checkpoint.run_on(device, repeat(job))
 
 
 @pytest.mark.parametrize("interleaved", [False, True])

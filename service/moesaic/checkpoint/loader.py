@@ -4,8 +4,7 @@ import logging
 import math
 import re
 import zlib
-from collections.abc import Collection, Iterator, Set
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Iterator, Sequence, Set
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -19,12 +18,14 @@ from moesaic.checkpoint.other_formats import MERGE
 from moesaic.checkpoint.rearranged import in_usual_order
 from moesaic.checkpoint.safetensors import Checkpoint
 from moesaic.checkpoint.stored import Piece, Stored, Submatrix, region, spans
+from moesaic.checkpoint.transfer import Job
 from moesaic.core.errors import StartupError
 from moesaic.layers.decoder import Decoder
 from moesaic.models.family import tower_roots
 from moesaic.models.spec import AttentionSpec, LatentSpec, ModelSpec
 from moesaic.quant.config import QUANTISATIONS
 from moesaic.quant.interface import Index, Shape, Source
+from moesaic.quant.plain import FLOAT_TYPES
 from moesaic.quant.stored import open_stored
 
 logger = logging.getLogger(__name__)
@@ -43,9 +44,9 @@ _UNREAD = re.compile(
     re.VERBOSE,
 )
 _QUANTISED = re.compile(r"\.(qweight|scales|SCB|weight_(scale|packed)|weight\.absmax|trellis)$")
-# A few threads each load a part at a time, so that one decodes while the others' parts are read.
-_FILLERS = 4
-_PART_WEIGHTS = 32 * 2**20  # bounds the scratch on the device
+# The weights that are loaded at once, which bounds the scratch on the device. Four times as many
+# if they stay quantised as they are stored.
+_PART_WEIGHTS = 64 * 2**20
 _PART_ROWS = 128  # no format shares anything across a multiple of this
 _COMPARED_ROWS = 4096
 
@@ -83,18 +84,21 @@ def load_weights(model: Decoder, checkpoint: Checkpoint) -> None:
     for source in sources.values():
         source.check()
     jobs = [
-        (piece, sources[name], stored.offset)
+        (math.prod(piece[1].shape), partial(_fill, piece, sources[name], stored.offset))
         for name, stored in tensors.items()
-        for piece in _in_parts(stored)
+        for piece in _in_parts(stored, packed=checkpoint.dtype(name) not in FLOAT_TYPES)
     ]
-    total, done = sum(math.prod(target.shape) for (_, target), _, _ in jobs), 0
-    device = model.embedding.device
-    on_card = partial(torch.cuda.set_device, device) if device.type == "cuda" else None
-    with checkpoint.reading_to(device), ThreadPoolExecutor(_FILLERS, initializer=on_card) as pool:
-        for size in pool.map(lambda job: _fill(*job), jobs):
-            if (done + size) * 4 // total > done * 4 // total:
-                logger.info("Loading weights: %d%%", (done + size) * 100 // total)
-            done += size
+    checkpoint.run_on(model.embedding.device, _with_progress(jobs))
+
+
+def _with_progress(jobs: Sequence[tuple[int, Job]]) -> Iterator[Job]:
+    """Yield jobs, which come with their sizes, and log each quarter."""
+    total, done = sum(size for size, _ in jobs), 0
+    for size, job in jobs:
+        yield job
+        if (done + size) * 4 // total > done * 4 // total:
+            logger.info("Loading weights: %d%%", (done + size) * 100 // total)
+        done += size
 
 
 def randomize_weights(model: Decoder) -> None:
@@ -135,13 +139,15 @@ def _plain_view(stored: Stored) -> Tensor | None:
     """Return the floats that a tensor's first piece fills, unless that is quantised."""
     if not isinstance(target := stored.pieces[0][1], Submatrix):
         return target
-    return None if target.matrix.format.scheme.quantized else target.view(target.matrix.weight)
+    return None if target.quantized else target.view(target.matrix.weight)
 
 
-def _in_parts(stored: Stored) -> Iterator[Piece]:
+def _in_parts(stored: Stored, *, packed: bool = False) -> Iterator[Piece]:
     """Yield a tensor's pieces, with the large ones cut along their first dimension."""
     for index, target in stored.pieces:
-        count = max(_PART_WEIGHTS // max(math.prod(target.shape[1:]), 1), 1)
+        stays_packed = packed and isinstance(target, Submatrix) and target.quantized
+        most = _PART_WEIGHTS * (4 if stays_packed else 1)
+        count = max(most // max(math.prod(target.shape[1:]), 1), 1)
         if len(target.shape) == 2:
             count += -count % _PART_ROWS
         if len(target.shape) != len(stored.shape) or len(target) <= count:
@@ -153,8 +159,7 @@ def _in_parts(stored: Stored) -> Iterator[Piece]:
             yield (slice(outer[part].start, outer[part].stop, outer.step), *index[1:]), target[part]
 
 
-def _fill(piece: Piece, source: Source, offset: float = 0.0) -> int:
-    """Load one piece, and return its size."""
+def _fill(piece: Piece, source: Source, offset: float = 0.0) -> None:
     index, target = piece
     if isinstance(target, Submatrix):
         into, part = region(target.spans), region(spans(index, source.shape))
@@ -165,7 +170,6 @@ def _fill(piece: Piece, source: Source, offset: float = 0.0) -> int:
         target.copy_(source.read(index, target.device))
         if offset:
             target.add_(offset)
-    return math.prod(target.shape)
 
 
 def _mean_and_spread(name: str, shape: tuple[int, ...], spec: ModelSpec) -> tuple[float, float]:

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,9 +12,10 @@ from torch import Tensor
 from moesaic.checkpoint.files import INDEX_FILE, present, weight_names
 from moesaic.checkpoint.other_formats import refuse_lfs_pointers, refuse_other_formats
 from moesaic.checkpoint.prefixes import usual_name
-from moesaic.checkpoint.transfer import Place, Transfer
-from moesaic.checkpoint.weight_file import Box, WeightFile
+from moesaic.checkpoint.transfer import GpuTransfer, Job, Place, Runs, Transfer
+from moesaic.checkpoint.weight_file import WeightFile
 from moesaic.core.errors import StartupError
+from moesaic.host.heap import collections_paused
 from moesaic.quant.config import QUANTISATIONS
 from moesaic.quant.interface import Index, Shape
 
@@ -59,7 +59,11 @@ class Checkpoint:
         self._entries: dict[str, _Entry] = {}
         self.stored_names: dict[str, str] = {}
         self.names = self._entries.keys()
-        self._transfer = Transfer(torch.device("cpu"))
+        self._transfer = Transfer()
+        with collections_paused():
+            self._read_headers(folder)
+
+    def _read_headers(self, folder: Path) -> None:
         # By the name of a layer's experts, then by what follows the number, then by number.
         experts: dict[str, dict[str, dict[int, _Entry]]] = defaultdict(lambda: defaultdict(dict))
         for file in map(WeightFile, _weight_files(folder)):
@@ -109,15 +113,13 @@ class Checkpoint:
         if entry.dtype not in dtypes:
             raise StartupError(f"The tensor {stored} has the type {entry.dtype}. {QUANTISATIONS}")
 
-    @contextmanager
-    def reading_to(self, device: torch.device) -> Iterator[None]:
-        """Have `read` return tensors on this device, and not on the CPU."""
-        usual = self._transfer
+    def run_on(self, device: torch.device, jobs: Iterator[Job]) -> None:
+        """Run jobs for which `read` returns tensors on this device. They may overlap."""
+        self._transfer = GpuTransfer(device) if device.type == "cuda" else Transfer()
         try:
-            with closing(Transfer(device)) as self._transfer:
-                yield
+            self._transfer.run(jobs)
         finally:
-            self._transfer = usual
+            self._transfer = Transfer()
 
     def read(self, name: str, index: Index) -> Tensor:
         """Return a contiguous copy of a slice of a tensor. Only that part is fetched."""
@@ -129,24 +131,13 @@ class Checkpoint:
         spans = [each if isinstance(each, range) else range(each, each + 1) for each in taken]
         if folded:
             places, shape = [places[n] for n in spans.pop(0)], shape[1:]
-        start, box = _locate(spans, shape, dtype.itemsize)
-        data = self._transfer.read([(file, offset + start) for file, offset in places], box)
-        return data.view(dtype).reshape(kept)
+        data = self._transfer.read(places, Runs.of(spans, shape, dtype.itemsize))
+        return data.view(-1).view(dtype).reshape(kept)
 
 
 def _stored_twice(first: str, second: str, entry: _Entry) -> StartupError:
     file = entry.places[0][0].path.name
     return StartupError(f"The tensor {first} is stored twice, once as {second} in {file}")
-
-
-def _locate(spans: Sequence[range], shape: Shape, itemsize: int) -> tuple[int, Box]:
-    """Return where a slice starts within its tensor's bytes, and how it lies from there."""
-    start, stride, sizes, strides = 0, itemsize, [itemsize], [1]
-    for span, size in zip(reversed(spans), reversed(shape), strict=True):
-        sizes.insert(0, len(span))
-        strides.insert(0, span.step * stride)
-        start, stride = start + span.start * stride, stride * size
-    return start, Box(tuple(sizes), tuple(strides))
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -29,6 +29,10 @@ class Submatrix:
     def shape(self) -> Shape:
         return tuple(map(len, self.spans))
 
+    @property
+    def quantized(self) -> bool:
+        return self.matrix.format.scheme.quantized
+
     def __len__(self) -> int:
         return len(self.spans[0])
 

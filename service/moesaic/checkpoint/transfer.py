@@ -1,11 +1,16 @@
-"""Brings bytes from files to a device, a chunk on each of many threads.
+"""Brings bytes from mapped files to a device.
 
-One thread copies a few GB/s out of the page cache, which is a tenth of what a GPU's link takes.
+One core copies a few GB/s out of the page cache, a tenth of what a GPU's link takes. Many Python
+threads would spend their time passing the GIL around. So a slice is cut into equal runs of bytes,
+and one call of `index_select` gathers thousands of them on torch's own threads.
 """
 
+import math
+import os
 import threading
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import lru_cache
 from itertools import groupby
 from operator import itemgetter
 from typing import NamedTuple
@@ -15,93 +20,132 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from moesaic.checkpoint.weight_file import Box, WeightFile
+from moesaic.checkpoint.weight_file import WeightFile
 
 Place = tuple[WeightFile, int]  # a file and an offset in it
+Job = Callable[[], object]
 
-_READERS = 12
-_CHUNK_BYTES = 4 * 2**20  # each thread pins this much, which takes 2 ms
-
-
-class _Chunk(NamedTuple):
-    places: Sequence[Place]
-    box: Box
-
-    @property
-    def size(self) -> int:
-        return len(self.places) * self.box.size
-
-    def gather(self, out: NDArray[np.uint8]) -> None:
-        boxes = out.reshape(-1, *self.box.shape)
-        for file, places in groupby(self.places, itemgetter(0)):
-            offsets = [offset for _, offset in places]
-            file.gather(boxes[: len(offsets)], offsets, self.box)
-            boxes = boxes[len(offsets) :]
+_THREADS = 2  # that run a GPU's jobs: one decodes a piece while the other's is gathered
+_MOST_CORES = 16
+_BUFFER_BYTES = 16 * 2**20  # each thread pins two, at about 0.6 ms a MiB
+_LONGEST_RUN = 2**14  # torch shares out whole runs only if they are under 32 KiB
+_MAPPED_FILES = 4  # or a rank would hold page tables for the whole checkpoint
 
 
-class _Staging(threading.local):
-    """A thread's own pinned buffer and stream. They are made when it first asks for them."""
+class Runs(NamedTuple):
+    """A slice of a tensor, as runs of bytes of one length."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.buffer: Tensor | None = None
+    starts: NDArray[np.int64]  # in the slice's order, from the tensor's first byte
+    length: int
 
-    def send(self, out: Tensor, chunk: _Chunk) -> None:
-        if self.buffer is None:
-            torch.cuda.set_device(self.device)  # or a new thread would open a context on card 0
-            self.buffer = torch.empty(_CHUNK_BYTES, dtype=torch.uint8, pin_memory=True)
-            self.stream = torch.cuda.Stream(self.device)
-        staged = self.buffer[: chunk.size]
-        chunk.gather(staged.numpy())
-        with self.stream:
-            out.copy_(staged)  # waits, so the buffer is free again
+    @classmethod
+    def of(cls, spans: Sequence[range], shape: Sequence[int], itemsize: int) -> "Runs":
+        start, stride, length = 0, itemsize, itemsize
+        repeats: list[tuple[int, int]] = []  # each a count and a stride, innermost first
+        for span, size in zip(reversed(spans), reversed(shape), strict=True):
+            if not repeats and span.step * stride == length:
+                length *= len(span)
+            elif len(span) != 1:
+                repeats.append((len(span), span.step * stride))
+            start, stride = start + span.start * stride, stride * size
+        run = length if length <= _LONGEST_RUN else math.gcd(length, _LONGEST_RUN)
+        starts = np.arange(start, start + length, max(run, 1))
+        for count, step in repeats:
+            starts = np.add.outer(np.arange(count) * step, starts).ravel()
+        return cls(starts, run)
 
 
 class Transfer:
-    """Reads to one device. Any number of threads may call it."""
+    """Reads on the CPU."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._readers = ThreadPoolExecutor(_READERS)
-        self._staging = _Staging(device)
+    def __init__(self) -> None:
+        self._map = lru_cache(_MAPPED_FILES)(WeightFile.map)
 
-    def read(self, places: Sequence[Place], box: Box) -> Tensor:
-        """Return the bytes of the box at each place, one after the other."""
-        out = torch.empty(len(places) * box.size, dtype=torch.uint8, device=self._device)
-        if not len(out):
-            return out
-        if out.is_cuda:  # queued kernels may still use this memory, and the copies would not wait
-            torch.cuda.current_stream(self._device).synchronize()
-        if len(out) <= _CHUNK_BYTES:
-            self._move(out, _Chunk(places, box))
-        else:
-            chunks = list(_chunks(places, box))
-            list(self._readers.map(self._move, out.split([each.size for each in chunks]), chunks))
+    def run(self, jobs: Iterator[Job]) -> None:
+        for job in jobs:
+            job()
+
+    def read(self, places: Sequence[Place], runs: Runs) -> Tensor:
+        """Return the runs' bytes at each place, with a row for each run."""
+        out, done = self._empty(len(places) * len(runs.starts), runs.length), 0
+        for file, own in groupby(places, itemgetter(0)) if out.numel() else ():
+            starts = np.add.outer([offset for _, offset in own], runs.starts).ravel()
+            file.require_whole()
+            at_every_byte = self._map(file).unfold(0, runs.length, 1)
+            most = _BUFFER_BYTES // runs.length
+            for first in range(0, len(starts), most):
+                chosen = starts[first : first + most]
+                target = out if len(chosen) == out.shape[0] else out[done : done + len(chosen)]
+                self._gather(target, at_every_byte, torch.from_numpy(chosen))
+                done += len(chosen)
         return out
 
-    def close(self) -> None:
-        """End the threads, which frees their buffers."""
-        self._readers.shutdown(cancel_futures=True)
+    def _empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=torch.uint8)
 
-    def _move(self, out: Tensor, chunk: _Chunk) -> None:
-        if out.is_cuda:
-            self._staging.send(out, chunk)
-        else:
-            chunk.gather(out.numpy())
+    def _gather(self, out: Tensor, rows: Tensor, chosen: Tensor) -> None:
+        torch.index_select(rows, 0, chosen, out=out)
 
 
-def _chunks(places: Sequence[Place], box: Box) -> Iterator[_Chunk]:
-    """Join small boxes and split large ones, so that each chunk fits a buffer."""
-    if count := _CHUNK_BYTES // box.size:
-        for first in range(0, len(places), count):
-            yield _Chunk(places[first : first + count], box)
-        return
-    (rows, *row_shape), (stride, *row_strides) = box
-    row = Box(tuple(row_shape), tuple(row_strides))
-    for file, offset in places:
-        if count := _CHUNK_BYTES // row.size:
-            for first in range(0, rows, count):
-                part = Box((min(count, rows - first), *row_shape), box.strides)
-                yield _Chunk([(file, offset + first * stride)], part)
-        else:
-            yield from _chunks([(file, offset + n * stride) for n in range(rows)], row)
+class _Staging:
+    """Two pinned buffers. One is filled while the device copies from the other."""
+
+    def __init__(self) -> None:
+        self._pinned = torch.empty(2 * _BUFFER_BYTES, dtype=torch.uint8, pin_memory=True)
+        self._copied = [torch.cuda.Event(), torch.cuda.Event()]
+        self._buffer = self._used = 0
+
+    def take(self, rows: int, length: int) -> Tensor:
+        """Return room for some runs. Queue their copy to the device before the next call."""
+        if self._used + rows * length > _BUFFER_BYTES:
+            self._copied[self._buffer].record()
+            self._buffer, self._used = 1 - self._buffer, 0
+            self._copied[self._buffer].synchronize()
+        first = self._buffer * _BUFFER_BYTES + self._used
+        self._used += rows * length
+        return self._pinned.as_strided((rows, length), (length, 1), first)
+
+
+class GpuTransfer(Transfer):
+    """Reads to a GPU, for jobs that a few threads run, each on a stream of its own."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device, self._own = device, threading.local()
+        self._next_job, self._ended = threading.Lock(), False
+
+    def run(self, jobs: Iterator[Job]) -> None:
+        """Return when the device has finished all that the jobs queued."""
+        usual = torch.get_num_threads()  # a rank's share of the cores, unless it is Ray's default
+        cores = usual if usual > 1 else len(os.sched_getaffinity(0))
+        torch.set_num_threads(max(min(cores, _MOST_CORES) // _THREADS, 1))
+        torch.cuda.synchronize(self._device)
+        pool = ThreadPoolExecutor(_THREADS)
+        try:
+            for each in as_completed([pool.submit(self._work, jobs) for _ in range(_THREADS)]):
+                each.result()
+        finally:
+            self._ended = True
+            pool.shutdown()
+            torch.set_num_threads(usual)
+        torch.cuda.synchronize(self._device)
+        torch.cuda.empty_cache()  # no other stream could use these streams' scratch
+
+    def _work(self, jobs: Iterator[Job]) -> None:
+        torch.cuda.set_device(self._device)
+        torch.cuda.set_stream(torch.cuda.Stream(self._device))
+        self._own.staging = _Staging()
+        while not self._ended:
+            with self._next_job:
+                job = next(jobs, None)
+            if job is None:
+                return
+            job()
+
+    def _empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=torch.uint8, device=self._device)
+
+    def _gather(self, out: Tensor, rows: Tensor, chosen: Tensor) -> None:
+        staged = self._own.staging.take(*out.shape)
+        super()._gather(staged, rows, chosen)
+        out.copy_(staged, non_blocking=True)

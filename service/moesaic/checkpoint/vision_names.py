@@ -33,8 +33,8 @@ def vision_form(tower: VisionTower, names: TowerNames) -> Form:
         form[f"{names.positions}.weight"] = whole(tower.positions)
     for index, tap in enumerate(tower.taps):
         assert isinstance(tap, Tap)
-        for name, module in (("norm", tap.norm), ("linear_fc1", tap.mix), ("linear_fc2", tap.out)):
-            form |= _module(f"{names.taps}.{index}.{name}", module)
+        for name, part in (("norm", tap.norm), ("linear_fc1", tap.mix), ("linear_fc2", tap.out)):
+            form |= _module(f"{names.taps}.{index}.{name}", part)
     for index, layer in enumerate(tower.layers):
         assert isinstance(layer, VisionLayer | SandwichLayer)
         own = _layer(layer, names)

@@ -52,7 +52,7 @@ class Rank:
     async def start(self, rank_info: RankInfo, visible_gpus: str, shard_secret: str) -> str | None:
         """Load the model. A shard's first rank returns the shard's gRPC address."""
         os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus
-        _share_all_cores(rank_info.ranks_on_node)
+        _share_all_cores(rank_info.ranks_on_node, on_gpu=bool(visible_gpus))
         if rank_info.rank:  # they would all say the same
             logging.getLogger("moesaic").setLevel(logging.ERROR)
         if (shard := await asyncio.to_thread(self._load, rank_info)) is None:
@@ -88,7 +88,7 @@ class Rank:
         return EngineLoop(Engine.on(rank, self._settings))
 
 
-def _share_all_cores(ranks: int) -> None:
+def _share_all_cores(ranks: int, *, on_gpu: bool) -> None:
     """Undo the single thread that Ray gives an actor. Torch reads this when it is imported."""
     if os.environ.get("OMP_NUM_THREADS", "1") == "1":
         allowed = min(usable_cpus(), len(os.sched_getaffinity(0)))  # by container and by taskset
@@ -96,3 +96,5 @@ def _share_all_cores(ranks: int) -> None:
         os.environ["OMP_NUM_THREADS"] = str(max(1, int(cores) // ranks))
     # The router needs those cores too, and threads that spin would fight it for them.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    if on_gpu:  # half a millisecond, so that they stay awake between the copies that load weights
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
