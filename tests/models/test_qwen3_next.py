@@ -11,6 +11,7 @@ from moesaic.layers.decoder import Decoder
 from tests.support.checkpoints import save_tiny_checkpoint, tiny_model
 from tests.support.engines import assert_matches, generate, random_prompts, tiny_engine
 from tests.support.fp8 import save_fp8_checkpoint
+from tests.support.quantizers import save_quantized
 
 
 @pytest.mark.parametrize("tp", [2, 4])
@@ -36,3 +37,12 @@ def test_an_fp8_checkpoint_gives_transformers_logits(tmp_path, head):
     assert (delta_net.projection.weight.itemsize, delta_net.gates.weight.itemsize) == (1, 4)
     prompts = random_prompts([40, 3])
     assert_matches(twin, prompts, generate(engine, prompts, 6))
+
+
+@pytest.mark.parametrize("recipe", ["ct-int4", "ct-fp8-channel", "awq", "modelopt-nvfp4"])
+def test_so_does_one_in_another_format(tmp_path, recipe):
+    sizes = {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64, "num_experts": 4}
+    layers = {"layer_types": ["linear_attention", "full_attention"]}
+    folder, twin = save_quantized("qwen3_next", tmp_path, recipe, **sizes, **layers)
+    prompts = random_prompts([40, 3])
+    assert_matches(twin, prompts, generate(tiny_engine(folder, enforce_eager=True), prompts, 3))
