@@ -17,11 +17,15 @@ SELECTION = {
     "tests/engine/test_speculation.py": [r"every_accepted_count\[(qwen3_5_moe-mtp|qwen3_5-ngram)"],
     "tests/engine/test_windows.py": [r"(?:long_texts|second_turn).*(mistral|smollm3)"],
     "tests/engine/test_fp8.py": ["published_checkpoint.*(qwen3_moe|deepseek)", "fp8_cache.*llama"],
-    "tests/engine/test_images.py": ["images_straddle_them.*qwen2_5_vl", "is_never_cut.*gemma4"],
+    "tests/engine/test_images.py": [
+        "images_straddle_them.*qwen(?:2_5|3)_vl",
+        "is_never_cut.*gemma4",
+    ],
     "tests/engine/test_grammars.py": ["likeliest_that_the_pattern_allows.*qwen3_moe"],
     "tests/models/test_families.py": [r"(?:chunks_beside|a_next_turn)\w+\[(\w+)"],
     "tests/models/test_keys.py": ["layers_may_differ"],
     "tests/quant/test_published.py": ["dense_layers.*(awq]|ct-mxfp4)", "in_graphs.*modelopt-mixed"],
+    "tests/checkpoint/test_reading.py": [""],
     "tests/kernels": [""],
 }
 
