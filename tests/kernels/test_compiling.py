@@ -38,7 +38,7 @@ ENGINES = {
     "_match": ("qwen3_5", REAL_HEADS, {"speculative_tokens": 2, "speculative_method": "ngram"}),
     "_walk": ("qwen3_5", REAL_HEADS, EAGER),
     "_norm_group": ("nemotron_h_latent", REAL_MAMBA, {"speculative_tokens": 3}),
-    "_gated": ("qwen3", {}, {}),
+    "_gated": ("qwen3", {"intermediate_size": 128}, EAGER | {"max_num_batched_tokens": 2048}),
     "_attend_prompts": ("qwen3_moe", {}, {}),
     "_add_normed": ("gemma4_moe", {"head_dim": 256, "global_head_dim": 512}, {}),
     "_normalize": ("olmo2", {}, EAGER),

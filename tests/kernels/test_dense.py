@@ -1,8 +1,10 @@
 import pytest
 import torch
+import torch.nn.functional as F
 
 from moesaic.kernels.reference import dense as reference
-from moesaic.kernels.triton import dense, gated, tiles
+from moesaic.kernels.triton import dense, gated, tiles, vectors
+from moesaic.kernels.triton.few_tiles import VectorTiles
 from moesaic.kernels.tuned_tiles import TileSizes
 from moesaic.models.spec import SWIGLU
 from tests.support.steps import assert_near
@@ -25,6 +27,16 @@ def test_linear_layers_match_float32_within_wider_buffers(device, dtype, tokens,
     assert not room[:, rows:].any()
 
 
+@pytest.mark.parametrize("pieces", [1, 2, 3, 4, 5])
+def test_a_row_is_read_whole_in_any_number_of_pieces(device, dtype, monkeypatch, pieces):
+    monkeypatch.setattr(vectors, "choose_linear_vectors", lambda *_: VectorTiles(2, 32, 2, 1))
+    x = torch.randn(2, 32 * pieces - 3, dtype=dtype)
+    weight, bias = torch.randn(6, x.shape[1], dtype=dtype), torch.randn(6, dtype=dtype)
+    out, product = torch.empty(2, 3, dtype=dtype), x.float() @ weight.float().T + bias
+    vectors.linear(out, x, weight, bias, SWIGLU)
+    assert_near(out, F.silu(product[:, :3]) * product[:, 3:])
+
+
 def gated_in_float32(x, weight):
     expected = torch.empty(len(x), len(weight) // 2)
     reference.activated_linear(expected, x.float(), weight.float(), SWIGLU)
@@ -34,11 +46,8 @@ def gated_in_float32(x, weight):
 @pytest.mark.parametrize(
     ("tokens", "width", "rows"),
     [
-        (48, 14344, 0),
-        (49, 14344, 64),
-        (65, 14344, 0),
+        (2047, 14344, 0),
         (2300, 14344, 128),
-        (64, 18944, 0),
         (8192, 512, 0),
         (8192, 14340, 0),
     ],

@@ -66,3 +66,13 @@ def test_experts_match_the_reference(device, dtype, tokens, skewed):
     experts.run_experts(actual, x, ids, weights, gate_up, down)
     reference.run_experts(expected, x.float(), ids, weights, gate_up.float(), down.float())
     assert_near(actual, expected)
+
+
+def test_one_token_may_have_more_experts_than_a_program_reads_at_once(device, dtype):
+    gate_up, down = torch.randn(48, 32, 8, dtype=dtype) / 3, torch.randn(48, 8, 16, dtype=dtype) / 4
+    x, (weights, ids) = torch.randn(1, 8, dtype=dtype), torch.rand(1, 48).topk(11)
+    ids[0, 9] = -1
+    actual, expected = torch.full_like(x, torch.nan), torch.empty(1, 8)
+    experts.run_experts(actual, x, ids.int(), weights, gate_up, down)
+    reference.run_experts(expected, x.float(), ids, weights, gate_up.float(), down.float())
+    assert_near(actual, expected)

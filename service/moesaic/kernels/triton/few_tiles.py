@@ -32,8 +32,8 @@ class StreamTiles(NamedTuple):
 _STREAMS = (StreamTiles(16, 64, 2, 10), StreamTiles(32, 64, 2, 8), StreamTiles(64, 64, 2, 6))
 _MOST_VECTOR_TERMS = 24 << 20  # for several tokens. Past that, tensor cores are quicker.
 _MOST_PIECES = 8  # that a thread has registers for
-_PROCESSOR_RATE, _CARD_RATE = 90e3, 4.5e6  # bytes that reach one, and all, in a microsecond
-_JOIN_TIME = 1.2  # microseconds, to learn which program is a tile's last
+_PROCESSOR_RATE, _CARD_RATE = 105e3, 4.5e6  # bytes that reach one, and all, in a microsecond
+_JOIN_TIME = 0.6  # microseconds, to learn which program is a tile's last
 
 
 def multiplies_as_vectors(tokens: int, weight: Tensor) -> bool:
@@ -89,10 +89,11 @@ def _vectors(form: Form, rows: int, warps: int, most_pieces: int, matrices: int 
 def choose_stream_tiling(out: Tensor, x: Tensor, weight: Tensor) -> StreamTiles | None:
     """Return None unless `streamed` can run the product, and is the quickest."""
     (tokens, width), (height, depth) = out.shape, weight.shape
-    if tokens > (64 if weight.itemsize == 1 else 32):
+    if tokens > _STREAMS[-1].tokens:
+        if weight.itemsize > 1 or not _streams(out):
+            return None
         # cuBLAS does not split an FP8 product's depth, so few tiles leave most of the card idle.
-        count = ceil(tokens / 128) * ceil(height / 128)
-        if weight.itemsize > 1 or not _streams(out) or count > 0.4 * tiles._processors(out.device):
+        if ceil(tokens / 128) * ceil(height / 128) > tiles._processors(out.device) / 3:
             return None
     if not tokens or x.itemsize != 2 or not _streams(out) or (height > width and width % 8):
         return None
@@ -119,10 +120,9 @@ def choose_run(
 
     def microseconds(choice: tuple[int, int]) -> float:
         padded, run = choice
-        time = max(
-            run * (tiling.rows + tiling.tokens) * row_bytes / _PROCESSOR_RATE,
-            count * steps * tiling.rows * row_bytes / _CARD_RATE,
-        )
+        one = run * (tiling.rows + tiling.tokens) * row_bytes / _PROCESSOR_RATE
+        card = count * steps * tiling.rows * row_bytes / _CARD_RATE
+        time = max(one, card) + 0.2 * min(one, card)  # neither quite hides the other
         if run % padded:
             joins, sums = 2 if padded % run else 1, 4 * tiling.rows * tiling.tokens
             time += joins * _JOIN_TIME + ceil(padded / run) * sums / _PROCESSOR_RATE

@@ -60,7 +60,7 @@ _MODEST = {
 
 MOST_VECTOR_PAIRS = 0.25  # an expert. Up to this, each pair multiplies alone.
 
-_GATED_FEW, _GATED_MANY = TileSizes(64, 64, 64, 4, 4), TileSizes(128, 128, 64, 8, 3)
+_GATED = TileSizes(128, 128, 64, 8, 3)
 
 _FP8_LINEAR = {  # by the most tokens
     16: TileSizes(16, 64, 128, 4, 8),
@@ -134,11 +134,8 @@ def choose_gated_tiling(out: Tensor, weight: Tensor) -> tuple[TileSizes, int] | 
     if not is_hopper(out.device) or out.element_size() != 2 or width % 8 or depth % 8:
         return None
     processors = _processors(out.device)
-    if 0.75 < tokens / _GATED_FEW.rows <= 1:  # cuBLAS beats a tile that is mostly padding
-        tiles = math.ceil(width / _GATED_FEW.columns)  # all at once, and two on most processors
-        return (_GATED_FEW, tiles) if 1.5 * processors <= tiles <= 2 * processors else None
-    tiles = tokens // _GATED_MANY.rows * (width // _GATED_MANY.columns)
-    return (_GATED_MANY, processors) if tokens >= 2048 and tiles >= 10 * processors else None
+    tiles = tokens // _GATED.rows * (width // _GATED.columns)
+    return (_GATED, processors) if tokens >= 2048 and tiles >= 10 * processors else None
 
 
 def cublas_suits_fp8(out: Tensor, weight: Fp8Matrix) -> bool:
