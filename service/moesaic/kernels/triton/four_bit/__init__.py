@@ -60,6 +60,7 @@ def run_four_bit_experts(
     paired = pairs_per_expert <= MOST_VECTOR_PAIRS and pairs <= shapes.MOST_LONE_PAIRS
     results = out if paired else out.new_empty((pairs, second.columns))
     groups = () if paired else experts.group_pairs(expert_ids, count)
+    routing: tuple[object, ...]
     for target, source, tensors, shares, activation, problem in (
         (between, x, _tensors(gate_up, extras.gate_up_bias), None, extras.activation, first),
         (results, between, _tensors(down, extras.down_bias), weights, None, second),

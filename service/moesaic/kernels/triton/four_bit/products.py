@@ -46,7 +46,7 @@ def _sums(
     top = gl.to_tensor(expert).to(gl.int64) * P.height
     matrix = (words + top * P.words, scales + top * (P.depth // P.group))
     if zeros is not None:
-        matrix += (zeros + top * (P.depth // P.group),)
+        matrix += (zeros + top * (P.depth // P.group),)  # type: ignore[assignment]
     sums = multiply(x, real, matrix, first, start, end, WAITS, P, T)
     LAYOUT: gl.constexpr = sums.type.layout
     rows = top + matrix_rows(first, down(T.rows, LAYOUT), P)
@@ -156,7 +156,8 @@ def grouped(
         return
     first = gl.program_id(0) % COLUMN_TILES * (T.rows // (1 + P.gated))
     x += (pairs // TOP_K if pair_weights is None else pairs).to(gl.int64) * P.depth
-    shares = None if pair_weights is None else gl.load(pair_weights + pairs, real)
+    if pair_weights is not None:
+        shares = gl.load(pair_weights + pairs, real)
     start = gl.minimum(expert, 0)  # Triton 3.6 fails on a loop that it knows to run once
     sums = _sums(x, real, tensors, expert, first, start, P.depth, False, P, T)
     if pair_weights is not None:

@@ -144,7 +144,7 @@ def multiply(
     )
     rooms = (gl.allocate_shared_memory(gl.int32, [T.stages, T.rows, WORDS], SWIZZLE),)
     for table in gl.static_range(1, len(matrix)):
-        rooms += (_room_for_groups(matrix[table], P, T),)
+        rooms += (_room_for_groups(matrix[table], P, T),)  # type: ignore[assignment]
 
     for stage in gl.static_range(AHEAD):
         if start + stage * T.depth < end:
