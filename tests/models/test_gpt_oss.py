@@ -4,6 +4,7 @@ import pytest
 
 from moesaic.checkpoint.config import read_config
 from moesaic.checkpoint.declaration import declare_model
+from moesaic.core.errors import StartupError
 from moesaic.core.layout import Layout
 from moesaic.core.sequence import SamplingParams, SequenceRequest
 from moesaic.engine.loop import EngineLoop
@@ -66,6 +67,12 @@ def test_biases_and_scales_move_with_their_experts(tmp_path):
         assert sum(stats.expert_moves for _, stats in ranks.on_leaders(run_requests, [hot] * 2)) > 0
         for results in ranks.on_leaders(run_turns, [[[greedy("all", prompts[0], 3)]]] * 2):
             assert_matches(tiny_model("gpt_oss_mxfp4"), prompts, results)
+
+
+def test_float16_is_refused(tmp_path):
+    folder = save_tiny_checkpoint("gpt_oss_mxfp4", tmp_path)
+    with pytest.raises(StartupError, match="overflows in float16"):
+        tiny_engine(folder, dtype="float16")
 
 
 def test_a_copy_without_a_chat_template_chats_in_harmony(tmp_path):

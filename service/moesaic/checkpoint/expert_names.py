@@ -26,7 +26,7 @@ class _Projection(NamedTuple):
     """The weights or the biases of every expert's gate, up or down."""
 
     shape: tuple[int, ...]  # of one expert's, as stored
-    index: Index  # the rank's part of that
+    part: Index  # the rank's part of that
     target: Target | None  # a row for each of the rank's experts; None if another rank adds it
 
 

@@ -45,7 +45,8 @@ def gpt_oss(keys: GptOssKeys) -> ModelSpec:
         names=_NAMES,
     )
     attention = keys.attention(qkv_bias=keys.attention_bias, out_bias=keys.attention_bias)
-    return keys.model(
+    model = keys.model(
         pre_norm_layer(n, replace(attention, window=window, sinks=True), moe)
         for n, window in enumerate(keys.windows(keys.sliding_window, keys.layers[::2]))
     )
+    return replace(model, fits_float16=False)  # its last layers' states pass 65,504
