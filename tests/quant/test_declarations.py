@@ -225,7 +225,7 @@ def test_a_faulty_tensor_is_named_before_any_weight_is_read(tmp_path, recipe, su
     folder, _ = save_quantized("llama", tmp_path, recipe, mlp_bias=False)
     rewrite(folder, {(name := f"model.layers.1.mlp.up_proj.{suffix}"): change})
     with (
-        mock.patch.object(Checkpoint, "reading_to") as reading,
+        mock.patch.object(Checkpoint, "run_on") as reading,
         pytest.raises(StartupError, match=said) as error,
     ):
         tiny_engine(folder)
