@@ -24,7 +24,6 @@ class StreamTiles(NamedTuple):
     rows: int  # of the matrix
     blocks: int  # of 128 bytes of a row, in one step
     stages: int
-    warps: int = 4
 
 
 # Each ring fills a processor's shared memory. If two fitted, the card would put two programs on
@@ -32,7 +31,7 @@ class StreamTiles(NamedTuple):
 _STREAMS = (StreamTiles(16, 64, 2, 10), StreamTiles(32, 64, 2, 8), StreamTiles(64, 64, 2, 6))
 _MOST_VECTOR_TERMS = 24 << 20  # for several tokens. Past that, tensor cores are quicker.
 _MOST_PIECES = 8  # that a thread has registers for
-_PROCESSOR_RATE, _CARD_RATE = 105e3, 4.5e6  # bytes that reach one, and all, in a microsecond
+_PROCESSOR_RATE, _CARD_RATE = 90e3, 4.5e6  # bytes that reach one, and all, in a microsecond
 _JOIN_TIME = 0.6  # microseconds, to learn which program is a tile's last
 
 

@@ -2,8 +2,8 @@
 
 A tile's depth is walked in steps. The steps of all tiles are numbered in turn, and each program
 takes an equal run of them (stream-K), so any shape keeps the memory busy. A ring of stages in
-shared memory has one warp to fill in each of its four parts, and four more warps multiply. The
-weights are the tensor cores' left operand, which must have 64 rows.
+shared memory has one warp to fill in each of its four parts, and four more warps multiply.
+The weights are the tensor cores' left operand, which must have 64 rows.
 
 It is written in Gluon, since Triton's pipeline cannot ask for weights before it waits for their
 inputs. Sizes are not compiled in, so all of a model's matrices share a few variants.
@@ -32,6 +32,9 @@ from moesaic.models.spec import Activation
 
 _BLOCK_BYTES = 128  # of a row: the width of shared memory's swizzle, and of a block of FP8
 _ONE_WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
+# The next kernel starts this many steps before the last is asked for. Its first reads then use the
+# memory while this one finishes, where earlier they would only have slowed it.
+_LEAD = gl.constexpr(5)
 
 
 class _Ring(NamedTuple):
@@ -53,6 +56,14 @@ class _Work(NamedTuple):
     steps: Any  # of a tile
     begin: Any  # this program's run of steps
     end: Any
+    run: Any  # the steps of each program
+
+
+class _Output(NamedTuple):
+    out: Any
+    stride: Any
+    room: Any  # for the sums of shared tiles
+    counters: Any
 
 
 @gluon.jit
@@ -81,7 +92,7 @@ def _matrix_rows(tile, width, GATED: gl.constexpr, ROWS: gl.constexpr, LAYOUT: g
 
 
 @gluon.jit
-def _read_tiles(ring, source, work, lead, INPUTS: gl.constexpr):
+def _read_tiles(ring, source, work, INPUTS: gl.constexpr):
     """Keep the ring's inputs, or its weights, filled."""
     slots = ring.x if INPUTS else ring.weights
     BLOCKS: gl.constexpr = slots.shape[0] // ring.ready.shape[0]
@@ -92,7 +103,7 @@ def _read_tiles(ring, source, work, lead, INPUTS: gl.constexpr):
         row_tile, token_tile, first, end = _tile_at(start, work)
         top = (token_tile if INPUTS else row_tile) * source.block_shape[0]
         for step in range(first, end):
-            if not INPUTS and start + step >= work.end - lead:
+            if not INPUTS and start + step >= work.end - _LEAD:
                 gdc_launch_dependents()
             ready = ring.ready.index(stage)
             mbarrier.wait(ring.free.index(stage), phase)
@@ -163,7 +174,7 @@ def _add_step(sums, ring, stage, BY_BLOCK: gl.constexpr, TILES: gl.constexpr):
 
 
 @gluon.jit
-def _joined(sums, room, counters, first, count):
+def _joined(sums, output, first, count):
     """Add the sums of the `count` programs that share a tile. Return them, and if it fell to us.
 
     A program has room for two tiles: one that an earlier program began, and its last.
@@ -175,21 +186,20 @@ def _joined(sums, room, counters, first, count):
     flat = sums.reshape(ROWS // 16, 2, 8, TOKENS // 8, 4, 2).permute(3, 0, 2, 4, 1, 5).reshape(SIZE)
     LINES: gl.constexpr = gl.BlockedLayout([4], [32], [gl.num_warps()], [0])
     flat = gl.convert_layout(flat, LINES, assert_trivial=True)
-    room += gl.arange(0, SIZE, LINES)
+    room = output.room + gl.arange(0, SIZE, LINES)
     own = 2 * gl.program_id(0) + (gl.program_id(0) == first).to(gl.int32)
-    last = arrives_last(flat, room + own * SIZE, counters + first, count)
+    last = arrives_last(flat, room + own * SIZE, output.counters + first, count)
     if last:
         AT_ONCE: gl.constexpr = min(3072 * gl.num_warps() // SIZE, 7)
         room += 2 * first * SIZE
         flat = added_up(room + SIZE, room, 2 * SIZE, count, AT_ONCE)
     total = flat.reshape(TOKENS // 8, ROWS // 16, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5)
-    return gl.convert_layout(
-        total.reshape(ROWS, TOKENS), sums.type.layout, assert_trivial=True
-    ), last
+    total = gl.convert_layout(total.reshape(ROWS, TOKENS), sums.type.layout, assert_trivial=True)
+    return total, last
 
 
 @gluon.jit
-def _write(out, stride, sums, row_tile, token_tile, work, ACTIVATION: gl.constexpr):
+def _write(output, sums, row_tile, token_tile, work, ACTIVATION: gl.constexpr):
     ROWS: gl.constexpr = sums.shape[0]
     TOKENS: gl.constexpr = sums.shape[1]
     if ACTIVATION is not None:
@@ -202,26 +212,15 @@ def _write(out, stride, sums, row_tile, token_tile, work, ACTIVATION: gl.constex
     LINES: gl.constexpr = gl.BlockedLayout(
         [8, 1], [COLUMNS // 8, 256 // COLUMNS], [1, gl.num_warps()], [0, 1]
     )
-    results = gl.convert_layout(sums.to(out.dtype.element_ty), LINES)
+    results = gl.convert_layout(sums.to(output.out.dtype.element_ty), LINES)
     columns = row_tile * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(1, LINES))[:, None]
     rows = token_tile * TOKENS + gl.arange(0, TOKENS, gl.SliceLayout(0, LINES))[None, :]
-    gl.store(out + rows * stride + columns, results, (rows < work.tokens) & (columns < work.width))
+    inside = (rows < work.tokens) & (columns < work.width)
+    gl.store(output.out + rows * output.stride + columns, results, inside)
 
 
 @gluon.jit
-def _multiply(
-    ring,
-    out,
-    stride,
-    row_scales,
-    bias,
-    room,
-    counters,
-    run,
-    work,
-    ACTIVATION: gl.constexpr,
-    TILES: gl.constexpr,
-):
+def _multiply(ring, output, row_scales, bias, work, ACTIVATION: gl.constexpr, TILES: gl.constexpr):
     ROWS: gl.constexpr = TILES.rows
     TOKENS: gl.constexpr = TILES.tokens
     GATED: gl.constexpr = len(ring.weights.shape) > 3
@@ -234,8 +233,8 @@ def _multiply(
         rows = _matrix_rows(row_tile, work.width, GATED, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
         factors = 1.0 if row_scales is None else gl.load(row_scales + rows)
         offsets = 0.0 if bias is None else gl.load(bias + rows)
-        opener = start // run
-        sharers = (start + work.steps - 1) // run - opener + 1
+        opener = start // work.run
+        sharers = (start + work.steps - 1) // work.run - opener + 1
         sums = gl.zeros((ROWS, TOKENS), gl.float32, LAYOUT)
         for _step in range(first, end):
             mbarrier.wait(ring.ready.index(stage), phase)
@@ -245,12 +244,12 @@ def _multiply(
             stage, phase = _next(stage, phase, ring)
         finished = sharers == 1
         if sharers > 1:
-            sums, finished = _joined(sums, room, counters, opener, sharers)
+            sums, finished = _joined(sums, output, opener, sharers)
         if finished:
-            _write(out, stride, sums * factors + offsets, row_tile, token_tile, work, ACTIVATION)
+            _write(output, sums * factors + offsets, row_tile, token_tile, work, ACTIVATION)
 
 
-_SIZES = ["group_bits", "tokens", "blocks", "row_tiles", "steps", "all_steps", "run", "lead"]
+_SIZES = ["group_bits", "tokens", "blocks", "row_tiles", "steps", "all_steps", "run"]
 
 
 @overlapping
@@ -274,7 +273,6 @@ def _stream(
     steps,
     all_steps,
     run,
-    lead,
     ACTIVATION: gl.constexpr,
     TILES: gl.constexpr,
 ):
@@ -297,15 +295,14 @@ def _stream(
         mbarrier.init(ring.free.index(stage), count=1)
     hopper.fence_async_shared()
     begin = gl.program_id(0) * run
-    work = _Work(tokens, width, blocks, row_tiles, steps, begin, gl.minimum(begin + run, all_steps))
+    end = gl.minimum(begin + run, all_steps)
+    work = _Work(tokens, width, blocks, row_tiles, steps, begin, end, run)
+    output = _Output(out, stride, room, counters)
     gl.warp_specialize(
         [
-            (
-                _multiply,
-                (ring, out, stride, row_scales, bias, room, counters, run, work, ACTIVATION, TILES),
-            ),
-            (_read_tiles, (ring, weights, work, lead, False)),
-            (_read_tiles, (ring, x, work, lead, True)),
+            (_multiply, (ring, output, row_scales, bias, work, ACTIVATION, TILES)),
+            (_read_tiles, (ring, weights, work, False)),
+            (_read_tiles, (ring, x, work, True)),
             (_read_scales, (ring, scales, group_bits, work, False)),
             (_read_scales, (ring, x_scales, group_bits, work, True)),
         ],
@@ -324,9 +321,6 @@ def _described(matrix: Tensor, *rows: int) -> TensorDescriptor:
     size = matrix.element_size()
     block = [*rows, _BLOCK_BYTES // size]
     return TensorDescriptor.from_tensor(matrix, block, _swizzled(size, len(block)))
-
-
-_LEAD = 5
 
 
 def multiply(
@@ -355,7 +349,6 @@ def multiply(
         *(out, _described(x, tiles.tokens), x_scales, weights),
         *((None, scales) if form.by_row else (scales, None)),
         *(bias, room, arrivals(out.device), out.stride(0), width, form.group.bit_length() - 1),
-        *(tokens, blocks, row_tiles, steps, count * steps, run, _LEAD, activation, tiles),
-        num_warps=tiles.warps,
+        *(tokens, blocks, row_tiles, steps, count * steps, run, activation, tiles),
         maxnreg=128,  # which leaves room for the small kernels on either side
     )
