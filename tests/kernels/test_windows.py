@@ -129,7 +129,9 @@ def test_a_token_sees_its_window_and_nothing_behind_it_is_read(
 
 
 @pytest.mark.parametrize("kernels", [prompt_attention, reference_prompts], ids=["triton", "torch"])
-@pytest.mark.parametrize(("window", "head_dim"), [(None, 64), (5, 64), (23, 256), (None, 512)])
+@pytest.mark.parametrize(
+    ("window", "head_dim"), [(None, 64), (5, 64), (150, 64), (23, 256), (None, 512)]
+)
 def test_an_images_tokens_see_all_of_it(device, dtype, kernels, window, head_dim):
     """The first image began before its row, as after a prefix hit."""
     images = [[(430, 445), (450, 478)], [(2, 9), (9, 70)], []]

@@ -121,13 +121,16 @@ def _attend_prompts(
         limits, end = (places, tl.maximum(places + 1, ahead)), tl.maximum(end, tl.max(ahead))
     # All these queries see the whole rounds of keys from `plain` to `rest`, which need no mask.
     plain, rest = 0, before // KEYS * KEYS
-    if WINDOW is not None:
+    if WINDOW is not None and WINDOW <= 2 * KEYS:  # so few rounds do best in one loop, all masked
+        rest = tl.maximum(before + 1 - WINDOW, 0)
+    elif WINDOW is not None:
         begin = tl.maximum(before + 1 - WINDOW, 0)
         last_begin = tl.maximum(text_end - WINDOW, 0)
         plain = tl.minimum(begin + tl.cdiv(last_begin - begin, KEYS) * KEYS, end)
         rest = plain + tl.maximum(before - plain, 0) // KEYS * KEYS
         sums = _fold(sums, q, cache, pages, (begin, plain), limits, scale, STRIDE, KEYS, WINDOW)
-    sums = _fold(sums, q, cache, pages, (plain, rest), None, scale, STRIDE, KEYS, WINDOW)
+    if WINDOW is None or WINDOW > 2 * KEYS:
+        sums = _fold(sums, q, cache, pages, (plain, rest), None, scale, STRIDE, KEYS, WINDOW)
     sums = _fold(sums, q, cache, pages, (rest, end), limits, scale, STRIDE, KEYS, WINDOW)
     softmax, weighted = sums
     if value_scale is not None:
