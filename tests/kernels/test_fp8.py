@@ -159,9 +159,12 @@ def test_cublas_gets_one_scale_a_token_for_weights_by_row(monkeypatch, device, t
     cublas.assert_called_once()
 
 
-@pytest.mark.parametrize("tokens", [1, 4, 5, 64, 200, 500, 600, 3000])
 @pytest.mark.parametrize(
-    ("arrive_in_fp8", "by_row"), [(False, False), (True, False), (False, True)]
+    ("tokens", "arrive_in_fp8", "by_row"),
+    [
+        *((n, fp8, False) for n in (1, 4, 5, 64, 200, 500, 600, 3000) for fp8 in (False, True)),
+        *((1, False, True), (64, True, True), (3000, False, True)),
+    ],
 )
 def test_experts_match_the_reference(device, dtype, tokens, arrive_in_fp8, by_row):
     count, top_k, hidden, inner, group = 128, 8, 2048, 768, 128

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from triton import knobs
+from triton import knobs, next_power_of_2
 
 from moesaic.kernels.triton import tiles
 from moesaic.kernels.triton.weights import Form
@@ -42,7 +42,7 @@ def multiplies_as_vectors(tokens: int, weight: Tensor) -> bool:
     """
     if not 1 < tokens <= 4:
         return tokens == 1
-    tokens = _power_of_2(tokens)
+    tokens = next_power_of_2(tokens)
     small = tokens * weight.numel() <= _MOST_VECTOR_TERMS or not tiles.is_hopper(weight.device)
     return small and tokens * weight.shape[1] * weight.itemsize <= 16 << 10
 
@@ -53,19 +53,19 @@ def choose_linear_vectors(form: Form, gated: bool) -> VectorTiles:
     height, fp8 = form.height, form.itemsize == 1
     rows = 1 if height < 512 else 4 if fp8 and height >= 2048 else 2
     if fp8 and height >= 2048:
-        warps, pieces = max(_power_of_2(ceil(16384 / height)), 2), 2
+        warps, pieces = max(next_power_of_2(ceil(16384 / height)), 2), 2
     elif height >= 4096 and form.depth > 4096:
         warps, pieces = 4, 2
     else:
-        warps, pieces = _power_of_2(form.depth) // (512 * form.itemsize), _MOST_PIECES
-    return _vectors(
-        form, gcd(max(rows // 2, 1), height // 2) if gated else rows, min(warps, 8), pieces
-    )
+        warps, pieces = next_power_of_2(form.depth) // (512 * form.itemsize), _MOST_PIECES
+    if gated:  # as many of both halves, and the up projection's start on a multiple of them
+        rows = gcd(max(rows // 2, 1), height // 2)
+    return _vectors(form, rows, min(warps, 8), pieces)
 
 
 @cache
 def choose_gate_vectors(form: Form) -> VectorTiles:
-    warps = _power_of_2(form.depth) * form.itemsize // 1024
+    warps = next_power_of_2(form.depth) * form.itemsize // 1024
     return _vectors(form, 2 // form.itemsize, min(warps, 4), _MOST_PIECES)
 
 
@@ -77,12 +77,11 @@ def choose_down_vectors(form: Form, top_k: int) -> VectorTiles:
 
 def _vectors(form: Form, rows: int, warps: int, most_pieces: int, matrices: int = 1) -> VectorTiles:
     """Fit a tiling to the matrix. Its rows share their scales, and its rounds are equally full."""
-    columns = min(256 * max(warps, 1), max(_power_of_2(form.depth), 8))
+    columns = min(256 * max(warps, 1), max(next_power_of_2(form.depth), 8))
     pieces = matrices * ceil(form.depth / columns)
     rows = max(rows if form.by_row else min(rows, form.group), 1)
-    return VectorTiles(
-        rows, columns, ceil(pieces / ceil(pieces / most_pieces)), ceil(columns / 256)
-    )
+    rounds = ceil(pieces / most_pieces)
+    return VectorTiles(rows, columns, ceil(pieces / rounds), ceil(columns / 256))
 
 
 def choose_stream_tiling(out: Tensor, x: Tensor, weight: Tensor) -> StreamTiles | None:
@@ -130,7 +129,3 @@ def choose_run(
     choices = [(steps, steps * ceil(count / processors)), (steps, ceil(count * steps / processors))]
     runs = (ceil(steps / splits) for splits in range(2, processors // count + 1))
     return min(choices + [(run * ceil(steps / run), run) for run in runs], key=microseconds)
-
-
-def _power_of_2(size: int) -> int:
-    return 1 << (size - 1).bit_length()

@@ -54,13 +54,8 @@ _TO_FLOAT16 = _widening("f16", 7, 0xBF80, 0x5C00)  # 2^8
 @triton.jit
 def widened(values, TYPE: tl.constexpr):
     """Convert weights, exactly."""
-    if values.dtype == tl.int8:
-        if tl.bfloat16 == TYPE:
-            values = tl.inline_asm_elementwise(
-                _TO_BFLOAT16, "=r,=r,r", [values], tl.bfloat16, True, 4
-            )
-        else:
-            values = tl.inline_asm_elementwise(
-                _TO_FLOAT16, "=r,=r,r", [values], tl.float16, True, 4
-            )
+    if values.dtype == tl.int8 and TYPE.is_bf16():
+        values = tl.inline_asm_elementwise(_TO_BFLOAT16, "=r,=r,r", [values], tl.bfloat16, True, 4)
+    elif values.dtype == tl.int8:
+        values = tl.inline_asm_elementwise(_TO_FLOAT16, "=r,=r,r", [values], tl.float16, True, 4)
     return values.to(TYPE)
