@@ -35,9 +35,11 @@ def scales_of(folder, *, declared=False, fp8_cache=True):
     return list(with_cache_scales(spec, Checkpoint(folder)).cache_scales[:2])
 
 
-@pytest.mark.parametrize("places", [("", ""), ("k_proj.", "v_proj."), ("attn.", "attn.")])
-def test_every_spelling_gives_the_same_scales(tmp_path, places):
-    scales = stored(f"{places[0]}k_scale", f"{places[1]}v_scale")
+@pytest.mark.parametrize(
+    "name", ["?_scale", "?_proj.?_scale", "attn.?_scale", "?_proj.output_scale"]
+)
+def test_every_spelling_gives_the_same_scales(tmp_path, name):
+    scales = stored(name.replace("?", "k"), name.replace("?", "v"))
     assert scales_of(save(tmp_path, scales)) == SCALES
     assert scales_of(save(tmp_path, {n: x.bfloat16()[None] for n, x in scales.items()})) == SCALES
 

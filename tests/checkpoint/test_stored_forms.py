@@ -1,11 +1,13 @@
 """How a checkpoint orders and groups its tensors changes no answer."""
 
+import json
 from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from moesaic.checkpoint.safetensors import Checkpoint
 from tests.support.checkpoints import save_tiny_checkpoint, tiny_model
 from tests.support.engines import generate, reference_logits, tiny_engine
 from tests.support.plain_head import draft_logits, random_head
@@ -24,6 +26,16 @@ def test_an_untied_head_keeps_its_own_values(tmp_path, head_file):
     model = tiny_engine(tmp_path, enforce_eager=True).rank.runner.model
     assert torch.equal(model.own_head.weight[:512], head)
     assert torch.equal(model.embedding[:512], tensors["model.embed_tokens.weight"])
+
+
+def test_an_index_may_add_a_file_to_a_whole_one(tmp_path):
+    files = {"model.norm.weight": "model.safetensors", "mtp.fc.weight": "model_mtp.safetensors"}
+    for name, file in files.items():
+        save_file({name: torch.ones(2)}, tmp_path / file)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    assert Checkpoint(tmp_path).names == files.keys()
+    (tmp_path / "model_mtp.safetensors").unlink()
+    assert Checkpoint(tmp_path).names == {"model.norm.weight"}
 
 
 def one_by_one(tensors):

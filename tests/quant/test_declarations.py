@@ -84,6 +84,7 @@ def test_published_configs(name, schemes):
         ("model.language_model.layers.3.mlp.down_proj", [MLP]),
         ("language_model.model.layers.3.mlp", [MLP, EXPERTS, SHARED]),
         ("model.layers.0", []),  # which is not the MTP head's
+        ("model.layers.3.", [ATTENTION, MLP, EXPERTS, SHARED]),
         ("gate", []),
         ("model.layers.*.mlp.experts", [EXPERTS]),
         ("mtp*", [DRAFT]),
@@ -105,6 +106,18 @@ def test_gptq_overrides_its_keys_by_module(tmp_path):
     usual, fine = int4(128, zero_points=False), int4(32, zero_points=True)
     names = ATTENTION, MLP, EXPERTS, HEAD
     assert list(map(quantization.scheme_of, names)) == [PLAIN, fine, usual, usual]
+
+
+def test_gptqs_head_is_quantised_only_by_its_own_key(tmp_path):
+    """Qwen3.5's releases list it, and store it in 16 bits."""
+    quantization = declared(tmp_path, GPTQ | {"dynamic": {"lm_head": {}, "-:.*attn.*": {}}})
+    assert quantization.scheme_of(HEAD) == PLAIN
+
+
+def test_modelopt_with_a_draft_head_in_blocks_and_no_cache_format(tmp_path):
+    layers = {"mtp.layers.0.mlp.experts": {"quant_algo": "FP8_BLOCK_SCALES", "group_size": 128}}
+    keys = {"quant_algo": "MIXED_PRECISION", "kv_cache_quant_algo": "none"}
+    assert declared(tmp_path, keys | {"quantized_layers": layers}).scheme_of(DRAFT) == BLOCK_FP8
 
 
 def test_a_plan_knows_experts_by_their_published_names(tmp_path):
@@ -170,6 +183,7 @@ def test_an_unknown_scheme_is_refused_by_its_key(tmp_path, keys, said):
         (GPTQ | {"quant_method": "awq"}, {"awq", "moe_wna16"}),
         (groups(), {"compressed-tensors"}),
         (groups(type="float", group_size=32), {"compressed-tensors", "mxfp4"}),
+        ({"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}, {"fp8"}),
         ({"quant_algo": "FP8"}, {"modelopt", "fp8"}),
         ({"quant_algo": "NVFP4"}, {"modelopt", "modelopt_fp4"}),
         ({"quant_method": "mxfp4"}, {"mxfp4"}),
@@ -214,6 +228,7 @@ def halved(x):
         ("awq", "qzeros", None, "is missing"),
         ("awq", "qweight", lambda x: x.T, r"\(40, 128\).*implies \(128, 40\)"),
         ("gptq", "qzeros", torch.zeros_like, "not symmetric"),
+        ("gptq", "qzeros", lambda x: x + 1, "not symmetric"),
         ("gptq", "g_idx", lambda x: x + 1, "other groups than the 4"),
         ("gptq", "bias", lambda _: torch.ones(320), "does not use"),
         ("ct-int4-act-order", "weight_g_idx", None, "is missing"),
@@ -245,6 +260,43 @@ def test_autogptqs_biases_of_zeros_and_static_groups_do_no_harm(tmp_path):
     assert_matches(twin, prompts, generate(engine, prompts, 2))
     names = Counter(name.rpartition(".")[2] for name in engine.rank.runner.model.state_dict())
     assert (names["scales"], names["order"]) == (8, 0)
+
+
+@pytest.mark.parametrize(("version", "said"), [(2, "gptq"), (1, "gptq_v2")])
+def test_symmetric_gptq_may_misstate_its_version(tmp_path, version, said):
+    folder, twin = save_quantized("llama", tmp_path, gptq_recipe(version=version))
+    keys = {"quantization_config": GPTQ | {"group_size": 32, "checkpoint_format": said}}
+    engine = tiny_engine(folder, enforce_eager=True, hf_overrides=keys)
+    assert_matches(twin, prompts := random_prompts([9]), generate(engine, prompts, 2))
+
+
+@pytest.mark.parametrize("recipe", ["ct-int4-asymmetric", "ct-mxfp4", "ct-fp8-channel"])
+def test_compressed_tensors_stacks_of_experts(tmp_path, recipe):
+    """`experts.gate_up_proj_packed`, `experts.gate_up_proj_scale` and so on."""
+    folder, twin = save_quantized("qwen3_moe", tmp_path, recipe)
+    tensors = {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}
+    for name in [name for name in tensors if ".experts.0.down_proj.weight" in name]:
+        root, _, suffix = name.partition("0.down_proj.weight")
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{root}{n}.{kind}_proj.weight{suffix}") for n in range(4)])
+            for kind in ("gate", "up", "down")
+        )
+        tensors[f"{root}gate_up_proj{suffix}"] = torch.cat([gate, up], 1)
+        tensors[f"{root}down_proj{suffix}"] = down
+    save_file(tensors, folder / "model.safetensors")
+    engine = tiny_engine(folder, enforce_eager=True)
+    assert next(engine.rank.runner.model.each_moe()).experts.gate_up.format.scheme.quantized
+    assert_matches(twin, prompts := random_prompts([9]), generate(engine, prompts, 2))
+
+
+def test_gptq_with_no_zero_points_for_a_gate_of_one_row(tmp_path):
+    recipe = gptq_recipe(plain=r"embed_tokens|lm_head|mlp\.gate\.")
+    folder, twin = save_quantized(
+        "qwen2_moe", tmp_path, recipe, shared_expert_intermediate_size=64, moe_intermediate_size=32
+    )
+    rewrite(folder, {"model.layers.1.mlp.shared_expert_gate.qzeros": lambda x: x[:, :0]})
+    engine = tiny_engine(folder, enforce_eager=True)
+    assert_matches(twin, prompts := random_prompts([9]), generate(engine, prompts, 2))
 
 
 def test_packed_weights_that_nothing_declares_are_refused(tmp_path):

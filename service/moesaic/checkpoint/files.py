@@ -1,6 +1,7 @@
 """Which of a folder's files make up its model. It imports no torch, as every launch imports it."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
@@ -45,6 +46,9 @@ def weight_names(folder: Path, files: Collection[str] | None = None) -> list[str
     """Name the weight files among `files` or the folder's. An index may name a missing one."""
     files = present(folder, ["*"]) if files is None else files
     if WHOLE_FILE in files:
+        with suppress(StartupError):  # llm-compressor adds an index, and a file for the MTP head
+            if WHOLE_FILE in (indexed := _indexed(folder / INDEX_FILE)):
+                return [name for name in indexed if name in files]
         return [WHOLE_FILE]
     if (folder / INDEX_FILE).exists():
         return _indexed(folder / INDEX_FILE)

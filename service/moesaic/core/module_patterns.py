@@ -31,7 +31,7 @@ class ModulePatterns(Generic[Value]):
                 either = "|".join(map(fnmatch.translate, (pattern, f"{pattern}.*")))
                 self._others.append((re.compile(either), value))
             else:
-                self._paths.setdefault(_marked(pattern), value)
+                self._paths.setdefault(_marked(pattern).strip("."), value)
 
     def find(self, name: str) -> Value | None:
         """Return the value for a weight. A stack of experts also goes by its first one's name."""

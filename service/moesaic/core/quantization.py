@@ -120,6 +120,7 @@ FLAG_ALIASES = {
     "modelopt_mixed": "modelopt",
     "gpt_oss_mxfp4": "mxfp4",
     "deepseek_v4_fp8": "fp8",
+    "fbgemm_fp8": "fp8",
     "fp8_per_block": "fp8",
     "fp8_e4m3": "fp8",
     "none": "auto",

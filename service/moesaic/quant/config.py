@@ -24,6 +24,7 @@ QUANTISER_FILES = {
     "quantize_config.json": "gptq",
     "quant_config.json": "awq",
 }
+_HEAD = f"{REGEX}lm_head"
 _ROUTED_EXPERTS = (("experts", MXFP4),)
 
 
@@ -147,7 +148,8 @@ def _awq(stored: dict[str, Any], place: str) -> Quantization:
 
 
 def _gptq(stored: dict[str, Any], place: str) -> Quantization:
-    keys, targets = validate(_GptqKeys, stored, place), []
+    keys = validate(_GptqKeys, stored, place)
+    targets = [] if keys.lm_head else [(_HEAD, PLAIN)]  # even if `dynamic` lists it
     for pattern, own in keys.dynamic.items():
         if pattern.startswith("-:"):
             targets.append((REGEX + pattern.removeprefix("-:"), PLAIN))
@@ -157,7 +159,7 @@ def _gptq(stored: dict[str, Any], place: str) -> Quantization:
     return Quantization(
         method="gptq",
         scheme=keys.scheme(),
-        targets=(*targets, *[(f"{REGEX}lm_head", keys.scheme())] * keys.lm_head),
+        targets=(*targets, (_HEAD, keys.scheme())),
         left_out=keys.left_out,
         act_order=keys.desc_act,
         lowered_zero_points=keys.checkpoint_format == "gptq",
@@ -166,6 +168,7 @@ def _gptq(stored: dict[str, Any], place: str) -> Quantization:
 
 _METHODS: dict[str, Callable[[dict[str, Any], str], Quantization]] = {
     "fp8": _fp8,
+    "fbgemm-fp8": _fp8,  # by channel, as in Meta's FP8 releases
     "mxfp4": _mxfp4,
     "awq": _awq,
     "gptq": _gptq,

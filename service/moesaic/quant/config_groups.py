@@ -32,6 +32,7 @@ _ALGORITHMS = {
     "FP8": ROW_FP8,
     "FP8_PER_CHANNEL_PER_TOKEN": ROW_FP8,
     "FP8_PB_WO": BLOCK_FP8,
+    "FP8_BLOCK_SCALES": BLOCK_FP8,
     "NVFP4": NVFP4,
     "W4A16_NVFP4": NVFP4,
     "W4A8_NVFP4_FP8": NVFP4,
@@ -131,7 +132,7 @@ class _ModelOptKeys(_AlgorithmKeys):
         default=(), validation_alias=AliasChoices("ignore", "exclude_modules")
     )
     # It declares an FP8 cache even if it stores no scales for one.
-    kv_cache_quant_algo: Literal["FP8", "fp8"] | None = None
+    kv_cache_quant_algo: Literal["FP8", "fp8", "none"] | None = None
     kv_cache_scheme: _CacheKeys | Literal["FP8"] | None = None
 
 

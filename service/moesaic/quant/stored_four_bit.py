@@ -17,6 +17,7 @@ from moesaic.quant.plain import FLOAT_TYPES
 Layout = dict[str, tuple[Shape, Collection[str]]]  # the shape and the types of each tensor
 _INT4_SCALES = ("F16", "BF16", "F32")
 _ONE_IN_EACH_NIBBLE = 0x11111111
+_SYMMETRIC_ZEROS = ([MIDDLE_CODE - 1], [MIDDLE_CODE])  # as each version of GPTQ stores them
 
 
 class StoredFourBit(ABC):
@@ -216,12 +217,15 @@ class _StoredTransposed(_StoredInt4):
         """Return the shape of one matrix's codes."""
 
     def layout(self) -> Layout:
-        zeros = (*self.stack, self.groups, -(-self.rows // 8))
         return {
             self.name: ((*self.stack, *self._words()), ("I32",)),
             self._scales: ((*self.stack, self.groups, self.rows), _INT4_SCALES),
-            beside(self.name, "qzeros"): (zeros, ("I32",)),
+            beside(self.name, "qzeros"): ((*self.stack, self.groups, self._zero_words()), ("I32",)),
         }
+
+    def _zero_words(self) -> int:
+        """Return how many words hold a group's zero points."""
+        return -(-self.rows // 8)
 
     def _read_scales(self, part: Region, device: torch.device) -> Tensor:
         index = (*part.stack, self._groups(part), part.slices[-2])
@@ -253,15 +257,23 @@ class StoredGptq(_StoredTransposed):
     def _words(self) -> Shape:
         return self.columns // 8, self.rows
 
+    def _zero_words(self) -> int:
+        """GPTQ's tools pack only whole runs of 32 rows. Symmetric weights can do without more."""
+        name, short = beside(self.name, "qzeros"), self.rows // 32 * 4
+        cut_short = name in self.files.names and self.files.shape(name)[-1:] == (short,)
+        return short if cut_short and not self.scheme.zero_points else super()._zero_words()
+
     def check(self) -> None:
         super().check()
-        first_group = Region((0,) * len(self.stack), range(self.rows), range(1))
-        if self.scheme.zero_points:
+        if self.scheme.zero_points or not self._zero_words():
             return
-        if (self._read_zeros(first_group, torch.device("cpu")) != MIDDLE_CODE).any():
+        first_group = Region((0,) * len(self.stack), range(self.rows), range(1))
+        words = self._read_zero_words(first_group, torch.device("cpu"))
+        # Either version will do. Qwen3.5's releases have the second's, and do not say so.
+        if _by_row(_nibbles(words), first_group.rows).unique().tolist() not in _SYMMETRIC_ZEROS:
             raise StartupError(
                 f"The zero points in {beside(self.name, 'qzeros')} are not symmetric, as sym says. "
-                "Check sym and checkpoint_format in the model's quantisation config."
+                "Check sym in the model's quantisation config."
             )
 
     def read_codes(self, part: Region, device: torch.device) -> Codes:
