@@ -169,3 +169,10 @@ def test_a_draft_of_an_id_that_has_no_token_is_just_wrong(tmp_path):
     prompt = [id_ for letter in b"abcdef" for id_ in (letter, 300)] + [ABAB, 300]
     [result] = run_all(tiny_engine(folder, enforce_eager=True, **options), [guided("a", prompt)])
     assert result.finish_reason == "stop"
+
+
+def test_a_tokenizer_may_have_tokens_that_the_model_lacks(tmp_path):
+    save_tiny_checkpoint("gemma3", tmp_path, vocab_size=VOCAB_SIZE)
+    save_toy_tokenizer(tmp_path, ("<start>", "<end>", "<image_soft_token>"))
+    [result] = run_all(tiny_engine(tmp_path, enforce_eager=True), [guided("a", [1, 2])])
+    assert regex.fullmatch(PATTERN, text_of(result.token_ids[:-1]))

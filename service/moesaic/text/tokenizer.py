@@ -151,12 +151,14 @@ def _begin_texts_with(tokenizer: Tokenizer, token: str) -> None:
 
 
 def read_grammar_vocabulary(
-    folder: Path, eos_token_ids: Collection[int] = ()
+    folder: Path, eos_token_ids: Collection[int] = (), vocab_size: int | None = None
 ) -> GrammarVocabulary | None:
     """Read what grammars need of a model's tokenizer, or return None if it has none."""
     if (loaded := read_tokenizer(folder)) is None:
         return None
     tokenizer = loaded.tokenizer
+    if vocab_size is not None and tokenizer.get_vocab_size() > vocab_size:
+        tokenizer = _without_added_tokens_from(vocab_size, tokenizer)
     # llguidance keeps only special tokens, and those in angle brackets, apart from text.
     if tokenizer.token_to_id(DSML) is not None:
         tokenizer.add_special_tokens([AddedToken(DSML, special=True, normalized=False)])
@@ -169,3 +171,10 @@ def read_grammar_vocabulary(
         if not token.content.isascii() and bytes_of(id_).endswith(token.content.encode())
     ]
     return GrammarVocabulary(tokenizer.to_str(), ends, texts)
+
+
+def _without_added_tokens_from(first_id: int, tokenizer: Tokenizer) -> Tokenizer:
+    """Gemma 3's small models have no logit for their last token, which is for images."""
+    saved = json.loads(tokenizer.to_str())
+    saved["added_tokens"] = [each for each in saved["added_tokens"] if each["id"] < first_id]
+    return Tokenizer.from_str(json.dumps(saved))
