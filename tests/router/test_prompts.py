@@ -10,6 +10,7 @@ from moesaic.core.errors import InvalidRequestError, StartupError
 from moesaic.core.settings import Settings
 from moesaic.router.request.prompts import PromptEncoder
 from moesaic.text.chats import Chat, Message
+from moesaic.text.quoting import TokenQuoter
 from tests.support.real_shapes import shared_file
 from tests.support.served_models import GRANITE, SMOL
 from tests.support.toy_tokenizer import END, START, chat_ids, save_toy_tokenizer, toy_tokenizer
@@ -178,3 +179,13 @@ def test_a_broken_tokenizer_ends_start_up(tmp_path, name, content, message):
         path.write_text(content)
     with pytest.raises(StartupError, match=message):
         PromptEncoder.load(tmp_path)
+
+
+def test_among_many_added_tokens_the_longest_is_found():
+    rng, tokenizer = random.Random(0), toy_tokenizer()
+    tags = [f"<u{number}>" for number in range(300)]
+    tokenizer.add_tokens([*tags, "<u1", "<u", *("\n" * count for count in range(2, 80))])
+    quoter, scraps = TokenQuoter(tokenizer), ["<u", "1", "29", ">", "\n", "\n" * 50, "<end>"]
+    for _ in range(200):
+        text = "".join(rng.choices(scraps, k=12))
+        assert quoter.encode(text) == tokenizer.encode(text).ids

@@ -2,13 +2,15 @@
 
 import re
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from tokenizers import Tokenizer
 
 QUOTE_CHARS = 28  # the marker and the token's id
 _NOTHING = "99999999"  # in place of an id
+_MOST_OPTIONS = 64
 # DeepSeek's control tokens hold this bar. Most do not count as special, not even those of roles.
 _WIDE_BAR = "\N{FULLWIDTH VERTICAL LINE}"
 # Gemma has tokens for these, which are ordinary text.
@@ -100,5 +102,18 @@ def _is_barred(token: str) -> bool:
 
 
 def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
-    longest_first = sorted(tokens, key=len, reverse=True)
-    return re.compile("(" + ("|".join(map(re.escape, longest_first)) or "(?!)") + ")")
+    return re.compile(f"({_longest_of(sorted(tokens, reverse=True)) or '(?!)'})")
+
+
+def _longest_of(texts: Sequence[str]) -> str:
+    """Return a pattern for texts in falling order, in which each stands before its beginnings.
+
+    A regex tries its options in turn, so a long list, such as Gemma 3's 6,000, becomes a tree.
+    """
+    if len(texts) <= _MOST_OPTIONS:
+        return "|".join(map(re.escape, texts))
+    branches = groupby(texts, key=lambda text: text[:1])
+    return "|".join(
+        f"{re.escape(first)}(?:{_longest_of([text[1:] for text in own])})"
+        for first, own in branches
+    )
