@@ -13,7 +13,7 @@ INSTALLED := .venv/installed-$(TARGET)
 
 install: $(INSTALLED)
 
-tools: .tools/installed
+tools: .tools/installed .tools/data/installed
 
 eval-tools: .tools/eval/installed
 
@@ -52,6 +52,10 @@ $(INSTALLED): pyproject.toml scripts/install.sh
 
 .tools/installed: scripts/install_tools.sh
 	bash scripts/install_tools.sh
+	touch $@
+
+.tools/data/installed: scripts/install_test_data.sh | $(INSTALLED) .tools/installed
+	bash scripts/install_test_data.sh
 	touch $@
 
 .tools/clients/installed: scripts/install_clients.sh

@@ -35,10 +35,13 @@ GRANITE = os.environ.get("GRANITE_FILES", "ibm-granite/granite-3.1-1b-a400m-inst
 
 def shared_file(name):
     default = Path(__file__).parents[3] / "shared" / "model-configs"
-    path = Path(os.environ.get("MODEL_CONFIGS", default)) / name
-    if not path.exists():
-        pytest.skip(f"{path} is absent; MODEL_CONFIGS names the folder that holds {name}")
-    return path
+    for folder in (
+        os.environ.get("MODEL_CONFIGS", default),
+        Path(__file__).parents[2] / ".tools/data",
+    ):
+        if (path := Path(folder, name)).exists():
+            return path
+    pytest.skip(f"{name} is neither in the folder that MODEL_CONFIGS names, nor from `make tools`")
 
 
 def config_folder(name):
