@@ -82,6 +82,10 @@ def test_a_published_line_gives_its_settings_or_names_what_we_lack(case, tmp_pat
         ),
         ("-sc.method MTP -sc.num-speculative-tokens 2", {"speculative_tokens": 2}),
         ("-sc None --kv-transfer-config None --reasoning-parser none", {}),
+        (
+            "--reasoning-parser-plugin /a/ultra_v3_reasoning_parser.py --reasoning-parser ultra_v3",
+            {},
+        ),
         ("--spec-method deepseek_mtp --spec-tokens 9", {"speculative_tokens": 4}),
         (
             "--speculative-model [ngram] --num-speculative-tokens 2",
@@ -144,6 +148,7 @@ def test_the_model_may_stand_anywhere(line):
         ("--dtype half --kv-cache-dtype bfloat16", "Make the two agree"),
         ("--tool-call-parser pythonic", "lacks pythonic. It has auto, hermes"),
         ("--reasoning-parser granite", "lacks granite"),
+        ("--reasoning-parser-plugin my_parser.py", "lacks plug-ins"),
         ("--structured-outputs-config.enable_in_reasoning true", "lacks enable_in_reasoning"),
         ("""-sc '{"method": "eagle3", "model": "d"}'""", "lacks drafts from eagle3"),
         ("""-sc '{"model": "d"}'""", "lacks drafts from a draft model"),

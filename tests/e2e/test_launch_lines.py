@@ -35,7 +35,7 @@ SIZES = {
         "linear_num_value_heads": 8,
         "num_experts": 8,
     },
-    **dict.fromkeys(("deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi"), LATENT),
+    **dict.fromkeys(("deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi", "glm_moe_dsa"), LATENT),
 }
 
 

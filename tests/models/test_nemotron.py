@@ -13,6 +13,8 @@ from moesaic.core.layout import Layout
 from moesaic.core.quantization import Quantization
 from moesaic.core.settings import Settings
 from moesaic.models.spec import Mamba2Spec
+from tests.support.checkpoints import save_tiny_checkpoint, tiny_model
+from tests.support.engines import assert_matches, generate, random_prompts, tiny_engine
 from tests.support.family import text_model
 from tests.support.real_shapes import config_folder
 
@@ -45,6 +47,7 @@ def spec_with(tmp_path):
         ({"mamba_d_conv": 3, "mamba_conv_bias": False}, {"conv_kernel": 3, "use_conv_bias": False}),
         ({"rms_norm_eps": 0.5, "layer_norm_epsilon": 0.1}, {"layer_norm_epsilon": 0.1}),
         ({"time_step_limit": [0.0, math.inf], "num_hidden_layers": 4, "time_step_rank": 256}, {}),
+        ({"time_step_limit": [0.0, 1e308]}, {}),
     ],
 )
 def test_older_spellings_give_the_same_model(spec_with, other, usual):
@@ -83,6 +86,15 @@ def test_an_mtp_head_with_a_state_is_left_out(spec_with, tmp_path):
     spec_with(num_nextn_predict_layers=1, mtp_hybrid_override_pattern="M*E")
     with pytest.raises(StartupError, match="--speculative-method ngram"):
         config_for(Settings(model=str(tmp_path), speculative_tokens=2), tmp_path)
+
+
+def test_a_context_may_pass_the_configs_as_the_model_cards_have_it(tmp_path, caplog):
+    save_tiny_checkpoint("nemotron_h", tmp_path, max_position_embeddings=32)
+    assert tiny_engine(tmp_path, enforce_eager=True).info.max_model_len == 32
+    assert "was trained for it" not in caplog.text
+    engine, prompts = tiny_engine(tmp_path, max_model_len=128), random_prompts([100])
+    assert "over the 32 tokens in config.json" in caplog.text
+    assert_matches(tiny_model("nemotron_h"), prompts, generate(engine, prompts, 4))
 
 
 @pytest.mark.parametrize("name", [NANO, SUPER])

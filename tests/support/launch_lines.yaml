@@ -242,3 +242,21 @@
     --served-model-name gemma3 --host 0.0.0.0 --port 9000 --disable-log-requests
   tiny: idefics3
   settings: {gpu_memory_utilization: 0.4, served_model_name: gemma3, host: 0.0.0.0, port: 9000}
+- source: card
+  line: >-
+    VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 vllm serve nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16
+    --served-model-name model --max-num-seqs 8 --tensor-parallel-size 1 --max-model-len 1M --port 8000
+    --trust-remote-code --enable-auto-tool-choice --tool-call-parser qwen3_coder
+    --reasoning-parser-plugin nano_v3_reasoning_parser.py --reasoning-parser nano_v3
+  tiny: nemotron_h
+  settings: {served_model_name: model, max_num_seqs: 8, max_model_len: 1048576,
+    tool_call_parser: qwen3_coder}
+- source: card
+  line: >-
+    vllm serve zai-org/GLM-5-FP8 --tensor-parallel-size 8 --gpu-memory-utilization 0.85
+    --speculative-config.method mtp --speculative-config.num_speculative_tokens 1 --tool-call-parser glm47
+    --reasoning-parser glm45 --enable-auto-tool-choice --served-model-name glm-5-fp8
+  tiny: glm_moe_dsa
+  stored: fp8
+  settings: {tensor_parallel_size: 8, gpu_memory_utilization: 0.85, speculative_tokens: 1,
+    tool_call_parser: glm47, served_model_name: glm-5-fp8}

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 def check_model(settings: Settings, folder: Path) -> None:
     check_vllm_variables(settings)
     spec = config_for(settings, folder)
-    settings.context_within(spec.max_positions)
+    spec.context(settings.max_model_len)
     spec.check_layout(settings.layout)
     GenerationConfig.read(settings, folder)
     if settings.load_format != "dummy":

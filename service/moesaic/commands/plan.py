@@ -85,7 +85,7 @@ def run(args: argparse.Namespace) -> int:
     spec = read_config(
         folder, settings.hf_overrides, language_model_only=settings.language_model_only
     )
-    settings.context_within(spec.max_positions)
+    spec.context(settings.max_model_len)
     gib, copy_rate, flops = _CARDS[args.gpu]
     memory_bytes = int((args.gpu_memory or gib) * 2**30)
     machines = Machines(args.gpus, args.gpus_per_node, memory_bytes, Ceilings(copy_rate, flops))

@@ -183,14 +183,6 @@ class Settings(SettingFields):
             raise StartupError(f"--min-pixels is {self.min_pixels}, above the most, {most}.")
         return Scaling(self.min_pixels or min(own.min_pixels, most), most)
 
-    def context_within(self, model_limit: int) -> int:
-        """Return the context to aim for, or raise if the model cannot give it."""
-        if self.max_model_len is not None and self.max_model_len > model_limit:
-            raise StartupError(
-                f"--max-model-len is {self.max_model_len}, but the model's limit is {model_limit}."
-            )
-        return self.max_model_len or model_limit
-
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Validate what a user typed, and raise one readable StartupError if it is wrong."""

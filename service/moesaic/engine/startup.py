@@ -52,7 +52,7 @@ def start_rank(
         published = read_config(folder, settings.hf_overrides, language_model_only=True)
         real_tokens, vocabulary = count_real_tokens(folder, spec), None
         if tokenizer_file(folder):
-            vocabulary = read_grammar_vocabulary(folder, spec.eos_token_ids)
+            vocabulary = read_grammar_vocabulary(folder, spec.eos_token_ids, spec.vocab_size)
     spec.check_layout(settings.layout)
     if spec.unknown_keys and rank_info.rank == 0:
         logger.warning(
@@ -87,6 +87,12 @@ def start_rank(
             if on_gpu and settings.kv_cache_tokens is None
             else "raise --kv-cache-tokens",
             ", or pass --language-model-only if you send no images" * bool(spec.vision),
+        )
+    if memory.capacity.max_model_len > spec.max_positions:
+        logger.warning(
+            "--max-model-len is over the %d tokens in config.json. "
+            "Check that the model was trained for it.",
+            spec.max_positions,
         )
     if with_weights := settings.load_format != "dummy":
         locate_model(settings, with_weights=True)

@@ -31,7 +31,8 @@ _LETTERS = {
     "mlp": "-",
     "moe": "E",
 }
-_NO_LIMIT = (0, math.inf), (0, {"__float__": "Infinity"})  # the latter as transformers 5 writes it
+# As Nano and Super write it, as Ultra does, and as transformers 5 does.
+_NO_LIMIT = (0, math.inf), (0, 1e308), (0, {"__float__": "Infinity"})
 # Keys for training or for other kernels, and copies of keys that are read.
 _UNREAD = AliasChoices(
     *("chunk_size", "mamba_chunk_size", "expand", "mamba_expand", "time_step_rank"),

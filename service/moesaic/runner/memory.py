@@ -53,7 +53,7 @@ def plan_memory(
     checkpoint: Checkpoint | None = None,
 ) -> MemoryPlan:
     """Give the cache what is left of a rank's `budget`, or raise and name the setting to change."""
-    context = settings.context_within(spec.max_positions)
+    context = spec.context(settings.max_model_len)
     layout = spec.in_step(settings.layout)
     weights = declare_model(spec, spec.part(layout), checkpoint).weight_bytes(dtype.itemsize)
     plan = partial(_plan, spec, settings, dtype, budget, on_gpu, context, weights)

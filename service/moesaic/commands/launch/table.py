@@ -85,6 +85,7 @@ _CHECKED: dict[str, Apply] = {
     "hf-config-path=": same_as("model", "", _OWN_FILES),
     "media-io-kwargs=": values.media_io_kwargs,
     "reasoning-parser=": values.reasoning_parser,
+    "reasoning-parser-plugin=": values.reasoning_parser_plugin,
     "structured-outputs-config=": values.structured_outputs_config,
     "tokenizer=": same_as("model", "", _OWN_FILES),
     "tokenizer-revision=": same_as("revision", "main", _OWN_FILES),
@@ -216,8 +217,8 @@ LACKED = (
      "enable-sleep-mode weight-transfer-config="),
     ("plug-ins", "It loads no code but its own.",
      """additional-config={} io-processor-plugin= logits-processor-pattern= logits-processors=+
-     model-class-overrides={} reasoning-parser-plugin= scheduler-cls= tool-parser-plugin=
-     worker-cls=auto worker-extension-cls="""),
+     model-class-overrides={} scheduler-cls= tool-parser-plugin= worker-cls=auto
+     worker-extension-cls="""),
     ("middleware", _PROXY, "middleware=+"),
     ("client certificates, a choice of ciphers and reloading certificates",
      "It has --ssl-certfile and --api-key. " + _PROXY,

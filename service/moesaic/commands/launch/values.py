@@ -16,8 +16,9 @@ TUNING = "tunes a part of vLLM that Moesaic does in its own way."
 _THINK_PARSERS = (
     *("deepseek_r1", "deepseek_v3", "gemma4", "glm45", "glm47", "kimi_k2", "minimax_m2"),
     *("minimax_m2_append_think", "mistral", "nano_v3", "nemotron_v3", "openai_gptoss", "qwen3"),
-    "super_v3",
+    *("super_v3", "ultra_v3"),
 )
+_NEMOTRONS_PLUGIN = re.compile(r"(.*/)?(nano|super|ultra)_v3_reasoning_parser\.py")
 _NO_VIDEO = "Moesaic takes no video or audio, and refuses a request that has any."
 
 
@@ -231,6 +232,13 @@ def reasoning_parser(launch: Launch, flag: str, name: str) -> None:
     if name.lower() not in ("", "none", *_THINK_PARSERS):
         raise ValueError(f"Moesaic lacks {name}. Without the flag, {ours}")
     launch.note(flag, ours)
+
+
+def reasoning_parser_plugin(launch: Launch, flag: str, path: str) -> None:
+    if _NEMOTRONS_PLUGIN.fullmatch(path):
+        launch.note(flag, "the file is not read. Moesaic parses Nemotron's reasoning itself.")
+    elif path not in ("", "None"):
+        raise ValueError("Moesaic lacks plug-ins. It loads no code but its own.")
 
 
 def logging_config(launch: Launch, _: str, value: Any) -> None:

@@ -199,6 +199,17 @@ class ModelSpec:
         caches = self._caches(max_drafts)
         return sum(cache.nbytes(itemsize) for cache in caches if isinstance(cache, StateSpec))
 
+    def context(self, asked: int | None) -> int:
+        """Return the context to aim for, or raise if the model cannot give it.
+
+        Without rotary embedding no position is out of range, so its limit is only a default.
+        """
+        if asked and asked > self.max_positions and self.ropes:
+            raise StartupError(
+                f"--max-model-len is {asked}, but the model's limit is {self.max_positions}."
+            )
+        return asked or self.max_positions
+
     def within(self, context: int) -> Self:
         """Drop the windows that no sequence of this length passes: full attention is cheaper."""
 
