@@ -100,6 +100,13 @@ def test_the_modules_that_a_pattern_means(pattern, meant):
     assert [name for name in names if quantization.scheme_of(name) == PLAIN] == meant
 
 
+def test_compressed_tensors_leaves_out_a_module_and_not_those_within_it(tmp_path):
+    ignore = [f"{LAYER}.self_attn", f"{LAYER}.mlp.down_proj", f"{LAYER}.mlp.experts", "lm_head"]
+    quantization = declared(tmp_path, groups() | {"ignore": ignore})
+    names = ATTENTION, MLP, EXPERTS, SHARED, HEAD
+    assert [name for name in names if quantization.scheme_of(name).quantized] == [ATTENTION, SHARED]
+
+
 def test_gptq_overrides_its_keys_by_module(tmp_path):
     dynamic = {"-:.*attn.*": {}, r"+:.*\.mlp\.(down|shared)": {"group_size": 32, "sym": False}}
     quantization = declared(tmp_path, GPTQ | {"dynamic": dynamic, "lm_head": True})

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import AliasChoices, BaseModel, Field
 
 from moesaic.core.errors import StartupError
+from moesaic.core.module_patterns import REGEX
 from moesaic.core.quantization import (
     BLOCK_FP8,
     MXFP4,
@@ -150,10 +151,16 @@ def read_compressed_tensors(stored: dict[str, Any], place: str) -> Quantization:
         method="compressed-tensors",
         scheme=usual,
         targets=(*targets.items(), ("re:lm_head", usual)),
-        left_out=keys.ignore,
+        left_out=tuple(map(_own_weights, keys.ignore)),
         cache_scales=keys.kv_cache_scheme is not None,
         act_order=orders == {True},
     )
+
+
+def _own_weights(module: str) -> str:
+    """Spare the modules within one: llm-compressor lists DeltaNets whose matrices it quantised."""
+    is_path = not module.startswith(REGEX) and "*" not in module
+    return f"{module}.weight" if is_path and not module.endswith("experts") else module
 
 
 def read_modelopt(stored: dict[str, Any], place: str) -> Quantization:
