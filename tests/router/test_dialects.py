@@ -364,6 +364,13 @@ def test_gemma_3_gets_tools_and_results_in_turns_that_alternate(load):
     assert reply.calls == [("clock", {})] * 2
 
 
+def test_gemma_3_takes_a_chat_that_no_user_opens(load):
+    encoder, rules = load("gemma3").encoder, said("system", "Be brief.")
+    opening = "<bos><start_of_turn>user\nBe brief.\n\n<end_of_turn>\n<start_of_turn>model\n"
+    assert text_of(encoder, [rules]) == opening
+    assert text_of(encoder, [rules, said("assistant", "Hi."), USER]).startswith(opening + "Hi.")
+
+
 def test_gemma_4s_turn_stays_open_after_text_and_calls(load):
     calling = said("assistant", "So:", reasoning="Hm.", tool_calls=[call("clock", {})])
     text = text_of(

@@ -143,7 +143,13 @@ def _with_system_in_the_last_question(messages: list[Values]) -> list[Values]:
 
 
 def _alternating(messages: list[Values]) -> list[Values]:
-    """Join neighbouring messages of the user, and those of the assistant that have no calls."""
+    """Join neighbouring messages of the user, and those of the assistant that have no calls.
+
+    The user speaks first, if only with no text. Gemma 3 puts the system message in that turn.
+    """
+    first = int(messages[0]["role"] == "system")
+    if first == len(messages) or messages[first]["role"] == "assistant":
+        messages = [*messages[:first], {"role": "user", "content": []}, *messages[first:]]
     kept = messages[:1]
     for message in messages[1:]:
         has_calls = "tool_calls" in message or "tool_calls" in kept[-1]
