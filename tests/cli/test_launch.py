@@ -57,6 +57,7 @@ def test_a_published_line_gives_its_settings_or_names_what_we_lack(case, tmp_pat
         ("--mm-processor-kwargs.max_soft_tokens 560", {"max_image_tokens": 560}),
         ("-q AWQ_marlin", {"quantization": "awq"}),
         ("--quantization modelopt_fp4", {"quantization": "modelopt_fp4"}),
+        ("--quantization fp4", {"quantization": "modelopt_fp4"}),
         ("-q fp8 --kv-cache-dtype fp8_e4m3", {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
         ("-tp=2 -dp 3", {"tensor_parallel_size": 2, "data_parallel_size": 3}),
         ("--tensor-parallel 2 --trust-remote", {"tensor_parallel_size": 2}),

@@ -116,6 +116,7 @@ FLAG_ALIASES = {
     "gptq_marlin": "gptq",
     "auto_gptq": "gptq",
     "compressed_tensors": "compressed-tensors",
+    "fp4": "modelopt_fp4",
     "modelopt_fp8": "modelopt",
     "modelopt_mixed": "modelopt",
     "gpt_oss_mxfp4": "mxfp4",
