@@ -98,7 +98,9 @@ def through_an_fp8_cache(model, scales=None):
     return logits
 
 
-@pytest.mark.parametrize("family", ["llama", "deepseek_v3", "deepseek_v32", "qwen3_5_moe"])
+@pytest.mark.parametrize(
+    "family", ["llama", "deepseek_v3", "deepseek_v32", "qwen3_5_moe", "gpt_oss", "gemma4_small"]
+)
 def test_an_fp8_cache_rounds_what_it_holds_and_nothing_else(tmp_path, family, device_type):
     model, folder = tiny_model(family), save_tiny_checkpoint(family, tmp_path)
     engine = tiny_engine(folder, device_type, kv_cache_dtype="FP8_e4m3", **LIMITS)

@@ -13,6 +13,7 @@ from moesaic.kernels.token_formats import Fp8Tokens
 from moesaic.parallel.dispatch import LocalDispatcher
 from moesaic.quant.block_fp8 import BlockFp8
 from tests.support import fake_flashinfer
+from tests.support.checkpoints import save_tiny_checkpoint, tiny_model
 from tests.support.engines import (
     GREEDY,
     assert_matches,
@@ -27,6 +28,7 @@ from tests.support.ranks import start_ranks
 from tests.support.steps import relative_error
 
 LIMITS = {"max_num_batched_tokens": 48, "max_num_seqs": 4, "kv_cache_tokens": 800}
+BALANCING = {"enable_eplb": True, "eplb_step_interval": 2, "num_redundant_experts": 4}
 
 
 def two_turns(rank, prompts):
@@ -56,8 +58,14 @@ def test_fp8(tmp_path, family, layout):
 
 
 def test_fp8_experts_move_with_their_scales(tmp_path):
-    balancing = {"enable_eplb": True, "eplb_step_interval": 2, "num_redundant_experts": 4}
-    stats = check_group(*save_fp8_checkpoint("deepseek_v32", tmp_path), "dp2+ep", **balancing)
+    stats = check_group(*save_fp8_checkpoint("deepseek_v32", tmp_path), "dp2+ep", **BALANCING)
+    assert sum(each.expert_moves for each in stats) > 0
+
+
+@pytest.mark.parametrize("family", ["gpt_oss_mxfp4", "nemotron_h_latent"])
+def test_experts_move_with_their_biases_and_in_a_latent_space(tmp_path, family):
+    folder = save_tiny_checkpoint(family, tmp_path)
+    stats = check_group(folder, tiny_model(family), "dp2+ep", enforce_eager=True, **BALANCING)
     assert sum(each.expert_moves for each in stats) > 0
 
 
