@@ -123,6 +123,11 @@ bench-hybrid() {
   bench "${large[@]}" # random weights accept nothing, so it should stop
 }
 
+products() {
+  script bench_products 4B 32B 128x8x2048x768 --tp 1 8 --formats bf16 fp8 fp8-row int4 nvfp4 \
+    --tokens 1 16 64 256 8192 --jobs 14
+}
+
 launch() {
   local launch=(script bench_router "$MODEL_CONFIGS/llama-3.1-8b")
   echo "Cold:" && TRITON_CACHE_DIR=$(mktemp -d) unbuilt "${launch[@]}"
@@ -154,7 +159,7 @@ features() {
 }
 
 whole="kernels checks layouts groups servers faults accuracy memory hybrids"
-whole+=" bench-dense bench-moe bench-hybrid launch router load features"
+whole+=" bench-dense bench-moe bench-hybrid products launch router load features"
 parts="quick steps $whole"
 for part in "$@"; do
   [[ " $parts " == *" $part "* ]] || { echo "usage: $0 [PART ...], of: $parts" >&2 && exit 2; }

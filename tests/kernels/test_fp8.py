@@ -133,6 +133,7 @@ def test_cublas_gets_rows_and_blocks_by_fours(monkeypatch, device, dtype, tokens
         dtype = torch.float16
         monkeypatch.setattr(tiles, "_cublas_scales_blocks", lambda _: True)
         monkeypatch.setattr(fp8, "quantize_rows", reference.quantize_rows)  # for speed
+    monkeypatch.setattr(fp8, "choose_stream_tiling", lambda *_: None)  # it takes so few tiles
     cublas = mock.Mock(wraps=torch._scaled_mm_v2 if device.type == "cuda" else on_the_cpu)
     monkeypatch.setattr(torch, "_scaled_mm_v2", cublas)
     weight, x = random_matrix(144, depth, group=128), exact_tokens(tokens, depth, dtype)
@@ -151,6 +152,7 @@ def test_cublas_gets_one_scale_a_token_for_weights_by_row(monkeypatch, device, t
     if device.type == "cpu":
         monkeypatch.setattr(tiles, "_cublas_scales_blocks", lambda _: True)
         monkeypatch.setattr(fp8, "quantize_rows", reference.quantize_rows)
+    monkeypatch.setattr(fp8, "choose_stream_tiling", lambda *_: None)
     monkeypatch.setattr(torch, "_scaled_mm", cublas := mock.Mock(wraps=torch._scaled_mm))
     weight, x = random_matrix(48, 272, group=1), exact_tokens(tokens, 272, torch.bfloat16)
     out, bias = x.new_empty(tokens, 48), torch.randn(48, dtype=x.dtype)
