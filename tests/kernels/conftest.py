@@ -47,7 +47,7 @@ def as_on_hopper(device, monkeypatch):
         from moesaic.kernels.triton import tiles
 
         monkeypatch.setattr(tiles, "is_hopper", lambda _: True)
-        monkeypatch.setattr(tiles, "_processors", lambda _: 132)
+        monkeypatch.setattr(tiles, "processors", lambda _: 132)
 
 
 @pytest.fixture

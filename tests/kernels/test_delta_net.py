@@ -156,7 +156,7 @@ def test_packed_prefills_match_the_reference(config, device, dtype, fresh, alike
 def test_many_prompts_match_the_reference_in_wide_16_bit_tiles(config, device, dtype, monkeypatch):
     if device.type == "cpu":
         dtype = torch.float16
-        monkeypatch.setattr(tiles, "_processors", lambda _: 1)
+        monkeypatch.setattr(tiles, "processors", lambda _: 1)
     lengths = [130, 1, 64, 70, 3, 5, 2, 9]
     rows = tuple(PrefillRow(slot, 0, range(n), True) for slot, n in enumerate(lengths))
     chunks = cut_into_chunks(step_of(StepPlan(prefills=rows), sum(lengths), device)[1], device)

@@ -18,12 +18,12 @@ HEADS, KV_HEADS, HEAD_DIM, SCALE = 16, 2, 64, 0.125
 DECODES, REAL_TOKENS = 3, 43  # of the mixed step
 
 
-def random_layer(dtype, fp8):
+def random_layer(dtype, fp8, head_dim=HEAD_DIM):
     """The sinks range from taking nothing to taking nearly all."""
-    pages = torch.randn(2, NUM_PAGES, PAGE_SIZE, KV_HEADS, HEAD_DIM, dtype=dtype)
+    pages = torch.randn(2, NUM_PAGES, PAGE_SIZE, KV_HEADS, head_dim, dtype=dtype)
     sinks = torch.linspace(-4, 9, HEADS)[torch.randperm(HEADS)]
     sinks[5] = -torch.inf
-    query = torch.randn(REAL_TOKENS, HEADS, HEAD_DIM, dtype=dtype)
+    query = torch.randn(REAL_TOKENS, HEADS, head_dim, dtype=dtype)
     return query, KvCache(*pages.to(FP8 if fp8 else dtype), sinks)
 
 
@@ -81,10 +81,10 @@ def test_flashinfer_prefills_with_sinks(mixed_step, device, version, fp8, monkey
 
     monkeypatch.setattr("moesaic.kernels.flashinfer.attention_backend", lambda *_: version)
     (inputs, host, _), sizes = mixed_step, {"heads": HEADS, "kv_heads": KV_HEADS}
-    spec = AttentionSpec(**sizes, head_dim=HEAD_DIM, scale=SCALE, rope=None, sinks=True)
+    spec = AttentionSpec(**sizes, head_dim=128, scale=SCALE, rope=None, sinks=True)
     backend = FlashInferAttention(spec, device, torch.bfloat16, fp8_cache=fp8)
     with device:
-        query, cache = random_layer(torch.bfloat16, fp8)
+        query, cache = random_layer(torch.bfloat16, fp8, spec.head_dim)
     out = torch.full_like(query[DECODES:], torch.nan)
     backend.prepare(inputs, host)
     backend.prefill(out, query[DECODES:], cache)

@@ -15,7 +15,7 @@ from tests.support.steps import assert_near
 
 @pytest.mark.parametrize("processors", [1, 114, 132])
 def test_no_plan_has_more_programs_than_processors_or_leaves_most_idle(monkeypatch, processors):
-    monkeypatch.setattr(tiles, "_processors", lambda _: processors)
+    monkeypatch.setattr(tiles, "processors", lambda _: processors)
     rng = random.Random(0)
     for _ in range(300):
         count, blocks = int(2 ** rng.uniform(0, 12)), int(2 ** rng.uniform(0, 9))

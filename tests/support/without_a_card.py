@@ -29,7 +29,7 @@ _HASTY = ("st.global", "cp.async.bulk.tensor")  # the latter moves tokens as wel
 
 
 def compile_in_place_of_launching(capability, processors):
-    tiles._generation, tiles._processors = lambda _: capability // 10, lambda _: processors
+    tiles._generation, tiles.processors = lambda _: capability // 10, lambda _: processors
     cards.has_fp8 = lambda _: capability >= 89
     card = SimpleNamespace(
         get_current_device=lambda: 0,

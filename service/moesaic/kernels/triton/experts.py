@@ -52,21 +52,21 @@ def most_row_tiles(pairs: int, experts: int, rows: int) -> int:
 def grouped_tile(tile, members, counts, capacity, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr):
     """Return the expert of a tile of rows (-1 past the last), its pairs, and which are real."""
     experts, rows = tl.arange(0, triton.next_power_of_2(EXPERTS)), tl.arange(0, BLOCK_M)
-    return find_tile(tile, members, counts, capacity, experts, rows, EXPERTS)
+    expert, place, count = find_tile(tile, counts, experts, EXPERTS, BLOCK_M)
+    pairs = tl.load(members + expert * capacity + place + rows, rows < count, 0)
+    return expert, pairs, rows < count
 
 
 @triton.jit
-def find_tile(tile, members, counts, capacity, experts, rows, EXPERTS: tl.constexpr):
-    """As `grouped_tile`, for a kernel that lays out the numbers of experts and rows itself."""
-    BLOCK_M: tl.constexpr = rows.numel
+def find_tile(tile, counts, experts, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr):
+    """Return a tile's expert, the place of its first pair, and the expert's pairs from there on."""
     sizes = tl.load(counts + experts, experts < EXPERTS, 0)
     tiles = tl.cdiv(sizes, BLOCK_M)
     earlier = tl.cumsum(tiles, 0) <= tile
     expert = tl.sum(earlier.to(tl.int32))
-    rows += (tile - tl.sum(tl.where(earlier, tiles, 0))) * BLOCK_M
-    real = rows < tl.sum(tl.where(experts == expert, sizes, 0))
-    pairs = tl.load(members + expert * capacity + rows, real, 0)
-    return tl.where(expert < EXPERTS, expert, -1), pairs, real
+    place = (tile - tl.sum(tl.where(earlier, tiles, 0))) * BLOCK_M
+    count = tl.sum(tl.where(experts == expert, sizes, 0)) - place
+    return tl.where(expert < EXPERTS, expert, -1), place, count
 
 
 @overlapping

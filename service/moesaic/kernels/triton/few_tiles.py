@@ -91,7 +91,7 @@ def choose_stream_tiling(out: Tensor, x: Tensor, weight: Tensor) -> StreamTiles 
         if weight.itemsize > 1 or not _streams(out):
             return None
         # cuBLAS does not split an FP8 product's depth, so few tiles leave most of the card idle.
-        if ceil(tokens / 128) * ceil(height / 128) > tiles._processors(out.device) / 3:
+        if ceil(tokens / 128) * ceil(height / 128) > tiles.processors(out.device) / 3:
             return None
     if not tokens or x.itemsize != 2 or not _streams(out) or (height > width and width % 8):
         return None
@@ -113,7 +113,7 @@ def choose_run(
 
     A program takes whole tiles, an equal part of one, or an equal share of all the steps.
     """
-    steps, processors = ceil(blocks / tiling.blocks), tiles._processors(device)
+    steps, processors = ceil(blocks / tiling.blocks), tiles.processors(device)
     row_bytes = 128 * tiling.blocks
 
     def microseconds(choice: tuple[int, int]) -> float:

@@ -23,10 +23,10 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from moesaic.kernels.inputs import Fp8Matrix
-from moesaic.kernels.triton.activation import activated
 from moesaic.kernels.triton.few_tiles import StreamTiles, choose_run
 from moesaic.kernels.triton.overlap import overlapping
-from moesaic.kernels.triton.splits import added_up, arrivals, arrives_last
+from moesaic.kernels.triton.splits import arrivals
+from moesaic.kernels.triton.transposed import activated_rows, gate_or_up, joined
 from moesaic.kernels.triton.weights import parts
 from moesaic.models.spec import Activation
 
@@ -82,11 +82,10 @@ def _next(stage, phase, ring):
 
 @gluon.jit
 def _matrix_rows(tile, width, GATED: gl.constexpr, ROWS: gl.constexpr, LAYOUT: gl.constexpr):
-    """Gate and up alternate by eights, so that a thread has the same rows of both."""
     rows = gl.arange(0, ROWS, LAYOUT)
     if GATED:
-        columns = tile * (ROWS // 2) + rows // 16 * 8 + rows % 8
-        return gl.minimum(columns, width - 1) + rows // 8 % 2 * width
+        columns, up = gate_or_up(rows)
+        return gl.minimum(tile * (ROWS // 2) + columns, width - 1) + up * width
     else:
         return gl.minimum(tile * ROWS + rows, width - 1)
 
@@ -175,39 +174,18 @@ def _add_step(sums, ring, stage, BY_BLOCK: gl.constexpr, TILES: gl.constexpr):
 
 @gluon.jit
 def _joined(sums, output, first, count):
-    """Add the sums of the `count` programs that share a tile. Return them, and if it fell to us.
-
-    A program has room for two tiles: one that an earlier program began, and its last.
-    """
-    ROWS: gl.constexpr = sums.shape[0]
-    TOKENS: gl.constexpr = sums.shape[1]
-    SIZE: gl.constexpr = ROWS * TOKENS
-    # In the order of the threads that hold them, so that a warp moves whole lines.
-    flat = sums.reshape(ROWS // 16, 2, 8, TOKENS // 8, 4, 2).permute(3, 0, 2, 4, 1, 5).reshape(SIZE)
-    LINES: gl.constexpr = gl.BlockedLayout([4], [32], [gl.num_warps()], [0])
-    flat = gl.convert_layout(flat, LINES, assert_trivial=True)
-    room = output.room + gl.arange(0, SIZE, LINES)
-    own = 2 * gl.program_id(0) + (gl.program_id(0) == first).to(gl.int32)
-    last = arrives_last(flat, room + own * SIZE, output.counters + first, count)
-    if last:
-        AT_ONCE: gl.constexpr = min(3072 * gl.num_warps() // SIZE, 7)
-        room += 2 * first * SIZE
-        flat = added_up(room + SIZE, room, 2 * SIZE, count, AT_ONCE)
-    total = flat.reshape(TOKENS // 8, ROWS // 16, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5)
-    total = gl.convert_layout(total.reshape(ROWS, TOKENS), sums.type.layout, assert_trivial=True)
-    return total, last
+    """A program has room for two tiles: one that an earlier program began, and its last."""
+    SIZE: gl.constexpr = sums.shape[0] * sums.shape[1]
+    AT_ONCE: gl.constexpr = min(3072 * gl.num_warps() // SIZE, 7)
+    own = 2 * (gl.program_id(0) - first) + (gl.program_id(0) == first).to(gl.int32)
+    room = output.room + 2 * first * SIZE
+    return joined(sums, room, own, 1, 2, output.counters + first, count, AT_ONCE)
 
 
 @gluon.jit
 def _write(output, sums, row_tile, token_tile, work, ACTIVATION: gl.constexpr):
-    ROWS: gl.constexpr = sums.shape[0]
+    sums = activated_rows(sums, ACTIVATION)
     TOKENS: gl.constexpr = sums.shape[1]
-    if ACTIVATION is not None:
-        up = sums
-        if ACTIVATION.gated:
-            halves = sums.reshape(ROWS // 16, 2, 8, TOKENS).permute(0, 2, 3, 1)
-            sums, up = gl.split(halves.reshape(ROWS // 2, TOKENS, 2))
-        sums = activated(sums, up, ACTIVATION)
     COLUMNS: gl.constexpr = sums.shape[0]
     LINES: gl.constexpr = gl.BlockedLayout(
         [8, 1], [COLUMNS // 8, 256 // COLUMNS], [1, gl.num_warps()], [0, 1]

@@ -107,7 +107,7 @@ _LATENT_MODEST = LatentTiles(16, 16, 4, 1, 264)
 
 def choose_tilings(pairs_per_expert: float, weights: Tensor) -> ExpertTiles:
     if tuned := _tuned(weights.element_size(), weights.device):
-        return _first_within(tuned, pairs_per_expert)
+        return first_within(tuned, pairs_per_expert)
     return shipped_tilings(pairs_per_expert, weights.element_size(), weights.device)
 
 
@@ -122,10 +122,10 @@ def shipped_tilings(
     pairs_per_expert: float, weight_bytes: int, device: torch.device
 ) -> ExpertTiles:
     if is_hopper(device) and weight_bytes <= 2:
-        return _first_within(_HOPPER if weight_bytes == 2 else _FP8_EXPERTS, pairs_per_expert)
+        return first_within(_HOPPER if weight_bytes == 2 else _FP8_EXPERTS, pairs_per_expert)
     if weight_bytes == 1:
         return ExpertTiles(_FP8_MODEST, _FP8_MODEST)
-    return _first_within(_MODEST, pairs_per_expert)
+    return first_within(_MODEST, pairs_per_expert)
 
 
 def choose_gated_tiling(out: Tensor, weight: Tensor) -> tuple[TileSizes, int] | None:
@@ -133,9 +133,9 @@ def choose_gated_tiling(out: Tensor, weight: Tensor) -> tuple[TileSizes, int] | 
     (tokens, width), depth = out.shape, weight.shape[1]
     if not is_hopper(out.device) or out.element_size() != 2 or width % 8 or depth % 8:
         return None
-    processors = _processors(out.device)
+    programs = processors(out.device)
     tiles = tokens // _GATED.rows * (width // _GATED.columns)
-    return (_GATED, processors) if tokens >= 2048 and tiles >= 10 * processors else None
+    return (_GATED, programs) if tokens >= 2048 and tiles >= 10 * programs else None
 
 
 def cublas_suits_fp8(out: Tensor, weight: Fp8Matrix) -> bool:
@@ -165,13 +165,13 @@ def loads_by_descriptor(tiling: TileSizes, weights: Tensor) -> bool:
 
 
 def choose_fp8_tiling(tokens: int, device: torch.device) -> TileSizes:
-    return _first_within(_FP8_LINEAR, tokens) if is_hopper(device) else _FP8_MODEST
+    return first_within(_FP8_LINEAR, tokens) if is_hopper(device) else _FP8_MODEST
 
 
 def choose_attention_tiling(
     head_bytes: int, window: int | None, device: torch.device
 ) -> AttentionTiles:
-    tiling = _first_within(_ATTENTION, head_bytes)
+    tiling = first_within(_ATTENTION, head_bytes)
     if window and head_bytes <= 128 and tiling.keys < window <= 2 * tiling.keys:
         return tiling._replace(keys=2 * tiling.keys, stages=2)  # one round, and nothing to merge
     if window and head_bytes == 512:  # equally long programs do best at two a processor, not three
@@ -180,15 +180,15 @@ def choose_attention_tiling(
 
 
 def choose_prompt_tiling(query: Tensor) -> PromptTiles:
-    size = _power_of_2(query.shape[2])
+    size = power_of_2(query.shape[2])
     if query.element_size() == 2 and is_hopper(query.device) and 64 <= size <= 512:
         return _PROMPTS[max(size, 128)]
-    return _first_within(_PROMPTS_MODEST, size * query.element_size())
+    return first_within(_PROMPTS_MODEST, size * query.element_size())
 
 
 def choose_latent_tiling(heads: int, x: Tensor) -> LatentTiles:
     tuned = x.element_size() == 2 and is_hopper(x.device)
-    return _first_within(_LATENT, heads) if tuned else _LATENT_MODEST
+    return first_within(_LATENT, heads) if tuned else _LATENT_MODEST
 
 
 def choose_walk_tiling(matrices: int, key_dim: int, out: Tensor) -> WalkTiles:
@@ -203,18 +203,18 @@ def choose_walk_tiling(matrices: int, key_dim: int, out: Tensor) -> WalkTiles:
     if out.dtype == torch.float32:  # its tiles are too large to prefetch
         stages = 1
     elif is_hopper(device):
-        crowded = matrices > 0.75 * _processors(device)
+        crowded = matrices > 0.75 * processors(device)
         columns, stages = (64 if crowded else 32), 3
     if key_dim > 128:
         stages = max(stages - 1, 1)
-    return WalkTiles(min(max(_power_of_2(out.shape[2]), 16), columns), 4, stages)
+    return WalkTiles(min(max(power_of_2(out.shape[2]), 16), columns), 4, stages)
 
 
-def _power_of_2(size: int) -> int:
+def power_of_2(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
-def _first_within(table: dict[float, T], size: float) -> T:
+def first_within(table: dict[float, T], size: float) -> T:
     return next(choice for bound, choice in table.items() if size <= bound)
 
 
@@ -226,11 +226,11 @@ def _cublas_scales_blocks(device: torch.device) -> bool:
 
 def streams_matrices(heads: int, device: torch.device) -> bool:
     """Whether a step has enough Gated DeltaNet heads to fill the card with one warp for each."""
-    return heads >= 6 * _processors(device)
+    return heads >= 6 * processors(device)
 
 
 @cache
-def _processors(device: torch.device) -> int:
+def processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 

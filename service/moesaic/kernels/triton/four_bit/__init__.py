@@ -14,7 +14,7 @@ from moesaic.kernels.triton import experts
 from moesaic.kernels.triton.four_bit import products, shapes
 from moesaic.kernels.triton.four_bit.shapes import Problem, Tiles
 from moesaic.kernels.triton.splits import arrivals
-from moesaic.kernels.triton.tiles import MOST_VECTOR_PAIRS
+from moesaic.kernels.triton.tiles import MOST_VECTOR_PAIRS, power_of_2
 from moesaic.models.spec import Activation
 
 
@@ -29,7 +29,7 @@ def four_bit_linear(
     if not _suits_kernels(x, problem):
         dequantized_linear(out, x, weight, bias, activation)
         return
-    tiles, splits = shapes.choose_dense(problem, 1 << (tokens - 1).bit_length(), x.device)
+    tiles, splits = shapes.choose_dense(problem, power_of_2(tokens), x.device)
     programs = ceil(tokens / tiles.tokens) * ceil(problem.height / tiles.rows) * splits
     products.linear[(programs,)](
         *(out, x, _tensors(weight, bias), _shared(x, tiles, programs, splits), tokens, splits),
@@ -66,7 +66,7 @@ def run_four_bit_experts(
         (results, between, _tensors(down, extras.down_bias), weights, None, second),
     ):
         if paired:
-            tiles, splits = shapes.choose_paired(problem, 1 << (pairs - 1).bit_length(), x.device)
+            tiles, splits = shapes.choose_paired(problem, power_of_2(pairs), x.device)
             programs = pairs * ceil(problem.height / tiles.rows) * splits
             shared = _shared(x, tiles, programs, splits * top_k)
             kernel, routing = products.paired, (shared, shares, expert_ids, splits)
@@ -74,7 +74,10 @@ def run_four_bit_experts(
             tiles = shapes.choose_grouped(problem, pairs_per_expert, x.device)
             programs = experts.most_row_tiles(pairs, count, tiles.tokens)
             programs *= ceil(problem.height / tiles.rows)
-            kernel, routing = products.grouped, (shares, *groups, tokens, count)
+            kernel, routing = (
+                products.grouped,
+                (shares, *groups, tokens, count, shapes.narrower(tiles)),
+            )
         kernel[(programs,)](
             *(target, source, tensors, *routing, top_k, activation, problem, tiles),
             num_warps=tiles.warps,

@@ -7,11 +7,10 @@ import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from moesaic.kernels.triton.activation import activated
 from moesaic.kernels.triton.experts import find_tile
 from moesaic.kernels.triton.four_bit.tile import across, down, lines, matrix_rows, multiply
 from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
-from moesaic.kernels.triton.splits import added_up, arrives_last
+from moesaic.kernels.triton.transposed import activated_rows, joined
 
 _BAND = gl.constexpr(8)  # tiles of tokens that run together, and share weights in the L2 cache
 
@@ -61,35 +60,16 @@ def _sums(
 def _share(sums, shared, tile, own, count):
     """Add up the sums of a tile's `count` programs. Only the last to finish gets them, and True."""
     room, arrivals = shared
-    LAYOUT: gl.constexpr = sums.type.layout
-    ROWS: gl.constexpr = sums.shape[0]
-    TOKENS: gl.constexpr = sums.shape[1]
-    # In this order, each thread moves 16 bytes, beside its neighbours'.
-    flat = sums.reshape(ROWS // 16, 2, 8, TOKENS // 8, 4, 2).permute(0, 3, 2, 4, 1, 5)
-    flat = flat.reshape(ROWS * TOKENS)
-    FLAT: gl.constexpr = flat.type.layout
-    room += tile * count * flat.numel + gl.arange(0, flat.numel, FLAT)
-    last = arrives_last(flat, room + own * flat.numel, arrivals + tile, count)
-    if last:
-        flat = added_up(room, room, flat.numel, count, max(min(8192 // flat.numel, 8), 1))
-    flat = flat.reshape(ROWS // 16, TOKENS // 8, 8, 4, 2, 2).permute(0, 4, 2, 1, 3, 5)
-    return gl.convert_layout(flat.reshape(ROWS, TOKENS), LAYOUT, assert_trivial=True), last
+    AT_ONCE: gl.constexpr = max(min(8192 // sums.numel, 8), 1)
+    return joined(
+        sums, room + tile * count * sums.numel, own, 0, 1, arrivals + tile, count, AT_ONCE
+    )
 
 
 @gluon.jit
 def _store(out, real, sums, first, ACTIVATION: gl.constexpr, P: gl.constexpr):
     """Write a tile. `out` points to each token's row."""
-    ROWS: gl.constexpr = sums.shape[0]
-    TOKENS: gl.constexpr = sums.shape[1]
-    if P.gated:
-        both = sums.reshape(ROWS // 16, 2, 8, TOKENS).permute(3, 0, 2, 1)
-        gate, up = gl.split(both.reshape(TOKENS, ROWS // 2, 2))
-        results = activated(gate, up, ACTIVATION)
-    else:
-        results = sums.permute(1, 0)
-        if ACTIVATION is not None:
-            results = activated(results, results, ACTIVATION)
-    results = results.to(out.dtype.element_ty)
+    results = activated_rows(sums, ACTIVATION).to(out.dtype.element_ty).permute(1, 0)
     WIDTH: gl.constexpr = results.shape[1]
     LAYOUT: gl.constexpr = out.type.layout
     STAGED: gl.constexpr = gl.NVMMASharedLayout(min(2 * WIDTH, 128), 16)
@@ -129,6 +109,32 @@ def linear(
         _store(out + rows * OUT_STRIDE, rows < tokens, sums, first, ACTIVATION, P)
 
 
+@gluon.jit
+def _project_pairs(
+    out,
+    x,
+    tensors,
+    pair_weights,
+    found,
+    first,
+    TOP_K: gl.constexpr,
+    ACTIVATION: gl.constexpr,
+    P: gl.constexpr,
+    T: gl.constexpr,
+):
+    expert, members, count = found
+    real = _tokens(T) < count
+    pairs = gl.load(members + _tokens(T), real, 0)
+    x += (pairs // TOP_K if pair_weights is None else pairs).to(gl.int64) * P.depth
+    if pair_weights is not None:
+        shares = gl.load(pair_weights + pairs, real)
+    start = gl.minimum(expert, 0)  # Triton 3.6 fails on a loop that it knows to run once
+    sums = _sums(x, real, tensors, expert, first, start, P.depth, False, P, T)
+    if pair_weights is not None:
+        sums *= gl.convert_layout(shares.permute(1, 0), sums.type.layout)
+    _store(out + pairs.to(gl.int64) * P.columns, real, sums, first, ACTIVATION, P)
+
+
 @overlapping
 @gluon.jit(do_not_specialize=["capacity"])
 def grouped(
@@ -140,29 +146,30 @@ def grouped(
     counts,
     capacity,
     EXPERTS: gl.constexpr,
+    NARROW: gl.constexpr,
     TOP_K: gl.constexpr,
     ACTIVATION: gl.constexpr,
     P: gl.constexpr,
     T: gl.constexpr,
 ):
-    """Run a tile of the experts' first product, or with `pair_weights`, of their second."""
+    """Run a tile of the experts' first product, or with `pair_weights`, of their second.
+
+    An expert's last pairs take the tiles NARROW, if there are such and they fit.
+    """
     wait_for_earlier()
     COLUMN_TILES: gl.constexpr = (P.height + T.rows - 1) // T.rows
     PADDED: gl.constexpr = max(triton.next_power_of_2(EXPERTS), 32)
     IN_EACH_WARP: gl.constexpr = gl.BlockedLayout([PADDED // 32], [32], [T.warps], [0])
     tile, experts = gl.program_id(0) // COLUMN_TILES, gl.arange(0, PADDED, IN_EACH_WARP)
-    expert, pairs, real = find_tile(tile, members, counts, capacity, experts, _tokens(T), EXPERTS)
+    expert, place, count = find_tile(tile, counts, experts, EXPERTS, T.tokens)
     if expert < 0:
         return
     first = gl.program_id(0) % COLUMN_TILES * (T.rows // (1 + P.gated))
-    x += (pairs // TOP_K if pair_weights is None else pairs).to(gl.int64) * P.depth
-    if pair_weights is not None:
-        shares = gl.load(pair_weights + pairs, real)
-    start = gl.minimum(expert, 0)  # Triton 3.6 fails on a loop that it knows to run once
-    sums = _sums(x, real, tensors, expert, first, start, P.depth, False, P, T)
-    if pair_weights is not None:
-        sums *= gl.convert_layout(shares.permute(1, 0), sums.type.layout)
-    _store(out + pairs.to(gl.int64) * P.columns, real, sums, first, ACTIVATION, P)
+    found = (expert, members + expert * capacity + place, count)
+    if NARROW is not None and count <= NARROW.tokens:
+        _project_pairs(out, x, tensors, pair_weights, found, first, TOP_K, ACTIVATION, P, NARROW)
+    else:
+        _project_pairs(out, x, tensors, pair_weights, found, first, TOP_K, ACTIVATION, P, T)
 
 
 @overlapping

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from moesaic.kernels.triton import tiles as cards
+from moesaic.kernels.triton import tiles as rules
 
 MOST_LONE_PAIRS = 32  # that are multiplied one by one, without grouping
 
@@ -54,6 +54,7 @@ _GROUPED = {
     100: Tiles(64, 128, 64, 4, 2, drains=False, registers=168),
     inf: Tiles(128, 128, 64, 4, 2, drains=False),
 }
+_NARROW = Tiles(32, 128, 128, 3, 2)  # takes 0.4 of the time of the widest
 _DEEP_AND_FEW = Tiles(8, 64, 256, 3, 4)
 _MODEST = {  # for any other card
     8: Tiles(8, 64, 256, 3, 4, hopper=False),
@@ -73,18 +74,18 @@ def choose_dense(problem: Problem, tokens: int, device: torch.device) -> tuple[T
     Programs should just fill the card. Overlapped launches place fewer unevenly, and a few more
     take a whole further round.
     """
-    if cards.is_hopper(device):
-        choices = cards._first_within(_DENSE, tokens)
+    if rules.is_hopper(device):
+        choices = rules.first_within(_DENSE, tokens)
     else:
-        choices = {cards._first_within(_MODEST, tokens): 2}
+        choices = {rules.first_within(_MODEST, tokens): 2}
 
     def time(choice: tuple[Tiles, int]) -> float:
         tiles, splits = choice
         resident = min(choices[tiles], _SHARED_BYTES // (1024 + _shared_bytes(problem, tiles)))
         count = ceil(tokens / tiles.tokens) * ceil(problem.height / tiles.rows)
-        if splits > 1 and count > 2 * resident * cards._processors(device):
+        if splits > 1 and count > 2 * resident * rules.processors(device):
             return inf  # nothing is idle for long, and the shared sums would take much room
-        rounds, rest = divmod(count * splits / (resident * cards._processors(device)), 1)
+        rounds, rest = divmod(count * splits / (resident * rules.processors(device)), 1)
         rounds = max(rounds + (0.75 + rest / 4 if rest else 0), 1)
         depth = problem.depth / splits + _START + _SHARING * (splits > 1)
         # Each program reads the tokens again, which costs about a row for every four.
@@ -100,10 +101,15 @@ def choose_paired(problem: Problem, pairs: int, device: torch.device) -> tuple[T
 
 
 def choose_grouped(problem: Problem, pairs_per_expert: float, device: torch.device) -> Tiles:
-    if not cards.is_hopper(device):
-        return cards._first_within(_MODEST, 2 * pairs_per_expert)
-    tiles = cards._first_within(_GROUPED, pairs_per_expert)
+    if not rules.is_hopper(device):
+        return rules.first_within(_MODEST, 2 * pairs_per_expert)
+    tiles = rules.first_within(_GROUPED, pairs_per_expert)
     return _DEEP_AND_FEW if tiles.tokens == 8 and problem.depth > 2048 else tiles
+
+
+def narrower(tiles: Tiles) -> Tiles | None:
+    """Return the tiles for an expert's last few pairs, where padding them would cost much."""
+    return _NARROW if tiles.tokens >= 4 * _NARROW.tokens else None
 
 
 def _shared_bytes(problem: Problem, tiles: Tiles) -> int:

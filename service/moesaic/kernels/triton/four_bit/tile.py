@@ -11,6 +11,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from moesaic.kernels.triton.four_bit.decoder import decode, true_size
 from moesaic.kernels.triton.overlap import wait_for_earlier
+from moesaic.kernels.triton.transposed import gate_or_up
 
 _copy = async_copy.async_copy_global_to_shared
 
@@ -41,12 +42,10 @@ def across(SIZE: gl.constexpr, LAYOUT: gl.constexpr):
 
 @gluon.jit
 def matrix_rows(first, row, P: gl.constexpr):
-    """Return where a tile's rows are in the matrix, from the output's column `first` on.
-
-    A thread holds rows r and r + 8, so those are a gate and its up projection.
-    """
+    """Return where a tile's rows are in the matrix, from the output's column `first` on."""
     if P.gated:
-        return (first + row // 16 * 8 + row % 8) % P.columns + row // 8 % 2 * P.columns
+        column, up = gate_or_up(row)
+        return (first + column) % P.columns + up * P.columns
     else:
         return (first + row) % P.columns
 
