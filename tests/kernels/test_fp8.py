@@ -11,6 +11,7 @@ from moesaic.kernels.reference import experts as reference_experts
 from moesaic.kernels.reference import fp8 as reference
 from moesaic.kernels.triton import fp8, narrow_experts, tiles
 from moesaic.kernels.tuned_tiles import ExpertTiles, TileSizes
+from moesaic.models.spec import SWIGLU
 from tests.support.steps import assert_near, relative_error
 
 FP8_ERROR = 2**-4 / 3**0.5  # the root mean square of rounding to 3 bits, at its worst
@@ -144,6 +145,22 @@ def test_cublas_gets_rows_and_blocks_by_fours(monkeypatch, device, dtype, tokens
     [x_scales], [scales] = call.args[2], call.args[5]
     assert (x_scales.shape, x_scales.stride()) == ((516, blocks), (1, 516))
     assert scales.stride() == (1, -(-blocks // 4) * 4)
+
+
+def test_the_rows_that_cublas_leaves_take_a_kernel_that_warm_up_builds(monkeypatch, device):
+    """A step of three tokens fuses the activation, so an unfused product would compile late."""
+    monkeypatch.setattr(tiles, "_cublas_scales_blocks", lambda _: True)
+    monkeypatch.setattr(fp8, "choose_stream_tiling", lambda *_: None)
+    for owner, name in (
+        (fp8, "_multiply_in_cublas"),
+        (fp8.dense, "activate"),
+        (fp8.vectors, "linear"),
+    ):
+        monkeypatch.setattr(owner, name, mock.Mock())
+    x = torch.empty(519, 256, dtype=torch.float16)
+    fp8.fp8_linear(x.new_empty(519, 8), x, random_matrix(16, 256, group=128), None, SWIGLU)
+    [whole], [rest] = fp8._multiply_in_cublas.call_args_list, fp8.vectors.linear.call_args_list
+    assert (whole.args[0].shape, rest.args[0].shape, rest.args[-1]) == ((516, 16), (3, 8), SWIGLU)
 
 
 @pytest.mark.parametrize("tokens", [513, 1000])

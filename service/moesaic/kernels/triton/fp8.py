@@ -258,14 +258,15 @@ def fp8_linear(
     elif tiles := choose_stream_tiling(out, x, values):
         inputs = _quantized_by_column(x, triton.cdiv(form.depth, FP8_BLOCK))
         streamed.multiply(out, *inputs, weight, bias, activation, tiles)
+    elif tokens % 4 and not form.by_row and cublas_suits_fp8(out, weight):
+        # It takes rows four at a time. The rest keep the activation, as in warm-up's small steps.
+        for rows in (slice(tokens // 4 * 4), slice(tokens // 4 * 4, None)):
+            fp8_linear(out[rows], x[rows], weight, bias, activation)
     elif activation:
         fp8_linear(product := x.new_empty((tokens, form.height)), x, weight, bias)
         dense.activate(out, product, activation)
     elif cublas_suits_fp8(out, weight):
-        whole = tokens if form.by_row else tokens - tokens % 4  # it takes rows four at a time
-        _multiply_in_cublas(out[:whole], x[:whole], weight, bias)
-        if whole < tokens:
-            fp8_linear(out[whole:], x[whole:], weight, bias)
+        _multiply_in_cublas(out, x, weight, bias)
     else:
         tiling = choose_fp8_tiling(tokens, x.device)
         _multiply[(triton.cdiv(tokens, tiling.rows) * triton.cdiv(width, tiling.columns),)](

@@ -140,7 +140,7 @@ def choose_gated_tiling(out: Tensor, weight: Tensor) -> tuple[TileSizes, int] | 
 
 def cublas_suits_fp8(out: Tensor, weight: Fp8Matrix) -> bool:
     """Whether cuBLAS should run it: many tokens, scales that it can apply, and aligned rows."""
-    (tokens, width), depth = out.shape, weight.values.shape[1]
+    tokens, (width, depth) = len(out), weight.values.shape
     if weight.by_row:
         regular = out.dtype == torch.bfloat16 and out.is_contiguous()
     else:
