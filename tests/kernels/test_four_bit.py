@@ -10,7 +10,7 @@ from moesaic.kernels.expert_inputs import ExpertExtras
 from moesaic.kernels.inputs import FP8
 from moesaic.kernels.reference import four_bit as reference
 from moesaic.kernels.triton import four_bit, tiles
-from moesaic.kernels.triton.four_bit import shapes
+from moesaic.kernels.triton.four_bit import shapes, widened
 from moesaic.models.spec import GEGLU, RELU2, SWIGLU, Activation
 from tests.support.steps import relative_error
 
@@ -43,7 +43,7 @@ def random_matrix(scheme, *shape):
 
 
 def assert_matches(kernel, exact, x, width):
-    """The output is a slice, whose surroundings must stay as they are."""
+    """It must also write nothing past its last row, and give the same bits again."""
     room, expected = x.new_full((len(x) + 1, width), torch.nan), torch.empty(len(x), width)
     kernel(room[:-1], x)
     exact(expected, x.float())
@@ -67,10 +67,11 @@ def assert_matches(kernel, exact, x, width):
     ],
     indirect=["hopper"],
 )
-def test_a_linear_layer(scheme, dtype, width, depth, activation, hopper):
+def test_a_linear_layer(scheme, dtype, width, depth, activation, hopper, monkeypatch):
+    monkeypatch.setattr(widened, "FOUR_BIT_SCRATCH", 2 << 20)  # so that it takes several turns
     height = width * (activation.projections if activation else 1)
     weight, bias = random_matrix(scheme, height, depth), torch.randn(height).to(dtype)
-    for tokens in (1, 13, 32, 50, 300, 2100):
+    for tokens in (1, 13, 32, 50, 300, 1024, 1100):
         assert_matches(
             partial(four_bit.four_bit_linear, weight=weight, bias=bias, activation=activation),
             partial(
@@ -117,7 +118,7 @@ def test_experts(scheme, dtype, hidden, inner, activation, biased, hopper):
     extras = ExpertExtras(activation, *biases)
     in_float32 = ExpertExtras(activation, *(each.float() for each in biases))
     for tokens in (1, 4, 40, 150, 400, 900, 2500):
-        weights, ids = (torch.rand(tokens, count) + torch.linspace(0, 0.2, count)).topk(top_k)
+        weights, ids = (torch.rand(tokens, count) + torch.arange(count) / count / 5).topk(top_k)
         ids[::2, 1], ids[1::5] = -1, -1  # other ranks' experts, and padding
         routed = {"expert_ids": ids.int(), "weights": weights} | stacks
         assert_matches(

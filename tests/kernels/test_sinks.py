@@ -21,7 +21,7 @@ DECODES, REAL_TOKENS = 3, 43  # of the mixed step
 def random_layer(dtype, fp8, head_dim=HEAD_DIM):
     """The sinks range from taking nothing to taking nearly all."""
     pages = torch.randn(2, NUM_PAGES, PAGE_SIZE, KV_HEADS, head_dim, dtype=dtype)
-    sinks = torch.linspace(-4, 9, HEADS)[torch.randperm(HEADS)]
+    sinks = torch.randperm(HEADS) * 13 / (HEADS - 1) - 4
     sinks[5] = -torch.inf
     query = torch.randn(REAL_TOKENS, HEADS, head_dim, dtype=dtype)
     return query, KvCache(*pages.to(FP8 if fp8 else dtype), sinks)

@@ -11,6 +11,7 @@ from moesaic.core.module_patterns import ModulePatterns
 FP8_BLOCK = 128  # the side of a block of weights that share a scale
 # The columns that a held 4-bit scale may cover. A longer group is held as several.
 SHORTEST_GROUP, LONGEST_GROUP = 16, 128
+FOUR_BIT_SCRATCH = 128 << 20  # for widened weights, or the sums of programs that share tiles
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -25,6 +26,7 @@ class Scheme:
     input_bits: int | None = None  # as `bits`, of the inputs that a GPU multiplies it by
     arithmetic_cost: float = 1.0  # of a GEMM, beside one in 16 bits, at published rates
     scratch_share: float = 0.0  # what a quantised copy of the inputs adds to a step's activations
+    scratch_bytes: int = 0  # what a GPU's products take besides, whatever the step
 
     @property
     def quantized(self) -> bool:
@@ -53,6 +55,7 @@ class FourBitScheme(Scheme):
     """4-bit weights, multiplied by 16-bit inputs. Each row has a scale for each group."""
 
     bits: int = 4
+    scratch_bytes: int = FOUR_BIT_SCRATCH
     codebook: Codebook
     group: int | None  # the columns that share a scale. None is a whole row.
     scale_type: str  # by safetensors' name

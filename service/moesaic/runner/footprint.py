@@ -44,6 +44,8 @@ def fixed_parts(
     streams = 3 + 4 * any(each.beside for each in spec.sublayers)
     layer_inputs = 2 * spec.num_layers * spec.layer_input.width if spec.layer_input else 0
 
+    scratch = on_gpu * max((each.scratch_bytes for each in spec.quantization.schemes), default=0)
+
     def received(tokens: int) -> int:
         return layout.size * layout.tokens_per_rank(tokens) if layout.sends_tokens else tokens
 
@@ -54,10 +56,8 @@ def fixed_parts(
         logits = (
             rows * vocab * (4 * float_copies_of_logits + (2 * itemsize if layout.tp > 1 else 0))
         )
-        return int(
-            _ALLOCATOR_SLACK
-            * ((widest + tokens * (streams * hidden + layer_inputs)) * itemsize + logits)
-        )
+        values = widest + tokens * (streams * hidden + layer_inputs)
+        return int(_ALLOCATOR_SLACK * (values * itemsize + logits)) + scratch
 
     parts = {
         "weights": weights,
