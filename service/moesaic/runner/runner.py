@@ -21,11 +21,12 @@ from moesaic.layers.decoder import Decoder
 from moesaic.parallel.collectives import Collectives
 from moesaic.parallel.dispatch import Dispatcher
 from moesaic.runner.buffers import StepBuffers
-from moesaic.runner.drafters import Drafter, HeadDrafter, TextDrafter
+from moesaic.runner.drafters import Drafter, HeadDrafter
 from moesaic.runner.host_copies import HostCopies, upload
 from moesaic.runner.image_encoder import ImageEncoder
 from moesaic.runner.results import Logprobs, PendingResult
 from moesaic.runner.slots import Slots
+from moesaic.runner.text_drafter import TextDrafter
 
 Pass = Callable[[Tensor, StepContext], None]  # takes the buffer for its hidden states
 # Called with the model already queued, for the masks of the plan's guided rows. It is given a call
