@@ -142,13 +142,13 @@ def test_every_head_size_is_built_rightly_for_hopper(launches):
     assert_sound(variants, 90)
 
 
-EVERY_TILE = "1:8:16:32:64:256:512:2048"
+EVERY_TILE = "1:8:16:32:64:256:512"
 
 
 @pytest.mark.parametrize(
     ("capability", "launch"),
     [
-        (90, "3:2064:1:2048"),
+        (90, "3:2064:1"),
         *(
             pytest.param(capability, f"{scheme}:{depth}:{EVERY_TILE}", marks=pytest.mark.slow)
             for capability, scheme, depth in [
@@ -161,7 +161,7 @@ EVERY_TILE = "1:8:16:32:64:256:512:2048"
 def test_four_bit_products_are_built_rightly_and_overlap(capability, launch):
     variants = compile_with("lone_launches", capability, f"four_bit:{launch}")
     assert_sound(variants, capability)
-    own = [each for each in variants if each["module"] == "four_bit" and each["name"] != "_widen"]
+    own = [each for each in variants if each["module"] == "four_bit"]
     assert {each["name"] for each in own} >= {"linear", "paired"}
     for each in own:
         assert each["products"] == ["wgmma" if capability == 90 else "mma.sync"]

@@ -10,7 +10,7 @@ from moesaic.kernels.expert_inputs import ExpertExtras
 from moesaic.kernels.inputs import FP8
 from moesaic.kernels.reference import four_bit as reference
 from moesaic.kernels.triton import four_bit, tiles
-from moesaic.kernels.triton.four_bit import shapes, widened
+from moesaic.kernels.triton.four_bit import shapes
 from moesaic.models.spec import GEGLU, RELU2, SWIGLU, Activation
 from tests.support.steps import relative_error
 
@@ -67,11 +67,10 @@ def assert_matches(kernel, exact, x, width):
     ],
     indirect=["hopper"],
 )
-def test_a_linear_layer(scheme, dtype, width, depth, activation, hopper, monkeypatch):
-    monkeypatch.setattr(widened, "FOUR_BIT_SCRATCH", 2 << 20)  # so that it takes several turns
+def test_a_linear_layer(scheme, dtype, width, depth, activation, hopper):
     height = width * (activation.projections if activation else 1)
     weight, bias = random_matrix(scheme, height, depth), torch.randn(height).to(dtype)
-    for tokens in (1, 13, 32, 50, 300, 1024, 1100):
+    for tokens in (1, 13, 32, 50, 300, 2100):
         assert_matches(
             partial(four_bit.four_bit_linear, weight=weight, bias=bias, activation=activation),
             partial(

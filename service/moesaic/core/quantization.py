@@ -11,7 +11,7 @@ from moesaic.core.module_patterns import ModulePatterns
 FP8_BLOCK = 128  # the side of a block of weights that share a scale
 # The columns that a held 4-bit scale may cover. A longer group is held as several.
 SHORTEST_GROUP, LONGEST_GROUP = 16, 128
-FOUR_BIT_SCRATCH = 128 << 20  # for widened weights, or the sums of programs that share tiles
+FOUR_BIT_SCRATCH = 128 << 20  # for the sums of programs that share tiles
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

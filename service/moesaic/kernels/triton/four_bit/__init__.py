@@ -10,8 +10,8 @@ from moesaic.kernels.expert_inputs import SWIGLU_ONLY, ExpertExtras
 from moesaic.kernels.inputs import FourBitMatrix
 from moesaic.kernels.reference.four_bit import four_bit_linear as dequantized_linear
 from moesaic.kernels.reference.four_bit import from_four_bit as dequantized
-from moesaic.kernels.triton import dense, experts
-from moesaic.kernels.triton.four_bit import products, shapes, widened
+from moesaic.kernels.triton import experts
+from moesaic.kernels.triton.four_bit import products, shapes
 from moesaic.kernels.triton.four_bit.shapes import Problem, Tiles
 from moesaic.kernels.triton.splits import arrivals
 from moesaic.kernels.triton.tiles import MOST_VECTOR_PAIRS, power_of_2
@@ -28,12 +28,6 @@ def four_bit_linear(
     tokens, problem = len(x), _problem(weight, activation)
     if not _suits_kernels(x, problem):
         dequantized_linear(out, x, weight, bias, activation)
-        return
-    if tokens > shapes.MOST_DENSE_TOKENS:
-        product = out if activation is None else x.new_empty((tokens, problem.height))
-        widened.multiply(product, x, weight, bias, problem)
-        if activation is not None:
-            dense.activate(out, product, activation)
         return
     tiles, splits = shapes.choose_dense(problem, power_of_2(tokens), x.device)
     programs = ceil(tokens / tiles.tokens) * ceil(problem.height / tiles.rows) * splits

@@ -8,7 +8,6 @@ import torch
 
 from moesaic.kernels.triton import tiles as rules
 
-MOST_DENSE_TOKENS = 1024  # for which a linear layer's weights are decoded in registers
 MOST_LONE_PAIRS = 32  # that are multiplied one by one, without grouping
 
 
