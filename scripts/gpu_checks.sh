@@ -93,6 +93,15 @@ accuracy() {
   unbuilt check tests/gpu/test_real_shapes.py -k "BesideTransformers and llama"
 }
 
+families() {
+  check tests/gpu/test_family_shapes.py -n 3
+}
+
+formats() {
+  check tests/quant -n 8
+  script bench_loading bf16 fp8 nvfp4 awq
+}
+
 memory() {
   check tests/gpu/test_real_shapes.py -k "not BesideTransformers"
 }
@@ -158,7 +167,7 @@ features() {
   script bench_grammars "$MODEL_CONFIGS/llama-3.1-8b"
 }
 
-whole="kernels checks layouts groups servers faults accuracy memory hybrids"
+whole="kernels checks layouts groups servers faults accuracy families formats memory hybrids"
 whole+=" bench-dense bench-moe bench-hybrid products launch router load features"
 parts="quick steps $whole"
 for part in "$@"; do
