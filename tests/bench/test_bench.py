@@ -1,14 +1,17 @@
 import json
 import subprocess
+from functools import partial
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from moesaic.bench import floors
-from moesaic.bench.workload import Workload, measure
+from moesaic.bench import engine_driver, floors
+from moesaic.bench.workload import Workload, measure, time_rounds
 from moesaic.checkpoint.config import read_config
 from moesaic.checkpoint.declaration import declare_model
+from moesaic.commands.arguments import workload
+from moesaic.core.settings import Settings
 from tests.support.checkpoints import save_tiny_checkpoint, tiny_model
 from tests.support.real_shapes import config_folder
 from tests.support.server import MOESAIC, free_port, serve
@@ -74,6 +77,25 @@ def test_a_sparse_step_reads_all_the_indexers_keys_but_only_the_chosen_latents()
     config = read_config(config_folder("deepseek-v3.2"))
     sizes = [floors.decode_bytes(config, Workload(n, 9000, 2000), 2, 8) for n in (0, 1)]
     assert sizes[1] - sizes[0] == pytest.approx(61 * 2 * (10000 * 128 + 2048 * 576))
+
+
+def test_a_shared_prefix_is_read_once_and_never_computed():
+    config = read_config(config_folder("llama-3.1-8b"))
+    shared, apart = workload("64:16640:128:shared=16384"), workload("64:16640:128")
+    saved = floors.decode_bytes(config, apart, 2, 0) - floors.decode_bytes(config, shared, 2, 0)
+    assert saved == pytest.approx(63 * 16384 * 128 * 1024)
+    assert 0.01 < floors.prefill_flops(config, shared) / floors.prefill_flops(config, apart) < 0.03
+
+
+def test_options_reach_the_engine(folder, monkeypatch):
+    engine = engine_driver.load_engine(Settings(model=folder, device="cpu", kv_cache_tokens=512))
+    work, requests, add = workload("4:200:2:chat:shared=160"), [], engine.add
+    monkeypatch.setattr(engine, "add", lambda new: (requests.extend(new), add(new)))
+    engine_driver.require_room(engine, work)
+    time_rounds(partial(engine_driver.run_round, engine, sampling=work.sampling), work, 100, 1)
+    assert len({tuple(each.prompt_ids[:160]) for each in requests}) == 1
+    assert len({tuple(each.prompt_ids[160:]) for each in requests}) == 8
+    assert {each.sampling.top_k for each in requests} == {20}
 
 
 def test_the_engine_alone(folder):

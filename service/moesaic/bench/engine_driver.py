@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from statistics import mean
 
-from moesaic.bench.workload import Workload
+from moesaic.bench.workload import SAMPLINGS, Workload
 from moesaic.core.errors import StartupError
 from moesaic.core.sequence import SamplingParams, SequenceRequest, SequenceUpdate
 from moesaic.core.settings import Settings
@@ -29,20 +29,23 @@ def require_room(engine: Engine, workload: Workload) -> None:
     window = engine.rank.memory.capacity.page_groups[0].window
     held = min(length, window + PAGE_SIZE) if window else length
     pages = workload.streams * (pages_for(held) + 1)  # admission keeps one spare for each
+    pages -= 0 if window else (workload.streams - 1) * (workload.shared // PAGE_SIZE)
     for flag, needed, available in (
         ("--max-model-len", length, info.max_model_len),
         ("--max-num-seqs", workload.streams, info.max_num_seqs),
         ("--kv-cache-tokens", pages * PAGE_SIZE, info.cache_tokens),
     ):
         if needed > available:
-            name = ":".join(map(str, workload))
+            name = ":".join(map(str, workload[:3]))
             raise StartupError(f"--work {name} needs {flag} {needed}, and there is {available}.")
 
 
-def run_round(engine: Engine, prompts: list[list[int]], output_len: int) -> list[list[float]]:
+def run_round(
+    engine: Engine, prompts: list[list[int]], output_len: int, sampling: str = "greedy"
+) -> list[list[float]]:
     arrivals: list[list[float]] = [[] for _ in prompts]
     start = time.perf_counter()
-    for updates in _steps(engine, prompts, output_len):
+    for updates in _steps(engine, prompts, output_len, sampling):
         now = time.perf_counter() - start
         for update in updates:
             arrivals[int(update.id)] += [now] * len(update.token_ids)
@@ -66,7 +69,7 @@ def count_experts_read(engine: Engine, workload: Workload) -> float | None:
     hooks = [router.register_forward_hook(note) for router in routers]
     try:
         prompts = workload.prompts(engine.info.vocab_size)
-        for step, _ in enumerate(_steps(engine, prompts, workload.output_len)):
+        for step, _ in enumerate(_steps(engine, prompts, workload.output_len, workload.sampling)):
             # Hooks fire only in eager steps. Those are slow, so a long run takes a sample.
             eager = workload.output_len < 32 or step % 8 == 0
             engine.buckets = Buckets() if eager else buckets
@@ -80,17 +83,21 @@ def count_experts_read(engine: Engine, workload: Workload) -> float | None:
     return mean(experts for tokens, experts in counts if tokens == fullest)
 
 
-def submit(engine: Engine, prompts: list[list[int]], output_len: int) -> list[str]:
-    """Add a greedy sequence for each prompt, and return their ids."""
-    greedy = SamplingParams(temperature=0)
-    requests = [SequenceRequest(str(i), ids, output_len, greedy) for i, ids in enumerate(prompts)]
+def submit(
+    engine: Engine, prompts: list[list[int]], output_len: int, sampling: str = "greedy"
+) -> list[str]:
+    """Add a sequence for each prompt, and return their ids."""
+    requests = [
+        SequenceRequest(str(i), ids, output_len, SamplingParams(**SAMPLINGS[sampling], seed=i))
+        for i, ids in enumerate(prompts)
+    ]
     engine.add(requests)
     return [request.id for request in requests]
 
 
 def _steps(
-    engine: Engine, prompts: list[list[int]], output_len: int
+    engine: Engine, prompts: list[list[int]], output_len: int, sampling: str
 ) -> Iterator[list[SequenceUpdate]]:
-    submit(engine, prompts, output_len)
+    submit(engine, prompts, output_len, sampling)
     while engine.has_work:
         yield engine.step()

@@ -79,15 +79,20 @@ def decode_flops(spec: ModelSpec, part: Part, experts_used: float) -> float:
 
 
 def prefill_flops(spec: ModelSpec, workload: Workload) -> float:
-    """Count a prefill's arithmetic, in 16-bit operations."""
-    tokens, top_k = workload.input_len, spec.moe.routing.top_k if spec.moe else 0
+    """Count a prefill's arithmetic, in 16-bit operations. A shared prefix is cached."""
+    own = _prompt_flops(spec, workload.input_len)
+    own -= _prompt_flops(spec, workload.shared) if workload.shared else 0
+    return workload.streams * (own + _flops(_head_weights(spec, spec)))
+
+
+def _prompt_flops(spec: ModelSpec, tokens: int) -> float:
+    top_k = spec.moe.routing.top_k if spec.moe else 0
     costs, schemes = _costs(spec, spec.sublayers, context=tokens), schemes_of(spec).sublayers
     products = tokens * _flops(_weights(costs, schemes, top_k))
     if not spec.runs_draft:  # only the last token needs the sublayers after the last cache
         last = first_after_caches(spec.sublayers)
         products -= (tokens - 1) * _flops(_weights(costs[last:], schemes[last:], top_k))
-    attention = 2 * sum(cost.prefill_products for cost in costs)
-    return workload.streams * (products + attention + _flops(_head_weights(spec, spec)))
+    return products + 2 * sum(cost.prefill_products for cost in costs)
 
 
 def _costs(
@@ -100,8 +105,12 @@ def _costs(
 def _cache_bytes(
     spec: ModelSpec, sublayers: Sequence[Sublayer], workload: Workload, itemsize: int
 ) -> float:
-    costs = _costs(spec, sublayers, itemsize, workload.input_len + workload.output_len / 2)
-    return workload.streams * sum(cost.decode_bytes for cost in costs)
+    def read(context: float) -> float:
+        return sum(cost.decode_bytes for cost in _costs(spec, sublayers, itemsize, context))
+
+    each = read(workload.input_len + workload.output_len / 2)
+    once = read(workload.shared) - read(0) if workload.shared else 0
+    return workload.streams * (each - once) + once
 
 
 def _decode_weights(spec: ModelSpec, own: ModelSpec, experts_used: float) -> Counts:

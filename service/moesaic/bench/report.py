@@ -32,7 +32,8 @@ def bench_engine(
     for work in workloads:
         engine_driver.require_room(engine, work)
     for work in workloads:
-        timing = measure(partial(engine_driver.run_round, engine), work, spec.vocab_size, rounds)
+        run_round = partial(engine_driver.run_round, engine, sampling=work.sampling)
+        timing = measure(run_round, work, spec.vocab_size, rounds)
         experts = engine_driver.count_experts_read(engine, work)
         drafts = engine.rank.memory.capacity.drafts_that_fit(work.streams)
         rows.append(_row(spec, settings, dtype, work, timing, ceilings, experts, drafts))
@@ -60,7 +61,10 @@ def bench_server(
 ) -> Report:
     spec, device, dtype = _describe(settings)
     run_round = partial(server_driver.run_round, url, headers, settings.model_name)
-    timings = [measure(run_round, work, spec.vocab_size, rounds) for work in workloads]
+    timings = [
+        measure(partial(run_round, sampling=work.sampling), work, spec.vocab_size, rounds)
+        for work in workloads
+    ]
     # Only a server on this machine has this machine's ceilings.
     if ceilings is None and urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1"):
         try:

@@ -8,6 +8,7 @@ from typing import Any
 
 import aiohttp
 
+from moesaic.bench.workload import SAMPLINGS
 from moesaic.core.errors import UnavailableError
 
 
@@ -21,10 +22,15 @@ async def gather_streams(streams: Iterable[Coroutine[Any, Any, list[float]]]) ->
 
 
 def run_round(
-    url: str, headers: Mapping[str, str], model: str, prompts: list[list[int]], output_len: int
+    url: str,
+    headers: Mapping[str, str],
+    model: str,
+    prompts: list[list[int]],
+    output_len: int,
+    sampling: str = "greedy",
 ) -> list[list[float]]:
     route = url.rstrip("/").removesuffix("/v1") + "/v1/completions"
-    options = {"model": model, "max_tokens": output_len, "temperature": 0, "stream": True}
+    options = {"model": model, "max_tokens": output_len, "stream": True, **SAMPLINGS[sampling]}
     options |= {"ignore_eos": True, "return_token_ids": True}
 
     async def stream(session: aiohttp.ClientSession, ids: list[int], start: float) -> list[float]:

@@ -2,26 +2,39 @@
 
 import random
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-# Sends all the prompts at once, each for this many greedy tokens. Returns, for each prompt, the
+# Sends all the prompts at once, each for this many tokens. Returns, for each prompt, the
 # seconds from then until each of its tokens arrived.
 RunRound = Callable[[list[list[int]], int], list[list[float]]]
+
+SAMPLINGS: Mapping[str, Mapping[str, Any]] = {
+    "greedy": {"temperature": 0},
+    "chat": {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "presence_penalty": 1.5},  # Qwen's
+    "nucleus": {"temperature": 1.0, "top_p": 0.95},
+}
+
+
+def random_ids(count: int, vocab_size: int) -> list[int]:
+    """Return random tokens. They are unseeded, so that no prefix cache has ever met them."""
+    return random.choices(range(vocab_size), k=count)
 
 
 class Workload(NamedTuple):
     streams: int
     input_len: int
     output_len: int
+    shared: int = 0  # leading tokens that are the same in all prompts
+    sampling: str = "greedy"
 
-    def prompts(self, vocab_size: int) -> list[list[int]]:
-        """Return random prompts. They are unseeded, so that no prefix cache has ever met them."""
-        return [random.choices(range(vocab_size), k=self.input_len) for _ in range(self.streams)]
+    def prompts(self, vocab_size: int, prefix: list[int] | None = None) -> list[list[int]]:
+        prefix, own = prefix or random_ids(self.shared, vocab_size), self.input_len - self.shared
+        return [prefix + random_ids(own, vocab_size) for _ in range(self.streams)]
 
 
 class Percentiles(NamedTuple):
@@ -49,8 +62,11 @@ def time_rounds(
     run_round: RunRound, workload: Workload, vocab_size: int, rounds: int
 ) -> tuple[float, list[list[float]]]:
     """After one round of warm-up, return the median seconds, and every stream's arrivals."""
-    output_len = workload.output_len
-    results = [run_round(workload.prompts(vocab_size), output_len) for _ in range(1 + rounds)]
+    prefix = random_ids(workload.shared, vocab_size)  # the warm-up caches it
+    results = [
+        run_round(workload.prompts(vocab_size, prefix), workload.output_len)
+        for _ in range(1 + rounds)
+    ]
     seconds = statistics.median(max(times[-1] for times in result) for result in results[1:])
     return seconds, [times for result in results[1:] for times in result]
 

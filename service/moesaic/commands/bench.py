@@ -18,8 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--work",
         type=workload,
         action="append",
-        metavar="STREAMS:IN:OUT",
-        help="Streams at once, and each one's tokens in and out. May be repeated. "
+        metavar="STREAMS:IN:OUT[:OPTION]",
+        help="Streams at once, and each one's tokens in and out. Options: shared=N for a cached "
+        "prefix, and chat or nucleus for sampling. May be repeated. "
         "Default: 1:1024:128 and 64:1024:128.",
     )
     parser.add_argument(
