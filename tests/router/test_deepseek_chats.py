@@ -1,8 +1,9 @@
 # ruff: noqa: RUF001
-"""Chats with DeepSeek's models: the published templates, and V3.2, which has none."""
+"""Chats with DeepSeek's models: the published templates, and V3.2 and V4, which have none."""
 
 import hashlib
 import json
+import random
 
 import pytest
 from transformers.utils.chat_template_utils import _compile_jinja_template
@@ -11,6 +12,7 @@ from moesaic.core.errors import InvalidRequestError
 from moesaic.router.api.openai.chats import ChatPrompt
 from moesaic.router.request.prompts import PromptEncoder
 from moesaic.text.calls.reply_parser import Thinking
+from tests.support.dialects import OUR_V4
 from tests.support.real_shapes import shared_file
 from tests.support.router_stack import RouterStack
 from tests.support.tool_chats import (
@@ -187,15 +189,15 @@ def test_any_other_template_comes_before_ours(tmp_path):
         encode(PromptEncoder.load(tmp_path), [USER])
 
 
-def test_another_dialect_of_dsml_is_not_taken_for_that_of_v32(tmp_path):
+def test_another_dialect_of_dsml_is_not_taken_for_a_known_one(tmp_path):
     with pytest.raises(InvalidRequestError, match="--tool-call-parser"):
-        encode(load(tmp_path, "{{ tools }}<｜DSML｜tool_calls>"), [USER], tools=TOOLS)
+        encode(load(tmp_path, "{{ tools }}<｜DSML｜ calls>"), [USER], tools=TOOLS)
 
 
-@pytest.mark.parametrize("model", ["V3.2", "V3.1", "R1"])
+@pytest.mark.parametrize("model", ["V4", "V3.2", "V3.1", "R1"])
 def test_no_field_can_carry_a_control_token(tmp_path, model):
-    template = published("deepseekv3") if model == "R1" else {"V3.1": LIKE_V31}.get(model)
-    encoder = load(tmp_path, template)
+    known = {"V4": OUR_V4, "V3.1": LIKE_V31}
+    encoder = load(tmp_path, published("deepseekv3") if model == "R1" else known.get(model))
 
     def encoded(text, tags):
         """The application and the model may write the tags of reasoning, and others may not."""
@@ -241,3 +243,67 @@ def test_v32_thinks_and_calls_through_the_api(tmp_path, special_tags):
         history = [USER, message.model_dump(exclude_none=True), *ROUND[1:]]
         stack.chat(messages=history, tools=TOOLS, reasoning_effort="high")
         assert model.prompt == f"{first}Hm.</think>So:{DSML_CALLS}{EOS}{DSML_RESULTS}<think>"
+
+
+@pytest.fixture(scope="module")
+def v4(tmp_path_factory):
+    return load(tmp_path_factory.mktemp("v4"), OUR_V4)
+
+
+def test_v4s_prompts_are_those_of_an_independent_template(v4):
+    """llama.cpp's. Without tools it keeps reasoning beside results, which DeepSeek's code drops."""
+    reference, rng = _compile_jinja_template(published("deepseek_v4_flash_0731")), random.Random(0)
+    calls = [
+        {"id": "a", "type": "function", "function": {"name": name, "arguments": arguments}}
+        for name, arguments in [("weather", KOELN | {"at": [{"x": None}]}), ("clock", {})]
+    ]
+    for _ in range(60):
+        tools = rng.choice([TOOLS, None])
+        turns = [[USER], [USER], [said("assistant", "Yes.", reasoning_content="So.")]]
+        calling = said("assistant", rng.choice(["", "So:"]), reasoning_content="Hm.")
+        turns += [[calling | {"tool_calls": calls}, *ROUND[1:]]] * bool(tools)
+        chat = [SYSTEM, *(each for _ in range(rng.randint(1, 6)) for each in rng.choice(turns))]
+        values = {"thinking": rng.random() < 0.7, "drop_thinking": rng.random() < 0.7}
+        values["reasoning_effort"] = rng.choice(["low", "high", "max"])
+        expected = reference.render(
+            messages=chat, tools=tools, add_generation_prompt=True, bos_token=BOS, **values
+        )
+        assert text_of(v4, chat, tools=tools, chat_template_kwargs=values) == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "opening", "thinks"),
+    [
+        ({}, "Be brief.", False),
+        ({"reasoning_effort": "none"}, "Be brief.", False),
+        ({"reasoning_effort": "minimal"}, "Be brief.", True),
+        ({"chat_template_kwargs": {"thinking": True}}, "Be brief.", True),
+        ({"enable_thinking": True}, "Be brief.", True),
+        ({"reasoning_effort": "high"}, "Reasoning Effort: Absolute maximum", True),
+        ({"reasoning_effort": "xhigh"}, "Reasoning Effort: Beyond maximum", True),
+        ({"reasoning_effort": "max", "chat_template_kwargs": {"thinking": False}}, "Be", False),
+    ],
+)
+def test_v4s_modes_and_efforts(v4, fields, opening, thinks):
+    assert text_of(v4, [SYSTEM, USER], **fields).startswith(BOS + opening)
+    assert encode(v4, [USER], **fields).thinking is (Thinking.BEGUN if thinks else Thinking.NO)
+
+
+def test_v4_gets_results_in_the_users_turn_in_the_order_of_the_calls(v4):
+    calls = [each | {"id": id_} for each, id_ in zip(CALLING["tool_calls"], "xy", strict=True)]
+    results = [said("tool", "Noon.", tool_call_id="y"), said("tool", "Wet.", tool_call_id="x")]
+    chat = [USER, CALLING | {"tool_calls": calls}, *results, SYSTEM]
+    assert text_of(v4, chat, tools=TOOLS, reasoning_effort="low").partition("Rain?")[2] == (
+        f"<｜Assistant｜><think>Hm.</think>{DSML_CALLS.replace('function_', 'tool_')}{EOS}"
+        "<｜User｜><tool_result>Wet.</tool_result>\n\n<tool_result>Noon.</tool_result>"
+        "\n\nBe brief.<｜Assistant｜><think>"
+    )
+    assert "Hm." not in text_of(v4, chat, reasoning_effort="low")
+    begun = text_of(v4, [USER, said("assistant", "It is")], continue_final_message=True)
+    assert begun == f"{BOS}<｜User｜>Rain?<｜Assistant｜></think>It is"
+
+
+@pytest.mark.parametrize("name", ["thinking", "drop_thinking", "reasoning_effort"])
+def test_v4_refuses_a_value_that_it_does_not_know(v4, name):
+    with pytest.raises(InvalidRequestError, match=f"{name} must be"):
+        encode(v4, [USER], chat_template_kwargs={name: "false"})

@@ -1,3 +1,4 @@
+# ruff: noqa: RUF001
 """The later dialects through each API's real client, and on a shard that fails."""
 
 import json
@@ -10,7 +11,7 @@ from moesaic.client import Client, messages
 from moesaic.engine.loop import EngineLoop
 from moesaic.text.tokenizer import read_tokenizer
 from tests.support.checkpoints import save_tiny_checkpoint
-from tests.support.dialects import LIKE_OPENAIS, save_dialect
+from tests.support.dialects import LIKE_OPENAIS, OUR_V4, save_dialect
 from tests.support.engines import tiny_engine
 from tests.support.router_stack import MODEL, PATIENCE_S, RouterStack, eventually
 from tests.support.tool_chats import TOOLS, WEATHER, Talking, said
@@ -35,6 +36,12 @@ TURNS = {
         "</tool_call><|observation|>",
         "</think>Yes.<|user|>",
     ),
+    "deepseek_v4": (
+        'Hm.</think>So:\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name="weather">\n'
+        '<｜DSML｜parameter name="city" string="true">Köln</｜DSML｜parameter>\n'
+        "</｜DSML｜invoke>\n</｜DSML｜tool_calls><｜end▁of▁sentence｜>",
+        "</think>Yes.<｜end▁of▁sentence｜>",
+    ),
     "minimax_m2": (
         'Hm.\n</think>\n\nSo:\n<minimax:tool_call>\n<invoke name="weather">\n'
         '<parameter name="city">Köln</parameter>\n</invoke>\n</minimax:tool_call>[e~[',
@@ -49,7 +56,7 @@ only_harmony = pytest.mark.parametrize("model", ["gptoss"], indirect=True)
 
 
 def saved(folder, name):
-    return save_dialect(folder, name, LIKE_OPENAIS if name == "gptoss" else None)
+    return save_dialect(folder, name, {"gptoss": LIKE_OPENAIS, "deepseek_v4": OUR_V4}.get(name))
 
 
 @pytest.fixture(scope="module", params=TURNS)

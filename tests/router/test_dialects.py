@@ -22,6 +22,8 @@ from tests.support.tool_chats import TOOLS, call, encode, said, text_of
 KINDS = {
     "glm4_7": ("Glm47", "glm47"),
     "glm5_3": ("Glm47", "glm45"),
+    "glm5_3_flash": ("Glm47", "glm47"),
+    "deepseek_v4_flash_0731": ("DsmlV4", "deepseek_v4"),
     "glm4moe": ("Glm45", "glm45"),
     "gemma4_v10": ("Gemma4", "gemma4"),
     "minimax_m2": ("MiniMaxM2", "minimax_m2"),
@@ -37,7 +39,7 @@ KINDS = {
 }
 OLD_MISTRALS = "mistral_nemo", "mistral_7b_v0_3"
 NEVER_THINK = "qwen3_coder_next", "qwen3_vl", *OLD_MISTRALS
-ALWAYS_THINK = "glm5_3", "minimax_m2"
+ALWAYS_THINK = "glm5_3", "glm5_3_flash", "minimax_m2"
 every_template = pytest.mark.parametrize("name", KINDS)
 every_format = pytest.mark.parametrize(
     "name", {KINDS[each][0]: each for each in reversed(KINDS)}.values()
@@ -411,6 +413,7 @@ def test_images_move_with_their_results(load):
     ("tools", "reasoning", "kind"),
     [
         ("openai", "openai_gptoss", "Harmony"),
+        ("deepseek_v4", "deepseek_v4", "DsmlV4"),
         ("gemma4", "gemma4", "Gemma4"),
         ("glm45", "glm45", "Glm45"),
         ("glm47", "glm45", "Glm47"),

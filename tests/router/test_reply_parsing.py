@@ -261,7 +261,7 @@ SCRAPS = [
 
 @pytest.mark.parametrize("name", BLOCK_FORMATS)
 def test_any_split_of_a_damaged_block_gives_the_same_result(name):
-    rng, with_calls = random.Random(name), 0
+    rng, with_calls = random.Random(name.replace("v4", "v32")), 0  # the same damage for both
     for _ in range(60):
         written = choose_format(name, "").write([random_call(rng), random_call(rng)])
         pieces = re.split(r"(?=[<{\n])|(?<=>)", written)

@@ -2,6 +2,7 @@
 
 import json
 import random
+from importlib.resources import files
 from typing import NamedTuple
 
 from llguidance import LLMatcher
@@ -15,7 +16,7 @@ from moesaic.router.request.prompts import PromptEncoder
 from moesaic.text.tokenizer import read_grammar_vocabulary, read_tokenizer
 from tests.support.kimi import CALL_TAGS, ROLE_TAGS
 from tests.support.real_shapes import shared_file
-from tests.support.tool_chats import TAGS, save_tagged_tokenizer
+from tests.support.tool_chats import DEEPSEEK_TAGS, TAGS, save_tagged_tokenizer
 
 
 class Tokens(NamedTuple):
@@ -31,6 +32,7 @@ GLM = Tokens(
     ("[gMASK]", "<|user|>", "<sop>", "<|system|>", "<|assistant|>", "<|observation|>"),
     (*TAGS, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
 )
+DEEPSEEK = Tokens(("<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"), DEEPSEEK_TAGS)  # noqa: RUF001
 GEMMA_3 = Tokens(("<bos>", "<end_of_turn>", "<start_of_turn>"))
 _GEMMA_PAIRS = "turn", "channel", "tool", "tool_call", "tool_response"
 _GEMMA_PAIRED = (tag for name in _GEMMA_PAIRS for tag in (f"<|{name}>", f"<{name}|>"))
@@ -52,6 +54,8 @@ MISTRAL = Tokens(("<s>", "</s>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", *_MISTRA
 # By the beginning of a template's name.
 _TOKENS = {"gptoss": HARMONY, "glm": GLM, "gemma3": GEMMA_3, "gemma4": GEMMA_4, "kimi": KIMI}
 _TOKENS |= {"minimax": MINIMAX, "mistral": MISTRAL, "nemotron": QWEN, "qwen": QWEN}
+_TOKENS |= {"deepseek": DEEPSEEK}
+OUR_V4 = (files("moesaic.text") / "templates/deepseek_v4.jinja").read_text()
 # All that the router reads of OpenAI's template, since it renders with one of its own.
 LIKE_OPENAIS = (
     "<|start|>system<|message|>You are ChatGPT, a large language model trained by OpenAI."

@@ -22,7 +22,7 @@ from tests.support.kimi import CALL_TAGS
 from tests.support.tool_chats import CLOCK, DEEPSEEK_TAGS, TAGS, WEATHER, save_tagged_tokenizer
 from tests.support.toy_tokenizer import END
 
-BLOCK_FORMATS = "deepseek_v3", "deepseek_v31", "deepseek_v32", "kimi_k2"
+BLOCK_FORMATS = "deepseek_v3", "deepseek_v31", "deepseek_v32", "deepseek_v4", "kimi_k2"
 LATER_FORMATS = "glm45", "glm47", "minimax_m2", "gemma4", "mistral"
 FORMATS = "hermes", "qwen3_coder", "granite", "llama3_json", *BLOCK_FORMATS, *LATER_FORMATS
 LATER_TAGS = (

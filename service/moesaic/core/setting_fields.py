@@ -17,6 +17,7 @@ ToolCallParser = Literal[
     "deepseek_v3",
     "deepseek_v31",
     "deepseek_v32",
+    "deepseek_v4",
     "kimi_k2",
     "openai",
     "gemma4",

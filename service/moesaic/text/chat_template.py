@@ -8,6 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+from jinja2 import FileSystemLoader
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from moesaic.core.errors import InvalidRequestError, StartupError
@@ -56,6 +57,7 @@ class ChatTemplate:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
+        environment.loader = FileSystemLoader(_OUR_TEMPLATES)  # which share macros
         environment.filters["tojson"] = _to_json
         names = {"raise_exception": _refuse, "strftime_now": _strftime_now, **named_tokens}
         names["harmony_tools"] = harmony_tools

@@ -207,7 +207,7 @@ LACKED = (
      """quantization-config= calculate-kv-scales kv-cache-dtype-skip-layers=+
      mm-encoder-attn-dtype="""),
     ("Mistral's and other formats of config and tokenizer", "Serve the Hugging Face form.",
-     "config-format=auto|hf tokenizer-mode=auto|hf|slow|deepseek_v32"),
+     "config-format=auto|hf tokenizer-mode=auto|hf|slow|deepseek_v32|deepseek_v4"),
     ("a mode without a tokenizer", "Send token ids as `prompt`, with `return_token_ids`.",
      "skip-tokenizer-init tokens-only return-tokens-as-token-ids"),
     ("embeddings as input", "Send text, token ids or images.",

@@ -14,9 +14,9 @@ from moesaic.router.api.keys import KEYS_VARIABLE, VLLM_KEY_VARIABLE
 
 TUNING = "tunes a part of vLLM that Moesaic does in its own way."
 _THINK_PARSERS = (
-    *("deepseek_r1", "deepseek_v3", "gemma4", "glm45", "glm47", "kimi_k2", "minimax_m2"),
-    *("minimax_m2_append_think", "mistral", "nano_v3", "nemotron_v3", "openai_gptoss", "qwen3"),
-    *("super_v3", "ultra_v3"),
+    *("deepseek_r1", "deepseek_v3", "deepseek_v4", "gemma4", "glm45", "glm47", "kimi_k2"),
+    *("minimax_m2", "minimax_m2_append_think", "mistral", "nano_v3", "nemotron_v3"),
+    *("openai_gptoss", "qwen3", "super_v3", "ultra_v3"),
 )
 _NEMOTRONS_PLUGIN = re.compile(r"(.*/)?(nano|super|ultra)_v3_reasoning_parser\.py")
 _NO_VIDEO = "Moesaic takes no video or audio, and refuses a request that has any."

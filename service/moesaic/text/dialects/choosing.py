@@ -8,7 +8,7 @@ from moesaic.text.calls.layout import Layout, Tagged
 from moesaic.text.calls.reasoning import THINK
 from moesaic.text.dialects import gemma, glm, harmony, minimax, mistral
 from moesaic.text.dialects.deepseek import SEPARATOR, DeepSeekV3, DeepSeekV31
-from moesaic.text.dialects.dsml import Dsml
+from moesaic.text.dialects.dsml import Dsml, DsmlV4
 from moesaic.text.dialects.json_calls import Granite, Hermes, Llama3
 from moesaic.text.dialects.kimi import KimiK2
 from moesaic.text.dialects.qwen_xml import Nemotron3, Qwen3Coder
@@ -19,6 +19,7 @@ _HARMONY = harmony.START, harmony.CHANNEL, harmony.MESSAGE
 _FORMATS: tuple[tuple[str, tuple[str, ...], CallSyntax], ...] = (
     ("openai", _HARMONY, harmony.Harmony()),
     ("deepseek_v32", (DSML, "function_calls"), Dsml()),
+    ("deepseek_v4", (DSML, "tool_calls>"), DsmlV4()),
     ("deepseek_v3", (SEPARATOR, "```json"), DeepSeekV3()),
     ("deepseek_v31", (SEPARATOR,), DeepSeekV31()),
     ("kimi_k2", ("<|im_system|>tool_declare",), KimiK2()),
