@@ -118,7 +118,8 @@ def test_the_plan_counts_what_is_allocated(tmp_path, family, options):
     rank = tiny_engine(save_tiny_checkpoint(family, tmp_path), **options).rank
     runner, parts = rank.runner, rank.memory.parts
     states = runner.caches.states
-    pages = runner.caches.pages + ([runner.drafter._by_page] if runner.drafter else [])
+    groups = range(len(runner.capacity.page_groups))
+    pages = [part for group in groups for part in runner.caches.pages_of(group)]
     assert parts.get("states", 0) == sum(part.nbytes for part in states)
     assert parts["weights"] == sum(weight.nbytes for weight in runner.model.parameters())
     assert parts["KV cache"] == sum(part.nbytes for part in pages)

@@ -27,6 +27,7 @@ class ShardInfo:
     dtype: str
     device: str  # "cpu", or the card's name
     revision: str = ""  # equal on the shards that can continue each other's sequences
+    host_cache_tokens: int = 0  # what the host tier holds besides, once its memory is ready
 
 
 class ExpertLoad(NamedTuple):
@@ -48,7 +49,16 @@ class ShardStats:
     used_states: int = 0
     total_states: int = 0
     snapshots: int = 0
+    copying: int = 0  # running sequences that wait for a copy to or from the host tier
+    host_used_bytes: int = 0  # like the tier's other bytes, summed over the shard's ranks
+    host_total_bytes: int = 0  # it grows after readiness, as memory is pinned
     preemptions: int = 0
+    prompt_tokens: int = 0  # of the sequences that were admitted, each counted once
+    device_hit_tokens: int = 0  # those of them that the device had
+    host_hit_tokens: int = 0  # and those that needed the host tier
+    host_stored_bytes: int = 0
+    host_loaded_bytes: int = 0
+    failed_copies: int = 0
     eager_steps: int = 0
     piecewise_steps: int = 0
     decode_graph_steps: int = 0

@@ -29,6 +29,8 @@ class CacheStore:
         self.recurrent: dict[int, RecurrentStates] = {}
         self._paged: list[KvPages | LatentPages] = []
         self._recurrent: list[RecurrentStates] = []
+        self._drafters_pages: list[Tensor] = []
+        self._page_counts = [group.num_pages for group in capacity.page_groups]
 
         kinds: dict[Op, dict[int, Op]] = defaultdict(dict)
         for each in spec.running_sublayers:
@@ -48,10 +50,26 @@ class CacheStore:
                 self._recurrent.append(states)
                 self.recurrent |= dict.fromkeys(layers, states)
 
+    def add_pages(self, tensor: Tensor) -> Tensor:
+        """List a drafter's tensor that has a row for each page of the first group. Returns it."""
+        assert len(tensor) == self._page_counts[0]
+        self._drafters_pages.append(tensor)
+        return tensor
+
+    def pages_of(self, group: int) -> list[Tensor]:
+        """Return every tensor whose first dimension is this group's page: all that a hit reads."""
+        own = [tensor for kind in self._paged if kind.group == group for tensor in kind.pages]
+        return own + self._drafters_pages if group == 0 else own
+
     @property
     def pages(self) -> list[Tensor]:
-        """Every tensor whose first dimension is the page."""
+        """The layers' tensors whose first dimension is the page."""
         return [tensor for kind in self._paged for tensor in kind.pages]
+
+    @property
+    def snapshots(self) -> list[Tensor]:
+        """The parts of `states` that a snapshot consists of."""
+        return [tensor for kind in self._recurrent for tensor in kind.snapshots]
 
     @property
     def states(self) -> list[Tensor]:
@@ -71,5 +89,5 @@ class CacheStore:
             states.prepare(*groups[0])
 
     def copy_state(self, source: int, target: int) -> None:
-        for states in self._recurrent:
-            states.copy(source, target)
+        for part in self.snapshots:
+            part[:, target] = part[:, source]

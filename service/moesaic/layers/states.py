@@ -25,16 +25,12 @@ class RecurrentStates:
         like: Tensor,
     ) -> None:
         self.states = new_state(kind, capacity.max_drafts, (len(layers), capacity.num_states), like)
+        self.snapshots = self.states.matrices, self.states.recent  # a snapshot has no backlog
         self._of_layer = {layer: self.states.at(index) for index, layer in enumerate(layers)}
         self._eps = eps
         # Static, because the call at a graph break reads the one and writes the other.
         self.projected = like.new_zeros((capacity.max_step_tokens, kind.projected_size))
         self._results = like.new_zeros((capacity.max_step_tokens, kind.value_heads, kind.value_dim))
-
-    def copy(self, source: int, target: int) -> None:
-        """Copy a snapshot to another state. A snapshot has no backlog to copy."""
-        for part in (self.states.matrices, self.states.recent):
-            part[:, target] = part[:, source]
 
     def prepare(self, inputs: StepInputs, host: HostRows) -> None:
         self._inputs, self._decoded = inputs, self._results[: host.num_decodes]

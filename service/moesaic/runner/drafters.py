@@ -8,6 +8,7 @@ from torch import Tensor
 from moesaic.core.step import Capacity
 from moesaic.kernels import ops
 from moesaic.kernels.inputs import SlotState, StepInputs
+from moesaic.layers.cache_store import CacheStore
 from moesaic.layers.context import StepContext
 from moesaic.layers.decoder import Decoder
 
@@ -34,7 +35,12 @@ class HeadDrafter:
     """Drafts with the checkpoint's MTP head. It samples with the noise that the model will use."""
 
     def __init__(
-        self, model: Decoder, capacity: Capacity, state: SlotState, sample: Sample
+        self,
+        model: Decoder,
+        capacity: Capacity,
+        state: SlotState,
+        caches: CacheStore,
+        sample: Sample,
     ) -> None:
         assert model.draft_head is not None
         self._model, self._head = model, model.draft_head
@@ -43,6 +49,7 @@ class HeadDrafter:
         rows = [capacity.max_sequences, capacity.page_groups[0].num_pages]
         self._carried = model.embedding.new_empty((sum(rows), model.spec.hidden_size))
         self._by_slot, self._by_page = self._carried.split(rows)
+        caches.add_pages(self._by_page)
 
     def passes(self, drafts: int) -> int:
         return drafts

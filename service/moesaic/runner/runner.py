@@ -77,9 +77,9 @@ class Runner:
             self.encoder = ImageEncoder(model.vision, capacity.images, self._recorder, self._hidden)
         self.drafter: Drafter | None = None
         if model.draft_head is not None:
-            self.drafter = HeadDrafter(model, capacity, self.slots.state, self._sample)
+            self.drafter = HeadDrafter(model, capacity, self.slots.state, self.caches, self._sample)
         elif capacity.max_drafts:
-            self.drafter = TextDrafter(capacity, self.slots.state)
+            self.drafter = TextDrafter(capacity, self.slots.state, self.caches)
 
     @torch.inference_mode()
     def launch(

@@ -6,16 +6,18 @@ from torch import Tensor
 from moesaic.core.step import PAGE_SIZE, Capacity
 from moesaic.kernels import ops
 from moesaic.kernels.inputs import SlotState, StepInputs
+from moesaic.layers.cache_store import CacheStore
 from moesaic.layers.context import StepContext
 
 
 class TextDrafter:
     """Drafts by n-gram lookup. The host lags a step, so the text is kept on the device, by page."""
 
-    def __init__(self, capacity: Capacity, state: SlotState) -> None:
+    def __init__(self, capacity: Capacity, state: SlotState, caches: CacheStore) -> None:
         group = capacity.page_groups[0]
         self._state, self._window = state, group.window
         self._texts = state.lengths.new_zeros((group.num_pages, PAGE_SIZE), dtype=torch.int32)
+        caches.add_pages(self._texts)
 
     def passes(self, drafts: int) -> int:
         return 1

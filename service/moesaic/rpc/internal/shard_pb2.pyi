@@ -166,7 +166,7 @@ class ShardFrame(_message.Message):
     def __init__(self, info: _Optional[_Union[Info, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., rejection: _Optional[_Union[Rejection, _Mapping]] = ..., draining: _Optional[_Union[Draining, _Mapping]] = ..., patches_wanted: _Optional[_Union[PatchesWanted, _Mapping]] = ...) -> None: ...
 
 class Info(_message.Message):
-    __slots__ = ("architecture", "vocab_size", "max_model_len", "max_num_seqs", "cache_tokens", "eos_token_ids", "dtype", "device", "revision")
+    __slots__ = ("architecture", "vocab_size", "max_model_len", "max_num_seqs", "cache_tokens", "eos_token_ids", "dtype", "device", "revision", "host_cache_tokens")
     ARCHITECTURE_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
@@ -176,6 +176,7 @@ class Info(_message.Message):
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
+    HOST_CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     architecture: str
     vocab_size: int
     max_model_len: int
@@ -185,7 +186,8 @@ class Info(_message.Message):
     dtype: str
     device: str
     revision: str
-    def __init__(self, architecture: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., revision: _Optional[str] = ...) -> None: ...
+    host_cache_tokens: int
+    def __init__(self, architecture: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., revision: _Optional[str] = ..., host_cache_tokens: _Optional[int] = ...) -> None: ...
 
 class Step(_message.Message):
     __slots__ = ("ids", "token_counts", "token_ids", "details")
