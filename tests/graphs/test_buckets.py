@@ -1,6 +1,6 @@
 import pytest
 
-from moesaic.core.step import Capacity, GraphMode, PageGroup, StepShape
+from moesaic.core.step import Capacity, Demand, GraphMode, PageGroup, StepShape
 from moesaic.graphs.buckets import Buckets
 
 DEFAULT = Buckets.covering(Capacity(256, 8192, 4096, (PageGroup(1000),)))
@@ -19,6 +19,18 @@ def test_padding_above_32_tokens_is_at_most_a_quarter(mode, largest):
 def test_steps_past_the_largest_bucket():
     assert DEFAULT.shape_for(257, decode_only=True) == StepShape(GraphMode.PIECEWISE, 320)
     assert DEFAULT.shape_for(2049, decode_only=False) == StepShape(GraphMode.EAGER, 2049)
+
+
+def test_drafts_add_a_dozen_graphs_of_the_model_and_change_no_other():
+    buckets = Buckets.covering(Capacity(256, 8192, 4096, (PageGroup(1000),), max_drafts=15))
+    assert (buckets.decode, buckets.piecewise) == (DEFAULT.decode, DEFAULT.piecewise)
+    captured = {shape.graph_key for shape in buckets.shapes}
+    assert len(captured) == len(DEFAULT.shapes) + 12
+    for rows in range(2, 2049):
+        shape = buckets.fit([Demand(rows, False, 15, min(rows // 2, 256))])
+        assert shape.graph_key in captured
+        assert shape.draft_shape.mode is GraphMode.DECODE
+        assert rows <= shape.num_tokens <= max(16, 1.5 * rows)
 
 
 def test_no_bucket_outgrows_the_buffers_and_the_largest_comes_first():

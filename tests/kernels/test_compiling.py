@@ -34,7 +34,7 @@ INT4 = {
 }
 # By a kernel that it must launch: a family, its sizes and its settings.
 ENGINES = {
-    "_pair": ("qwen3_5_moe", REAL_HEADS, {"speculative_tokens": 3}),
+    "_pair": ("qwen3_5_moe", REAL_HEADS, {"speculative_tokens": 15}),
     "_match": ("qwen3_5", REAL_HEADS, {"speculative_tokens": 2, "speculative_method": "ngram"}),
     "_walk": ("qwen3_5", REAL_HEADS, EAGER),
     "_norm_group": ("nemotron_h_latent", REAL_MAMBA, {"speculative_tokens": 3}),

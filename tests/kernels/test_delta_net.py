@@ -195,13 +195,13 @@ def prefill_of(slot, start, count, snapshots, device):
 
 @pytest.mark.parametrize(
     ("drafts", "crowded"),
-    [((0,) * 8, {0, 1, 2, 3, 4, 5, 7}), ((1, 0, 0, 1, 0), {0, 1, 2}), ((4, 0, 2), set())],
-    ids=["plain", "few drafts", "most drafts"],
+    [((0,) * 8, {0, 1, 2, 3, 4, 5, 7}), ((1, 0, 0, 1, 0), {0, 1, 2}), ((6, 0, 5, 1), {1})],
+    ids=["plain", "few drafts", "long drafts"],
 )
 def test_steps_keep_exactly_the_accepted_tokens(
     config, device, dtype, drafts, crowded, monkeypatch
 ):
-    """Sequence n accepts n drafts. The expected states come from prefilling only those tokens.
+    """Sequence n accepts n drafts, and the last all. Expected states come from prefilling them.
 
     The crowded steps run as if the card were full. They fill each backlog, and go on from there.
     """
@@ -227,7 +227,7 @@ def test_steps_keep_exactly_the_accepted_tokens(
 
         answers = torch.full((rows, config.value_heads, config.value_dim), 7.0, dtype=dtype)
         for slot, start in starts.items():
-            own, kept = slot * (1 + count), 1 + min(slot, count)
+            own, kept = slot * (1 + count), 1 + (count if slot == 4 else min(slot, count))
             for state, tokens in ((copies(expected)[0], 1 + count), (expected, kept)):
                 chunks = prefill_of(slot, start, tokens, snapshots, device)
                 reference_prefill.delta_prefill(
@@ -238,6 +238,6 @@ def test_steps_keep_exactly_the_accepted_tokens(
 
         for kernels, state in states.items():
             out = torch.full_like(answers, 7.0)
-            kernels.delta_decode(out, state, projected, weights, inputs, EPS)
+            kernels.delta_decode(out, state, projected, weights, inputs, EPS, count > 0)
             assert_near(out, answers, dtype)
             assert_same_states(state, expected, before, lengths | saved, dtype)

@@ -28,12 +28,13 @@ def test_a_follower_gets_the_leaders_plan(seed):
     sampling = SamplingParams(seed=seed, presence_penalty=0.5, logit_bias=((3, -1.0),), logprobs=2)
     long = tuple(range(300_000))  # more than a socket holds
     plan = StepPlan(
-        decodes=(DecodeRow(4),),
+        decodes=(DecodeRow(4), DecodeRow(0)),
         prefills=(PrefillRow(1, 16, (5, 6), False),),
         setups=(SlotSetup(1, sampling, 2, long, (9,), 5, (Image(3, 2, 2, b"digest"),)),),
         grants=(PageGrant(1, 0, (7, 8)), PageGrant(1, 3, (2,), group=1)),
         snapshots=(Snapshot(4, 48, 3),),
         drafts=2,
+        draft_counts=(0, 2),
         commands=(CopyState(0, 5),),
         scores=(Score(1, (6,), 2),),
         guided=(0,),

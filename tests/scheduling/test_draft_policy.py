@@ -8,7 +8,7 @@ import pytest
 from moesaic.core.step import REJECTED, Capacity, DecodeRow, PageGroup, StepPlan
 from moesaic.scheduling.draft_policy import TRIAL_PERIOD, DraftPolicy
 
-CAPACITY = Capacity(256, 2048, 2048, (PageGroup(1),), max_drafts=4)
+CAPACITY = Capacity(256, 2048, 2048, (PageGroup(1),), max_drafts=4, verify_limit=256)
 
 
 def seconds(sequences, drafts):

@@ -82,7 +82,9 @@ def simulate(seed, hybrid, drafts, windows=(None,)):
         if requests and rng.random() < 0.02:
             aborted.add(victim := rng.choice(list(requests)))
             scheduler.abort(victim)
-        if plan := scheduler.plan(rng.randint(0, drafts)):
+        wanted = [rng.randint(0, drafts) for _ in range(rows)] if drafts and seed % 2 else None
+        if plan := scheduler.plan(rng.randint(0, drafts), wanted):
+            assert not plan.drafts or plan.num_decode_rows <= capacity.max_verify_rows
             assert 0 < plan.num_rows <= capacity.max_rows
             assert plan.num_tokens <= capacity.max_step_tokens
             seen["mixed"] += bool(plan.decodes and plan.prefills)
@@ -112,7 +114,7 @@ def simulate(seed, hybrid, drafts, windows=(None,)):
 
 @pytest.mark.parametrize("first_seed", range(0, 72, 24))
 @pytest.mark.parametrize("hybrid", [False, True], ids=["attention", "hybrid"])
-@pytest.mark.parametrize("drafts", [0, 4])
+@pytest.mark.parametrize("drafts", [0, 15])
 def test_every_sequence_gets_its_own_tokens_and_returns_its_pages(first_seed, hybrid, drafts):
     seeds = range(first_seed, first_seed + 24)
     seen = sum((simulate(seed, hybrid, drafts) for seed in seeds), Counter())

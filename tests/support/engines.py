@@ -65,7 +65,8 @@ def run_all(engine, requests):
     def keep_logits(plan, shape, masks):
         owners = {sequence.slot: sequence.request.id for sequence in engine.scheduler.running}
         output = launch(plan, shape, masks)
-        rows = [row for row in plan.decodes for _ in range(1 + plan.drafts)] + [*plan.prefills]
+        rows = [row for row, n in zip(plan.decodes, plan.spans, strict=True) for _ in range(n)]
+        rows += plan.prefills
         tokens = output.result.wait().token_ids if plan.drafts else [0] * len(rows)
         for row, logits, token in zip(rows, output.logits, tokens, strict=True):
             if getattr(row, "samples", True) and token != REJECTED:

@@ -74,7 +74,7 @@ class ToyDevice:
         assert not self.hybrid or len(set(written)) == len(written)
         sampled, reads, self.written, self.read = [], [], set(), set()
         for index, (slot, start, tokens) in enumerate(rows):
-            drafts = plan.drafts if index < len(plan.decodes) else 0
+            drafts = plan.spans[index] - 1 if index < len(plan.decodes) else 0
             if start >= self.room(slot):  # it has run past its end
                 sampled += [0] + [REJECTED] * drafts
                 continue

@@ -1,17 +1,18 @@
 """The values that describe one step, from its plan to its result."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import chain, compress, repeat
 from typing import NamedTuple
 
 from moesaic.core.sequence import Image, SamplingParams, TokenLogprobs
 from moesaic.core.vision_config import VisionConfig
 
 PAGE_SIZE = 16
-MAX_DRAFTS = 4
-# Sequences draft only while their rows fit a decode graph. Past that, arithmetic dominates.
-MAX_VERIFY_ROWS = 256
+MAX_DRAFTS = 15
+MAX_VERIFY_ROWS = 256 * (1 + MAX_DRAFTS)
+NO_DRAFT = -1  # from a drafter that has no guess. Its row is padding.
 
 
 def pages_for(num_tokens: int) -> int:
@@ -52,6 +53,7 @@ class Capacity:
     num_states: int = 0  # recurrent states, for running sequences and snapshots together
     max_drafts: int = 0
     images: ImageCapacity | None = None
+    verify_limit: int = MAX_VERIFY_ROWS
 
     @property
     def cache_tokens(self) -> int:
@@ -69,12 +71,12 @@ class Capacity:
     def max_verify_rows(self) -> int:
         """The most rows that verify drafts: up to half a step, so that prompts cannot starve."""
         rows = self.max_sequences * (1 + self.max_drafts)
-        return min(rows, MAX_VERIFY_ROWS, self.max_step_tokens // 2) if self.max_drafts else 0
+        return min(rows, self.verify_limit, self.max_step_tokens // 2) if self.max_drafts else 0
 
     @property
     def max_drafting(self) -> int:
         """The most sequences that draft in a step: each takes at least two rows."""
-        return self.max_verify_rows // 2
+        return min(self.max_sequences, self.max_verify_rows // 2)
 
     @property
     def max_rows(self) -> int:
@@ -82,14 +84,20 @@ class Capacity:
         drafts = self.max_verify_rows * self.max_drafts // (1 + self.max_drafts)
         return min(self.max_sequences + drafts, self.max_step_tokens)
 
+    @property
+    def sampled_at_once(self) -> int:
+        """The most rows in one call of the sampler, whose scratch is several times their logits."""
+        return min(self.max_rows, -(-self.max_sequences // 256) * 256)
+
     def drafts_that_fit(self, decodes: int) -> int:
+        """Return how many drafts each of these sequences can have, if all have as many."""
         return min(max(self.max_verify_rows // max(decodes, 1) - 1, 0), self.max_drafts)
 
 
 class DecodeRow(NamedTuple):
     """A row that runs the slot's last sampled token. Only the device knows it, and its position.
 
-    In a plan with drafts it verifies, and a row for each draft follows it.
+    If it has drafts it verifies, and a row for each follows it.
     """
 
     slot: int
@@ -187,7 +195,8 @@ class StepPlan:
 
     decodes: tuple[DecodeRow, ...] = ()
     prefills: tuple[PrefillRow, ...] = ()
-    drafts: int = 0  # for each decode
+    drafts: int = 0  # the most that a decode has
+    draft_counts: tuple[int, ...] = ()  # for each decode, unless all have `drafts`
     setups: tuple[SlotSetup, ...] = ()
     grants: tuple[PageGrant, ...] = ()
     commands: tuple[CopyState, ...] = ()  # every rank runs them in order, before the rows
@@ -198,14 +207,27 @@ class StepPlan:
     guided: tuple[int, ...] = ()  # the rows that sample under a mask made for this step
 
     @property
+    def spans(self) -> list[int]:
+        """The rows of each decode: its own and its drafts'."""
+        return [1 + count for count in self.draft_counts] or [1 + self.drafts] * len(self.decodes)
+
+    @property
+    def drafting(self) -> tuple[DecodeRow, ...]:
+        """The decodes that have drafts."""
+        if self.draft_counts:
+            return tuple(compress(self.decodes, self.draft_counts))
+        return self.decodes if self.drafts else ()
+
+    @property
     def slots(self) -> list[int]:
-        span = range(1 + self.drafts)
-        decodes = [row.slot for row in self.decodes for _ in span]
+        decodes = [row.slot for row in self.decodes]
+        if self.drafts:
+            decodes = list(chain.from_iterable(map(repeat, decodes, self.spans)))
         return decodes + [row.slot for row in self.prefills]
 
     @property
     def num_decode_rows(self) -> int:
-        return len(self.decodes) * (1 + self.drafts)
+        return len(self.decodes) + (sum(self.draft_counts) or len(self.decodes) * self.drafts)
 
     @property
     def num_rows(self) -> int:
@@ -217,9 +239,8 @@ class StepPlan:
 
     @property
     def demand(self) -> Demand:
-        drafting = len(self.decodes) if self.drafts else 0
         tokens = self.num_tokens or int(self.encode is not None)  # it needs a step, though no row
-        return Demand(tokens, bool(self.prefills), self.drafts, drafting)
+        return Demand(tokens, bool(self.prefills), self.drafts, len(self.drafting))
 
 
 class GraphMode(StrEnum):
@@ -230,13 +251,19 @@ class GraphMode(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class StepShape:
-    """How a step runs, the same on every rank. Its mode and size key the captured graphs."""
+    """How a step runs, the same on every rank."""
 
     mode: GraphMode
     num_tokens: int  # the bucket, or in an eager step the tokens of the largest shard
     drafts: int = 0  # the most that any shard verifies
     draft_shape: "StepShape | None" = None  # of the passes that make them, a row a sequence
     next_drafts: int = 0  # the most that a shard's next plan may have
+    prefills: bool = field(default=False, compare=False)  # in any shard. Only leaders know.
+
+    @property
+    def graph_key(self) -> tuple[GraphMode, int, bool]:
+        """Verify steps have decode graphs of their own, so plain ones keep their own kernels."""
+        return self.mode, self.num_tokens, self.mode is GraphMode.DECODE and self.drafts > 0
 
     def tokens_run(self, plan: StepPlan) -> int:
         """Return how many tokens a shard runs, padding included. No kernel takes zero."""

@@ -171,12 +171,8 @@ class Engine:
             self._all2all_tokens += layout.tokens_per_rank(tokens)
 
     def _only_decodes(self, plan: StepPlan, shape: StepShape) -> bool:
-        """Whether the step's time is that of this plan's decodes and drafts alone.
-
-        Without graphs, the shape does not tell whether another shard prefills.
-        """
-        plain = shape.mode is GraphMode.DECODE or not (self.buckets.decode or plan.prefills)
-        return plain and shape.drafts == plan.drafts and not plan.encode
+        """Whether the step's time is that of this plan's decodes and drafts alone."""
+        return not shape.prefills and shape.drafts == plan.drafts and not plan.encode
 
     def _commit_running(self) -> None:
         step, self._running = self._running, None

@@ -9,6 +9,9 @@ from moesaic.core.step import Capacity, Demand, GraphMode, ImageCapacity, StepSh
 MAX_DECODE_BUCKET = 256
 MAX_PIECEWISE_BUCKET = 2048
 MAX_PATCH_BUCKET = 4096
+# Fewer sizes than plain steps have, since padding rows reach no expert and no cache. A step with
+# more rows is long enough to hide the launches of the piecewise graphs.
+_VERIFY_SIZES = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, MAX_DECODE_BUCKET)
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,29 +22,32 @@ class Buckets:
     piecewise: tuple[int, ...] = ()
     draft: tuple[int, ...] = ()
     patches: tuple[int, ...] = ()  # for the vision tower
+    verify: tuple[int, ...] = ()  # for decodes with drafts
 
     @classmethod
     def covering(cls, capacity: Capacity) -> "Buckets":
-        decode = _sizes(
-            1, min(max(capacity.max_sequences, capacity.max_verify_rows), MAX_DECODE_BUCKET)
-        )
+        drafting = min(capacity.max_drafting, MAX_DECODE_BUCKET)
+        rows = min(capacity.max_verify_rows, MAX_DECODE_BUCKET)
         return cls(
-            decode=decode,
+            decode=_sizes(1, min(capacity.max_sequences, MAX_DECODE_BUCKET)),
             piecewise=_sizes(8, min(capacity.max_step_tokens, MAX_PIECEWISE_BUCKET)),
-            draft=_sizes(1, capacity.max_drafting) if capacity.max_drafting else (),
+            draft=_sizes(1, drafting) if drafting else (),
             patches=_patch_sizes(capacity.images) if capacity.images else (),
+            verify=(*(size for size in _VERIFY_SIZES if size < rows), rows) if drafting else (),
         )
 
     @property
     def shapes(self) -> list[StepShape]:
         """The shapes to capture, largest first so that later graphs fit in the same memory."""
         shapes = [StepShape(GraphMode.DECODE, size) for size in self.decode]
+        shapes += [StepShape(GraphMode.DECODE, size, drafts=1) for size in self.verify]
         shapes += [StepShape(GraphMode.PIECEWISE, size) for size in self.piecewise]
         return sorted(shapes, key=lambda shape: -shape.num_tokens)
 
-    def shape_for(self, num_tokens: int, *, decode_only: bool) -> StepShape:
-        if decode_only and (index := bisect_left(self.decode, num_tokens)) < len(self.decode):
-            return StepShape(GraphMode.DECODE, self.decode[index])
+    def shape_for(self, num_tokens: int, *, decode_only: bool, verifies: bool = False) -> StepShape:
+        sizes = self.verify if verifies else self.decode
+        if decode_only and (index := bisect_left(sizes, num_tokens)) < len(sizes):
+            return StepShape(GraphMode.DECODE, sizes[index])
         if (index := bisect_left(self.piecewise, num_tokens)) < len(self.piecewise):
             return StepShape(GraphMode.PIECEWISE, self.piecewise[index])
         return StepShape(GraphMode.EAGER, num_tokens)
@@ -49,7 +55,9 @@ class Buckets:
     def fit(self, demands: Iterable[Demand]) -> StepShape:
         """Return the one shape that fits every shard's plan."""
         most = Demand._make(map(max, zip(*demands, strict=True)))
-        shape = self.shape_for(most.tokens, decode_only=not most.prefills)
+        shape = self.shape_for(most.tokens, decode_only=not most.prefills, verifies=most.drafts > 0)
+        if most.prefills:
+            shape = replace(shape, prefills=True)
         if not most.drafts:
             return shape
         draft_shape = Buckets(decode=self.draft).shape_for(most.drafting, decode_only=True)

@@ -135,6 +135,7 @@ class HostRows(NamedTuple):
     page_table: NDArray[np.int32]
     states: NDArray[np.int64]
     snapshots: dict[int, int]  # the state to save after a token, by its index in the step
+    verifies: bool = False  # whether a decode may have drafts. It holds for all replays of a graph.
 
 
 class KvCache(NamedTuple):

@@ -34,7 +34,7 @@ class RecurrentStates:
 
     def prepare(self, inputs: StepInputs, host: HostRows) -> None:
         self._inputs, self._decoded = inputs, self._results[: host.num_decodes]
-        self._has_decodes = host.num_decodes > 0
+        self._has_decodes, self._verifies = host.num_decodes > 0, host.verifies
         self._filled = self._results[: len(inputs.token_ids)]
         self._chunks = cut_into_chunks(host, self._results.device) if len(host.seq_lens) else None
 
@@ -56,7 +56,9 @@ class RecurrentStates:
 
     def _decode(self, out: Tensor, layer: int, weights: DeltaWeights) -> None:
         state = self._of_layer[layer]
-        ops.delta_decode(out, state, self.projected, weights, self._inputs, self._eps)
+        ops.delta_decode(
+            out, state, self.projected, weights, self._inputs, self._eps, self._verifies
+        )
 
     def _decode_and_prefill(self, layer: int, weights: DeltaWeights) -> None:
         if self._has_decodes:

@@ -93,9 +93,9 @@ class StepBuffers:
         fields["room"][:rows] = page_counts * PAGE_SIZE
         for name in ("decodes", "query_lens", "samples"):
             fields[name][:decodes] = 1
-        span = 1 + plan.drafts
-        fields["drafts"][:decodes:span], fields["drafts"][decodes:rows] = plan.drafts, 0
-        fields["draft_index"][:decodes] = np.arange(decodes) % span
+        fields["drafts"][:rows] = 0
+        if plan.drafts:
+            _place_drafts(np.array(plan.spans), fields)
         first = decodes
         for index, (_, start, token_ids, samples) in enumerate(plan.prefills, decodes):
             fields["query_lens"][index] = length = len(token_ids)
@@ -114,6 +114,7 @@ class StepBuffers:
             page_table=pages[prefill],
             states=fields["states"][prefill],
             snapshots=snapshots,
+            verifies=shape.drafts > 0 or plan.drafts > 0,
         )
         self._send(staged, size, inputs, pages.shape, slots)
         groups = [(inputs, host)]
@@ -162,6 +163,19 @@ class StepBuffers:
     def _staging(self, size: int) -> Tensor:
         # New for each step: torch reuses pinned memory only once its upload has happened.
         return torch.empty(size, dtype=torch.uint8, pin_memory=self._packed.is_cuda)
+
+
+def rows_of(inputs: StepInputs, rows: slice) -> StepInputs:
+    """Return the inputs of some rows. What is by token stays whole."""
+    by_row = (name for name, buffer in REGISTRY.items() if buffer.shape[0] is Dim.ROWS)
+    return inputs._replace(**{name: getattr(inputs, name)[rows] for name in by_row})
+
+
+def _place_drafts(spans: NDArray[np.int64], fields: dict[str, NDArray[Any]]) -> None:
+    firsts, rows = spans.cumsum() - spans, spans.sum()
+    fields["drafts"][:rows] = -1
+    fields["drafts"][firsts] = spans - 1
+    fields["draft_index"][:rows] = np.arange(rows) - firsts.repeat(spans)
 
 
 def _place_snapshots(

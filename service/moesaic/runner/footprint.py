@@ -62,11 +62,12 @@ def fixed_parts(
     parts = {
         "weights": weights,
         "buffers": tokens * (2 * hidden + sum(cost.buffers for cost in costs)) * itemsize
-        + rows * vocab * (8 + itemsize)  # penalties, biases and logits
+        + capacity.max_sequences * vocab * 8  # penalties and biases
+        + rows * vocab * itemsize  # logits
         + rows * vocab // 4  # masks
         + capacity.max_model_len * sum(rope.dim for rope in spec.ropes) * 4  # rotary tables
         + rows * pages_for(capacity.max_model_len) * 4 * len(capacity.page_groups),
-        "activations": activations(tokens, rows, 3),
+        "activations": activations(tokens, capacity.sampled_at_once, 3),
     }
     for kind in kinds:
         if isinstance(kind, LatentSpec):  # its back end has scratch of its own
@@ -92,7 +93,7 @@ def fixed_parts(
             peers = layout.size - 1 if layout.sends_tokens else 0
             parts["NCCL"] = communicators * _NCCL_BYTES + peers * _NCCL_BYTES_PER_PEER
         if shapes := buckets.shapes:
-            pool = activations(shapes[0].num_tokens, buckets.decode[-1], 2)
+            pool = activations(shapes[0].num_tokens, max(buckets.decode + buckets.verify), 2)
             layers = len(shapes) * spec.num_layers + len(buckets.draft)
             layers += len(buckets.patches) * (spec.vision.depth if spec.vision else 0)
             parts["graphs"] = pool + layers * _GRAPH_BYTES_PER_LAYER

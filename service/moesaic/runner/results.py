@@ -14,6 +14,8 @@ from moesaic.kernels.reference.sampling import finite
 from moesaic.runner.host_copies import HostCopies
 from moesaic.runner.slots import NO_LOGPROBS
 
+_ROWS_AT_ONCE = 256  # whose logits are copied to float32
+
 
 class Logprobs(NamedTuple):
     """For some rows of logits: one token's logprob, and the likeliest tokens with theirs."""
@@ -51,7 +53,9 @@ class PendingResult:
         """`wanted` is each row's number of top logprobs, or NO_LOGPROBS."""
         self._wanted, self._any_wanted = wanted, bool((wanted != NO_LOGPROBS).any())
         if self._any_wanted:
-            scores = [*scores, Logprobs.of(logits, scale, sampled, MAX_TOP_LOGPROBS)]
+            blocks = zip(logits.split(_ROWS_AT_ONCE), sampled.split(_ROWS_AT_ONCE), strict=True)
+            parts = [Logprobs.of(rows, scale, tokens, MAX_TOP_LOGPROBS) for rows, tokens in blocks]
+            scores = [*scores, Logprobs.joined(parts)]
         self._copies = HostCopies(sampled, *(column for each in scores for column in each))
 
     @property

@@ -20,7 +20,7 @@ from moesaic.layers.context import StepContext
 from moesaic.layers.decoder import Decoder
 from moesaic.parallel.collectives import Collectives
 from moesaic.parallel.dispatch import Dispatcher
-from moesaic.runner.buffers import StepBuffers
+from moesaic.runner.buffers import StepBuffers, rows_of
 from moesaic.runner.drafters import Drafter, HeadDrafter
 from moesaic.runner.host_copies import HostCopies, upload
 from moesaic.runner.image_encoder import ImageEncoder
@@ -64,7 +64,7 @@ class Runner:
         self.caches = CacheStore(spec.shard(model.part), capacity, like)
         self._shard, self._dispatcher = shard, dispatcher
         self._recorder: Recorder = CudaRecorder() if like.is_cuda else CpuRecorder()
-        self._replays: dict[tuple[Pass, GraphMode, int], Call] = {}
+        self._replays: dict[tuple[Pass, GraphMode, int, bool], Call] = {}
         self.real_tokens = real_tokens
         self._place_masks: Call | None = None  # of the step being launched
         # Outputs are static and shared, or each graph would keep a copy of its own alive.
@@ -95,7 +95,7 @@ class Runner:
         Only a shard's first rank has `masks`.
 
         With `capture`, graphs are recorded instead, and the output means nothing. They are the
-        drafter's if the shape has drafts, and otherwise the model's.
+        drafter's if there is a `draft_shape`, and otherwise the model's.
         """
         self._follow(plan)
         if self.encoder is not None and plan.encode is not None:
@@ -110,7 +110,7 @@ class Runner:
             self.encoder.merge(inputs.embeddings, plan.merges)
         self.caches.prepare(groups)
         last_tokens = self._tokens_to_finish(plan, inputs)
-        self._run(self._forward, inputs, shape, capture and not shape.drafts, last_tokens)
+        self._run(self._forward, inputs, shape, capture and not shape.draft_shape, last_tokens)
         scores = [self._score(score) for score in plan.scores]
         if shape.mode is not GraphMode.DECODE and plan.num_rows and not capture:
             # How many rows there are is no part of the shape, so no graph can hold this.
@@ -130,11 +130,12 @@ class Runner:
     def _draft(self, plan: StepPlan, shape: StepShape, drafts: int, capture: bool) -> None:
         """Run the drafter's passes, even with nothing to draft: others need this rank's experts."""
         assert self.drafter is not None
-        rows = StepPlan(decodes=plan.decodes if plan.drafts else ())
-        groups = self.buffers.fill(rows, shape, self.slots)
+        if not (passes := self.drafter.passes(drafts)):
+            return
+        groups = self.buffers.fill(StepPlan(decodes=plan.drafting), shape, self.slots)
         inputs, _ = groups[0]
         self.caches.prepare(groups)
-        for _ in range(self.drafter.passes(drafts)):
+        for _ in range(passes):
             self._run(self.drafter.propose, inputs, shape, capture)
 
     def _tokens_to_finish(self, plan: StepPlan, inputs: StepInputs) -> Tensor | None:
@@ -165,7 +166,7 @@ class Runner:
             )
             work(self._hidden[: len(inputs.embeddings)], ctx)
 
-        key = (work, shape.mode, shape.num_tokens)
+        key = (work, *shape.graph_key)
         if capture:
             self._replays[key] = self._recorder.capture(run)
         elif shape.mode is GraphMode.EAGER:
@@ -210,7 +211,10 @@ class Runner:
         """Return prompt logprobs, a few rows at a time: a chunk's logits are in no memory plan."""
         targets = self._sampled.new_empty(len(score.targets))
         upload(targets, np.array(score.targets, np.int64))
-        hidden, size = self._hidden[score.step_token :][: len(targets)], len(self._logits)
+        hidden, size = (
+            self._hidden[score.step_token :][: len(targets)],
+            self.capacity.sampled_at_once,
+        )
         scale, parts = self.model.spec.logit_scale, []
         for rows, tokens in zip(hidden.split(size), targets.split(size), strict=True):
             self.model.project(logits := self._logits[: len(rows)], rows, self._shard)
@@ -219,7 +223,11 @@ class Runner:
 
     def _sample(self, hidden: Tensor, inputs: StepInputs) -> Tensor:
         logits, sampled = self._logits[: len(hidden)], self._sampled[: len(hidden)]
-        self.model.project(logits, hidden, self._shard)
         scale, state = self.model.spec.logit_scale, self.slots.state
-        ops.sample(sampled, logits[:, : self.real_tokens], scale, inputs, state)
+        size = self.capacity.sampled_at_once
+        for first in range(0, len(hidden), size):
+            rows = slice(first, first + size)
+            own = inputs if len(hidden) <= size else rows_of(inputs, rows)
+            self.model.project(logits[rows], hidden[rows], self._shard)
+            ops.sample(sampled[rows], logits[rows, : self.real_tokens], scale, own, state)
         return sampled

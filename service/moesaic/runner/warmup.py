@@ -55,14 +55,15 @@ def warm_up(runner: Runner, buckets: Buckets) -> WarmupReport:
     for shape in shapes:
         decodes = shape.num_tokens if shape.mode is GraphMode.DECODE else 0
         plans.append(_plan(runner.capacity, decodes, shape.num_tokens - decodes))
-    for sequences in reversed(buckets.draft):
+    has_passes = runner.drafter is not None and runner.drafter.passes(1) > 0
+    for sequences in reversed(buckets.draft if has_passes else ()):
         plans.append(_plan(runner.capacity, sequences, 0, drafts=1))
         shapes.append(buckets.fit([plans[-1].demand]))
     for done, (plan, shape) in enumerate(zip(plans, shapes, strict=True)):
         if done % 16 == 0:
             logger.info("Capturing graphs: %d of %d", done, len(shapes))
         if on_gpu:  # cuBLAS loads a kernel for this very size
-            _run(runner, plan, _eagerly(plan))
+            _run(runner, plan, replace(_eagerly(plan), drafts=shape.drafts))
         _run(runner, plan, shape, capture=True)
         if on_gpu:  # the first replay uploads the graphs
             _run(runner, plan, shape)
@@ -88,7 +89,9 @@ def _build_kernels(runner: Runner) -> None:
     plans = [_plan(capacity, 0, size) for size in _halving(capacity.max_step_tokens)]
     plans += [_plan(capacity, size, 0) for size in _halving(capacity.max_rows)]
     if capacity.max_drafting:
-        plans += [_plan(capacity, size, 0, drafts=1) for size in _halving(capacity.max_drafting)]
+        sequences = _halving(capacity.max_drafting)
+        plans += [_plan(capacity, n, 0, drafts=1) for n in sequences]
+        plans += [_plan(capacity, n, 0, capacity.drafts_that_fit(n)) for n in sequences]
     plans += [_plan(capacity, most_decodes, room), StepPlan()]
     plans.append(replace(_plan(capacity, 0, 1), scores=(Score(0, [0], 1),), guided=(0,)))
     if runner.caches.recurrent:  # its prefill has other tiles for many prompts

@@ -4,7 +4,7 @@ import time
 from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Callable, MutableSequence
-from itertools import count
+from itertools import accumulate, count
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -86,16 +86,21 @@ class Scheduler:
         if (sequence := self._open.get(sequence_id)) is not None:
             self._release(sequence)
 
-    def plan(self, max_drafts: int = 0) -> StepPlan | None:
-        """Plan the next step, or return None if nothing can run until a commit."""
+    def plan(self, max_drafts: int = 0, wanted: list[int] | None = None) -> StepPlan | None:
+        """Plan the next step, or return None if nothing can run until a commit.
+
+        `wanted` has a number of drafts for each slot. Without it, all decodes get as many.
+        """
         due = [each for each in self.running if each.decoding and each.needs_more_tokens]
-        span = 1 + min(max_drafts, self._capacity.drafts_that_fit(len(due)))
-        decoding = self._plan_decodes(due, span)
-        samplers = [(sequence, index * span, span) for index, sequence in enumerate(decoding)]
+        spans = self._spans(due, max_drafts, wanted)
+        decoding = self._plan_decodes(due, spans)
+        del spans[len(decoding) :]
+        samplers = list(zip(decoding, accumulate(spans, initial=0), spans, strict=False))
+        decode_rows, span = sum(spans), max(spans, default=1)
         prefills: list[PrefillRow] = []
         setups: list[SlotSetup] = []
         scores: dict[Sequence, Score] = {}
-        budget = self._capacity.max_step_tokens - span * len(decoding)
+        budget = self._capacity.max_step_tokens - decode_rows
         begun = deque(sequence for sequence in self.running if not sequence.decoding)
         encoder_busy = starved = False
         while budget > 0:
@@ -105,7 +110,7 @@ class Scheduler:
             step_token = self._capacity.max_step_tokens - budget
             size = len(sequence.token_ids) - sequence.planned
             if decoding and not begun and not self.waiting:
-                size = self._cut_to_fit_graphs(size, step_token, span)
+                size = self._cut_to_fit_graphs(size, step_token, decode_rows / len(decoding))
             end = self.cache.reach(sequence, sequence.planned + min(size, budget))
             if starved := end == sequence.planned:  # of a window's pages, or of room for a block
                 break
@@ -118,7 +123,7 @@ class Scheduler:
                 scores[sequence] = _plan_score(sequence, end, step_token)
             row = self._plan_chunk(sequence, end)
             if row.samples:
-                samplers.append((sequence, span * len(decoding) + len(prefills), 1))
+                samplers.append((sequence, decode_rows + len(prefills), 1))
             prefills.append(row)
             budget -= len(row.token_ids)
         encode, merges = self.images.end_plan() if self.images else (None, ())
@@ -126,7 +131,7 @@ class Scheduler:
         if not decoding and not prefills and not encode:
             if starved and not self._in_flight:  # no step is left that could free a page
                 self._preempt_last()
-                return self.plan(max_drafts)
+                return self.plan(max_drafts, wanted)
             return None
         masked = [each for each in samplers if each[0].planned >= each[0].guided_from]
         self._in_flight.append(_InFlight(samplers, masked, list(scores)))
@@ -134,7 +139,8 @@ class Scheduler:
         return StepPlan(
             decodes=tuple([self._decode_rows[sequence.slot] for sequence in decoding]),
             prefills=tuple(prefills),
-            drafts=span - 1 if decoding else 0,
+            drafts=span - 1,
+            draft_counts=tuple(n - 1 for n in spans) if decode_rows < span * len(spans) else (),
             setups=tuple(setups),
             grants=tuple(cache.grants),
             commands=tuple(cache.commands),
@@ -159,7 +165,7 @@ class Scheduler:
             if not sequence.released
         ]
 
-    def _cut_to_fit_graphs(self, size: int, step_token: int, span: int) -> int:
+    def _cut_to_fit_graphs(self, size: int, step_token: int, span: float) -> int:
         """End the last chunk with the largest graph, if the rest fits the next step's.
 
         Most decodes need that step anyway, and an eager launch would hold them up for longer.
@@ -194,10 +200,20 @@ class Scheduler:
         (waited, preemptions), sequence.delays = sequence.delays, None
         return update._replace(queue_seconds=waited, preemptions=preemptions)
 
-    def _plan_decodes(self, due: list[Sequence], span: int) -> list[Sequence]:
+    def _spans(self, due: list[Sequence], most: int, wanted: list[int] | None) -> list[int]:
+        """Return the rows of each decode. If they are too many, the longest drafts give way."""
+        fitting = min(most, self._capacity.drafts_that_fit(len(due)))
+        if wanted is None or not most:
+            return [1 + fitting] * len(due)
+        spans = [1 + min(wanted[sequence.slot], most) for sequence in due]
+        while most > fitting and sum(spans) > self._capacity.max_verify_rows:
+            spans, most = [min(span, most) for span in spans], most - 1
+        return spans
+
+    def _plan_decodes(self, due: list[Sequence], spans: list[int]) -> list[Sequence]:
         decoding = []
         # Preemption takes the last, so only sequences that this loop has yet to plan.
-        for sequence in due:
+        for sequence, span in zip(due, spans, strict=True):
             while sequence.running and not self.cache.extend(sequence, sequence.planned + span):
                 self._preempt_last()
             if not sequence.running:

@@ -14,8 +14,9 @@ def delta_decode(
     weights: DeltaWeights,
     inputs: StepInputs,
     eps: float,
+    verifies: bool,
 ) -> None:
-    """Run the step's first `len(out)` rows. Padding rows write nothing.
+    """Run the step's first `len(out)` rows. Padding rows write nothing. Drafts need `verifies`.
 
     It applies a sequence's backlog, and leaves the step's tokens there. A back end may lag by more
     or less. A draft may save a snapshot too: if it is wrong, a later step passes that length again.
@@ -23,6 +24,7 @@ def delta_decode(
     for first, drafts in enumerate(inputs.drafts[: len(out)].tolist()):
         if drafts < 0:
             continue
+        assert verifies or not drafts
         rows, position = slice(first, first + 1 + drafts), int(inputs.seq_lens[first]) - 1
         own = state.at(int(inputs.states[first]))
         if position == 0:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from moesaic.core.step import PAGE_SIZE, REJECTED
+from moesaic.core.step import NO_DRAFT, PAGE_SIZE, REJECTED
 from moesaic.kernels.inputs import SlotState, StepInputs
 
 
@@ -24,7 +24,7 @@ def locate_tokens(inputs: StepInputs, state: SlotState) -> None:
     rows = torch.repeat_interleave(inputs.query_lens)
     tokens = torch.arange(len(rows), device=rows.device)
     positions = inputs.seq_lens[rows] - (inputs.query_ends[rows] - tokens)
-    real = positions < inputs.room[rows]
+    real = (positions < inputs.room[rows]) & (inputs.token_ids[: len(rows)] != NO_DRAFT)
     pages = inputs.page_table[rows, positions * real // PAGE_SIZE].long()
     opens = tokens == (inputs.query_ends - inputs.query_lens)[rows]
     opens &= (inputs.draft_index[rows] == 0) & (positions > 0)

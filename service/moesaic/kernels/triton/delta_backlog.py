@@ -7,16 +7,18 @@ import triton
 import triton.language as tl
 
 from moesaic.kernels.triton.delta_math import head_columns
+from moesaic.models.spec import RecurrentSpec
 
+LAG = tl.constexpr(RecurrentSpec.LAG)
 _ROWS = tl.constexpr(16)  # of a matrix at a time. With more, one warp's registers spill.
 
 
 @triton.jit
 def _entries(state, owned, waiting, rows, DK: tl.constexpr, DV: tl.constexpr, SIZE: tl.constexpr):
-    """Load all the backlog's entries before any is used, so that they wait for memory together."""
+    """Load the first LAG entries before any is used, so that they wait for memory together."""
     values, real = head_columns(DV)
     entries = ()  # type: tuple[tuple[tl.tensor, ...], ...]
-    for index in tl.static_range(SIZE):
+    for index in tl.static_range(LAG):
         entry = owned * SIZE + tl.where(index < waiting, index, 0)
         key = tl.load(state.keys + entry * DK + rows)
         change = tl.load(state.changes + entry * DV + values, real, 0.0)
@@ -30,10 +32,17 @@ def catch_up(
 ):
     """Apply the backlog to some rows of the matrix."""
     entries = _entries(state, owned, waiting, rows, DK, DV, SIZE)
-    for index in tl.static_range(SIZE):
+    for index in tl.static_range(LAG):
         if index < waiting:
             decay, key, change = entries[index]
             tile = tile * decay + key[:, None] * change[None, :]
+    if SIZE > LAG:  # only a long accepted draft leaves more, and registers hold no more
+        values, real = head_columns(DV)
+        for later in range(LAG, waiting):
+            entry = owned * SIZE + later
+            update = tl.load(state.keys + entry * DK + rows)[:, None]
+            update *= tl.load(state.changes + entry * DV + values, real, 0.0)[None, :]
+            tile = tile * tl.load(state.decays + entry) + update
     return tile
 
 
@@ -47,7 +56,7 @@ def _times(vector, tile, block):
 
 @triton.jit
 def ask(state, owned, waiting, key, query, DV: tl.constexpr, SIZE: tl.constexpr):
-    """Return `key @ matrix` and `query @ matrix` as of the backlog's end, and write nothing."""
+    """Return `key @ matrix` and `query @ matrix` after up to LAG entries, and write nothing."""
     DK: tl.constexpr = key.shape[0]
     ROWS: tl.constexpr = min(DK, _ROWS)
     entries = _entries(state, owned, waiting, tl.arange(0, DK), DK, DV, SIZE)
@@ -57,7 +66,7 @@ def ask(state, owned, waiting, key, query, DV: tl.constexpr, SIZE: tl.constexpr)
     for block in range(DK // ROWS):
         tile = tl.load(cells + block * ROWS * DV, real[None, :], 0.0)
         held, heard = held + _times(key, tile, block), heard + _times(query, tile, block)
-    for index in tl.static_range(SIZE):
+    for index in tl.static_range(LAG):
         if index < waiting:
             decay, earlier, change = entries[index]
             held = held * decay + tl.sum(key * earlier) * change

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from moesaic.kernels.delta_inputs import DeltaState, DeltaWeights
 from moesaic.kernels.inputs import StepInputs
-from moesaic.kernels.triton.delta_backlog import ask, catch_up, write_and_ask
+from moesaic.kernels.triton.delta_backlog import LAG, ask, catch_up, write_and_ask
 from moesaic.kernels.triton.delta_math import (
     gated_norm,
     head_columns,
@@ -73,7 +73,7 @@ def _recur(
 ):
     """Run the recurrence for one value head of one sequence.
 
-    Its matrix is written only when the backlog has no room. The matrix stays in registers through
+    Its matrix is written only if the backlog would pass LAG. The matrix stays in registers through
     all the drafts, which is quickest for a few sequences. With STREAMS there are no drafts, and it
     only passes through, so more heads share an SM.
     """
@@ -87,7 +87,7 @@ def _recur(
     # A padding row reads some of the first state, and writes nothing.
     owned, known = tl.maximum(own, 0) * HV + head, tl.where(drafts >= 0, start, 0).to(tl.int32)
     waiting = tl.minimum(tl.maximum(known - tl.load(state.applied + owned), 0), BACKLOG)
-    full = (drafts >= 0) & ((start == 0) | (waiting + drafts >= BACKLOG))
+    full = (drafts >= 0) & ((start == 0) | (waiting + drafts >= LAG))
     own_cells = state.matrices + owned * DK * DV + cells
     if not STREAMS:
         matrix = tl.load(own_cells, (keys[:, None] < known * DK) & real, 0.0)
@@ -176,11 +176,11 @@ def delta_decode(
     weights: DeltaWeights,
     inputs: StepInputs,
     eps: float,
+    verifies: bool,
 ) -> None:
     rows, heads, _ = out.shape
     sizes = sizes_of(state, weights)
-    may_draft = sizes["RING"] > sizes["W"]
-    streams = not may_draft and streams_matrices(rows * heads, out.device)
+    streams = not verifies and streams_matrices(rows * heads, out.device)
     warps = 1 if streams else _WARPS * max(sizes["DK"] // 128, 1)
     _recur[(heads, rows)](
         out,

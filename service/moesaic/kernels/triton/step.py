@@ -4,9 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moesaic.core.step import MAX_VERIFY_ROWS, PAGE_SIZE, REJECTED
+from moesaic.core.step import NO_DRAFT, PAGE_SIZE, REJECTED
 from moesaic.kernels.inputs import SlotState, StepInputs
 from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
+
+_NO_DRAFT = tl.constexpr(NO_DRAFT)
 
 
 @triton.jit(do_not_specialize=["size", "cells", "rows", "width"])
@@ -42,20 +44,25 @@ def _locate(
 ):
     token = tl.program_id(0)
     rows = tl.arange(0, ROWS)
+    if SPAN > 1:  # drafts may make many rows. A decode's row is its token, and prefills come last.
+        is_decode = tl.load(inputs.decodes + token, token < num_rows, 0) == 1
+        rows += tl.where(is_decode, token, tl.maximum(num_rows - ROWS, 0))
     ends = tl.load(inputs.query_ends + rows, rows < num_rows, 0)
     lens = tl.load(inputs.query_lens + rows, rows < num_rows, 0)
     row = tl.max(tl.where((ends - lens <= token) & (token < ends), rows, -1)).to(tl.int64)
     position = tl.zeros((), tl.int64)
     cache_index, carried_at = position - 1, position - 1
     if row >= 0:
-        length = tl.load(inputs.seq_lens + row)
+        length, room = tl.load(inputs.seq_lens + row), tl.load(inputs.room + row)
         if tl.load(inputs.decodes + row) == 1:
             slot, index = tl.load(inputs.slots + row), tl.load(inputs.draft_index + row)
             length = tl.load(state.lengths + slot) + index + 1
             tl.store(inputs.seq_lens + row, length)
-            tl.store(inputs.token_ids + token, tl.load(state.next_tokens + slot * SPAN + index))
+            token_id = tl.load(state.next_tokens + slot * SPAN + index)
+            tl.store(inputs.token_ids + token, token_id)
+            room = tl.where(token_id == _NO_DRAFT, 0, room)
         position = length - (tl.load(inputs.query_ends + row) - token)
-        real = position < tl.load(inputs.room + row)
+        real = position < room
         page = tl.load(inputs.page_table + row * table_stride + position // PAGE, real, 0)
         cache_index = tl.where(real, page.to(tl.int64) * PAGE + position % PAGE, -1)
         first = tl.load(inputs.query_ends + row) - tl.load(inputs.query_lens + row)
@@ -85,7 +92,7 @@ def locate_tokens(inputs: StepInputs, state: SlotState) -> None:
         inputs.page_table.stride(0),
         inputs.positions.stride(0),
         PAGE_SIZE,
-        triton.next_power_of_2(slots + MAX_VERIFY_ROWS * (span > 1)),
+        triton.next_power_of_2(slots),
         slots,
         span,
         num_warps=1,

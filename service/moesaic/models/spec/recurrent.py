@@ -13,6 +13,7 @@ class RecurrentSpec(OpSpec):
     """A layer that keeps a matrix for each value head. Each key head serves a run of them."""
 
     CHUNK: ClassVar[int] = 64  # the tokens that a prefill solves for at once
+    LAG: ClassVar[int] = 4  # plain decoding writes the matrices once in this many steps
 
     key_heads: int
     value_heads: int
@@ -40,7 +41,7 @@ class RecurrentSpec(OpSpec):
 
     def backlog_size(self, max_drafts: int) -> int:
         """Return by how many tokens a state's matrices may lag. A verify step's must all fit."""
-        return max(4, 1 + max_drafts)
+        return max(self.LAG, 1 + max_drafts)
 
     def shard(self, part: Part) -> Self:
         return replace(
