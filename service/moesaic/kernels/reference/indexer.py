@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from moesaic.core.step import PAGE_SIZE
+from moesaic.core.step import PAGE_SIZE, pages_for
 from moesaic.kernels.inputs import StepInputs, require_type
-from moesaic.kernels.reference.attention import read_pages, rotate_pairs, write_to_pages
+from moesaic.kernels.reference.attention import rotate_pairs, write_to_pages
 
 
 def cache_index_keys(
@@ -44,19 +44,21 @@ def choose_keys(
     A key's score is the weighted sum of its heads' products, of those above 0. The earlier key wins
     a tie. `scores` is float32 scratch, with a column for each position. A token whose count is
     below 0 keeps the list that it has.
+
+    If a page of `keys` has fewer entries than tokens, a token sees those that it or earlier ones
+    have completed, and a cache index counts entries.
     """
     require_type(torch.int64, token_rows=token_rows, key_counts=key_counts)
     require_type(torch.int32, page_table=page_table, chosen=chosen)
-    chosen[key_counts >= 0] = -1
+    chosen[key_counts >= 0], each = -1, keys.shape[1]
     for token, (row, count) in enumerate(
         zip(token_rows.tolist(), key_counts.tolist(), strict=True)
     ):
         if count < 0:
             continue
-        seen = read_pages(keys, page_table[row], count)[first_key:].float()
+        seen = keys[page_table[row, : pages_for(count)]].flatten(0, 1)
+        seen = seen[first_key : count * each // PAGE_SIZE].float()
         scored = head_weights[token].float() @ (queries[token].float() @ seen.T).relu()
         ranked = scored.sort(descending=True, stable=True).indices
         best = first_key + ranked[: chosen.shape[1]].sort().values
-        chosen[token, : len(best)] = (
-            page_table[row, best // PAGE_SIZE] * PAGE_SIZE + best % PAGE_SIZE
-        )
+        chosen[token, : len(best)] = page_table[row, best // each] * each + best % each

@@ -152,8 +152,8 @@ def rotate_and_cache(
 
 
 @triton.jit
-def cache_indices_of(positions, pages, inside):
-    indices = tl.load(pages + positions // _PAGE, inside, 0) * _PAGE + positions % _PAGE
+def cache_indices_of(positions, pages, inside, ENTRIES: tl.constexpr = _PAGE):
+    indices = tl.load(pages + positions // ENTRIES, inside, 0) * ENTRIES + positions % ENTRIES
     return tl.multiple_of(indices, 1)  # or Triton 3.6 takes each for a page's first, and aligned
 
 

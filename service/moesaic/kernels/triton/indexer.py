@@ -5,11 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moesaic.core.step import PAGE_SIZE
 from moesaic.kernels.inputs import StepInputs, require_type
 from moesaic.kernels.triton.attention import cache_indices_of
 from moesaic.kernels.triton.latent import rotate_pairs
 
 _PROGRAMS = 528  # that score: four an SM on Hopper
+_PAGE = tl.constexpr(PAGE_SIZE)
 
 
 @triton.jit
@@ -69,6 +71,13 @@ def cache_index_keys(
     _cache_index_keys[(tokens, 2)](queries, keys, raw_query, raw_key, *places, *sizes)
 
 
+@triton.jit
+def _entries_seen(key_count, ENTRIES: tl.constexpr):
+    """ENTRIES is a page's. A count below 0 stays as it is."""
+    count = tl.load(key_count).to(tl.int32)
+    return tl.minimum(count, count // (_PAGE // ENTRIES))
+
+
 @triton.jit(do_not_specialize_on_alignment=["head_weights", "token_rows", "key_counts"])
 def _score_keys(
     scores,
@@ -84,10 +93,11 @@ def _score_keys(
     D: tl.constexpr,
     TOP_K: tl.constexpr,
     FIRST_KEY: tl.constexpr,
+    ENTRIES: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     token = tl.program_id(0).to(tl.int64)
-    count = tl.load(key_counts + token).to(tl.int32) - FIRST_KEY
+    count = _entries_seen(key_counts + token, ENTRIES) - FIRST_KEY
     if count <= TOP_K:  # all will be chosen
         return
     heads = tl.arange(0, max(triton.next_power_of_2(HEADS), 16))[None, :]
@@ -99,7 +109,7 @@ def _score_keys(
     for start in range(tl.program_id(1) * BLOCK, count, tl.num_programs(1) * BLOCK):
         indices = start + tl.arange(0, BLOCK)
         seen = indices < count
-        cached = cache_indices_of(indices + FIRST_KEY, pages, seen).to(tl.int64)
+        cached = cache_indices_of(indices + FIRST_KEY, pages, seen, ENTRIES).to(tl.int64)
         at = cached[:, None] * D + columns[None, :]
         k = tl.load(keys + at, seen[:, None] & (columns < D)[None, :], 0.0).to(q.dtype)
         products = tl.maximum(tl.dot(k, q, input_precision="ieee"), 0.0)
@@ -124,11 +134,12 @@ def _select_keys(
     key_counts,
     TOP_K: tl.constexpr,
     FIRST_KEY: tl.constexpr,
+    ENTRIES: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     """Find the lowest chosen score a byte at a time, and then list the keys that reach it."""
     token = tl.program_id(0).to(tl.int64)
-    count = tl.load(key_counts + token).to(tl.int32) - FIRST_KEY
+    count = _entries_seen(key_counts + token, ENTRIES) - FIRST_KEY
     if count < -FIRST_KEY:
         return
     pages = page_table + tl.load(token_rows + token) * table_stride
@@ -137,7 +148,7 @@ def _select_keys(
     if count <= TOP_K:
         for start in range(0, TOP_K, BLOCK):
             first = start + offsets
-            every = cache_indices_of(first + FIRST_KEY, pages, first < count)
+            every = cache_indices_of(first + FIRST_KEY, pages, first < count, ENTRIES)
             tl.store(chosen + first, tl.where(first < count, every, -1), first < TOP_K)
         return
 
@@ -162,7 +173,8 @@ def _select_keys(
         taken = tl.where(ties == 1, tl.cumsum(ties, 0) <= ties_wanted, ordered > lowest)
         taken &= indices < count
         places = listed + tl.cumsum(taken.to(tl.int32), 0) - 1
-        tl.store(chosen + places, cache_indices_of(indices + FIRST_KEY, pages, taken), taken)
+        cached = cache_indices_of(indices + FIRST_KEY, pages, taken, ENTRIES)
+        tl.store(chosen + places, cached, taken)
         ties_wanted -= tl.sum(ties)
         listed += tl.sum(taken.to(tl.int32))
 
@@ -185,8 +197,8 @@ def choose_keys(
     splits = min(triton.cdiv(_PROGRAMS, tokens), triton.cdiv(scores.shape[1], block))
     _score_keys[(tokens, splits)](
         *(scores, scores.stride(0), queries, head_weights, keys, *rows),
-        *(heads, head_dim, top_k, first_key, block),
+        *(heads, head_dim, top_k, first_key, keys.shape[1], block),
     )
     _select_keys[(tokens,)](
-        chosen, scores, scores.stride(0), *rows, top_k, first_key, 4096, num_warps=16
+        chosen, scores, scores.stride(0), *rows, top_k, first_key, keys.shape[1], 4096, num_warps=16
     )

@@ -10,10 +10,16 @@ from moesaic.models.spec.part import Part
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PageSpec:
-    """A tensor of the KV cache, with an entry for each token."""
+    """A tensor of the KV cache, with an entry for each token, or for every few."""
 
     shape: tuple[int, ...]  # of an entry
     window: int | None = None  # only this many of the latest tokens are read
+    ratio: int = 1  # the tokens that share an entry. It divides a page.
+    exact: bool = False  # it keeps the model's type in an FP8 cache
+
+    def token_bytes(self, usage: "Usage") -> int:
+        itemsize = usage.itemsize if self.exact else usage.cache_itemsize
+        return -(-prod(self.shape) * itemsize // self.ratio)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
