@@ -12,12 +12,14 @@ import torch
 from moesaic.core.quantization import MXFP4, NVFP4, int4
 from moesaic.kernels.delta_inputs import Chunks, DeltaWeights, new_state
 from moesaic.kernels.inputs import FP8, KvCache
+from moesaic.kernels.stream_inputs import Mixer
 from moesaic.kernels.triton.delta_prefill import delta_prefill
 from moesaic.kernels.triton.four_bit import four_bit_linear, run_four_bit_experts
 from moesaic.kernels.triton.latent import expanded_attention
 from moesaic.kernels.triton.prompt_attention import prompt_attention
+from moesaic.kernels.triton.streams import mix_streams
 from moesaic.kernels.triton.vision import span_attention
-from moesaic.models.spec import SWIGLU, DeltaNetSpec, Mamba2Spec
+from moesaic.models.spec import SWIGLU, DeltaNetSpec, Mamba2Spec, StreamsSpec
 from moesaic.quant.four_bit import FourBit
 from tests.support.without_a_card import compile_in_place_of_launching, compiled, describe
 
@@ -70,6 +72,15 @@ def expanded(nope_dim, value_dim):
 def spans(head_dim):
     out = halves(TOKENS, 16, head_dim)
     span_attention(out, halves(TOKENS, 3, 16, head_dim), INDICES.int())
+
+
+def streams(width):
+    spec = StreamsSpec(eps=1e-6, sinkhorn_iterations=20)
+    for tokens, shares in ((1, 24), (1, 4), (2048, 24), (2048, 0)):
+        x, own = halves(tokens, width), halves(tokens, 4, width)
+        mixer = Mixer(torch.empty(shares, 4 * width), torch.empty(shares), torch.empty(3))
+        mixer = mixer if shares else None
+        mix_streams(x, own, torch.empty(tokens, 5, 4), own, x, mixer, x[0], spec, 1e-6)
 
 
 def four_bit(scheme, depth, *counts):

@@ -32,7 +32,8 @@ from moesaic.layers.linear import Linear
 from moesaic.layers.mamba import Mamba2
 from moesaic.layers.mlp import Mlp
 from moesaic.layers.moe import MixtureOfExperts
-from moesaic.layers.stack import SublayerModule
+from moesaic.layers.stack import Stack, SublayerModule
+from moesaic.layers.streams import StreamMixer
 from moesaic.models.spec import (
     AttentionSpec,
     DeltaNetSpec,
@@ -72,6 +73,7 @@ def parameter_forms(model: Decoder, root: str = "model") -> Iterator[Iterable[Fo
     head = {"lm_head.weight": _vocabulary(model, table)}
     yield from [[embedding, head]] if model.spec.tied_embeddings else [[embedding], [head]]
     yield [_norms(model, root, {model.spec.final_norm_name: model.stack.final_norm})]
+    yield [_head_mixer(model, model.stack, root)]
     if model.layer_embedding is not None:
         yield [_layer_embedding(model, model.layer_embedding, root)]
     for sublayer in model.stack:
@@ -88,6 +90,16 @@ def _layer_embedding(model: Decoder, embedding: LayerEmbedding, root: str) -> Fo
         f"{root}.embed_tokens_per_layer.weight": whole(embedding.table),
         f"{root}.per_layer_model_projection.weight": whole(Submatrix.of(embedding.projection)),
     }
+
+
+def _head_mixer(model: Decoder, stack: Stack, root: str) -> Form:
+    streams = model.spec.streams
+    return _mixer(stack.mixer, f"{root}.{streams.head}.hc_") if streams and stack.mixer else {}
+
+
+def _mixer(mixer: StreamMixer, prefix: str) -> Form:
+    tensors = {"fn": mixer.projection, "base": mixer.bias, "scale": mixer.scales}
+    return {prefix + name: whole(tensor) for name, tensor in tensors.items()}
 
 
 def _draft_head(model: Decoder, head: DraftHead) -> Iterator[Iterable[Form]]:
@@ -111,6 +123,8 @@ def _sublayer(model: Decoder, sublayer: SublayerModule, layer: str) -> Iterator[
         norms[spec.beside.joint_norm] = sublayer.joint_norm
         tensors[spec.beside.router_gains] = sublayer.router_norm
     yield [{f"{layer}.{name}": whole(x) for name, x in tensors.items() if x is not None}]
+    if sublayer.mixer is not None:
+        yield [_mixer(sublayer.mixer, f"{layer}.{spec.mixer}.")]
     for name, gain in norms.items():
         if name is not None and gain is not None:
             yield [_norms(model, layer, {name: gain})]

@@ -2,6 +2,8 @@
 
 import re
 
+from moesaic.checkpoint.deepseek_names import transformers_name
+
 # Versions of transformers nest the text model and the tower in any number of the first three.
 # Mamba's checkpoints say `backbone` for `model`. The others come from trainers.
 _OUTER = re.compile(
@@ -23,5 +25,5 @@ def usual_name(stored: str) -> str:
     name = _CACHE_SCALE.sub(r"\1_scale", name)
     if name.startswith("blocks."):  # as transformers saves Kimi-K2.5's layers
         name = name.replace("blocks", "layers", 1)
-    name = name.replace(_SIGLIP, "vision_tower.")
+    name = transformers_name(name.replace(_SIGLIP, "vision_tower."))
     return name if name.startswith(_BESIDE_THE_MODEL) else f"model.{name}"

@@ -26,6 +26,7 @@ from moesaic.kernels.reference import (
     routing,
     sampling,
     step,
+    streams,
     vision,
 )
 from moesaic.kernels.reference import delta_decode as decode
@@ -77,6 +78,7 @@ four_bit_linear = _kernel(four_bit.four_bit_linear, lambda: triton.four_bit.four
 rms_norm = _kernel(dense.rms_norm, lambda: triton.dense.rms_norm)
 add_rms_norm = _kernel(dense.add_rms_norm, lambda: triton.dense.add_rms_norm)
 add_normed = _kernel(residual.add_normed, lambda: triton.residual.add_normed)
+mix_streams = _kernel(streams.mix_streams, lambda: triton.streams.mix_streams)
 cap_logits = _kernel(logits.cap_logits, lambda: triton.logits.cap_logits)
 qk_mean_squares = _kernel(qk_norm.qk_mean_squares, lambda: triton.qk_norm.qk_mean_squares)
 qk_normalize = _kernel(qk_norm.qk_normalize, lambda: triton.qk_norm.qk_normalize)

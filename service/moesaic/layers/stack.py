@@ -17,6 +17,7 @@ from moesaic.layers.mamba import Mamba2
 from moesaic.layers.mlp import Mlp
 from moesaic.layers.moe import MixtureOfExperts
 from moesaic.layers.residual import Closing, Residual
+from moesaic.layers.streams import StreamMixer, StreamResidual
 from moesaic.models.spec import (
     AttentionSpec,
     DeltaNetSpec,
@@ -41,6 +42,7 @@ class SublayerModule(nn.Module):
         super().__init__()
         self.spec = spec  # at the whole model's sizes
         self.pre_norm = gains(model.norm, model.hidden_size) if spec.pre_norm else None
+        self.mixer = StreamMixer(model.hidden_size) if spec.mixer else None
         self.op = _declare(spec, model, part)
         self.post_norm = gains(model.norm, model.hidden_size) if spec.post_norm else None
         self.stream_scale = parameter(1, float32=True) if spec.stream_scale else None
@@ -146,14 +148,22 @@ class Stack(nn.Module):
                 self._stages.append(_WithImageFeatures(each, after_caches=late))
             else:
                 self._stages.append(each)
+        self._streams = streams = model.streams if sublayers[0].mixer else None
+        self.mixer = StreamMixer(model.hidden_size, head=True) if streams and streams.head else None
         self.final_norm = gains(model.norm, model.hidden_size)
 
     def __iter__(self) -> Iterator[SublayerModule]:
         return iter(self._each)
 
+    def residual(self, out: Tensor, streams: Tensor | None = None) -> Residual:
+        if self._streams is None:
+            return Residual(out, self._scale, self._eps)
+        mixers = [*(each.mixer for each in self._each), self.mixer]
+        return StreamResidual(out, streams, mixers, self._streams, self._eps)
+
     def forward(self, out: Tensor, x: Tensor, ctx: StepContext) -> None:
         """Write the hidden states, after the final norm, to `out`. `x` is not changed."""
-        residual, (last, *others) = Residual(out, self._scale, self._eps), self._stages
+        residual, (last, *others) = self.residual(out), self._stages
         update = last.op(residual.enter(x, last.pre_norm), ctx)
         for index, sublayer in enumerate(others, 1):
             x = residual.between(update, last.closing, sublayer.pre_norm)

@@ -6,7 +6,7 @@ from moesaic.graphs.buckets import Buckets
 from moesaic.kernels.latent_attention import scratch_bytes
 from moesaic.layers.moe import MAX_EXPERT_ROWS
 from moesaic.layers.vision.layer import MAX_MLP_ROWS, padded_inner
-from moesaic.models.spec import LatentSpec, ModelSpec
+from moesaic.models.spec import STREAMS, LatentSpec, ModelSpec
 
 MIB, GIB = 1 << 20, 1 << 30
 # The CUDA context, kernels' code, and the workspaces of cuBLAS and FlashInfer.
@@ -42,6 +42,7 @@ def fixed_parts(
 
     # Sublayers side by side have three inputs, and one more result.
     streams = 3 + 4 * any(each.beside for each in spec.sublayers)
+    streams += (STREAMS + 1) * bool(spec.streams)  # with the sums that mix them
     layer_inputs = 2 * spec.num_layers * spec.layer_input.width if spec.layer_input else 0
 
     scratch = on_gpu * max((each.scratch_bytes for each in spec.quantization.schemes), default=0)

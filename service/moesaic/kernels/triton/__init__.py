@@ -20,6 +20,7 @@ from moesaic.kernels.triton import (
     routing,
     sampling,
     step,
+    streams,
     vision,
 )
 from moesaic.kernels.triton.compiler import guard_the_compiler
@@ -44,6 +45,7 @@ __all__ = [
     "routing",
     "sampling",
     "step",
+    "streams",
     "vision",
 ]
 

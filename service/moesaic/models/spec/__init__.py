@@ -15,15 +15,19 @@ from moesaic.models.spec.model import (
     TowerNames,
     first_after_caches,
     pre_norm_layer,
+    with_mixers,
 )
 from moesaic.models.spec.op import Cost, PageSpec, StateSpec, Usage
 from moesaic.models.spec.part import Part
 from moesaic.models.spec.recurrent import DeltaNetSpec, Mamba2Spec, RecurrentSpec
 from moesaic.models.spec.rope import MropeSections, RopeSpec
+from moesaic.models.spec.streams import SHARES, STREAMS, StreamsSpec
 
 __all__ = [
     "GEGLU",
     "RELU2",
+    "SHARES",
+    "STREAMS",
     "SWIGLU",
     "Activation",
     "AttentionSpec",
@@ -50,9 +54,11 @@ __all__ = [
     "RopeSpec",
     "RoutingSpec",
     "StateSpec",
+    "StreamsSpec",
     "Sublayer",
     "TowerNames",
     "Usage",
     "first_after_caches",
     "pre_norm_layer",
+    "with_mixers",
 ]

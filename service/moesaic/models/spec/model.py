@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from math import prod
 from typing import Self
 
 from moesaic.core.errors import StartupError
@@ -18,6 +17,7 @@ from moesaic.models.spec.op import HeadSplit, PageSpec, StateSpec, Usage
 from moesaic.models.spec.part import Part
 from moesaic.models.spec.recurrent import DeltaNetSpec, Mamba2Spec
 from moesaic.models.spec.rope import RopeSpec
+from moesaic.models.spec.streams import StreamsSpec
 
 Op = AttentionSpec | LatentSpec | DeltaNetSpec | Mamba2Spec | MlpSpec | MoeSpec | LayerInputSpec
 
@@ -39,6 +39,7 @@ class Sublayer:
     pre_norm: str | None = None  # the norm's name, if there is one
     post_norm: str | None = None
     names: tuple[str, ...] = ()  # of the operation, if not its `MODULE`. transformers' is first.
+    mixer: str | None = None  # of the model's `streams`. A stack's sublayers all have one, or none.
     # These two need a post-norm.
     stream_scale: str | None = None  # a learnt scalar, which then multiplies `x`
     beside: Beside | None = None
@@ -56,6 +57,11 @@ def pre_norm_layer(
         Sublayer(layer=layer, op=attention, pre_norm="input_layernorm"),
         Sublayer(layer=layer, op=feed_forward, pre_norm=norm, names=feed_forward_names),
     )
+
+
+def with_mixers(layer: tuple[Sublayer, Sublayer]) -> tuple[Sublayer, Sublayer]:
+    """Return the usual layer, on several residual streams."""
+    return replace(layer[0], mixer="attn_hc"), replace(layer[1], mixer="ffn_hc")
 
 
 def first_after_caches(sublayers: Sequence[Sublayer]) -> int:
@@ -124,6 +130,7 @@ class ModelSpec:
     embedding_scale: float = 1.0
     rounds_embedding_scale: bool = False  # to the model's type, before it multiplies
     residual_scale: float = 1.0  # of each sublayer's result
+    streams: StreamsSpec | None = None  # if the residual has several
     logit_scale: float = 1.0
     logit_cap: float | None = None  # logits become cap * tanh(logits / cap), before their scale
     fits_float16: bool = True  # whether its activations stay within that type's range
@@ -190,7 +197,7 @@ class ModelSpec:
         sizes: dict[int | None, int] = {}
         for cache in self._caches(0):
             if isinstance(cache, PageSpec):
-                size = prod(cache.shape) * self.usage(itemsize).cache_itemsize
+                size = cache.token_bytes(self.usage(itemsize))
                 sizes[cache.window] = sizes.get(cache.window, 0) + size
         return sizes
 
