@@ -54,6 +54,34 @@ def test_the_triton_sampler_picks_the_references_tokens(device, dtype):
     assert len(set(actual.tolist())) > rows // 3
 
 
+def shaped_logits(shape, rows, vocab):
+    logits, ids = torch.randn(rows, vocab), torch.arange(vocab)
+    if shape == "plateaus":  # a few values, each in every group
+        return (logits * 0.6).round()
+    if shape == "one group":
+        return logits + 5 * (ids // 64 == 3)
+    if shape == "last tokens":
+        return logits + 5 * (ids >= vocab - 30)
+    if shape == "few finite":
+        return torch.where(torch.rand(rows, vocab) < 12 / vocab, logits, -torch.inf)
+    return logits * {"flat": 0.01, "equal": 0}[shape]
+
+
+@pytest.mark.parametrize(
+    "shape", ["plateaus", "one group", "last tokens", "few finite", "flat", "equal"]
+)
+def test_filters_are_exact_however_the_best_scores_lie(device, dtype, shape):
+    vocab, seeds = (248_077, 16) if device.type == "cuda" else (5000, 1)
+    filters = [(20, 0.8), (20, 1), (1, 1), (70, 0.3), (200, 0.9), (vocab - 1, 0.55), (0, 0.15)]
+    params = [
+        SamplingParams(temperature=0.7, top_k=top_k, top_p=top_p, seed=seed)
+        for seed, (top_k, top_p) in enumerate(filters * seeds, 1000 * len(shape))
+    ]
+    logits = shaped_logits(shape, len(params), vocab).bfloat16().to(dtype)
+    actual, expected = (draw(kernels, logits, params, device) for kernels in (sampling, reference))
+    assert actual.tolist() == expected.tolist()
+
+
 @pytest.mark.parametrize("kernels", [sampling, reference], ids=["triton", "reference"])
 def test_logits_that_are_not_finite_still_give_a_real_token(device, kernels):
     logits = torch.full((3, 50), torch.nan)

@@ -27,7 +27,7 @@ def sample(
             scores += state.biases[slot]
         if inputs.penalized[row]:
             drafts = state.next_tokens[slot, 1 : 1 + int(inputs.draft_index[row])]
-            drafted = drafts.bincount(minlength=len(scores))[: len(scores)]
+            drafted = drafts[drafts >= 0].bincount(minlength=len(scores))[: len(scores)]
             scores = _penalize(scores, state.occurrences[slot] + 2 * drafted, inputs, row)
         if inputs.seq_lens[row] < inputs.masked_below[row]:
             ids = torch.arange(len(scores), device=scores.device)

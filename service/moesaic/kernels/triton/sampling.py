@@ -1,4 +1,10 @@
-"""The sampler, with no sort. Each row pays only for the options that it uses."""
+"""The sampler, with no sort. Each row pays only for the options that it uses.
+
+Many programs score the vocabulary, and note the top score of each small group of tokens. Those tell
+one program which few groups hold all that a filter can keep, and it reads no others.
+"""
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -10,8 +16,21 @@ from moesaic.kernels.reference.sampling import LOGIT_LIMIT
 from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
 
 _SCORE_BLOCK = 2048
-_SCAN_BLOCK = 8192
+_GROUP = tl.constexpr(64)  # tokens
+_TILE = tl.constexpr(64)  # the groups that a filter reads at once
 _LOW = tl.constexpr(-1e38)  # below any score, and finite so that midpoints are too
+
+
+class _Notes(NamedTuple):
+    """What the first kernel leaves for the second, by row. All are float32 but the ids."""
+
+    block_draws: Tensor  # each block's best score with its noise
+    block_ids: Tensor
+    # Only of filtered rows:
+    scores: Tensor
+    tops: Tensor  # of each group
+    masses: Tensor  # of each group, relative to its top, for top-p without top-k
+    group_ids: Tensor  # room for the second kernel's list
 
 
 @triton.jit
@@ -39,14 +58,16 @@ def _is_filtered(inputs, row):
     return narrowed & (tl.load(inputs.temperature + row) > 0)
 
 
+@triton.jit
+def _has_top_k(inputs, row, VOCAB: tl.constexpr):
+    top_k = tl.load(inputs.top_k + row)
+    return (top_k > 0) & (top_k < VOCAB)
+
+
 @overlapping
 @triton.jit
 def _score(
-    scores,
-    draws,
-    block_tops,
-    block_draws,
-    block_ids,
+    notes,
     logits,
     logits_stride,
     scale,
@@ -72,9 +93,8 @@ def _score(
         x += tl.load(state.biases + slot * VOCAB + ids, inside, 0.0)
     if tl.load(inputs.penalized + row) == 1:
         occurrences = tl.load(state.occurrences + slot * VOCAB + ids, inside, 0)
-        for index in tl.static_range(1, SPAN):
-            drafted = index <= tl.load(inputs.draft_index + row)
-            draft = tl.load(state.next_tokens + slot * SPAN + index, drafted, -1)
+        for index in range(tl.load(inputs.draft_index + row)):
+            draft = tl.load(state.next_tokens + slot * SPAN + 1 + index)
             occurrences += tl.where(ids == draft, 2, 0)
         repetition = tl.load(inputs.repetition_penalty + row)
         x = tl.where(occurrences > 0, tl.where(x > 0, x / repetition, x * repetition), x)
@@ -85,113 +105,161 @@ def _score(
     if position < tl.load(inputs.masked_below + row):
         mask = state.masks + tl.load(inputs.mask_rows + row) * ((VOCAB + 31) // 32)
         inside &= ((tl.load(mask + (ids >> 5), inside, 0) >> (ids & 31)) & 1) == 1
-    temperature = tl.load(inputs.temperature + row)
+    temperature, has_top_k = tl.load(inputs.temperature + row), _has_top_k(inputs, row, VOCAB)
     draw = x
     if temperature > 0:
         x /= temperature
-        draw = x + _gumbel_noise(tl.load(inputs.noise_key + row), position, ids)
+        if not has_top_k:  # which leaves so few tokens that `_pick` draws among them
+            draw = x + _gumbel_noise(tl.load(inputs.noise_key + row), position, ids)
     x, draw = tl.where(inside, x, _LOW), tl.where(inside, draw, _LOW)
 
     at = row * tl.num_programs(1) + block
     if _is_filtered(inputs, row):
-        tl.store(scores + row * STRIDE + ids, x)
-        tl.store(draws + row * STRIDE + ids, draw)
-        tl.store(block_tops + at, tl.max(x))
+        tl.store(notes.scores + row * STRIDE + ids, x)
+        grouped = x.reshape(BLOCK // _GROUP, _GROUP)
+        tops, groups = tl.max(grouped, 1), at * (BLOCK // _GROUP) + tl.arange(0, BLOCK // _GROUP)
+        tl.store(notes.tops + groups, tops)
+        if not has_top_k:
+            tl.store(notes.masses + groups, tl.sum(tl.exp(grouped - tops[:, None]), 1))
     best, index = tl.max(draw, 0, return_indices=True)
-    tl.store(block_draws + at, best)
-    tl.store(block_ids + at, block * BLOCK + index)
+    tl.store(notes.block_draws + at, best)
+    tl.store(notes.block_ids + at, block * BLOCK + index)
 
 
 @triton.jit
-def _kth_score(scores, k, top, STRIDE: tl.constexpr, BLOCK: tl.constexpr):
-    """Find the kth best score by bisection. Bounds land on real scores, so ties cost no passes."""
-    low, high = tl.full((), _LOW, tl.float32), top
+def _read(scores, group_ids, count, start):
+    """Return the ids and scores of a tile of `count` groups: those listed, or else the first."""
+    groups = start + tl.arange(0, _TILE)[:, None]
+    real = groups < count
+    if group_ids is not None:
+        groups = tl.load(group_ids + groups, real, 0)
+    ids = groups * _GROUP + tl.arange(0, _GROUP)[None, :]
+    return ids, tl.load(scores + ids, real, _LOW)
+
+
+@triton.jit
+def _kth_score(scores, group_ids, count, k, enough, low, high):
+    """Find the kth best score by bisection, or settle for one down to the rank `enough`.
+
+    Bounds land on real scores, so ties cost no passes.
+    """
     while low < high:
         middle = (low + high) / 2
         middle = tl.where(middle > low, middle, high)
-        counts = tl.zeros((BLOCK,), tl.int32)
-        above, below = tl.full((BLOCK,), -_LOW, tl.float32), tl.full((BLOCK,), _LOW, tl.float32)
-        for start in range(0, STRIDE, BLOCK):
-            x = tl.load(scores + start + tl.arange(0, BLOCK))
-            counts += (x >= middle).to(tl.int32)
+        ranks = tl.zeros((_TILE, _GROUP), tl.int32)
+        above = tl.full(ranks.shape, -_LOW, tl.float32)
+        below = tl.full(ranks.shape, _LOW, tl.float32)
+        for start in range(0, count, _TILE):
+            _, x = _read(scores, group_ids, count, start)
+            ranks += (x >= middle).to(tl.int32)
             above = tl.minimum(above, tl.where(x >= middle, x, -_LOW))
             below = tl.maximum(below, tl.where(x < middle, x, _LOW))
-        count = tl.sum(counts)
-        low = tl.where(count >= k, tl.min(above), low)
-        high = tl.where(count < k, tl.max(below), tl.where(count == k, low, high))
+        rank = tl.sum(ranks)
+        if rank >= k:
+            low = tl.min(above)
+            high = tl.where(rank <= enough, low, high)
+        else:
+            high = tl.max(below)
     return low
+
+
+@triton.jit
+def _mass(scores, group_ids, count, top, least, beaten):
+    """Return the weight, relative to `top`'s, of the scores from `least` up that beat `beaten`."""
+    mass = tl.zeros((_TILE, _GROUP), tl.float32)
+    for start in range(0, count, _TILE):
+        _, x = _read(scores, group_ids, count, start)
+        mass += tl.where((x >= least) & (x > beaten), tl.exp(x - top), 0.0)
+    return tl.sum(mass)
+
+
+@triton.jit
+def _best_draw(scores, group_ids, count, least, beaten, key, position):
+    """Return the token with the best draw, of those that `_mass` would weigh."""
+    best = tl.full((_TILE, _GROUP), _LOW, tl.float32)
+    best_ids = tl.zeros(best.shape, tl.int32)
+    for start in range(0, count, _TILE):
+        ids, x = _read(scores, group_ids, count, start)
+        draw = x + _gumbel_noise(key, position, ids)
+        better = (x >= least) & (x > beaten) & (draw > best)
+        best, best_ids = tl.where(better, draw, best), tl.where(better, ids, best_ids)
+    return tl.min(tl.where(best == tl.max(best), best_ids, 2**31 - 1))
+
+
+@triton.jit
+def _filter(token, notes, inputs, row, VOCAB: tl.constexpr, GROUPS: tl.constexpr):
+    """Return the best draw that the filters keep. Without top-k, `token` is the best of all."""
+    scores, group_ids = notes.scores + row * GROUPS * _GROUP, notes.group_ids + row * GROUPS
+    groups = tl.arange(0, triton.next_power_of_2(GROUPS))
+    tops = tl.load(notes.tops + row * GROUPS + groups, groups < GROUPS, _LOW)
+    top, score, none = tl.max(tops), tl.load(scores + token), tl.full((), _LOW, tl.float32)
+    top_k, has_top_k = tl.load(inputs.top_k + row), _has_top_k(inputs, row, VOCAB)
+    top_p, min_p = tl.load(inputs.top_p + row), tl.load(inputs.min_p + row)
+    least = tl.where(min_p > 0, top + tl.log(tl.maximum(min_p, 1e-37)), _LOW)
+    redraw = has_top_k | (score < least)
+    if (top > _LOW) & (redraw | ((score < top) & (top_p < 1))):
+        bound = tl.maximum(score, least)  # a token below it can neither win nor outweigh one
+        if has_top_k:  # k groups have a top of at least the bound, so k tokens do
+            own_tops, enough = notes.tops + row * GROUPS, top_k + top_k // 2
+            bound = _kth_score(own_tops, None, GROUPS // _GROUP, top_k, enough, none, top)
+        listed = ((tops >= bound) & (tops > _LOW)).to(tl.int32)
+        tl.store(group_ids + tl.cumsum(listed, 0) - 1, groups, listed == 1)
+        count = tl.sum(listed)
+        tl.debug_barrier()  # other threads read the list
+        if has_top_k:
+            kth = _kth_score(scores, group_ids, count, top_k, top_k, bound, top)
+            least, mass = tl.maximum(least, kth), _mass(scores, group_ids, count, top, kth, none)
+        else:
+            masses = tl.load(notes.masses + row * GROUPS + groups, groups < GROUPS, 0.0)
+            mass = tl.sum(masses * tl.exp(tops - top))
+
+        # While top-p drops the best draw, take the best among the higher scores.
+        key, position = tl.load(inputs.noise_key + row), tl.load(inputs.seq_lens + row)
+        score, unsettled = tl.where(redraw, none, score), top > _LOW
+        while unsettled:
+            if redraw:
+                token = _best_draw(scores, group_ids, count, least, score, key, position)
+                score = tl.load(scores + token)
+            redraw = (score < top) & (top_p < 1)
+            if redraw:
+                redraw = _mass(scores, group_ids, count, top, none, score) >= top_p * mass
+            unsettled = redraw
+    return token
 
 
 @overlapping
 @triton.jit
-def _pick(
-    sampled,
-    scores,
-    draws,
-    block_tops,
-    block_draws,
-    block_ids,
-    inputs,
-    VOCAB: tl.constexpr,
-    STRIDE: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
-    """Take the best draw. While a filter drops it, take the best among the higher scores."""
+def _pick(sampled, notes, inputs, VOCAB: tl.constexpr, GROUPS: tl.constexpr, BLOCKS: tl.constexpr):
     wait_for_earlier()
     row = tl.program_id(0).to(tl.int64)
     if tl.load(inputs.slots + row) < 0:
         tl.store(sampled + row, 0)
         return
     blocks = tl.arange(0, triton.next_power_of_2(BLOCKS))
-    winners = tl.load(block_draws + row * BLOCKS + blocks, blocks < BLOCKS, _LOW)
-    token = tl.load(block_ids + row * BLOCKS + tl.argmax(winners, 0))
+    winners = tl.load(notes.block_draws + row * BLOCKS + blocks, blocks < BLOCKS, _LOW)
+    token = tl.load(notes.block_ids + row * BLOCKS + tl.argmax(winners, 0))
     if _is_filtered(inputs, row):
-        row_scores, row_draws = scores + row * STRIDE, draws + row * STRIDE
-        top = tl.max(tl.load(block_tops + row * BLOCKS + blocks, blocks < BLOCKS, _LOW))
-        top_k, top_p = tl.load(inputs.top_k + row), tl.load(inputs.top_p + row)
-        kth = tl.full((), _LOW, tl.float32)
-        if (top_k > 0) & (top_k < VOCAB):
-            kth = _kth_score(row_scores, top_k, top, STRIDE, BLOCK)
-        min_p = tl.load(inputs.min_p + row)
-        lowest = tl.maximum(kth, tl.where(min_p > 0, top + tl.log(tl.maximum(min_p, 1e-37)), _LOW))
-
-        score = tl.load(row_scores + token)
-        unsettled = (score < top) & ((score < lowest) | (top_p < 1))
-        while unsettled:
-            mass, mass_above = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
-            best, best_ids = tl.full((BLOCK,), _LOW, tl.float32), tl.zeros((BLOCK,), tl.int32)
-            for start in range(0, STRIDE, BLOCK):
-                ids = start + tl.arange(0, BLOCK)
-                x, draw = tl.load(row_scores + ids), tl.load(row_draws + ids)
-                share = tl.where(x >= kth, tl.exp(x - top), 0.0)
-                mass += share
-                mass_above += tl.where(x > score, share, 0.0)
-                better = (x > score) & (x >= lowest) & (draw > best)
-                best, best_ids = tl.where(better, draw, best), tl.where(better, ids, best_ids)
-            kept = (score >= lowest) & (tl.sum(mass_above) < top_p * tl.sum(mass))
-            runner_up = tl.min(tl.where(best == tl.max(best), best_ids, VOCAB))
-            token = tl.where(kept, token, runner_up)
-            score = tl.load(row_scores + token)
-            unsettled = (kept == 0) & (score < top) & (top_p < 1)
+        token = _filter(token, notes, inputs, row, VOCAB, GROUPS)
     tl.store(sampled + row, token)
 
 
 def sample(
     sampled: Tensor, logits: Tensor, scale: float, inputs: StepInputs, state: SlotState
 ) -> None:
-    rows, vocab = logits.shape
-    stride = triton.cdiv(vocab, _SCAN_BLOCK) * _SCAN_BLOCK
+    (rows, vocab), group = logits.shape, _GROUP.value
+    groups = triton.cdiv(vocab, group * group) * group  # so that their tops fill groups too
+    stride = groups * group
     blocks = stride // _SCORE_BLOCK
-    scratch = (
-        *(
-            logits.new_empty((rows, n), dtype=torch.float32)
-            for n in (stride, stride, blocks, blocks)
-        ),
-        logits.new_empty((rows, blocks), dtype=torch.int32),
+
+    def room(size: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return logits.new_empty((rows, size), dtype=dtype)
+
+    notes = _Notes(
+        *(room(blocks), room(blocks, torch.int32), room(stride)),
+        *(room(groups), room(groups), room(groups, torch.int32)),
     )
     source, span = (logits, logits.stride(0), scale), state.next_tokens.shape[1]
     _score[(rows, blocks)](
-        *scratch, *source, inputs, state, vocab, stride, LOGIT_LIMIT, span, _SCORE_BLOCK
+        notes, *source, inputs, state, vocab, stride, LOGIT_LIMIT, span, _SCORE_BLOCK
     )
-    _pick[(rows,)](sampled, *scratch, inputs, vocab, stride, blocks, _SCAN_BLOCK, num_warps=16)
+    _pick[(rows,)](sampled, notes, inputs, vocab, groups, blocks, num_warps=16)
