@@ -1,10 +1,10 @@
-import random
 
 import pytest
 import torch
 
 from moesaic.core.sequence import SamplingParams
 from moesaic.core.step import (
+    NO_DRAFT,
     REJECTED,
     Capacity,
     DecodeRow,
@@ -75,6 +75,9 @@ def test_penalties_count_the_drafts_up_to_each_row(device, kernels):
     logits[:, :3] = torch.tensor([1.6, 1.2, 0.3])
     kernels.sample(sampled, logits, 1.0, inputs, state)
     assert sampled[:4].tolist() == [0, 1, 0, 2]
+    state.next_tokens[2, 2:] = NO_DRAFT
+    kernels.sample(sampled, logits, 1.0, inputs, state)
+    assert sampled[:4].tolist() == [0, 1, 1, 1]
 
 
 @both(step, reference_step)
@@ -113,31 +116,3 @@ def test_a_draft_moves_its_row_on(device, kernels):
         kernels.note_draft(state, torch.tensor(sampled), inputs)
     assert state.next_tokens[[4, 1, 5]].tolist() == [[11, 20, 22, 11], [8, 21, 23, 8], [0] * 4]
     assert inputs.draft_index.tolist() == [2, 2, 0, 0]
-
-
-def guess(text):
-    for size in (4, 3, 2, 1):
-        for start in reversed(range(len(text) - size)):
-            if text[start : start + size] == text[-size:]:
-                return (text[start + size :] * 3)[:3]
-    return text[-1:] * 3
-
-
-@both(drafts, reference)
-@pytest.mark.parametrize("seed", range(4))
-def test_text_drafts_follow_the_longest_and_latest_match(device, kernels, seed):
-    window = [None, 5, None, 30][seed]
-    rng, cache = random.Random(seed), torch.zeros((6 * PAGES, 16), dtype=torch.int32)
-    texts = [rng.choices(range(rng.choice([2, 5, 9])), k=n) for n in (2, 3, 6, 17, 40, 2500)]
-    inputs, state = make_step(device, {slot: len(text) - 1 for slot, text in enumerate(texts)})
-    for slot, text in enumerate(texts):
-        at = torch.arange(len(text) - 1)
-        cache[inputs.page_table[slot, at // 16], at % 16] = torch.tensor(text[:-1]).int()
-        state.next_tokens[slot] = inputs.token_ids[slot] = text[-1]
-    kernels.draft_from_text(state, cache, inputs, window)
-    assert state.next_tokens[:, 1:].tolist() == [guess(text[-(window or 0) :]) for text in texts]
-
-    expected = cache.clone()
-    expected.view(-1)[inputs.cache_indices[:6]] = torch.tensor([text[-1] for text in texts]).int()
-    kernels.note_tokens(cache, inputs)
-    assert torch.equal(cache, expected)

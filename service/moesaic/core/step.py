@@ -12,6 +12,7 @@ from moesaic.core.vision_config import VisionConfig
 PAGE_SIZE = 16
 MAX_DRAFTS = 15
 MAX_VERIFY_ROWS = 256 * (1 + MAX_DRAFTS)
+MAX_REPLY_TOKENS = 32768  # of the earlier replies under one cache salt, which text drafts read
 NO_DRAFT = -1  # from a drafter that has no guess. Its row is padding.
 
 
@@ -125,6 +126,14 @@ class SlotSetup(NamedTuple):
     min_length: int = 0  # until it has this many tokens, it samples none of `held_back`
     held_back: Sequence[int] = ()
     fixed_mask: bytes = b""  # the tokens that it may ever sample, in place of those two
+    cache_salt: bytes = b""
+
+
+class Reply(NamedTuple):
+    """The output of a sequence that has ended. Later ones with its salt may draft from it."""
+
+    cache_salt: bytes  # never empty
+    token_ids: Sequence[int]
 
 
 class CopyState(NamedTuple):
@@ -198,6 +207,7 @@ class StepPlan:
     drafts: int = 0  # the most that a decode has
     draft_counts: tuple[int, ...] = ()  # for each decode, unless all have `drafts`
     setups: tuple[SlotSetup, ...] = ()
+    replies: tuple[Reply, ...] = ()
     grants: tuple[PageGrant, ...] = ()
     commands: tuple[CopyState, ...] = ()  # every rank runs them in order, before the rows
     snapshots: tuple[Snapshot, ...] = ()
@@ -283,3 +293,5 @@ class StepResult:
     token_ids: Sequence[int]
     logprobs: Mapping[int, TokenLogprobs]  # by row, for the rows that asked
     scores: Sequence[tuple[TokenLogprobs, ...]] = ()  # for each of the plan's
+    # Only with text drafts. In a sequence's first row: how many it has for its next step.
+    strengths: Sequence[int] = ()

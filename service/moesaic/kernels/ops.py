@@ -27,6 +27,7 @@ from moesaic.kernels.reference import (
     sampling,
     step,
     streams,
+    text_drafts,
     vision,
 )
 from moesaic.kernels.reference import delta_decode as decode
@@ -120,5 +121,5 @@ pair_with_previous = _kernel(drafts.pair_with_previous, lambda: triton.drafts.pa
 carry_hidden = _kernel(drafts.carry_hidden, lambda: triton.drafts.carry_hidden)
 carry_page_ends = _kernel(drafts.carry_page_ends, lambda: triton.drafts.carry_page_ends)
 note_draft = _kernel(drafts.note_draft, lambda: triton.drafts.note_draft)
-note_tokens = _kernel(drafts.note_tokens, lambda: triton.drafts.note_tokens)
-draft_from_text = _kernel(drafts.draft_from_text, lambda: triton.drafts.draft_from_text)
+note_tokens = _kernel(text_drafts.note_tokens, lambda: triton.text_drafts.note_tokens)
+draft_from_text = _kernel(text_drafts.draft_from_text, lambda: triton.text_drafts.draft_from_text)

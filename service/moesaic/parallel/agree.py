@@ -18,6 +18,7 @@ from moesaic.core.step import (
     Merge,
     PageGrant,
     PrefillRow,
+    Reply,
     Score,
     SlotSetup,
     Snapshot,
@@ -94,6 +95,7 @@ _ITEM_READERS: dict[str, Callable[[Any], Any]] = {
     "decodes": cache(DecodeRow),  # making hundreds anew was most of a follower's time
     "prefills": PrefillRow._make,
     "setups": _unpack_setup,
+    "replies": Reply._make,
     "grants": PageGrant._make,
     "commands": CopyState._make,
     "snapshots": Snapshot._make,

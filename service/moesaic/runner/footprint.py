@@ -7,6 +7,7 @@ from moesaic.kernels.latent_attention import scratch_bytes
 from moesaic.layers.moe import MAX_EXPERT_ROWS
 from moesaic.layers.vision.layer import MAX_MLP_ROWS, padded_inner
 from moesaic.models.spec import STREAMS, LatentSpec, ModelSpec
+from moesaic.runner.text_drafter import REPLY_BYTES
 
 MIB, GIB = 1 << 20, 1 << 30
 # The CUDA context, kernels' code, and the workspaces of cuBLAS and FlashInfer.
@@ -70,6 +71,8 @@ def fixed_parts(
         + rows * pages_for(capacity.max_model_len) * 4 * len(capacity.page_groups),
         "activations": activations(tokens, capacity.sampled_at_once, 3),
     }
+    if capacity.max_drafts and not spec.runs_draft:
+        parts["buffers"] += REPLY_BYTES
     for kind in kinds:
         if isinstance(kind, LatentSpec):  # its back end has scratch of its own
             static, passing = scratch_bytes(kind, capacity, itemsize, on_gpu=on_gpu)

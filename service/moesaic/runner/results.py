@@ -44,19 +44,22 @@ class PendingResult:
 
     def __init__(
         self,
-        sampled: Tensor,
+        by_row: Tensor,
         logits: Tensor,
         scale: float,
         wanted: NDArray[np.int64],
         scores: Sequence[Logprobs] = (),
     ) -> None:
-        """`wanted` is each row's number of top logprobs, or NO_LOGPROBS."""
+        """`by_row` has the tokens, and below them any strengths.
+
+        `wanted` is each row's number of top logprobs, or NO_LOGPROBS.
+        """
         self._wanted, self._any_wanted = wanted, bool((wanted != NO_LOGPROBS).any())
         if self._any_wanted:
-            blocks = zip(logits.split(_ROWS_AT_ONCE), sampled.split(_ROWS_AT_ONCE), strict=True)
+            blocks = zip(logits.split(_ROWS_AT_ONCE), by_row[0].split(_ROWS_AT_ONCE), strict=True)
             parts = [Logprobs.of(rows, scale, tokens, MAX_TOP_LOGPROBS) for rows, tokens in blocks]
             scores = [*scores, Logprobs.joined(parts)]
-        self._copies = HostCopies(sampled, *(column for each in scores for column in each))
+        self._copies = HostCopies(by_row, *(column for each in scores for column in each))
 
     @property
     def overlaps(self) -> bool:
@@ -64,7 +67,7 @@ class PendingResult:
         return self._copies.done is not None
 
     def wait(self) -> StepResult:
-        token_ids, *columns = (copy.tolist() for copy in self._copies.wait())
+        (token_ids, *strengths), *columns = (copy.tolist() for copy in self._copies.wait())
         tables = [zip(*columns[at : at + 3], strict=True) for at in range(0, len(columns), 3)]
         logprobs = {
             row: _entry(chosen, ids[:count], values[:count])
@@ -72,7 +75,7 @@ class PendingResult:
             if (count := self._wanted[row]) != NO_LOGPROBS
         }
         scores = [tuple(_entry(*row) for row in table) for table in tables]
-        return StepResult(token_ids, logprobs, scores)
+        return StepResult(token_ids, logprobs, scores, *strengths)
 
 
 def _entry(chosen: float, ids: list[int], values: list[float]) -> TokenLogprobs:

@@ -71,7 +71,9 @@ class Runner:
         self._hidden = like.new_empty((capacity.max_step_tokens, spec.hidden_size))
         vocab = model.part.padded_vocab_size(spec.vocab_size)
         self._logits = like.new_empty((capacity.max_rows, vocab))
-        self._sampled = like.new_zeros(capacity.max_rows, dtype=torch.int64)
+        # Each row's token and its text drafts' strength, which one copy takes to the host.
+        self._by_row = like.new_zeros((2, capacity.max_rows), dtype=torch.int64)
+        self._sampled, strengths = self._by_row
         self.encoder: ImageEncoder | None = None
         if model.vision is not None and capacity.images is not None:
             self.encoder = ImageEncoder(model.vision, capacity.images, self._recorder, self._hidden)
@@ -79,7 +81,7 @@ class Runner:
         if model.draft_head is not None:
             self.drafter = HeadDrafter(model, capacity, self.slots.state, self.caches, self._sample)
         elif capacity.max_drafts:
-            self.drafter = TextDrafter(capacity, self.slots.state, self.caches)
+            self.drafter = TextDrafter(capacity, self.slots.state, self.caches, strengths)
 
     @torch.inference_mode()
     def launch(
@@ -119,11 +121,14 @@ class Runner:
         rows, tokens = plan.num_rows, plan.num_tokens
         logits = self._logits[:rows, : self.real_tokens]
         scale, wanted = self.model.spec.logit_scale, self.slots.logprobs[plan.slots]
-        result = PendingResult(self._sampled[:rows], logits, scale, wanted, scores)
+        by_row = self._by_row[: 1 + isinstance(self.drafter, TextDrafter), :rows]
+        result = PendingResult(by_row, logits, scale, wanted, scores)
         return StepOutput(inputs.embeddings[:tokens], self._hidden[:tokens], logits, result)
 
     def _follow(self, plan: StepPlan) -> None:
         self.slots.follow(plan)
+        if isinstance(self.drafter, TextDrafter):
+            self.drafter.follow(plan)
         for source, target in plan.commands:
             self.caches.copy_state(source, target)
 

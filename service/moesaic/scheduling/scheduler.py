@@ -13,10 +13,12 @@ from moesaic.cache.sequence import Sequence
 from moesaic.core.sequence import SequenceRequest, SequenceUpdate, TokenLogprobs
 from moesaic.core.shard import QUEUE_BUCKETS_S
 from moesaic.core.step import (
+    MAX_REPLY_TOKENS,
     REJECTED,
     Capacity,
     DecodeRow,
     PrefillRow,
+    Reply,
     Score,
     SlotSetup,
     StepPlan,
@@ -62,6 +64,7 @@ class Scheduler:
         self._decode_rows = [DecodeRow(slot) for slot in range(capacity.max_sequences)]
         self._in_flight: deque[_InFlight] = deque()  # the plans not yet committed
         self._arrivals = count()
+        self._replies: list[Reply] = []  # for the next plan
 
     @property
     def has_work(self) -> bool:
@@ -136,12 +139,14 @@ class Scheduler:
         masked = [each for each in samplers if each[0].planned >= each[0].guided_from]
         self._in_flight.append(_InFlight(samplers, masked, list(scores)))
         guided = [row for _, first, rows in masked for row in range(first, first + rows)]
+        replies, self._replies = tuple(self._replies), []
         return StepPlan(
             decodes=tuple([self._decode_rows[sequence.slot] for sequence in decoding]),
             prefills=tuple(prefills),
             drafts=span - 1,
             draft_counts=tuple(n - 1 for n in spans) if decode_rows < span * len(spans) else (),
             setups=tuple(setups),
+            replies=replies,
             grants=tuple(cache.grants),
             commands=tuple(cache.commands),
             snapshots=tuple(cache.snapshots),
@@ -264,6 +269,8 @@ class Scheduler:
         """End a sequence. Every way of ending comes through here, once."""
         del self._open[sequence.request.id]
         sequence.released = True
+        if self._capacity.max_drafts and (reply := _salted_reply(sequence)):
+            self._replies.append(reply)
         if sequence.running:
             _remove(self.running, sequence)
             self._vacate(sequence)
@@ -294,6 +301,7 @@ def _set_up_slot(sequence: Sequence) -> SlotSetup:
         state=sequence.state,
         images=tuple(image._replace(patches=b"") for image in request.images),
         fixed_mask=sequence.fixed_mask,
+        cache_salt=request.cache_salt,
     )
     # A step's own masks hold the stop tokens back by themselves.
     has_masks = sequence.fixed_mask or request.grammar
@@ -301,6 +309,12 @@ def _set_up_slot(sequence: Sequence) -> SlotSetup:
         least = len(request.prompt_ids) + request.min_tokens
         return setup._replace(min_length=least, held_back=[*request.stop_token_ids])
     return setup
+
+
+def _salted_reply(sequence: Sequence) -> Reply | None:
+    salt, ids = sequence.request.cache_salt, sequence.token_ids
+    first = max(len(sequence.request.prompt_ids), len(ids) - MAX_REPLY_TOKENS)
+    return Reply(salt, ids[first:]) if salt and first < len(ids) else None
 
 
 def _plan_score(sequence: Sequence, end: int, step_token: int) -> Score:

@@ -1,13 +1,11 @@
-"""What drafters need around their own work, and drafting from a sequence's own text."""
+"""What drafters need around their own work."""
 
 import torch
 from torch import Tensor
 
-from moesaic.core.step import PAGE_SIZE, pages_for
+from moesaic.core.step import PAGE_SIZE
 from moesaic.kernels.inputs import SlotState, StepInputs
 from moesaic.kernels.reference.dense import rms_norm
-
-LONGEST_MATCH = 4
 
 
 def pair_with_previous(
@@ -48,32 +46,3 @@ def note_draft(state: SlotState, sampled: Tensor, inputs: StepInputs) -> None:
     real = inputs.slots >= 0
     inputs.draft_index[real] += 1
     state.next_tokens[inputs.slots[real], inputs.draft_index[real]] = sampled[real]
-
-
-def note_tokens(texts: Tensor, inputs: StepInputs) -> None:
-    """Write token ids to `texts`, [pages, PAGE_SIZE], where their keys go in the KV cache."""
-    real = inputs.cache_indices >= 0
-    texts.view(-1)[inputs.cache_indices[real]] = inputs.token_ids[real].to(texts.dtype)
-
-
-def draft_from_text(
-    state: SlotState, texts: Tensor, inputs: StepInputs, window: int | None = None
-) -> None:
-    """Find the longest earlier match of each row's last tokens, and draft what followed it.
-
-    Of equal matches the latest wins. With none, the drafts repeat the last token. If the pages
-    are a window's, the text is only the last so many tokens.
-    """
-    for row, slot in enumerate(inputs.slots.tolist()):
-        if slot < 0:
-            continue
-        length = max(int(inputs.key_counts[row]) - 1, 0)
-        cached = texts[inputs.page_table[row, : pages_for(length)]].view(-1)[:length]
-        text = torch.cat([cached, state.next_tokens[slot, :1]])[-window if window else 0 :]
-        length = len(text) - 1
-        ends, end = torch.arange(length, device=text.device), length - 1
-        for age in range(min(LONGEST_MATCH, length)):
-            ends = ends[(ends >= age) & (text[ends - age] == text[length - age])]
-            end = int(ends[-1]) if len(ends) else end
-        for index in range(1, state.next_tokens.shape[1]):
-            state.next_tokens[slot, index] = text[end + 1 + (index - 1) % (length - end)]

@@ -21,6 +21,7 @@ from moesaic.kernels.triton import (
     sampling,
     step,
     streams,
+    text_drafts,
     vision,
 )
 from moesaic.kernels.triton.compiler import guard_the_compiler
@@ -46,6 +47,7 @@ __all__ = [
     "sampling",
     "step",
     "streams",
+    "text_drafts",
     "vision",
 ]
 

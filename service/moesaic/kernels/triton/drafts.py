@@ -1,4 +1,4 @@
-"""What drafters need around their own work, and drafting from a sequence's own text."""
+"""What drafters need around their own work."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,6 @@ from torch import Tensor
 
 from moesaic.core.step import PAGE_SIZE
 from moesaic.kernels.inputs import SlotState, StepInputs
-from moesaic.kernels.reference.drafts import LONGEST_MATCH
 
 _PAGE = tl.constexpr(PAGE_SIZE)
 
@@ -83,65 +82,3 @@ def _note_draft(state, sampled, inputs, SPAN: tl.constexpr):
 
 def note_draft(state: SlotState, sampled: Tensor, inputs: StepInputs) -> None:
     _note_draft[(len(sampled),)](state, sampled, inputs, state.next_tokens.shape[1], num_warps=1)
-
-
-@triton.jit
-def _note_tokens(texts, inputs):
-    at = tl.load(inputs.cache_indices + tl.program_id(0))
-    tl.store(texts + at, tl.load(inputs.token_ids + tl.program_id(0)), at >= 0)
-
-
-def note_tokens(texts: Tensor, inputs: StepInputs) -> None:
-    _note_tokens[(len(inputs.token_ids),)](texts, inputs, num_warps=1)
-
-
-@triton.jit
-def _token_at(position, text):
-    """Return the text's token, or -1. It is cached from `first`, and `last` stands at `length`."""
-    texts, pages, first, length, last = text
-    cached = (position >= first) & (position < length)
-    page = tl.load(pages + position // _PAGE, cached, 0).to(tl.int64)
-    token = tl.load(texts + page * _PAGE + position % _PAGE, cached, -1)
-    return tl.where(position == length, last, token)
-
-
-@triton.jit
-def _match(
-    state,
-    texts,
-    inputs,
-    table_stride,
-    SPAN: tl.constexpr,
-    MOST: tl.constexpr,
-    BLOCK: tl.constexpr,
-    WINDOW: tl.constexpr,
-):
-    row = tl.program_id(0).to(tl.int64)
-    slot = tl.load(inputs.slots + row)
-    if slot < 0:
-        return
-    pages, last = inputs.page_table + row * table_stride, tl.load(state.next_tokens + slot * SPAN)
-    length = tl.maximum(tl.load(inputs.key_counts + row) - 1, 0).to(tl.int32)
-    first = 0 if WINDOW is None else tl.maximum(length + 1 - WINDOW, 0)
-    text = texts, pages, first, length, last
-    # A match's length in the high bits, and one past its end in the low ones.
-    best = tl.zeros((BLOCK,), tl.int64) + length
-    for start in range(first, length, BLOCK):
-        ends = start + tl.arange(0, BLOCK)
-        alike = ends < length
-        for age in tl.static_range(MOST):
-            token = _token_at(ends - age, text)
-            alike &= (ends >= first + age) & (token == _token_at(length - age, text))
-            score = (ends + 1).to(tl.int64) + (age + 1) * 2**32
-            best = tl.maximum(best, tl.where(alike, score, 0))
-    after = (tl.max(best) % 2**32).to(tl.int32)
-    for index in tl.static_range(1, SPAN):
-        draft = _token_at(after + (index - 1) % (length + 1 - after), text)
-        tl.store(state.next_tokens + slot * SPAN + index, draft)
-
-
-def draft_from_text(
-    state: SlotState, texts: Tensor, inputs: StepInputs, window: int | None = None
-) -> None:
-    sizes = (inputs.page_table.stride(0), state.next_tokens.shape[1], LONGEST_MATCH, 2048)
-    _match[(len(inputs.slots),)](state, texts, inputs, *sizes, window, num_warps=8)
