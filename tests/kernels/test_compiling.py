@@ -142,6 +142,14 @@ def test_every_head_size_is_built_rightly_for_hopper(launches):
     assert_sound(variants, 90)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_sampler_and_text_drafts_are_built_for_real_vocabularies(capability):
+    variants = compile_with("lone_launches", capability, "picks:151669:15:0", "picks:262144:1:512")
+    assert {each["name"] for each in variants} >= {"_score", "_pick", "_match", "_vote"}
+    assert_sound(variants, capability)
+
+
 EVERY_TILE = "1:8:16:32:64:256:512"
 
 

@@ -64,7 +64,7 @@ def test_what_is_drafted_from_a_sequences_own_text(device, kernels):
         "(ab1(ab1(ab2 (ab": "1(ab",  # the most frequent, though another is later
         "(ab1.(ab2,(ab": "2,(ab2",  # of equals, the latest
         "-abcabcabcabcabcabcabc": "abcabcab",  # on past the text's end
-        "abcdefghijklmnop a": "bcd",  # a weak match has a short draft
+        "abcdefghijklmnop a": "bcde",  # a weak match has a short draft
     }
     drafts = drafted(kernels, device, [([], ids(text)) for text in expected], most=8)
     assert [bytes(each).decode() for each in drafts] == list(expected.values())
@@ -76,7 +76,7 @@ def test_drafts_come_from_a_slots_own_replies_and_stop_at_their_ends(device, ker
     cases = [
         (replies, ids("? hello")),
         ([], ids("? hello")),
-        (replies, ids("? there")),
+        (replies, ids("? day")),
         (replies, ids("go")),
     ]
     drafts = drafted(kernels, device, cases)

@@ -76,6 +76,15 @@ def test_traffic_with_prefix_hits_and_preemption(folder, device_type, layout, op
     assert sum(stats.preemptions for _, stats, _ in results) > 0
 
 
+def test_every_rank_drafts_from_the_same_earlier_replies(folder, device_type):
+    """A rank with other drafts would add the wrong sums to its peer's."""
+    noise = SamplingParams(temperature=5)
+    first, again = (SequenceRequest(id_, [1], 16, noise, cache_salt=b"salt") for id_ in "ab")
+    script = [[first], *[[]] * 18, [again]]
+    [(_, stats, _)] = run_group(folder, "tp2", device_type, [script], speculative_method="ngram")
+    assert sum(stats.accepted) > 7
+
+
 @pytest.mark.parametrize("layout", ["tp2", "dp2+ep"])
 def test_sparse_latent_attention_with_prefix_hits(tmp_path, device_type, layout):
     folder, scripts = save_trained("deepseek_v32", tmp_path), []

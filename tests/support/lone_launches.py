@@ -10,17 +10,22 @@ from types import SimpleNamespace
 import torch
 
 from moesaic.core.quantization import MXFP4, NVFP4, int4
+from moesaic.core.step import Capacity, GraphMode, PageGroup, StepPlan, StepShape
 from moesaic.kernels.delta_inputs import Chunks, DeltaWeights, new_state
 from moesaic.kernels.inputs import FP8, KvCache
 from moesaic.kernels.stream_inputs import Mixer
+from moesaic.kernels.text_inputs import Texts
 from moesaic.kernels.triton.delta_prefill import delta_prefill
 from moesaic.kernels.triton.four_bit import four_bit_linear, run_four_bit_experts
 from moesaic.kernels.triton.latent import expanded_attention
 from moesaic.kernels.triton.prompt_attention import prompt_attention
+from moesaic.kernels.triton.sampling import sample
 from moesaic.kernels.triton.streams import mix_streams
+from moesaic.kernels.triton.text_drafts import draft_from_text, note_tokens
 from moesaic.kernels.triton.vision import span_attention
 from moesaic.models.spec import SWIGLU, DeltaNetSpec, Mamba2Spec, StreamsSpec
 from moesaic.quant.four_bit import FourBit
+from tests.support.steps import filled_step
 from tests.support.without_a_card import compile_in_place_of_launching, compiled, describe
 
 TOKENS, HEADS = 64, 32
@@ -99,6 +104,16 @@ def four_bit(scheme, depth, *counts):
         x, ids = halves(tokens, depth), torch.zeros(tokens, 4, dtype=torch.int32)
         four_bit_linear(halves(tokens, 2048), x, dense, None, SWIGLU)
         run_four_bit_experts(x, x, ids, ids.float(), *stacks)
+
+
+def picks(vocab, drafts, window):
+    """Launch the sampler and the search for text drafts."""
+    capacity = Capacity(2, 16, 1 << 18, (PageGroup(1),), max_drafts=drafts)
+    shape, cpu = StepShape(GraphMode.DECODE, 2), torch.device("cpu")
+    inputs, _, state = filled_step(StepPlan(), shape, cpu, capacity, vocab)
+    sample(INDICES[:2], halves(2, vocab), 1.0, inputs, state)
+    note_tokens(INDICES.int(), inputs)
+    draft_from_text(INDICES[:2], state, Texts(*[INDICES.int()] * 3, window or None), inputs)
 
 
 if __name__ == "__main__":

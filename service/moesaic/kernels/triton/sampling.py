@@ -262,4 +262,5 @@ def sample(
     _score[(rows, blocks)](
         notes, *source, inputs, state, vocab, stride, LOGIT_LIMIT, span, _SCORE_BLOCK
     )
-    _pick[(rows,)](sampled, notes, inputs, vocab, groups, blocks, num_warps=16)
+    # Left to itself, ptxas takes half the registers, and spills.
+    _pick[(rows,)](sampled, notes, inputs, vocab, groups, blocks, num_warps=16, maxnreg=128)

@@ -19,9 +19,9 @@ _LONGEST, _VOTERS = tl.constexpr(text_inputs.LONGEST_MATCH), tl.constexpr(text_i
 _CERTAIN, _LEAST = tl.constexpr(text_inputs.CERTAIN), tl.constexpr(text_inputs.LEAST_CHANCE)
 _END = tl.constexpr(text_inputs.END_OF_REPLY)
 _PLACES = tl.constexpr(1 << 26)  # a match is its length times this, plus its last position
-_BLOCK = tl.constexpr(1024)  # the positions that a program tries at once
+_BLOCK = tl.constexpr(512)  # the positions that a program tries at once
 _AGES = tl.constexpr(4)  # the tokens that it compares before it asks whether any match is left
-_PROGRAMS = 2048  # of a scan, about
+_PROGRAMS = 1024  # of a scan, about
 _FEWEST_SPLITS, _MOST_SPLITS = 2, 128  # of a row
 
 
@@ -83,11 +83,9 @@ def _match(matches, rows, sources, TABLE: tl.constexpr, SPAN: tl.constexpr, WIND
     if sampled:
         text, last = _text_of(row, rows, sources, TABLE, SPAN, WINDOW)
         if split * _BLOCK < last:
-            voters = tl.arange(0, _VOTERS)
-            places = tl.arange(0, _BLOCK // _VOTERS)[:, None] * _VOTERS + voters[None, :]
-            best = tl.zeros(places.shape, tl.int32)
+            best = tl.zeros((_BLOCK,), tl.int32)
             for start in range(split * _BLOCK, last, splits * _BLOCK):
-                ends = start + places
+                ends = start + tl.arange(0, _BLOCK)
                 going, age = ends < last, 0
                 while age < _LONGEST:
                     wanted = going
@@ -97,7 +95,8 @@ def _match(matches, rows, sources, TABLE: tl.constexpr, SPAN: tl.constexpr, WIND
                         age += 1
                         best = tl.maximum(best, tl.where(going, age * _PLACES + ends, 0))
                     age = tl.where(tl.max(going.to(tl.int32)) > 0, age, _LONGEST)
-            tl.store(matches + (row * splits + split) * _VOTERS + voters, tl.max(best, 0))
+            voters = matches + (row * splits + split) * _VOTERS + tl.arange(0, _VOTERS)
+            tl.store(voters, tl.max(best.reshape(_BLOCK // _VOTERS, _VOTERS), 0))
 
 
 @overlapping
@@ -154,5 +153,5 @@ def draft_from_text(strengths: Tensor, state: SlotState, texts: Texts, inputs: S
     rows = inputs.slots, inputs.drafts, inputs.samples, inputs.room, table
     sources = texts.pages, texts.replies, texts.spans, state.lengths, state.next_tokens
     shared = rows, sources, table.stride(0), state.next_tokens.shape[1], texts.window
-    _match[(count, splits)](matches, *shared, num_warps=8)
+    _match[(count, splits)](matches, *shared)
     _vote[(count,)](strengths, matches, splits, *shared, _MOST_SPLITS)
