@@ -81,13 +81,19 @@ def test_a_published_line_gives_its_settings_or_names_what_we_lack(case, tmp_pat
             "--speculative-config.method ngram --speculative_config.num_speculative_tokens=3",
             {"speculative_method": "ngram", "speculative_tokens": 3},
         ),
-        ("-sc.method MTP -sc.num-speculative-tokens 2", {"speculative_tokens": 2}),
+        (
+            "-sc.method MTP -sc.num-speculative-tokens 2",
+            {"speculative_method": "mtp", "speculative_tokens": 2},
+        ),
         ("-sc None --kv-transfer-config None --reasoning-parser none", {}),
         (
             "--reasoning-parser-plugin /a/ultra_v3_reasoning_parser.py --reasoning-parser ultra_v3",
             {},
         ),
-        ("--spec-method deepseek_mtp --spec-tokens 9", {"speculative_tokens": 4}),
+        (
+            "--spec-method deepseek_mtp --spec-tokens 19",
+            {"speculative_method": "mtp", "speculative_tokens": 15},
+        ),
         (
             "--speculative-model [ngram] --num-speculative-tokens 2",
             {"speculative_method": "ngram", "speculative_tokens": 2},
@@ -220,11 +226,13 @@ def test_the_command_line_wins_over_a_config_file(tmp_path):
         port=1,
         enforce_eager=True,
         max_model_len=8000,
+        speculative_method="mtp",
         speculative_tokens=2,
         **values,
     )
     line = f"m --port 3 --no-enforce-eager --config={path} --max-model-len -1 --spec-tokens 1"
-    assert parse(line) == Settings(model="m", port=3, speculative_tokens=1, **values)
+    values |= {"speculative_method": "mtp", "speculative_tokens": 1}
+    assert parse(line) == Settings(model="m", port=3, **values)
     keys = [read_launch(["--config", str(path), *more]).variables for more in ([], ["--api-key=k"])]
     assert keys == [{"MOESAIC_API_KEYS": key, "VLLM_API_KEY": None} for key in ("0123", "k")]
 

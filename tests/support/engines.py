@@ -40,7 +40,14 @@ class Generation:
 
 def tiny_engine(folder, device="cpu", **settings):
     defaults = {"dtype": "float32", "kv_cache_tokens": 8192, "gpu_memory_utilization": 0.1}
-    return Engine.load(Settings(model=str(folder), device=device, **defaults | settings))
+    settings = defaults | drafts_only_if_named(settings)
+    return Engine.load(Settings(model=str(folder), device=device, **settings))
+
+
+def drafts_only_if_named(settings):
+    """Spare a test the default drafts' graphs. `speculative_tokens=None` is the real default."""
+    named = any(name.startswith("speculative") for name in settings)
+    return settings if named else settings | {"speculative_tokens": 0}
 
 
 def random_prompts(lengths, vocab_size=512, seed=0):

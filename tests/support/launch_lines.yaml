@@ -107,7 +107,8 @@
     --reasoning-parser qwen3
     --speculative-config '{"method":"qwen3_next_mtp","num_speculative_tokens":2}'
   tiny: qwen3_5_moe
-  settings: {tensor_parallel_size: 8, max_model_len: 262144, speculative_tokens: 2}
+  settings: {tensor_parallel_size: 8, max_model_len: 262144, speculative_tokens: 2,
+    speculative_method: mtp}
 - source: recipes, Qwen/Qwen3.5.md
   line: >-
     vllm serve Qwen/Qwen3.5-397B-A17B-FP8 -dp 8 --enable-expert-parallel --mm-encoder-tp-mode data
@@ -259,4 +260,5 @@
   tiny: glm_moe_dsa
   stored: fp8
   settings: {tensor_parallel_size: 8, gpu_memory_utilization: 0.85, speculative_tokens: 1,
+    speculative_method: mtp,
     tool_call_parser: glm47, served_model_name: glm-5-fp8}

@@ -18,6 +18,7 @@ from moesaic.core.settings import Settings
 from moesaic.engine.loop import follow
 from moesaic.engine.startup import start_rank
 from moesaic.parallel.links import listen
+from tests.support.engines import drafts_only_if_named
 
 SHARED_CARD = Path(__file__).with_name("shared_card")
 _HOST = "127.0.0.1"
@@ -76,7 +77,7 @@ class Ranks:
 def start_ranks(folder, layout, device="cpu", *, set_up=None, nodes=None, **settings):
     """`set_up(index)` runs in each process before its rank starts."""
     defaults = {"dtype": "float32", "kv_cache_tokens": 8192, "gpu_memory_utilization": 0.1}
-    options = defaults | layout_settings(layout) | settings
+    options = defaults | layout_settings(layout) | drafts_only_if_named(settings)
     settings = Settings(model=str(folder), device=device, **options)
     size, pipes, processes = settings.layout.size, [], []
     own_cards = device == "cuda" and torch.cuda.device_count() >= size

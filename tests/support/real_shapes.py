@@ -25,6 +25,7 @@ from moesaic.layers.linear import Matrix
 from moesaic.quant.four_bit import FourBit
 from moesaic.quant.mixed import Mixed
 from tests.support import gemma_images
+from tests.support.engines import drafts_only_if_named
 from tests.support.family import text_model
 from tests.support.toy_tokenizer import save_toy_tokenizer
 from tests.support.vision import GEMMAS, IMAGE, SPECIALS, TEMPLATE
@@ -60,6 +61,7 @@ def cut_down(name, folder, **changes):
 def loaded(folder, **settings):
     """pytest holds on to what a fixture yields, so the card is freed through a holder."""
     holder = SimpleNamespace(folder=folder)
+    settings = drafts_only_if_named(settings)
     holder.engine = Engine.load(Settings(model=str(folder), load_format="dummy", **settings))
     try:
         yield holder

@@ -72,7 +72,7 @@ def bench_server(
         except (torch.OutOfMemoryError, torch.AcceleratorError):
             logger.warning("The server leaves no room to measure the floors. Pass --ceilings.")
     rows = [
-        _row(spec, settings, dtype, work, timing, ceilings, None, settings.speculative_tokens)
+        _row(spec, settings, dtype, work, timing, ceilings, None, settings.speculative_tokens or 0)
         for work, timing in zip(workloads, timings, strict=True)
     ]
     return {"model": settings.model, "url": url, **_ceiling_figures(ceilings), "workloads": rows}
@@ -113,7 +113,7 @@ def _row(
     steady = not (drafts and settings.adaptive_speculation)  # or steps have no one floor
     if ceilings and steady and timing.inter_token_ms and timing.inter_token_ms.p50:
         size = floors.decode_bytes(spec, work, dtype.itemsize, experts_read or even or 0)
-        if drafts and settings.speculative_method == "mtp":
+        if drafts and settings.asked_drafter == "mtp":
             size += drafts * floors.draft_bytes(spec, work, dtype.itemsize)
         floor = 1e3 * size / ceilings.copy_bytes_per_s
         row |= {"decode_floor_ms": floor, "decode_floor_ratio": floor / timing.inter_token_ms.p50}

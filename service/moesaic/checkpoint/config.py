@@ -33,10 +33,11 @@ def config_for(settings: Settings, folder: Path) -> ModelSpec:
 
 def model_to_run(spec: ModelSpec, settings: Settings) -> ModelSpec:
     """Apply the precisions and limits, and switch the draft head on. Raise if there is none."""
-    drafts = bool(settings.speculative_tokens) and settings.speculative_method == "mtp"
+    drafts = settings.asked_drafter == "mtp"
     if drafts and spec.draft is None:
+        flag = "--speculative-tokens" if settings.speculative_tokens else "--speculative-method mtp"
         raise StartupError(
-            f"--speculative-tokens needs an MTP head, and this {spec.architecture} has none. "
+            f"{flag} needs an MTP head, and this {spec.architecture} has none. "
             "Pass --speculative-method ngram."
         )
     spec = spec.within(settings.max_model_len or spec.max_positions)

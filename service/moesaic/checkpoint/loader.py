@@ -4,7 +4,7 @@ import logging
 import math
 import re
 import zlib
-from collections.abc import Collection, Iterator, Sequence, Set
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -71,8 +71,16 @@ def untie_if_stored_apart(spec: ModelSpec, checkpoint: Checkpoint) -> ModelSpec:
     return spec
 
 
-def load_weights(model: Decoder, checkpoint: Checkpoint) -> None:
-    """Fill every parameter once and use every tensor that counts, or raise before reading any."""
+class Match(NamedTuple):
+    """A model's tensors, and where a checkpoint has them."""
+
+    tensors: Mapping[str, Stored]
+    sources: Mapping[str, Source]
+    unread: list[str]  # the checkpoint's others
+
+
+def match_weights(model: Decoder, checkpoint: Checkpoint) -> Match:
+    """Raise unless every parameter has a tensor, and every tensor that counts a parameter."""
     tensors = stored_tensors(model, checkpoint.names)
     files = in_usual_order(checkpoint, tensors)
     how = model.spec.quantization
@@ -80,9 +88,17 @@ def load_weights(model: Decoder, checkpoint: Checkpoint) -> None:
     used = {name for source in sources.values() for name in source.names}
     if model.spec.cache_scales:
         used.update(filter(CACHE_SCALE.fullmatch, checkpoint.names))
-    _require_match(model, checkpoint, tensors.keys(), used)
+    unread = _require_match(model, checkpoint, tensors.keys(), used)
     for source in sources.values():
         source.check()
+    return Match(tensors, sources, unread)
+
+
+def load_weights(model: Decoder, checkpoint: Checkpoint) -> None:
+    """Fill every parameter once, or raise before reading any."""
+    tensors, sources, unread = match_weights(model, checkpoint)
+    if unread:
+        logger.info("Leaving out %s, which no forward pass reads.", _some_of(unread))
     jobs = [
         (math.prod(piece[1].shape), partial(_fill, piece, sources[name], stored.offset))
         for name, stored in tensors.items()
@@ -208,7 +224,8 @@ def _usual_gain(norm: str, spec: ModelSpec) -> float:
 
 def _require_match(
     model: Decoder, checkpoint: Checkpoint, needed: Set[str], used: Set[str]
-) -> None:
+) -> list[str]:
+    """Return the names of the tensors that no forward pass reads."""
     left_out = _left_out(model)
     unused = {name for name in checkpoint.names - used if not name.startswith(left_out)}
     unread = {name for name in unused if _UNREAD.fullmatch(name) or _idle_bias(checkpoint, name)}
@@ -226,9 +243,7 @@ def _require_match(
             f"The checkpoint holds {_some_of(foreign)}, which the model does not use. Its answers "
             "could differ from the trained model's. Check that config.json belongs to it."
         )
-    if unread:
-        names = [checkpoint.stored_names[name] for name in unread]
-        logger.info("Leaving out %s, which no forward pass reads.", _some_of(names))
+    return [checkpoint.stored_names[name] for name in unread]
 
 
 def _idle_bias(checkpoint: Checkpoint, name: str) -> bool:

@@ -188,12 +188,17 @@ class SettingFields(BaseModel):
         default=True, description="Reuse the KV cache of prompts that start alike."
     )
     enforce_eager: bool = Field(default=False, description="Capture no graphs.")
-    speculative_tokens: int = Field(
-        default=0, ge=0, le=MAX_DRAFTS, description="The most tokens to draft in a step. 0 is off."
+    speculative_tokens: int | None = Field(
+        default=None,
+        ge=0,
+        le=MAX_DRAFTS,
+        description="The most tokens to draft in a step. 0 is off. "
+        "Default: 7 from a head, 15 from text, and 3 with recurrent layers.",
     )
-    speculative_method: Literal["mtp", "ngram"] = Field(
-        default="mtp",
-        description="mtp drafts with the checkpoint's head, and ngram from the request's own text.",
+    speculative_method: Literal["mtp", "ngram"] | None = Field(
+        default=None,
+        description="mtp drafts with the checkpoint's head, and ngram from the request's own text. "
+        "Default: the first that the model and the memory allow, or mtp with --speculative-tokens.",
     )
     adaptive_speculation: bool = Field(
         default=True, description="Draft fewer tokens, or none, whenever that measures faster."

@@ -112,6 +112,11 @@ class Settings(SettingFields):
             return value
         return DTYPE_ALIASES.get(value.lower(), value.lower())
 
+    @field_validator("speculative_method", mode="before")
+    @classmethod
+    def _one_method_for_text(cls, value: Any) -> Any:
+        return "ngram" if str(value).lower() == "suffix" else value
+
     @field_validator("quantization", mode="before")
     @classmethod
     def _our_name(cls, value: Any) -> Any:
@@ -130,7 +135,7 @@ class Settings(SettingFields):
 
     @model_validator(mode="after")
     def _method_has_tokens(self) -> Self:
-        if self.speculative_method != "mtp" and not self.speculative_tokens:
+        if self.speculative_method not in (None, "mtp") and self.speculative_tokens == 0:
             raise StartupError(
                 f"--speculative-method needs --speculative-tokens, from 1 to {MAX_DRAFTS}."
             )
@@ -155,6 +160,17 @@ class Settings(SettingFields):
         if redundant is None:
             redundant = tp * dp if self.enable_eplb else 0
         return Layout(tp, dp, self.enable_expert_parallel, redundant, self.enable_eplb)
+
+    @property
+    def asked_drafter(self) -> str | None:
+        """The method of drafting that was asked for, if any."""
+        if self.speculative_tokens == 0:
+            return None
+        return self.speculative_method or ("mtp" if self.speculative_tokens else None)
+
+    @property
+    def drafts_by_default(self) -> bool:
+        return self.speculative_tokens is None and self.asked_drafter is None
 
     @property
     def model_name(self) -> str:

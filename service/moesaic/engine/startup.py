@@ -18,6 +18,7 @@ from moesaic.checkpoint.tokenizer_files import tokenizer_file
 from moesaic.core.errors import StartupError
 from moesaic.core.rank_info import ALONE, RankInfo
 from moesaic.core.settings import Settings
+from moesaic.engine.default_drafts import with_default_drafts
 from moesaic.engine.rank import ReadyRank
 from moesaic.host.heap import return_large_blocks_when_freed
 from moesaic.kernels.backends import CompileCounter, require_fp8, require_kernels
@@ -76,8 +77,8 @@ def start_rank(
     # Ranks must have the same buckets and limits, so the poorest sets the plan.
     budget = min(topology.share("budget", budget))
     on_gpu = device.type == "cuda"
-    plan = partial(plan_memory, settings=settings, dtype=dtype, budget=budget, on_gpu=on_gpu)
-    memory = plan(spec)
+    plan = partial(plan_memory, dtype=dtype, budget=budget, on_gpu=on_gpu)
+    memory = plan(spec, settings)
     logger.info("Memory plan%s: %s", " of each rank" * (len(rank_info.nodes) > 1), memory)
     if settings.max_model_len is None and memory.capacity.max_model_len < spec.max_positions:
         logger.warning(
@@ -102,12 +103,20 @@ def start_rank(
             checkpoint = Checkpoint(folder) if with_weights else None
             if checkpoint is not None:
                 spec = with_cache_scales(untie_if_stored_apart(spec, checkpoint), checkpoint)
-                if (exact := plan(spec, checkpoint=checkpoint)) != memory:
+                if (exact := plan(spec, settings, checkpoint=checkpoint)) != memory:
                     memory = exact
                     logger.info("Memory plan, by the tensors in the checkpoint: %s", memory)
+            if settings.drafts_by_default:
+                plan = partial(plan, checkpoint=checkpoint)
+                spec, memory = with_default_drafts(
+                    spec, memory, settings, plan, checkpoint, topology
+                )
+            elif method := settings.asked_drafter:
+                most = memory.capacity.drafts_that_fit(1)
+                logger.info("Drafting up to %d tokens by %s, as asked.", most, method)
             model = declare_model(spec, spec.part(topology.layout, topology.world.rank), checkpoint)
             _load_model(model, checkpoint, device, dtype)
-            del checkpoint  # closes the files
+            del checkpoint, plan  # closes the files
         return _make_ready(model, settings, topology, memory, real_tokens, vocabulary, revision)
     except torch.OutOfMemoryError:
         raise StartupError(

@@ -13,16 +13,26 @@ from moesaic.checkpoint.declaration import declare_model
 from moesaic.checkpoint.safetensors import Checkpoint
 from moesaic.core.errors import StartupError
 from moesaic.core.settings import Settings
-from moesaic.core.step import PAGE_SIZE, Capacity, ImageCapacity, PageGroup, pages_for
+from moesaic.core.step import (
+    MAX_DRAFTS,
+    MAX_VERIFY_ROWS,
+    PAGE_SIZE,
+    Capacity,
+    ImageCapacity,
+    PageGroup,
+    pages_for,
+)
 from moesaic.core.vision_config import VisionConfig
 from moesaic.graphs.buckets import Buckets
-from moesaic.models.spec import ModelSpec
+from moesaic.models.spec import ModelSpec, RecurrentSpec
 from moesaic.runner.footprint import GIB, fixed_parts
 
 _CPU_CACHE_BYTES = 4 * GIB
 # Every rank has room to receive a step of all shards, so many shards take smaller steps.
 _GROUP_STEP_TOKENS = 65536
 _SPARE_STATES = 256  # for snapshots, if there is room
+_DEFAULT_VERIFY_ROWS = 1024  # each has a row of logits, and few larger steps would gain
+_HEAD_DRAFTS = 7
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +93,8 @@ def _plan(
     weights: int,
     step_tokens: int,
 ) -> MemoryPlan:
-    layout, drafts = spec.in_step(settings.layout), settings.speculative_tokens
+    layout, drafts = spec.in_step(settings.layout), _most_drafts(spec, settings)
+    verify_rows = MAX_VERIFY_ROWS if settings.speculative_tokens else _DEFAULT_VERIFY_ROWS
     own = spec.shard(spec.part(layout))
     if spec.vision and spec.vision.seen_whole:
         step_tokens = _with_room_for(min(spec.vision.max_tokens, context), step_tokens, settings)
@@ -99,7 +110,7 @@ def _plan(
         vision = spec.vision
         images = _image_capacity(vision, settings, context, step_tokens) if vision else None
         groups = cache.groups(pages)
-        capacity = Capacity(sequences, tokens, context, groups, states, drafts, images)
+        capacity = Capacity(sequences, tokens, context, groups, states, drafts, images, verify_rows)
         return capacity, Buckets() if settings.enforce_eager else Buckets.covering(capacity)
 
     def parts_for(sequences: int) -> dict[str, int]:
@@ -154,7 +165,20 @@ def _plan(
             f"--max-model-len is {context}, but --kv-cache-tokens holds only {held}."
         )
     capacity, buckets = sized_for(cache, held, pages)
+    if drafts and not capacity.max_drafting:
+        raise StartupError(
+            f"Drafts need steps of 4 tokens or more, and these have {capacity.max_step_tokens}. "
+            "Raise --max-num-batched-tokens, or pass --speculative-tokens 0."
+        )
     return MemoryPlan(capacity, buckets, parts, budget)
+
+
+def _most_drafts(spec: ModelSpec, settings: Settings) -> int:
+    if settings.speculative_tokens or not settings.asked_drafter:
+        return settings.speculative_tokens or 0
+    if spec.state_bytes(itemsize=2, max_drafts=0):  # more would lengthen every state's backlog
+        return RecurrentSpec.LAG - 1
+    return MAX_DRAFTS if settings.asked_drafter == "ngram" else _HEAD_DRAFTS
 
 
 def _with_room_for(image_tokens: int, step_tokens: int, settings: Settings) -> int:
