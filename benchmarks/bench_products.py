@@ -5,6 +5,10 @@
 A model is a folder with a config.json, or a dense size. HEIGHTxDEPTH is one matrix, and
 EXPERTSxTOP_KxHIDDENxWIDTH one layer of experts. Each cell is a CUDA graph of launches that rotate
 through 1 GiB of weights, so that the L2 cache holds none. It needs a GPU.
+
+Verify rows choose many of the same experts. To time that, and each way of running a few tokens:
+
+    python -m benchmarks.bench_products 256x8x2048x512 --tokens 2 4 8 --shared 0.4 --experts grouped
 """
 
 import argparse
@@ -54,6 +58,12 @@ DENSE = {  # the width, the MLP's width, and the query and key heads, of 128 eac
 VOCABULARY = 151936
 ROTATED_BYTES, MOST_LAUNCHES = 1 << 30, 64
 MOST_STACK_WEIGHTS = 1 << 30  # a larger layer is timed with fewer experts
+EXPERT_RULES: dict[str, dict[str, float]] = {  # what each changes in `tiles`
+    "shipped": {},
+    "apart": {"FEWEST_SHARING_TOKENS": math.inf},  # each pair reads its expert in its own time
+    "pairs": {"MOST_VECTOR_PAIRS": 1},
+    "grouped": {"MOST_VECTOR_PAIRS": 0},
+}
 
 
 class Product(NamedTuple):
@@ -148,6 +158,23 @@ def _random_matrix(format: WeightFormat, shape: Shape, device: torch.device) -> 
     return params
 
 
+def random_routes(
+    tokens: int, experts: int, top_k: int, shared: float, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Return weights and ids. Each token keeps the part `shared` of the last one's experts."""
+    scores, kept = torch.rand(tokens, experts), round(shared * top_k)
+    for token in range(1, tokens if kept else 0):
+        scores[token, scores[token - 1].topk(top_k).indices[torch.randperm(top_k)[:kept]]] += 1
+    weights, ids = scores.to(device).topk(top_k)
+    return weights, ids
+
+
+def _follow_rule(name: str) -> None:
+    from moesaic.kernels.triton import tiles  # a CPU install has no Triton
+
+    vars(tiles).update(EXPERT_RULES[name])
+
+
 class Bench:
     """One product in one format, with enough copies of its weights to fill `rotated` bytes."""
 
@@ -162,7 +189,9 @@ class Bench:
             for _ in range(min(rotated // self.bytes, MOST_LAUNCHES - 1))
         ]
 
-    def launches(self, tokens: int) -> tuple[list[Callable[[], None]], float, float]:
+    def launches(
+        self, tokens: int, shared: float = 0
+    ) -> tuple[list[Callable[[], None]], float, float]:
         """Return a round of launches, and the bytes and operations that each needs at least."""
         width, depth, activation, experts, top_k = self.product
         x = torch.randn(tokens, depth, dtype=torch.bfloat16, device=self.device)
@@ -172,7 +201,7 @@ class Bench:
         if activation and experts:
             count = self.product.shapes[0][0]
             turns = max(min(count // (tokens * top_k), MOST_LAUNCHES // len(self.copies)), 1)
-            shares, ids = torch.rand(tokens, count, device=self.device).topk(top_k)
+            shares, ids = random_routes(tokens, count, top_k, shared, self.device)
             used, ids, extras = len(ids.unique()), ids.int(), ExpertExtras(activation)
             routes = [(ids + turn * count // turns) % count for turn in range(turns)]
             launches = [
@@ -187,8 +216,8 @@ class Bench:
         launches = [partial(multiply, out, x, matrix, None) for [matrix] in self.copies]
         return launches, moved + self.bytes, work
 
-    def cell(self, tokens: int, ceilings: Sequence[float]) -> Cell:
-        launches, moved, work = self.launches(tokens)
+    def cell(self, tokens: int, ceilings: Sequence[float], shared: float) -> Cell:
+        launches, moved, work = self.launches(tokens, shared)
         cost = self.format.scheme.arithmetic_cost
         floor = 1e-6 * max(moved / ceilings[0], work * cost / ceilings[1])
         enough = launches[: math.ceil(500 / floor)] if tokens >= 512 else launches
@@ -242,6 +271,8 @@ def _parse() -> argparse.Namespace:
     add("--tp", nargs="+", type=int, default=[1])
     add("--tokens", nargs="+", type=int, default=[1, 2, 8, 16, 32, 64, 128, 256, 1024, 8192])
     add("--ceilings", nargs=2, type=float, default=[4.2, 790], metavar=("TB/S", "TFLOP/S"))
+    add("--shared", type=float, default=0, help="the part of its experts that a token passes on")
+    add("--experts", choices=EXPERT_RULES, default="shipped", help="how a few tokens run")
     add("--jobs", type=int, default=8, help="processes that compile first; 0 for none")
     add("--compile-only", action="store_true")
     add("--json", type=Path, help="append a line for each cell to this file")
@@ -256,8 +287,10 @@ def main() -> None:
         except StartupError as error:
             print(f"Left out {name} at tp {tp}: {error}")
     rows = [(each, format) for each in dict.fromkeys(products) for format in options.formats]
+    _follow_rule(options.experts)
     if options.jobs:
-        with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        context = multiprocessing.get_context("spawn")
+        with ProcessPoolExecutor(options.jobs, context, _follow_rule, (options.experts,)) as pool:
             list(pool.map(partial(_compile, options.tokens), *zip(*rows, strict=True)))
     if options.compile_only:
         return
@@ -266,7 +299,8 @@ def main() -> None:
     cells: list[Cell] = []
     for product, format in rows:
         if bench := _bench(product, format, ROTATED_BYTES):
-            row = [bench.cell(n, options.ceilings) for n in _counts(product, options.tokens)]
+            counts = _counts(product, options.tokens)
+            row = [bench.cell(n, options.ceilings, options.shared) for n in counts]
             times = "".join(f"{each.microseconds:9.1f} {100 * each.share:3.0f}" for each in row)
             print(f"{product!s:26}{format:8}{times}", flush=True)
             cells += row

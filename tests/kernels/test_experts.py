@@ -3,9 +3,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from moesaic.kernels.expert_inputs import SWIGLU_ONLY
 from moesaic.kernels.reference import experts as reference
+from moesaic.kernels.reference import fp8 as reference_fp8
 from moesaic.kernels.reference import routing as reference_routing
-from moesaic.kernels.triton import experts, routing
+from moesaic.kernels.triton import experts, routing, vectors
 from moesaic.models.spec import RoutingSpec
 from tests.support.steps import assert_near
 
@@ -75,4 +77,25 @@ def test_one_token_may_have_more_experts_than_a_program_reads_at_once(device, dt
     actual, expected = torch.full_like(x, torch.nan), torch.empty(1, 8)
     experts.run_experts(actual, x, ids.int(), weights, gate_up, down)
     reference.run_experts(expected, x.float(), ids, weights, gate_up.float(), down.float())
+    assert_near(actual, expected)
+
+
+@pytest.mark.parametrize("in_fp8", [False, True], ids=["16 bits", "fp8"])
+@pytest.mark.parametrize("tokens", [2, 4])
+def test_verify_rows_that_share_experts(device, dtype, tokens, in_fp8):
+    count, top_k, hidden, inner = (9, 8, 2048, 512) if device.type == "cuda" else (3, 2, 16, 16)
+    stacks = [torch.randn(count, *size) / 9 for size in ((2 * inner, hidden), (hidden, inner))]
+    stacks = [each.to(dtype) for each in stacks]
+    exact = [each.float() for each in stacks]
+    if in_fp8:
+        stacks = [reference_fp8.to_fp8(each, 16) for each in exact]
+        exact = list(map(reference_fp8.from_fp8, stacks))
+    x, (weights, ids) = (
+        torch.randn(tokens, hidden, dtype=dtype),
+        torch.rand(tokens, count).topk(top_k),
+    )
+    ids[3:4], x[3:4] = -1, torch.nan  # a row without a draft
+    actual, expected = torch.full_like(x, torch.nan), torch.empty(x.shape)
+    vectors.run_experts(actual, x, ids.int(), weights, *stacks, SWIGLU_ONLY)
+    reference.run_experts(expected, x.float(), ids, weights, *exact)
     assert_near(actual, expected)

@@ -200,7 +200,7 @@ def test_experts_match_the_reference(device, dtype, tokens, arrive_in_fp8, by_ro
     actual, expected = torch.full_like(x, torch.nan), torch.empty(x.shape)
     fp8.run_fp8_experts(actual, *inputs, ids, weights, gate_up, down)
 
-    if tokens * top_k / count <= fp8.MOST_VECTOR_PAIRS and not arrive_in_fp8:
+    if fp8.multiplies_pairs_alone(tokens * top_k / count) and not arrive_in_fp8:
         matrices = map(reference.from_fp8, (gate_up, down))
         reference_experts.run_experts(expected, x.float(), ids, weights, *matrices)
         assert_near(actual, expected)

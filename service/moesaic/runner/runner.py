@@ -73,7 +73,7 @@ class Runner:
         self._logits = like.new_empty((capacity.max_rows, vocab))
         # Each row's token and its text drafts' strength, which one copy takes to the host.
         self._by_row = like.new_zeros((2, capacity.max_rows), dtype=torch.int64)
-        self._sampled, strengths = self._by_row
+        self._sampled, strengths = self._by_row.unbind()
         self.encoder: ImageEncoder | None = None
         if model.vision is not None and capacity.images is not None:
             self.encoder = ImageEncoder(model.vision, capacity.images, self._recorder, self._hidden)

@@ -12,7 +12,7 @@ from moesaic.kernels.expert_inputs import SWIGLU_ONLY, ExpertExtras
 from moesaic.kernels.triton import vectors
 from moesaic.kernels.triton.activation import activated
 from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
-from moesaic.kernels.triton.tiles import MOST_VECTOR_PAIRS, choose_tilings
+from moesaic.kernels.triton.tiles import choose_tilings, multiplies_pairs_alone
 from moesaic.kernels.tuned_tiles import ExpertTiles, TileSizes
 
 
@@ -160,7 +160,7 @@ def run_experts(
 ) -> None:
     (tokens, top_k), (experts, hidden, inner) = expert_ids.shape, down.shape
     pairs = tokens * top_k
-    if (pairs_per_expert := pairs / spread / experts) <= MOST_VECTOR_PAIRS:
+    if multiplies_pairs_alone(pairs_per_expert := pairs / spread / experts):
         vectors.run_experts(out, x, expert_ids, weights, gate_up, down, extras)
         return
     gate_up_tiling, down_tiling = tilings or choose_tilings(pairs_per_expert, down)

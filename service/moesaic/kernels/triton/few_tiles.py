@@ -17,6 +17,7 @@ class VectorTiles(NamedTuple):
     columns: int  # of a piece
     pieces: int  # that are read at once
     warps: int
+    shared: bool = False  # the programs of other tokens may read the same weights
 
 
 class StreamTiles(NamedTuple):

@@ -21,12 +21,12 @@ from moesaic.kernels.triton.experts import group_pairs, grouped_tile, most_row_t
 from moesaic.kernels.triton.few_tiles import choose_stream_tiling, multiplies_as_vectors
 from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
 from moesaic.kernels.triton.tiles import (
-    MOST_VECTOR_PAIRS,
     choose_fp8_tiling,
     choose_tilings,
     cublas_suits_fp8,
     holds_narrow_inputs,
     loads_by_descriptor,
+    multiplies_pairs_alone,
 )
 from moesaic.kernels.triton.weights import parts, widened
 from moesaic.kernels.tuned_tiles import ExpertTiles, TileSizes
@@ -293,7 +293,7 @@ def run_fp8_experts(
     (tokens, top_k), (experts, hidden, inner) = expert_ids.shape, down.values.shape
     pairs = tokens * top_k
     pairs_per_expert = pairs / spread / experts
-    if x_scales is None and pairs_per_expert <= MOST_VECTOR_PAIRS:
+    if x_scales is None and multiplies_pairs_alone(pairs_per_expert):
         vectors.run_experts(out, x, expert_ids, weights, gate_up, down, extras)
         return
     activation, gate_up_bias, down_bias = extras

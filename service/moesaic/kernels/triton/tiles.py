@@ -59,6 +59,9 @@ _MODEST = {
 }
 
 MOST_VECTOR_PAIRS = 0.25  # an expert. Up to this, each pair multiplies alone.
+# From this many tokens, such pairs' programs start side by side for each tile of rows. So all that
+# chose an expert ask for the same weights at once, and the L2 cache reads them from memory once.
+FEWEST_SHARING_TOKENS = 2
 
 _GATED = TileSizes(128, 128, 64, 8, 3)
 
@@ -103,6 +106,14 @@ _LATENT = {  # by the most heads
     math.inf: LatentTiles(64, 64, 8, 2, 132),
 }
 _LATENT_MODEST = LatentTiles(16, 16, 4, 1, 264)
+
+
+def multiplies_pairs_alone(pairs_per_expert: float) -> bool:
+    return pairs_per_expert <= MOST_VECTOR_PAIRS
+
+
+def shares_reads(tokens: int) -> bool:
+    return tokens >= FEWEST_SHARING_TOKENS
 
 
 def choose_tilings(pairs_per_expert: float, weights: Tensor) -> ExpertTiles:

@@ -14,11 +14,13 @@ from moesaic.kernels.expert_inputs import ExpertExtras
 from moesaic.kernels.inputs import Fp8Matrix
 from moesaic.kernels.triton.activation import activated
 from moesaic.kernels.triton.few_tiles import (
+    VectorTiles,
     choose_down_vectors,
     choose_gate_vectors,
     choose_linear_vectors,
 )
 from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
+from moesaic.kernels.triton.tiles import shares_reads
 from moesaic.kernels.triton.weights import parts, widened
 from moesaic.models.spec import Activation
 
@@ -48,7 +50,20 @@ def _fetch(values, scales, which, first_row, start, FORM: tl.constexpr, TILES: t
             scales += group * ((K + _BLOCK - 1) // _BLOCK) + firsts // _BLOCK
             factors = tl.load(scales, (which >= 0) & (firsts < K), 0.0)
     inside = real & (columns < K)
-    return tl.load(values + top * K + at, inside, 0.0, eviction_policy="evict_first"), factors
+    POLICY: tl.constexpr = "" if TILES.shared else "evict_first"
+    return tl.load(values + top * K + at, inside, 0.0, eviction_policy=POLICY), factors
+
+
+@triton.jit
+def _place(TILES: tl.constexpr):
+    """Return this program's first row, and its pair or token. Programs start along axis 0."""
+    ROW_AXIS: tl.constexpr = 1 if TILES.shared else 0
+    return tl.program_id(ROW_AXIS) * TILES.rows, tl.program_id(1 - ROW_AXIS)
+
+
+def _grid(height: int, count: int, tiles: VectorTiles) -> tuple[int, int]:
+    row_tiles = triton.cdiv(height, tiles.rows)
+    return (count, row_tiles) if tiles.shared else (row_tiles, count)
 
 
 @triton.jit
@@ -122,13 +137,14 @@ def _project(
     STEP: tl.constexpr = TILES.pieces * TILES.columns
     PIECES: tl.constexpr = (FORM.depth + TILES.columns - 1) // TILES.columns
     HELD: tl.constexpr = TILES.pieces + (PIECES % TILES.pieces == 1)  # so that none is read alone
-    first, tokens = tl.program_id(0) * TILES.rows, tl.arange(0, TOKENS)[:, None]
+    first, tokens = _place(TILES)[0], tl.arange(0, TOKENS)[:, None]
     rows, which = first + tl.arange(0, TILES.rows)[None, :], 0
     if expert_ids is not None:
         wait_for_earlier(HOLD_NEXT=True)
-        which = tl.load(expert_ids + tl.program_id(1))
-        x += tl.program_id(1) // TOP_K * X_STRIDE
-        out += tl.program_id(1) * OUT_STRIDE
+        pair = _place(TILES)[1]
+        which = tl.load(expert_ids + pair)
+        x += pair // TOP_K * X_STRIDE
+        out += pair * OUT_STRIDE
     pieces = _fetch_several(values, scales, which, first, 0, HELD, N, FORM, TILES)
     if bias is not None:
         bias += tl.maximum(which, 0) * FORM.height + rows
@@ -174,7 +190,7 @@ def _fetch_down(
 ):
     """Fetch the next pieces of a token's experts, which are numbered expert by expert."""
     ACROSS: tl.constexpr = (FORM.depth + TILES.columns - 1) // TILES.columns
-    top, pieces = tl.program_id(0) * TILES.rows, ()  # type: tuple[tl.tensor, tuple[object, ...]]
+    top, pieces = _place(TILES)[0], ()  # type: tuple[tl.tensor, tuple[object, ...]]
     for piece in tl.static_range(tl.constexpr(TILES.pieces)):
         choice, start = (first + piece) // ACROSS, (first + piece) % ACROSS * TILES.columns
         # `_project` held this kernel back until they were written. The L1 cache may not know that.
@@ -209,10 +225,8 @@ def _down_and_sum(
 ):
     N: tl.constexpr = FORM.height
     PIECES: tl.constexpr = TOP_K * ((FORM.depth + TILES.columns - 1) // TILES.columns)
-    token, rows = (
-        tl.program_id(1),
-        tl.program_id(0) * TILES.rows + tl.arange(0, TILES.rows)[None, :],
-    )
+    top, token = _place(TILES)
+    rows = top + tl.arange(0, TILES.rows)[None, :]
     expert_ids, shares = expert_ids + token * TOP_K, shares + token * TOP_K
     gated += token * TOP_K * FORM.depth
     pieces = _fetch_down(values, scales, expert_ids, 0, TOP_K, FORM, TILES)
@@ -243,15 +257,15 @@ def run_experts(
     values, scales, form = parts(gate_up)
     inner = form.height // activation.projections
     gated = x.new_empty((tokens * top_k, inner))
-    tiles = choose_gate_vectors(form)
-    _project[(triton.cdiv(inner, tiles.rows), len(gated))](
+    tiles = choose_gate_vectors(form)._replace(shared=shares_reads(tokens))
+    _project[_grid(inner, len(gated), tiles)](
         *(gated, x, values, scales, extras.gate_up_bias, expert_ids, 1, activation),
         *(inner, form.depth, 1, top_k, inner, form, tiles),
         num_warps=tiles.warps,
     )
     values, scales, form = parts(down)
-    tiles = choose_down_vectors(form, top_k)
-    _down_and_sum[(triton.cdiv(form.height, tiles.rows), tokens)](
+    tiles = choose_down_vectors(form, top_k)._replace(shared=tiles.shared)
+    _down_and_sum[_grid(form.height, tokens, tiles)](
         *(out, gated, values, scales, extras.down_bias, expert_ids, weights, top_k, form, tiles),
         num_warps=tiles.warps,
     )

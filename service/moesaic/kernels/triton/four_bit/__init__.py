@@ -14,7 +14,7 @@ from moesaic.kernels.triton import experts
 from moesaic.kernels.triton.four_bit import products, shapes
 from moesaic.kernels.triton.four_bit.shapes import Problem, Tiles
 from moesaic.kernels.triton.splits import arrivals
-from moesaic.kernels.triton.tiles import MOST_VECTOR_PAIRS, power_of_2
+from moesaic.kernels.triton.tiles import multiplies_pairs_alone, power_of_2, shares_reads
 from moesaic.models.spec import Activation
 
 
@@ -57,7 +57,7 @@ def run_four_bit_experts(
         return
     pairs = tokens * top_k
     pairs_per_expert, between = pairs / spread / count, x.new_empty((pairs, first.columns))
-    paired = pairs_per_expert <= MOST_VECTOR_PAIRS and pairs <= shapes.MOST_LONE_PAIRS
+    paired = multiplies_pairs_alone(pairs_per_expert) and pairs <= shapes.MOST_LONE_PAIRS
     results = out if paired else out.new_empty((pairs, second.columns))
     groups = () if paired else experts.group_pairs(expert_ids, count)
     routing: tuple[object, ...]
@@ -69,7 +69,8 @@ def run_four_bit_experts(
             tiles, splits = shapes.choose_paired(problem, power_of_2(pairs), x.device)
             programs = pairs * ceil(problem.height / tiles.rows) * splits
             shared = _shared(x, tiles, programs, splits * top_k)
-            kernel, routing = products.paired, (shared, shares, expert_ids, splits)
+            routing = shared, shares, expert_ids, splits, shares_reads(tokens)
+            kernel = products.paired
         else:
             tiles = shapes.choose_grouped(problem, pairs_per_expert, x.device)
             programs = experts.most_row_tiles(pairs, count, tiles.tokens)

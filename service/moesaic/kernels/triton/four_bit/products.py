@@ -182,6 +182,7 @@ def paired(
     pair_weights,
     expert_ids,
     splits,
+    SHARES_READS: gl.constexpr,
     TOP_K: gl.constexpr,
     ACTIVATION: gl.constexpr,
     P: gl.constexpr,
@@ -194,7 +195,11 @@ def paired(
     COLUMN_TILES: gl.constexpr = (P.height + T.rows - 1) // T.rows
     sharers = splits if FIRST else splits * TOP_K
     tile, own = gl.program_id(0) // sharers, gl.program_id(0) % sharers
-    row, first = tile // COLUMN_TILES, tile % COLUMN_TILES * (T.rows // (1 + P.gated))
+    row, column = tile // COLUMN_TILES, tile % COLUMN_TILES
+    if SHARES_READS:
+        rows = gl.num_programs(0) // (sharers * COLUMN_TILES)
+        row, column = tile % rows, tile // rows
+    first = column * (T.rows // (1 + P.gated))
     pair = row if FIRST else row * TOP_K + own // splits
     # The first product held the second back until this was written. L1 may not know that yet.
     expert = gl.load(expert_ids + pair, cache_modifier=".cg")
