@@ -46,7 +46,8 @@ class Engine:
             prefix_caching=prefix_caching,
             graph_tokens=max(self.buckets.piecewise, default=0),
         )
-        self.policy = DraftPolicy(capacity, adaptive=adaptive_speculation)
+        passes = runner.drafter.passes if runner.drafter else lambda _: 0
+        self.policy = DraftPolicy(capacity, passes, adaptive=adaptive_speculation)
         spec, device = runner.model.spec, runner.device
         self.info = ShardInfo(
             architecture=spec.architecture,
@@ -114,10 +115,15 @@ class Engine:
         Every call is one round of agreement, so the group's other shards must call this too.
         """
         launched = None
-        topology, plan = self.rank.topology, self.scheduler.plan(self._drafts) or _IDLE
-        vote = self.policy.vote(len(self.scheduler.running), self._steps.total())
+        topology, peers = self.rank.topology, self.rank.topology.links.peers
+        plan = self.scheduler.plan(self._drafts, self.policy.wanted if self._drafts else None)
+        if plan is None:
+            plan = _IDLE
+        else:
+            self.policy.begin(plan)
+        vote = self._vote() if peers else 0
         topology.heartbeat.exchanges = AGREEING
-        if (shape := agree(plan, self.buckets, topology.links.peers, vote)) is None:
+        if (shape := agree(plan, self.buckets, peers, vote)) is None:
             topology.heartbeat.exchanges = 0
         else:
             announce(plan, shape, topology.links.followers)
@@ -133,8 +139,13 @@ class Engine:
         self._running = launched
         if launched is not None and not launched.result.overlaps:
             self._commit_running()
+        if shape is not None and not peers:  # alone, it need not choose before the latest result
+            self._drafts = self._vote()
         updates, self._updates = self._updates, []
         return updates
+
+    def _vote(self) -> int:
+        return self.policy.vote(len(self.scheduler.running), self._steps.total())
 
     def _masks(self, decode_tokens: Callable[[], list[int]]) -> NDArray[np.int32]:
         """Return this step's token masks. They follow from the last step, so it is committed."""
@@ -185,7 +196,7 @@ class Engine:
         # A step that was queued behind another began when that one ended.
         seconds = step.began and now - max(step.began, self._last_result_at)
         self._last_result_at = now
-        self.policy.note(step.plan, result.token_ids, seconds)
+        self.policy.note(step.plan, result, seconds)
         updates = self.scheduler.commit(result)
         for index, update in enumerate(updates) if self._guides else ():
             if (guide := self._guides.get(update.id)) is None:
@@ -228,6 +239,6 @@ class Engine:
             expert_load=balancer.load if balancer else (),
             images_encoded=scheduler.images.encoded if scheduler.images else 0,
             image_hits=scheduler.images.hits if scheduler.images else 0,
-            drafted=tuple(self.policy.drafted),
-            accepted=tuple(self.policy.accepted),
+            drafted=tuple(self.policy.acceptance.drafted.tolist()),
+            accepted=tuple(self.policy.acceptance.accepted.tolist()),
         )
