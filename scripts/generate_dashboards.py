@@ -84,8 +84,33 @@ def service() -> list[timeseries.Panel]:
         panel(
             "Prefix hits",
             "percentunit",
-            "The share of prompt tokens that came from the cache.",
-            {"hits": f"{rate('cached_tokens_total')} / {rate('prompt_tokens_total')}"},
+            "The share of prompt tokens that came from the cache, and from each of its tiers.",
+            {"hits": f"{rate('cached_tokens_total')} / {rate('prompt_tokens_total')}"}
+            | {
+                tier: f"{rate(f'{tier}_hit_tokens_total')} / {rate('admitted_tokens_total')}"
+                for tier in ("device", "host")
+            },
+        ),
+        panel(
+            "Host tier",
+            "bytes",
+            "A warm tier is full. Its size grows for a while after readiness.",
+            {"used": "sum(@host_cache_used_bytes)", "size": "sum(@host_cache_bytes)"},
+        ),
+        panel(
+            "Host tier's copies",
+            "Bps",
+            "Much stored and little loaded means that chats return too late, or never.",
+            {way: rate(f"host_cache_{way}_bytes_total") for way in ("stored", "loaded")},
+        ),
+        panel(
+            "Waiting for the host tier",
+            "short",
+            "Sequences that wait for a copy, and copies that failed in the 15 minutes before.",
+            {
+                "sequences": "sum(@sequences_copying)",
+                "failed copies": "sum(increase(@host_cache_failed_copies_total[15m]))",
+            },
         ),
         panel(
             "Preemptions",

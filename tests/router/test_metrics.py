@@ -131,6 +131,20 @@ def test_gateways_get_one_series_for_all_shards(toy_folder):
     ]
 
 
+def test_the_tiers_hits_have_vllms_names(toy_folder):
+    with RouterStack(toy_folder, gateway_metrics=True) as stack:
+        stack.add_shard().stats = ShardStats(
+            prompt_tokens=100, device_hit_tokens=60, host_hit_tokens=30
+        )
+        for name, labels, expected in (
+            ("external_prefix_cache_queries", {"engine": "0.0"}, 40),
+            ("external_prefix_cache_hits", {"model_name": MODEL}, 30),
+            ("prompt_tokens_cached_by_source", {"source": "device"}, 60),
+            ("prompt_tokens_cached_by_source", {"source": "host"}, 30),
+        ):
+            assert stack.metric(f"vllm:{name}_total", **labels) == expected
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_counts_add_up_as_routers_come_and_go_and_scrapes_are_cancelled(seed):
     rng, ledger = random.Random(seed), Ledger()

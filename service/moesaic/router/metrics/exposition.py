@@ -25,9 +25,18 @@ _GAUGES = {
     "used_states": ("moesaic_state_slots_used", "Recurrent states that sequences hold."),
     "total_states": ("moesaic_state_slots", "Recurrent states in all."),
     "snapshots": ("moesaic_state_snapshots", "Recurrent states in the prefix cache."),
+    "copying": ("moesaic_sequences_copying", "Running sequences that wait for the host tier."),
+    "host_used_bytes": ("moesaic_host_cache_used_bytes", "What the host tier holds."),
+    "host_total_bytes": ("moesaic_host_cache_bytes", "The host tier's memory so far."),
 }
 _COUNTERS = {
     "preemptions": ("moesaic_preemptions", "Sequences put back in the queue for lack of pages."),
+    "prompt_tokens": ("moesaic_admitted_tokens", "Prompt tokens of the sequences that began."),
+    "device_hit_tokens": ("moesaic_device_hit_tokens", "Those that the device's cache had."),
+    "host_hit_tokens": ("moesaic_host_hit_tokens", "Those that came from the host tier."),
+    "host_stored_bytes": ("moesaic_host_cache_stored_bytes", "Copied to the host tier."),
+    "host_loaded_bytes": ("moesaic_host_cache_loaded_bytes", "Copied back to the device."),
+    "failed_copies": ("moesaic_host_cache_failed_copies", "Copies that failed, at a cost of hits."),
     "late_compiles": ("moesaic_late_compiles", "Kernels compiled after readiness."),
     "idle_steps": ("moesaic_idle_steps", "Steps run with no rows, for the sake of other shards."),
     "step_tokens": ("moesaic_step_tokens", "Real tokens that steps have run."),
@@ -38,6 +47,7 @@ _COUNTERS = {
     "images_encoded": ("moesaic_images_encoded", "Images, or their squares, that were encoded."),
     "image_hits": ("moesaic_image_cache_hits", "Those whose embeddings were in the cache."),
 }
+METRIC_NAMES = {field: name for field, (name, _) in (_GAUGES | _COUNTERS).items()}
 _DRAFT_COUNTERS = {
     "drafted": ("moesaic_draft_tokens", "Tokens drafted, by their position in a draft."),
     "accepted": ("moesaic_accepted_draft_tokens", "Drafted tokens that were accepted."),
@@ -59,7 +69,7 @@ def render(
     ours = [family for family in traffic if family.name.startswith("moesaic_")]
     families = [*ours, *_service(totals, shards), *_plain(shards), *_labelled(shards)]
     if gateway_model is not None:
-        families += under_vllms_names(gateway_model, traffic, shards.values())
+        families += under_vllms_names(gateway_model, traffic, shards)
     return generate_latest(_Snapshot(families))
 
 

@@ -1,14 +1,15 @@
 """Our metrics under vLLM's names, which its Grafana board and inference gateways read.
 
-Each has one series for the whole service, since a gateway reads only one.
+Each has one series for the whole service, since a gateway reads only one. The tiers' counters are
+by shard, as their sum would fall when a shard goes.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from statistics import fmean
 
 from prometheus_client import CollectorRegistry, Histogram
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from moesaic.core.shard import QUEUE_BUCKETS_S, ShardStats
 from moesaic.router.metrics import buckets
@@ -59,13 +60,15 @@ class VllmHistograms:
 
 
 def under_vllms_names(
-    model: str, traffic: Iterable[Metric], shards: Collection[ShardStats]
+    model: str, traffic: Iterable[Metric], by_shard: Mapping[tuple[str, str], ShardStats]
 ) -> Iterator[Metric]:
     """Yield the metrics under vLLM's names, each with the model's label."""
     by_name = {family.name: family for family in traffic}
     only_vllms = [(name, name) for name in by_name if name.startswith("vllm:")]
     for ours, theirs in (*_RENAMED, *only_vllms):
         yield _renamed(by_name[ours], theirs, model)
+    yield from _tiers(model, by_shard)
+    shards = by_shard.values()
     used = fmean([each.cache_use for each in shards] or [1])  # with no shard, it counts as full
     for name, meaning, value in (
         ("num_requests_waiting", "Sequences in all queues.", sum(each.waiting for each in shards)),
@@ -75,6 +78,24 @@ def under_vllms_names(
         family = GaugeMetricFamily(f"vllm:{name}", meaning, labels=["model_name"])
         family.add_metric([model], value)
         yield family
+
+
+def _tiers(model: str, shards: Mapping[tuple[str, str], ShardStats]) -> Iterator[Metric]:
+    queries, hits, by_source = (
+        CounterMetricFamily(f"vllm:{name}", meaning, labels=["model_name", "engine", *more])
+        for name, meaning, *more in (
+            ("external_prefix_cache_queries", "Prompt tokens that the device's cache lacked."),
+            ("external_prefix_cache_hits", "Those that came from the host tier."),
+            ("prompt_tokens_cached_by_source", "Cached prompt tokens, by tier.", "source"),
+        )
+    )
+    for where, stats in shards.items():
+        labels = [model, ".".join(where)]
+        queries.add_metric(labels, stats.prompt_tokens - stats.device_hit_tokens)
+        hits.add_metric(labels, stats.host_hit_tokens)
+        by_source.add_metric([*labels, "device"], stats.device_hit_tokens)
+        by_source.add_metric([*labels, "host"], stats.host_hit_tokens)
+    yield from (queries, hits, by_source)
 
 
 def _renamed(family: Metric, name: str, model: str) -> Metric:
