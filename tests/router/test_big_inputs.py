@@ -11,7 +11,6 @@ from moesaic.router.request.executors import BIG_INPUT
 from moesaic.router.request.prompts import PromptEncoder
 from moesaic.rpc.v1 import inference_pb2 as pb
 from moesaic.text.chats import Chat, Message
-from moesaic.text.quoting import TokenQuoter
 from tests.support.router_stack import PATIENCE_S, eventually
 from tests.support.toy_tokenizer import END
 
@@ -33,7 +32,6 @@ def tokenised(monkeypatch):
         monkeypatch.setattr(owner, name, recording)
 
     record(PromptEncoder, "_encode_text")
-    record(TokenQuoter, "encode")
     return lengths
 
 

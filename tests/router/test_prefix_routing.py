@@ -1,12 +1,18 @@
 """Where a request goes, given what was sent before. A toy token is a byte, and a block has 32."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 
 import openai
 import pytest
 
+from moesaic.core.sequence import Image
+from moesaic.core.shard import ShardKey
 from moesaic.router.dispatch import shard_pool
-from tests.support.router_stack import RouterStack
+from moesaic.router.dispatch.prefixes import PrefixRecord, block_keys
+from moesaic.rpc.shard_client import ShardClient
+from tests.support.router_stack import RouterStack, eventually
+from tests.support.scripted_shard import INFO, SECRET
 
 DOCUMENT = "d" * 640
 
@@ -137,9 +143,80 @@ def test_a_refused_request_is_not_remembered(fleet):
     assert fleet.ask(DOCUMENT) == "b"
 
 
-@pytest.mark.parametrize(("names", "caching"), [("a", True), ("ab", False)])
-def test_nothing_is_hashed_when_it_cannot_help(toy_folder, monkeypatch, names, caching):
+def test_nothing_is_hashed_when_it_cannot_help(toy_folder, monkeypatch):
     monkeypatch.delattr(shard_pool, "block_keys")
-    with RouterStack(toy_folder, enable_prefix_caching=caching) as stack, Fleet(stack) as fleet:
-        fleet.add(names)
-        assert "".join(fleet.ask(DOCUMENT) for _ in names * 2) == names * 2
+    with RouterStack(toy_folder, enable_prefix_caching=False) as stack, Fleet(stack) as fleet:
+        fleet.add("ab")
+        assert "".join(fleet.ask(DOCUMENT) for _ in range(4)) == "abab"
+
+
+def test_a_chat_stays_when_a_second_shard_joins(fleet):
+    fleet.add("a")
+    assert fleet.ask(DOCUMENT[:64]) == "a"
+    fleet.add("b")
+    assert [fleet.ask("Hi"), fleet.ask(DOCUMENT)] == list("aa")
+
+
+def test_the_host_tier_counts_as_cache(fleet):
+    fleet.add("ab", cache_tokens=64, host_cache_tokens=256)
+    prompts = [letter * 64 for letter in "wxyz"]
+    assert fleet.ask(prompts) == "a"
+    assert [fleet.ask(prompt) for prompt in prompts] == list("aaaa")
+
+
+def test_a_long_hit_makes_up_for_more_load(fleet):
+    fleet.add("ab", max_model_len=2**14, cache_tokens=2**15)
+    assert fleet.hold("d" * 8192, n=8) == "a"
+    assert [fleet.hold("d" * 8192), fleet.hold("d" * 8192)] == list("ab")
+
+
+def test_idle_chats_with_one_system_prompt_do_not_pile_up(fleet):
+    fleet.add("abc", cache_tokens=2**15)
+    chats = [f"{DOCUMENT}{index:<64}" for index in range(18)]
+    homes = [fleet.ask(chat) for chat in chats]
+    assert [homes.count(name) for name in "abc"] == [6, 6, 6]
+    assert [fleet.ask(chat + "and" * 30) for chat in reversed(chats)] == homes[::-1]
+
+
+def test_blocks_tile_a_prompt_and_follow_its_salt_and_images():
+    prompt = list(range(100_000))
+    keys = block_keys(prompt)
+    record = PrefixRecord(replace(INFO, cache_tokens=keys[-1] >> 32))
+    record.add(keys)
+    assert len(keys) < 200
+    assert record.all_keys() == keys
+    for length in (32, 500, 1500, 20_000, 99_999):
+        hit = record.match(block_keys([*prompt[:length], *[7] * 5000])).tokens
+        assert length - max(32, length // 16) < hit <= length
+    assert record.match(block_keys(prompt, salt=b"x")).tokens == 0
+    assert record.match(block_keys(prompt, [Image(100, 1, 1, b"cat")])).tokens == 96
+    record.add(block_keys([7] * 32))
+    assert record.all_keys()[1:] == keys[:-1]
+
+
+def join(stack, fleet):
+    """Connect another router to the fleet's shards, and return its connections."""
+    connections = {}
+    for name, address in fleet.stack.addresses.items():
+        connections[name] = stack.run(ShardClient.connect(address, SECRET))
+        stack.call(stack.router.add_shard, ShardKey(name), connections[name])
+    return connections
+
+
+def test_a_router_learns_of_anothers_prompts_and_load(fleet, toy_folder):
+    def knows(text):
+        return stack.call(shards[homes[text]].prefixes.match, block_keys([*text.encode()])).tokens
+
+    fleet.add("abc")
+    homes = {text * 64: fleet.ask(text * 64) for text in "uvw"}  # before the other router starts
+    with RouterStack(toy_folder) as stack, Fleet(stack) as other:
+        shards = join(stack, fleet)
+        homes |= {text * 64: fleet.ask(text * 64) for text in "xyz"}
+        eventually(lambda: all(map(knows, homes)))
+        assert list(homes.values()) == list("abcabc")
+        assert all(other.ask(text + "More") == homes[text] for text in reversed(homes))
+        assert fleet.hold("u" * 64, n=9) == "a"
+        eventually(lambda: shards["a"].others_load == 9)
+        assert other.ask("u" * 64) != "a"
+        fleet.close()  # its streams
+        eventually(lambda: shards["a"].others_load == 0)

@@ -146,7 +146,7 @@ def test_a_step_is_one_frame_with_only_that_routers_sequences(rig):
         for token in (7, 8):
             rig.shard.step(dict.fromkeys(rig.shard.open, token))
             ids = list(map(str, range(50)))
-            assert next(incoming).step == pb.Step(
+            assert next(f for f in incoming if not f.HasField("bulletin")).step == pb.Step(
                 ids=ids, token_counts=[1] * 50, token_ids=[token] * 50
             )
         outgoing.put(None)

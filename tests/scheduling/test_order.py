@@ -9,7 +9,8 @@ from unittest import mock
 import pytest
 
 from moesaic.cache import sequence as keys
-from moesaic.core.sequence import SequenceRequest
+from moesaic.core.packed_ids import PackedIds
+from moesaic.core.sequence import Image, SequenceRequest
 from moesaic.core.step import Capacity, PageGroup
 from moesaic.router.request.generation_request import Handling
 from moesaic.scheduling.scheduler import Scheduler
@@ -73,6 +74,22 @@ def test_a_continued_sequence_gives_just_the_rest(done):
     for update in run(*new_scheduler(), [replace(request, output_ids=whole[:done])]):
         tokens[update.id] += update.token_ids
     assert tokens["a"] == whole[done:]
+
+
+@pytest.mark.parametrize("pack", [list, PackedIds.of])
+def test_a_turn_hashes_only_its_last_pages_and_gets_the_same_keys(pack):
+    def keys_of(length, salt):
+        request = SequenceRequest("0", pack(ids[:length]), 1, images=[image], cache_salt=salt)
+        with mock.patch.object(keys, "blake2b", wraps=keys.blake2b) as hashed:
+            return keys.Sequence(request).keys(0, length // 16), hashed.call_count
+
+    ids, image = [*range(9000)], Image(2051, 1, 1, b"digest")
+    expected = [salt := repr(pack).encode()[:16]]
+    for at in range(0, 8992, 16):
+        expected.append(keys.page_key(expected[-1], ids[at : at + 16], b"\3digest" * (at == 2048)))
+    assert keys_of(8500, salt) == (expected[1:532], 531)
+    assert keys_of(9000, salt) == (expected[1:], 64 + 50)  # the image's run, and the last
+    assert keys_of(9000, salt[:-1])[1] == 562
 
 
 def test_choices_hash_their_prompt_once_and_keep_their_own_outputs():

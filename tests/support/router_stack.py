@@ -100,7 +100,7 @@ class RouterStack(LoopThread):
         self.router = Router(
             Settings(model=MODEL, **settings), model_folder, Ledger().record, local=local
         )
-        self.servers = {}
+        self.servers, self.addresses = {}, {}
         listener = socket.create_server(("127.0.0.1", 0))
         self.port = listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
@@ -131,7 +131,7 @@ class RouterStack(LoopThread):
     def add_shard(self, key="shard-0", shard=None, **info):
         shard = shard or ScriptedShard(replace(INFO, **info))
         self.servers[key] = ShardServer(shard, SECRET)
-        address = self.run(self.servers[key].start("127.0.0.1"))
+        address = self.addresses[key] = self.run(self.servers[key].start("127.0.0.1"))
         self.call(
             self.router.add_shard,
             ShardKey(*key) if isinstance(key, tuple) else ShardKey(key),

@@ -1,20 +1,33 @@
 """A sequence as the scheduler and the cache track it, and its keys in the prefix cache."""
 
 from array import array
+from functools import lru_cache
 from hashlib import blake2b
 
 from moesaic.cache.state_pool import Use
+from moesaic.core.packed_ids import ID_BYTES, PackedIds
 from moesaic.core.sequence import FinishReason, SequenceRequest
 from moesaic.core.step import PAGE_SIZE
 
 NEVER = 2**62  # a position
+_RUN_TOKENS = 64 * PAGE_SIZE
 
 
 def page_key(parent: bytes, token_ids: list[int], images: bytes = b"") -> bytes:
     """Name a full page by its content and, through its parent's key, by all before it."""
+    return _key(parent, array("i", token_ids).tobytes() + images)
+
+
+def _key(parent: bytes, content: bytes) -> bytes:
     # A cryptographic hash, because a collision would serve one user another's context.
-    content = parent.ljust(16) + array("i", token_ids).tobytes() + images
-    return blake2b(content, digest_size=16).digest()
+    return blake2b(parent.ljust(16) + content, digest_size=16).digest()
+
+
+@lru_cache(maxsize=4096)  # 32 MiB, for 4 million tokens
+def _run_keys(parent: bytes, ids: bytes) -> tuple[bytes, ...]:
+    """Name a run of pages. Streams would wait while each turn's history was hashed again."""
+    size = ID_BYTES * PAGE_SIZE
+    return tuple([parent := _key(parent, ids[at : at + size]) for at in range(0, len(ids), size)])
 
 
 class Sequence:
@@ -82,9 +95,25 @@ class Sequence:
                 continue
             start = len(self._keys) * PAGE_SIZE
             parent = self._keys[-1] if self._keys else self.request.cache_salt
+            if run := self._run_at(start):
+                self._keys += _run_keys(parent, run)
+                continue
             token_ids = self.token_ids[start : start + PAGE_SIZE]
             self._keys.append(page_key(parent, token_ids, self._images.get(start, b"")))
         return self._keys[index]
+
+    def _run_at(self, start: int) -> bytes:
+        """Return the packed ids of a whole run of the prompt that begins here and has no image."""
+        prompt, end = self.request.prompt_ids, start + _RUN_TOKENS
+        if (
+            start % _RUN_TOKENS
+            or end > len(prompt)
+            or any(start <= at < end for at in self._images)
+        ):
+            return b""
+        if isinstance(prompt, PackedIds):
+            return prompt.data[ID_BYTES * start : ID_BYTES * end]
+        return PackedIds.of(prompt[start:end]).data
 
     def keys(self, first: int, end: int) -> list[bytes]:
         if end > len(self._keys):

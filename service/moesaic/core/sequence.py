@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
+import numpy as np
+
 from moesaic.core.errors import ContextLengthError, InvalidRequestError
+from moesaic.core.packed_ids import PackedIds
 
 MAX_TOP_LOGPROBS = 20
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for an impossible token, as JSON has no infinity
@@ -174,6 +177,9 @@ def require_room(tokens: int, context: int) -> None:
 
 
 def require_token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
+    if isinstance(ids, PackedIds) and ids:
+        values = np.asarray(ids)
+        ids = int(values.min()), int(values.max())
     for extreme in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= extreme < vocab_size:
             raise InvalidRequestError(

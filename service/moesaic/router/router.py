@@ -21,7 +21,6 @@ from moesaic.router.api.uploads import Uploads
 from moesaic.router.dispatch.admission import Admission, Ticket
 from moesaic.router.dispatch.assignment import Assignment, RetryPolicy
 from moesaic.router.dispatch.connection import ShardConnection
-from moesaic.router.dispatch.prefixes import routing_ids
 from moesaic.router.dispatch.shard_pool import ShardPool
 from moesaic.router.errors import DeadlineError, RequestTooLargeError, UnknownModelError
 from moesaic.router.metrics.counters import Metrics, Record
@@ -32,7 +31,12 @@ from moesaic.router.reply.generation import Generation
 from moesaic.router.reply.output import ChoiceOutput, Delta
 from moesaic.router.request.executors import Executors
 from moesaic.router.request.generation_config import GenerationConfig
-from moesaic.router.request.generation_request import Constraint, GenerationRequest, Prompt
+from moesaic.router.request.generation_request import (
+    Constraint,
+    GenerationRequest,
+    Handling,
+    Prompt,
+)
 from moesaic.router.request.grammars import Grammars
 from moesaic.router.request.intake import Intake
 from moesaic.router.request.prompts import Encoded
@@ -168,8 +172,13 @@ class Router:
         min_pixels: int | None = None,
         max_pixels: int | None = None,
         constraint: Constraint | None = None,
+        cache_salt: str | None = None,
     ) -> Encoded:
-        """Encode a prompt for a client that counts tokens, so it may exceed the context."""
+        """Encode a prompt for a client that counts tokens, so it may exceed the context.
+
+        The text is remembered only for a route that takes a `cache_salt`.
+        """
+        salt = None if cache_salt is None else Handling(cache_salt=cache_salt).salt
         request = GenerationRequest(
             (prompt,),
             add_special_tokens=add_special_tokens,
@@ -179,7 +188,7 @@ class Router:
         )
         with self.admission.admit(1, urgent=False):
             most = max(MAX_TOKENIZED, self.context if self.ready else 0)
-            [encoded] = await self._intake.encode(request, most)
+            [encoded] = await self._intake.encode(request, most, salt)
             return encoded
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
@@ -224,7 +233,7 @@ class Router:
         if not self._encoder.has_tokenizer and (request.text.stop or request.constraint):
             field = request.constraint.field if request.constraint else "stop"
             raise InvalidRequestError(field, "cannot work, as the model has no tokenizer")
-        prompts = await self._intake.encode(request, self.context)
+        prompts = await self._intake.encode(request, self.context, salt)
         chat = request.prompts[0] if isinstance(request.prompts[0], Chat) else None
         thinking, layout, grammar = prompts[0].thinking, self._encoder.layout, ""
         if self._grammars.is_needed(request.constraint, chat):
@@ -232,8 +241,8 @@ class Router:
             grammar = await self.executors.compile(build)
         rules = await self._intake.token_rules(request, thinking)
         # Nothing waits from here to the submit, so the shard cannot begin to drain in between.
-        ids = [routing_ids(prompt.ids, prompt.images) for prompt in prompts]
-        route, id_ = self._shards.pick(ids, request.n, salt), secrets.token_hex(8)
+        contents = [(prompt.ids, prompt.images) for prompt in prompts]
+        route, id_ = self._shards.pick(contents, request.n, salt), secrets.token_hex(8)
         info = _with_ends(route.connection.info, self._encoder.eos_token_ids)
         sequences = make_sequences(
             id_, request, prompts, grammar, rules, info, self.sampling_defaults

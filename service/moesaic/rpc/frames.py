@@ -4,6 +4,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import asdict, fields
 from typing import Any
 
+from moesaic.core.packed_ids import PackedIds
 from moesaic.core.sequence import (
     FinishReason,
     Image,
@@ -81,7 +82,7 @@ def encode_submit(requests: Sequence[SequenceRequest]) -> pb.RouterFrame:
         previous, images = request, () if repeats else request.images
         frame.submit.sequences.add(
             id=request.id,
-            prompt_ids=() if repeats else request.prompt_ids,
+            prompt_ids=b"" if repeats else PackedIds.of(request.prompt_ids).data,
             repeats_previous_prompt=repeats,
             max_tokens=request.max_tokens,
             sampling=sampling,
@@ -106,7 +107,7 @@ def encode_submit(requests: Sequence[SequenceRequest]) -> pb.RouterFrame:
 
 def decode_submit(message: pb.Submit, patches: Mapping[bytes, bytes]) -> list[SequenceRequest]:
     requests = []
-    prompt_ids: tuple[int, ...] = ()
+    prompt_ids: Sequence[int] = ()
     images: tuple[Image, ...] = ()
     grammar, rules, sampling = "", None, _NO_SAMPLING
     for sequence in message.sequences:
@@ -115,7 +116,7 @@ def decode_submit(message: pb.Submit, patches: Mapping[bytes, bytes]) -> list[Se
         rules = _decode_rules(sequence.rules) if sequence.HasField("rules") else rules
         scores = sequence.prompt_logprobs if sequence.HasField("prompt_logprobs") else None
         if not sequence.repeats_previous_prompt:
-            prompt_ids = tuple(sequence.prompt_ids)
+            prompt_ids = PackedIds(sequence.prompt_ids)
             images = tuple(
                 Image(each.start, each.rows, each.columns, each.digest, patches[each.digest])
                 for each in sequence.images

@@ -12,6 +12,7 @@ from moesaic.core.errors import InvalidRequestError, UnavailableError
 from moesaic.core.sequence import SequenceRequest
 from moesaic.core.shard import ShardInfo, ShardStats
 from moesaic.router.dispatch.connection import SequenceListener
+from moesaic.router.dispatch.prefixes import PrefixRecord
 from moesaic.rpc import frames
 from moesaic.rpc.internal import shard_pb2 as pb
 from moesaic.rpc.internal import shard_pb2_grpc
@@ -37,6 +38,8 @@ class ShardClient:
         self._told_of_drain = False
         self.info = info
         self.accepting = True
+        self.prefixes = PrefixRecord(info)
+        self.others_load = 0
         self._channel = channel
         self._stub = stub
         self._call = call
@@ -153,5 +156,9 @@ class ShardClient:
                 if requests := [listeners[id_][1] for id_ in ids if id_ in listeners]:
                     self._outbox.put_nowait(frames.encode_patches(requests, set(digests)))
                     self._outbox.put_nowait([frames.encode_submit(requests)])
+            case "bulletin":
+                self.others_load = frame.bulletin.others_load
+                for prompt in frame.bulletin.prompts:
+                    self.prefixes.add(list(prompt.keys))
             case "draining":
                 self.accepting, self._told_of_drain = False, True

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import hmac
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sized
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from moesaic.core.errors import InvalidRequestError, StartupError
 from moesaic.core.sequence import SequenceUpdate
 from moesaic.core.shard import Shard
 from moesaic.rpc import frames
+from moesaic.rpc.bulletins import Bulletins
 from moesaic.rpc.internal import shard_pb2 as pb
 from moesaic.rpc.internal import shard_pb2_grpc
 
@@ -51,6 +52,13 @@ class _RouterLink:
         self.cached_tokens: dict[str, int] = {}  # as last sent, for each open sequence
         self.patches: dict[bytes, list[bytes]] = {}  # by digest, for its next submit
 
+    @property
+    def open_ids(self) -> Sized:
+        return self.cached_tokens
+
+    def send(self, frame: pb.ShardFrame) -> None:
+        self.outbox.put_nowait(frame)
+
 
 class ShardServer:
     """A shard's gRPC server.
@@ -64,6 +72,7 @@ class ShardServer:
         self._shard = shard
         self._server: grpc.aio.Server | None = None
         self._links: set[_RouterLink] = set()
+        self._bulletins = Bulletins(shard.info, self._links)
         self._owners: dict[str, _RouterLink] = {}
         # A sequence holds its own images too, since preemption may need them again.
         self._patches: LRUCache[bytes, bytes] = LRUCache(PATCH_CACHE_BYTES, len)
@@ -113,6 +122,7 @@ class ShardServer:
         if self.failure is None and not self._stopping:
             link = _RouterLink()
             self._links.add(link)
+            self._bulletins.greet(link)
             self._no_links.clear()
             reader = asyncio.create_task(self._read(requests, link))
             try:
@@ -157,7 +167,7 @@ class ShardServer:
         try:
             if len(set(ids)) < len(ids) or not self._owners.keys().isdisjoint(ids):
                 raise InvalidRequestError("id", "is already in use")
-            self._shard.submit(frames.decode_submit(message, patches))
+            self._shard.submit(requests := frames.decode_submit(message, patches))
         except InvalidRequestError as error:
             rejection = pb.Rejection(ids=ids, field=error.field, problem=error.problem)
             link.outbox.put_nowait(pb.ShardFrame(rejection=rejection))
@@ -165,6 +175,7 @@ class ShardServer:
         for id_ in ids:
             self._owners[id_] = link
             link.cached_tokens[id_] = 0
+        self._bulletins.note_prompts(link, requests)
 
     def _find_patches(
         self, message: pb.Submit, ids: list[str], link: _RouterLink
@@ -193,6 +204,7 @@ class ShardServer:
         if link.cached_tokens.pop(id_, None) is None:
             return False
         del self._owners[id_]
+        self._bulletins.note_load()
         return True
 
     def _drop(self, link: _RouterLink) -> None:
@@ -209,9 +221,9 @@ class ShardServer:
                 for update in own:
                     if update.is_last:
                         self._release(update.id, link)
-                if link.outbox.qsize() > MAX_UNSENT_FRAMES:
-                    logger.warning("Dropping a router that does not read its frames")
-                    self._drop(link)
+            if link.outbox.qsize() > MAX_UNSENT_FRAMES:
+                logger.warning("Dropping a router that does not read its frames")
+                self._drop(link)
 
     def _on_failure(self, error: BaseException) -> None:
         self.failure = error

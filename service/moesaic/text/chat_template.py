@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from jinja2 import FileSystemLoader
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from moesaic.core.errors import InvalidRequestError, StartupError
 from moesaic.core.json_files import read_optional_json
@@ -20,6 +19,7 @@ from moesaic.text.chats import Tool
 from moesaic.text.dialects.choosing import is_harmony
 from moesaic.text.dialects.harmony_tools import harmony_tools
 from moesaic.text.dialects.kimi_tools import kimi_tools
+from moesaic.text.sandbox import Sandbox
 
 Objects = Sequence[Mapping[str, Any]]
 
@@ -33,6 +33,7 @@ _JINJA = re.compile(r"\{[{%]")
 # Elsewhere these are options of the renderer, so as mere values they would be silently ignored.
 _RENDERER_OPTIONS = ("chat_template", "continue_final_message", "tokenize")
 _OPENAIS_IDENTITY = "You are ChatGPT, a large language model trained by OpenAI."
+_AS_JSON = json.JSONEncoder(ensure_ascii=False).encode  # json.dumps would build one each time
 _TRIAL_TOOL = Tool("trial", "A trial.", {"type": "object", "properties": {}, "required": []})
 
 
@@ -54,7 +55,7 @@ class ChatTemplate:
         needs_tools: bool = False,
         has_kimis_tokenizer: bool = False,
     ) -> None:
-        environment = ImmutableSandboxedEnvironment(
+        environment = Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.loader = FileSystemLoader(_OUR_TEMPLATES)  # which share macros
@@ -169,4 +170,6 @@ def _strftime_now(pattern: str) -> str:
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     """The `tojson` filter. Unlike Jinja's own, it escapes no HTML and keeps the keys' order."""
+    if not ensure_ascii and not options:
+        return _AS_JSON(value)
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)

@@ -3,6 +3,7 @@
 import re
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from itertools import groupby
 from typing import Any
 
@@ -52,26 +53,33 @@ class TokenQuoter:
             self._plain.normalizer = tokenizer.normalizer
         if tokenizer.pre_tokenizer is not None:
             self._plain.pre_tokenizer = tokenizer.pre_tokenizer
+        self._after_a_token = _past_the_start(self._plain)
 
     def quote(self, text: str, *, tags_too: bool = False) -> str:
-        # Or what the template writes next could complete a token.
-        ends = (text[max(text.rfind(first), 0) :] for first in self._firsts)
-        seal = "" if self._beginnings.isdisjoint(ends) else self._marker + _NOTHING
-        quoted = (self._tag_pattern if tags_too else self._special_pattern).sub(
-            lambda token: f"{self._marker}{self._added_ids[token[0]]:08d}", text
-        )
-        return quoted + seal
+        start, seal = len(text), ""
+        for first in self._firsts:
+            if (found := text.find(first)) >= 0:
+                start = min(start, found)
+                # Or what the template writes next could complete a token.
+                if text[text.rfind(first) :] in self._beginnings:
+                    seal = self._marker + _NOTHING
+        pattern = self._tag_pattern if tags_too else self._special_pattern
+        if start < len(text) and pattern.search(text, start):
+            text = pattern.sub(lambda token: f"{self._marker}{self._added_ids[token[0]]:08d}", text)
+        return text + seal
 
     def quote_all(self, value: Any, *, tags_too: bool = False) -> Any:
         """Quote every string in a JSON value."""
-        if isinstance(value, Mapping):
+        if isinstance(value, str):
+            return self.quote(value, tags_too=tags_too)
+        if isinstance(value, (dict, Mapping)):  # the first is quicker to tell
             return {
                 self.quote(key, tags_too=tags_too): self.quote_all(each, tags_too=tags_too)
                 for key, each in value.items()
             }
         if isinstance(value, list):
             return [self.quote_all(each, tags_too=tags_too) for each in value]
-        return self.quote(value, tags_too=tags_too) if isinstance(value, str) else value
+        return value
 
     def has_quotes(self, text: str) -> bool:
         return self._marker in text
@@ -86,7 +94,8 @@ class TokenQuoter:
                 gaps[index] = gaps[index].rstrip()
             if self._added[id_].rstrip:
                 gaps[index + 1] = gaps[index + 1].lstrip()
-        first, *rest = self._plain.encode_batch_fast([self._unquote(gap) for gap in gaps])
+        [first] = self._plain.encode_batch_fast([self._unquote(gaps[0])])
+        rest = self._after_a_token.encode_batch_fast([self._unquote(gap) for gap in gaps[1:]])
         ids: list[int] = first.ids
         for id_, gap in zip(added_ids, rest, strict=True):
             ids += [id_, *gap.ids]
@@ -95,6 +104,20 @@ class TokenQuoter:
     def _unquote(self, text: str) -> str:
         text = text.replace(self._marker + _NOTHING, "")
         return self._marker_pattern.sub(lambda marker: self._added[int(marker[1])].content, text)
+
+
+def _past_the_start(plain: Tokenizer) -> Tokenizer:
+    """Return it without the prefix space that some put only at a whole text's start."""
+    if plain.pre_tokenizer is None:
+        return plain
+    later = Tokenizer(plain.model)
+    if plain.normalizer is not None:
+        later.normalizer = plain.normalizer
+    state = plain.pre_tokenizer.__getstate__()
+    pre_tokenizer = deepcopy(plain.pre_tokenizer)
+    pre_tokenizer.__setstate__(state.replace(b'_scheme":"first"', b'_scheme":"never"'))
+    later.pre_tokenizer = pre_tokenizer
+    return later
 
 
 def _is_barred(token: str) -> bool:

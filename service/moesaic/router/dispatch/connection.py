@@ -5,6 +5,7 @@ from typing import Protocol
 
 from moesaic.core.sequence import SequenceRequest, SequenceUpdate
 from moesaic.core.shard import ShardInfo, ShardStats
+from moesaic.router.dispatch.prefixes import PrefixRecord
 
 
 class SequenceListener(Protocol):
@@ -29,6 +30,14 @@ class ShardConnection(Protocol):
     @property
     def load(self) -> int:
         """The sequences that this router has open on the shard."""
+
+    @property
+    def others_load(self) -> int:
+        """Those of the other routers, a moment ago."""
+
+    @property
+    def prefixes(self) -> PrefixRecord:
+        """What the shard should have cached. The connection adds the other routers' prompts."""
 
     @property
     def accepting(self) -> bool:

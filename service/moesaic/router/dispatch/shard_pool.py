@@ -8,10 +8,11 @@ from heapq import nlargest
 from typing import NamedTuple
 
 from moesaic.core.errors import UnavailableError
+from moesaic.core.sequence import Image
 from moesaic.core.shard import ShardInfo, ShardKey, ShardStats
 from moesaic.router.dispatch.connection import ShardConnection
-from moesaic.router.dispatch.prefixes import PrefixRecord, block_keys
-from moesaic.router.dispatch.shard_choice import Candidate, choose_shard
+from moesaic.router.dispatch.prefixes import block_keys
+from moesaic.router.dispatch.shard_choice import Candidate, choose_shard, hit_worth_following
 
 # Matching a thousand prompts against every shard would stall the event loop.
 _MATCHED_PROMPTS = 8
@@ -23,13 +24,12 @@ class Route:
 
     key: ShardKey
     connection: ShardConnection
-    record: PrefixRecord
     blocks: Sequence[Sequence[int]]  # each prompt's keys
 
     def mark_sent(self) -> None:
         """Record the prompts as cached. Not at the pick, as a refused request caches nothing."""
         for keys in self.blocks:
-            self.record.add(keys)
+            self.connection.prefixes.add(keys)
 
 
 class Needs(NamedTuple):
@@ -47,7 +47,6 @@ class ShardPool:
     def __init__(self, *, prefix_caching: bool) -> None:
         self._prefix_caching = prefix_caching
         self._active: dict[ShardKey, ShardConnection] = {}  # the least recently picked is first
-        self._records: dict[ShardKey, PrefixRecord] = {}
         self._draining: list[ShardConnection] = []
         self._changed = asyncio.Event()
         self._closed = False
@@ -55,12 +54,10 @@ class ShardPool:
     def add(self, key: ShardKey, connection: ShardConnection) -> None:
         self.remove(key)
         self._active[key] = connection
-        self._records[key] = PrefixRecord(connection.info.cache_tokens)
         self._changed.set()
 
     def remove(self, key: ShardKey) -> None:
         if (connection := self._active.pop(key, None)) is not None:
-            del self._records[key]
             connection.drain()
             self._draining = [*(old for old in self._draining if not old.closed), connection]
 
@@ -79,11 +76,13 @@ class ShardPool:
             raise UnavailableError("No shard of the model is ready. Try again soon.")
         return active
 
-    def pick(self, prompts: Sequence[tuple[int, ...]], n: int, salt: bytes = b"") -> Route:
-        """Pick one shard for all of a request's choices."""
+    def pick(
+        self, prompts: Sequence[tuple[Sequence[int], Sequence[Image]]], n: int, salt: bytes = b""
+    ) -> Route:
+        """Pick one shard for all of a request's choices. A prompt is its ids and its images."""
         active = self._require_shards()
-        by_prefix = self._prefix_caching and len(active) > 1
-        blocks = [block_keys(prompt, salt) for prompt in prompts] if by_prefix else []
+        # For a lone shard too, since another may join.
+        blocks = [block_keys(*prompt, salt) for prompt in prompts] if self._prefix_caching else []
         return self._choose(active, blocks, len(prompts) * n)
 
     async def pick_again(self, last: Route, sequences: int, needs: Needs) -> Route:
@@ -111,15 +110,15 @@ class ShardPool:
         candidates = [
             Candidate(
                 key,
-                load=shard.load,
-                room=shard.info.max_num_seqs - shard.load,
-                hit=sum(map(self._records[key].match, longest)),
+                load=shard.load + shard.others_load,
+                room=shard.info.max_num_seqs - shard.load - shard.others_load,
+                hit=hit_worth_following(map(shard.prefixes.match, longest)),
             )
             for key, shard in shards.items()
         ]
         key = choose_shard(candidates, sequences)
         self._active[key] = self._active.pop(key)
-        return Route(key, self._active[key], self._records[key], blocks)
+        return Route(key, self._active[key], blocks)
 
     async def fetch_stats(self) -> dict[ShardKey, ShardStats]:
         """The statistics of each shard that answers."""
@@ -134,7 +133,7 @@ class ShardPool:
 
     async def close(self) -> None:
         connections = [*self._active.values(), *self._draining]
-        self._active, self._records, self._draining = {}, {}, []
+        self._active, self._draining = {}, []
         self._closed = True
         self._changed.set()
         await asyncio.gather(*(connection.close() for connection in connections))

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from moesaic.checkpoint.config import read_vision
 from moesaic.core.errors import InvalidRequestError, StartupError
-from moesaic.core.sequence import TokenRules
+from moesaic.core.packed_ids import PackedIds
+from moesaic.core.sequence import TokenRules, require_token_ids
 from moesaic.core.settings import Settings
 from moesaic.router.dispatch.shard_pool import ShardPool
 from moesaic.router.request.executors import Executors
@@ -34,6 +35,7 @@ class Intake:
         self, settings: Settings, folder: Path, executors: Executors, shards: ShardPool
     ) -> None:
         self._executors, self._shards = executors, shards
+        self._remembers = settings.enable_prefix_caching
         tower = None  # even one that is left out decides how chats are rendered
         with suppress(StartupError) if settings.language_model_only else nullcontext():
             tower = read_vision(folder, settings.hf_overrides)
@@ -56,16 +58,26 @@ class Intake:
         if self._images is not None:
             self._images.close()
 
-    async def encode(self, request: GenerationRequest, context: int) -> list[Encoded]:
+    async def encode(
+        self, request: GenerationRequest, context: int, salt: bytes | None
+    ) -> list[Encoded]:
+        """Texts are remembered under `salt`, for the next turn. None keeps nothing."""
+        salt = salt if self._remembers else None
         prompts, keep = request.prompts, tokens_to_keep(request, context)
         pairs = [(prompt, await self._read_images(prompt, request, keep)) for prompt in prompts]
+        vocab_size = self._shards.info.vocab_size if self._shards.accepting() else 2**31
         schema = request.constraint.schema if request.constraint else None
 
         def encode(prompt: Prompt, pictures: list[Picture]) -> Encoded:
             special = request.add_special_tokens
             room = context if keep is None else None
-            whole = self.encoder.encode(prompt, room, pictures, special, keep, schema)
-            return whole if keep is None else self._end_of(whole, prompt, pictures, special, keep)
+            whole = self.encoder.encode(prompt, room, pictures, special, keep, schema, salt)
+            kept = whole if keep is None else self._end_of(whole, prompt, pictures, special, keep)
+            try:
+                return kept._replace(ids=PackedIds.of(kept.ids))
+            except OverflowError:
+                require_token_ids("prompt", kept.ids, vocab_size)
+                raise
 
         characters = sum(map(_count_characters, prompts))
         return await self._executors.tokenize(characters, lambda: list(starmap(encode, pairs)))

@@ -2,12 +2,12 @@
 
 import logging
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import compress, count
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 from tokenizers import Tokenizer
 
 from moesaic.checkpoint.tokenizer_files import has_kimis_tokenizer
@@ -25,6 +25,7 @@ from moesaic.text.chats import Chat, ImagePart, images_in
 from moesaic.text.dialects.choosing import choose_layout
 from moesaic.text.quoting import QUOTE_CHARS, TokenQuoter
 from moesaic.text.template_inputs import TemplateInputs
+from moesaic.text.text_encoder import TextEncoder
 from moesaic.text.tokenizer import read_tokenizer
 from moesaic.text.vocabulary import Vocabulary
 
@@ -36,7 +37,7 @@ _SCHEMA = "answer_schema"
 class Encoded(NamedTuple):
     """A prompt as token ids, with its images and whether it leaves the model reasoning."""
 
-    ids: tuple[int, ...]
+    ids: Sequence[int]
     images: tuple[Image, ...] = ()
     thinking: Thinking = Thinking.NO
 
@@ -65,6 +66,7 @@ class PromptEncoder:
         self._vision = vision
         self._marker = _image_marker(tokenizer, vision)
         self._quoter = None if tokenizer is None else TokenQuoter(tokenizer, self._marker)
+        self._texts = TextEncoder(tokenizer, self._quoter) if tokenizer and self._quoter else None
         self.tag_ids = self._quoter.tag_ids if self._quoter else {}
         self._default_values = self._template_values(default_values or {})
         try:
@@ -134,20 +136,21 @@ class PromptEncoder:
         add_special_tokens: bool = True,
         keep: int | None = None,
         schema: Mapping[str, Any] | None = None,
+        salt: bytes | None = None,
     ) -> Encoded:
         """Encode a prompt and a chat's `pictures`. Given a context, refuse what does not fit.
 
-        `schema` is that of the answer, which some templates show to the model.
+        `schema` is that of the answer, which some templates show to the model. With a `salt`, the
+        text is remembered for later prompts that have the same.
         """
         if isinstance(prompt, tuple):
             return Encoded(prompt)
-        encode: Callable[[str], Sequence[int]]
         if isinstance(prompt, str):
             text, thinking = prompt, Thinking.NO
-            encode = partial(self._encode_text, add_special_tokens=add_special_tokens)
         else:
-            text, encode = self._render(prompt, schema)
+            text, add_special_tokens = self._render(prompt, schema), False
             thinking = self._thinking_after(text, prompt)
+        encode = partial(self._encode_text, add_special_tokens=add_special_tokens, salt=salt)
         if pictures:
             if self._vision is None or self._marker is None or self._tokenizer is None:
                 raise InvalidRequestError("messages", "the tokenizer has no token for images")
@@ -156,26 +159,21 @@ class PromptEncoder:
             text = without_far_start(text, keep, encode, self._marker)
         if context is not None:
             refuse_far_too_long(text, context, self._longest_token, encode)
-        ids, images = tuple(encode(text)), tuple[Image, ...]()
+        ids, images = encode(text), tuple[Image, ...]()
         if pictures and self._vision:
-            ids, images = expand_markers(ids, self._vision.image_token_id, pictures)
+            ids, images = expand_markers(tuple(ids), self._vision.image_token_id, pictures)
         if context is not None:
             require_room(len(ids), context)
         return Encoded(ids, images, thinking)
 
-    def _encode_text(self, text: str, *, add_special_tokens: bool) -> tuple[int, ...]:
-        if self._tokenizer is None:
+    def _encode_text(
+        self, text: str, *, add_special_tokens: bool, salt: bytes | None
+    ) -> Sequence[int]:
+        if self._texts is None:
             raise InvalidRequestError("prompt", "the model has no tokenizer; send token ids")
-        # The batch call releases the GIL.
-        [encoding] = self._tokenizer.encode_batch_fast(
-            [text], add_special_tokens=add_special_tokens
-        )
-        return tuple(encoding.ids)
+        return self._texts.encode(text, add_special_tokens=add_special_tokens, salt=salt)
 
-    def _render(
-        self, chat: Chat, schema: Mapping[str, Any] | None
-    ) -> tuple[str, Callable[[str], Sequence[int]]]:
-        """Return the whole text, and what encodes it."""
+    def _render(self, chat: Chat, schema: Mapping[str, Any] | None) -> str:
         if self._quoter is None:
             raise InvalidRequestError("messages", "the model has no tokenizer; send token ids")
         if (inputs := (self._tool_inputs if chat.tools else None) or self._inputs) is None:
@@ -195,9 +193,7 @@ class PromptEncoder:
             text, found, _ = text.rpartition(marker)
             if not found:
                 raise InvalidRequestError("messages", "the chat template drops the last one")
-        if self._quoter.has_quotes(text):
-            return text, self._quoter.encode
-        return text, partial(self._encode_text, add_special_tokens=False)
+        return text
 
     def _template_values(self, given: Mapping[str, Any]) -> dict[str, Any]:
         values: dict[str, Any] = self._quoter.quote_all(given) if self._quoter else {}
@@ -222,7 +218,7 @@ def message_ends(chat_ids: Sequence[int], end_ids: frozenset[int]) -> tuple[int,
     the last, because templates drop the reasoning that this turn's reply begins with.
     """
     # Users' text cannot hold these ids, since it is quoted.
-    ends = list(compress(count(1), map(end_ids.__contains__, chat_ids)))
+    ends = (1 + np.flatnonzero(np.isin(np.asarray(chat_ids), [*end_ids], kind="sort"))).tolist()
     return tuple(sorted({*ends[:1], *ends[-2:]}))
 
 

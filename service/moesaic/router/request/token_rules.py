@@ -14,7 +14,7 @@ def token_rules(
         raise InvalidRequestError("bad_words", "cannot work, as the model has no tokenizer")
 
     def encode(text: str) -> tuple[int, ...]:
-        return encoder.encode(text, add_special_tokens=False).ids
+        return tuple(encoder.encode(text, add_special_tokens=False).ids)
 
     # A word has other tokens after a space than at the start of a line.
     bare = {word.lstrip() or word for word in request.bad_words}

@@ -50,8 +50,8 @@ def without_far_start(
 
 
 def last_tokens(
-    ids: tuple[int, ...], images: Sequence[Image], pictures: Sequence[Picture], keep: int
-) -> tuple[tuple[int, ...], tuple[Image, ...]]:
+    ids: Sequence[int], images: Sequence[Image], pictures: Sequence[Picture], keep: int
+) -> tuple[Sequence[int], tuple[Image, ...]]:
     """Keep the last `keep` tokens and their images.
 
     A picture that the cut reaches goes as a whole. `images` are the parts of `pictures`.

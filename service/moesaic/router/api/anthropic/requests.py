@@ -114,5 +114,7 @@ async def count_tokens(router: Router, body: Json, size: int) -> Json:
     count_messages(body, "messages", MAX_TOKENIZED)
     fields = await router.read(size, partial(CountRequest.read, body))
     chat = await router.read(size, fields.chat)
-    encoded = await router.tokenize(chat, constraint=fields.wanted(), **fields.pixels())
+    encoded = await router.tokenize(
+        chat, constraint=fields.wanted(), cache_salt=fields.cache_salt, **fields.pixels()
+    )
     return {"input_tokens": len(encoded.ids)}

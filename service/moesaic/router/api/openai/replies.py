@@ -112,7 +112,7 @@ class _ChoicesReply(Reply):
         """The prompt's token ids and logprobs, if asked for, in vLLM's fields."""
         choice, fields = self._generation.choices[choice_index], dict[str, Any]()
         if self._reply_options.return_token_ids:
-            fields["prompt_token_ids"] = choice.request.prompt_ids
+            fields["prompt_token_ids"] = list(choice.request.prompt_ids)
         if (top := self._reply_options.request.prompt_logprobs) is not None:
             ranked = (self._ranked(token, top) for token in self._scored_prompt(choice_index))
             fields["prompt_logprobs"] = [None, *ranked]

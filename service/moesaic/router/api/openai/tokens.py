@@ -44,7 +44,7 @@ async def tokenize(router: Router, body: Json, size: int) -> Json:
     if fields.return_token_strs:
         labels = await router.read(size, lambda: list(map(router.vocabulary.label, ids)))
     context = router.context if router.ready else None
-    return {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": labels}
+    return {"count": len(ids), "max_model_len": context, "tokens": list(ids), "token_strs": labels}
 
 
 async def detokenize(router: Router, body: Json, size: int) -> Json:

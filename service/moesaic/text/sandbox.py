@@ -1,0 +1,40 @@
+"""Jinja's sandbox, with short cuts for what chat templates do for every message."""
+
+from types import BuiltinMethodType
+from typing import Any
+
+from jinja2.runtime import Context, LoopContext, Macro
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+
+_OF_DICTS = frozenset(dir(dict))
+# What the sandbox allows of any such object. It has its own way to format strings.
+_HARMLESS: dict[type, frozenset[str]] = {
+    dict: frozenset({"get", "items", "keys", "values"}),
+    str: frozenset(n for n in dir(str) if not n.startswith(("_", "format"))),
+    LoopContext: frozenset({"first", "last", "index", "index0", "length"}),
+}
+_DATA = frozenset({str, int, bool, list, dict, type(None)})
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    """Allows and refuses what its base does, whose checks take most of a long chat's rendering."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        kind = type(obj)
+        if kind is dict and attribute not in _OF_DICTS:
+            return obj[attribute] if attribute in obj else self.undefined(None, obj, attribute)
+        if kind is Namespace and attribute[:1] != "_":
+            if type(value := getattr(obj, attribute, self)) in _DATA:
+                return value
+        elif attribute in _HARMLESS.get(kind, ()):
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
+        kind = type(obj)
+        if kind is Macro or (kind is BuiltinMethodType and type(obj.__self__) in _DATA):
+            kwargs.pop("_loop_vars", None)
+            kwargs.pop("_block_vars", None)
+            return obj(context.eval_ctx, *args, **kwargs) if kind is Macro else obj(*args, **kwargs)
+        return super().call(context, obj, *args, **kwargs)
