@@ -161,11 +161,11 @@ def test_drafts_under_a_grammar(tiny, drafting):
 def head_logits(tiny, head, text, drafts):
     """Return the logits behind each of these drafts after `text`."""
     model, ids = tiny.model, torch.tensor([[*text, *drafts]])
-    hidden = model.get_decoder()(ids[:, : len(text) - 1], use_cache=False).last_hidden_state
+    hidden = tiny.family.states_for_head(model, ids[:, : len(text) - 1])
     for drafted in range(len(drafts)):
         own = tiny.family.run_head(model, head, hidden, ids[:, 1 : hidden.shape[1] + 1], drafted)
         hidden = torch.cat([hidden, own[:, -1:]], 1)
-    return model.lm_head(hidden[0, -len(drafts) :])
+    return model.lm_head(tiny.family.head_hidden(head, hidden[:, -len(drafts) :])[0])
 
 
 @each_family(lambda family: family.head)

@@ -77,6 +77,13 @@ class Family:
         """The last `drafted` hidden states are the head's own."""
         return self.head.run_head(model, head, hidden, next_ids)
 
+    def states_for_head(self, model, token_ids):
+        return model.get_decoder()(token_ids, use_cache=False).last_hidden_state
+
+    def head_hidden(self, head, states):
+        """What the output head reads of the MTP head's own states."""
+        return states
+
     def twin(self, folder):
         """transformers' text model for a config, whose tensors have our first names."""
         return text_model(folder)

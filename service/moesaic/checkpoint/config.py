@@ -15,7 +15,7 @@ from moesaic.core.settings import Settings
 from moesaic.core.vision_config import VisionConfig
 from moesaic.models.family import Family, families
 from moesaic.models.keys import Keys, refusal
-from moesaic.models.spec import AttentionSpec, DeltaNetSpec, LatentSpec, ModelSpec
+from moesaic.models.spec import AttentionSpec, CompressedSpec, DeltaNetSpec, LatentSpec, ModelSpec
 from moesaic.models.tower_keys import ProcessorKeys
 from moesaic.models.unknown_keys import unknown_keys
 from moesaic.quant.config import read_quantization
@@ -113,6 +113,12 @@ def _layer_types(spec: ModelSpec) -> Iterator[str]:
     for op in (each.op for each in spec.sublayers):
         if isinstance(op, AttentionSpec) and op.window:
             yield "sliding_attention"
+        elif isinstance(op, CompressedSpec):  # whose family has read them all
+            yield from (
+                "sliding_attention",
+                "compressed_sparse_attention",
+                "heavily_compressed_attention",
+            )
         elif isinstance(op, DeltaNetSpec):
             yield "linear_attention"
         elif isinstance(op, LatentSpec) and op.indexer:

@@ -14,6 +14,8 @@ def router_forms(spec: MoeSpec, moe: MixtureOfExperts, prefixes: Sequence[str]) 
     tensors = {"weight": whole(Submatrix.of(moe.router.gate))}
     if moe.router.gate.bias is not None:
         tensors["bias"] = whole(moe.router.gate.bias)
+    if moe.router.table is not None:
+        tensors["tid2eid"] = whole(moe.router.table)._replace(indices_below=spec.routing.experts)
     for prefix, router in product(prefixes, spec.names.routers):
         form = {f"{prefix}.{router}.{name}": stored for name, stored in tensors.items()}
         if moe.router.bias is not None:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from moesaic.checkpoint.cache_scales import CACHE_SCALE
+from moesaic.checkpoint.indices import StoredIndices
 from moesaic.checkpoint.names import stored_tensors
 from moesaic.checkpoint.other_formats import MERGE
 from moesaic.checkpoint.rearranged import in_usual_order
@@ -24,7 +25,7 @@ from moesaic.layers.decoder import Decoder
 from moesaic.models.family import tower_roots
 from moesaic.models.spec import AttentionSpec, LatentSpec, ModelSpec
 from moesaic.quant.config import QUANTISATIONS
-from moesaic.quant.interface import Index, Shape, Source
+from moesaic.quant.interface import Index, Shape, Source, StoredTensor
 from moesaic.quant.plain import FLOAT_TYPES
 from moesaic.quant.stored import open_stored
 
@@ -84,7 +85,12 @@ def match_weights(model: Decoder, checkpoint: Checkpoint) -> Match:
     tensors = stored_tensors(model, checkpoint.names)
     files = in_usual_order(checkpoint, tensors)
     how = model.spec.quantization
-    sources = {n: open_stored(files[n], n, each.shape, how) for n, each in tensors.items()}
+    sources: dict[str, StoredTensor] = {
+        name: StoredIndices(checkpoint, name, each.shape, each.indices_below)
+        if each.indices_below
+        else open_stored(files[name], name, each.shape, how)
+        for name, each in tensors.items()
+    }
     used = {name for source in sources.values() for name in source.names}
     if model.spec.cache_scales:
         used.update(filter(CACHE_SCALE.fullmatch, checkpoint.names))
@@ -132,7 +138,13 @@ def randomize_weights(model: Decoder) -> None:
         in_place = alone and like.shape == stored.shape and like.is_contiguous()
         whole = like if in_place else like.new_empty(stored.shape)
         generator.manual_seed(zlib.crc32(name.encode()))
-        whole.normal_(*_mean_and_spread(name, stored.shape, model.spec), generator=generator)
+        if stored.indices_below:  # distinct in each row
+            draws = torch.rand(
+                len(whole), stored.indices_below, generator=generator, device=whole.device
+            )
+            whole.copy_(draws.topk(whole.shape[1]).indices)
+        else:
+            whole.normal_(*_mean_and_spread(name, stored.shape, model.spec), generator=generator)
         if not in_place:
             for piece in _in_parts(stored):
                 _fill(piece, _Drawn(whole))
@@ -206,7 +218,7 @@ def _mean_and_spread(name: str, shape: tuple[int, ...], spec: ModelSpec) -> tupl
         return -1.5, 1
     if name.endswith("correction_bias"):  # small beside the gaps between the best scores
         return 0, 0.01
-    if any(part in name for part in ("o_proj", "out_proj", "down_proj")):
+    if any(part in name for part in ("o_proj", "o_b_proj", "out_proj", "down_proj")):
         # Or what attention averages over all tokens would drown each token's own signal.
         return 0, (2 * spec.num_layers * shape[-1]) ** -0.5
     return 0, shape[-1] ** -0.5

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from torch import Tensor
 
+from moesaic.checkpoint.compressed_names import compressed_form
 from moesaic.checkpoint.expert_names import expert_forms, router_forms
 from moesaic.checkpoint.recurrent_names import delta_net_form, mamba_form
 from moesaic.checkpoint.stored import (
@@ -23,6 +24,7 @@ from moesaic.checkpoint.stored import (
 )
 from moesaic.checkpoint.vision_names import vision_form
 from moesaic.layers.attention import Attention
+from moesaic.layers.compressed import CompressedAttention
 from moesaic.layers.decoder import Decoder
 from moesaic.layers.delta_net import DeltaNet
 from moesaic.layers.draft_head import DraftHead
@@ -34,8 +36,10 @@ from moesaic.layers.mlp import Mlp
 from moesaic.layers.moe import MixtureOfExperts
 from moesaic.layers.stack import Stack, SublayerModule
 from moesaic.layers.streams import StreamMixer
+from moesaic.layers.streams_head import StreamsDraftHead
 from moesaic.models.spec import (
     AttentionSpec,
+    CompressedSpec,
     DeltaNetSpec,
     LatentSpec,
     LayerInputSpec,
@@ -110,7 +114,9 @@ def _draft_head(model: Decoder, head: DraftHead) -> Iterator[Iterable[Form]]:
         spec.final_norm: head.stack.final_norm,
     }
     join = {f"{spec.root}.{spec.join}.weight": whole(Submatrix.of(head.join))}
-    yield [_norms(model, spec.root, gains) | join]
+    if isinstance(head, StreamsDraftHead):
+        join[f"{spec.root}.{spec.streams_join}.weight"] = whole(Submatrix.of(head.streams_join))
+    yield [_norms(model, spec.root, gains) | join | _head_mixer(model, head.stack, spec.root)]
     for sublayer in head.stack:
         yield from _sublayer(model, sublayer, spec.layer_root)
 
@@ -134,6 +140,8 @@ def _sublayer(model: Decoder, sublayer: SublayerModule, layer: str) -> Iterator[
             yield [_attention(model, op, attention, prefix) for prefix in prefixes]
         case LatentSpec() as op, LatentAttention() as latent:
             yield [_latent_attention(model, op, latent, prefix) for prefix in prefixes]
+        case CompressedSpec() as op, CompressedAttention() as compressed:
+            yield [compressed_form(model.part, op, compressed, prefix) for prefix in prefixes]
         case DeltaNetSpec() as op, DeltaNet() as delta:
             yield [delta_net_form(model.part, op, delta, prefix) for prefix in prefixes]
         case Mamba2Spec() as op, Mamba2() as mamba:

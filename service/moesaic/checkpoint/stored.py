@@ -60,6 +60,7 @@ class Stored(NamedTuple):
     shape: Shape
     pieces: Sequence[Piece] = ()
     offset: float = 0.0  # to add to what is read
+    indices_below: int | None = None  # if it holds integers, which choose among so many
     # How a stack of experts is published. The shape and the pieces are as if it were not.
     transposed: bool = False
     interleaved: bool = False

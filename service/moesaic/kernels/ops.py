@@ -11,6 +11,7 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from moesaic.kernels.reference import (
     attention,
+    compressed,
     dense,
     drafts,
     experts,
@@ -30,6 +31,7 @@ from moesaic.kernels.reference import (
     text_drafts,
     vision,
 )
+from moesaic.kernels.reference import compressed_attention as over_entries
 from moesaic.kernels.reference import delta_decode as decode
 from moesaic.kernels.reference import delta_prefill as prefill
 from moesaic.kernels.reference import prompt_attention as prompts
@@ -99,12 +101,21 @@ latent_attention = _kernel(latent.latent_attention, lambda: triton.latent.latent
 expanded_attention = _kernel(latent.expanded_attention, lambda: triton.latent.expanded_attention)
 cache_index_keys = _kernel(indexer.cache_index_keys, lambda: triton.indexer.cache_index_keys)
 choose_keys = _kernel(indexer.choose_keys, lambda: triton.indexer.choose_keys)
+cache_shared_keys = _kernel(
+    compressed.cache_shared_keys, lambda: triton.compressed.cache_shared_keys
+)
+compress = _kernel(compressed.compress, lambda: triton.compressed.compress)
+shelve_entries = _kernel(compressed.shelve_entries, lambda: triton.compressed.shelve_entries)
+compressed_attention = _kernel(
+    over_entries.compressed_attention, lambda: triton.compressed_attention.compressed_attention
+)
 rotate_patches = _kernel(vision.rotate_patches, lambda: triton.vision.rotate_patches)
 norm_and_rotate_patches = _kernel(
     vision.norm_and_rotate_patches, lambda: triton.vision.norm_and_rotate_patches
 )
 span_attention = _kernel(vision.span_attention, lambda: triton.vision.span_attention)
 route = _kernel(routing.route, lambda: triton.routing.route)
+route_by_token = _kernel(routing.route_by_token, lambda: triton.routing.route_by_token)
 run_experts = _kernel(experts.run_experts, lambda: triton.experts.run_experts)
 run_fp8_experts = _kernel(fp8.run_fp8_experts, lambda: triton.fp8.run_fp8_experts)
 run_four_bit_experts = _kernel(

@@ -7,10 +7,19 @@ from torch import Tensor
 
 from moesaic.core.step import PAGE_SIZE, Capacity, pages_for
 from moesaic.kernels.inputs import HostRows, StepInputs
+from moesaic.layers.compressed_pages import CompressedPages
 from moesaic.layers.pages import KvPages, LatentPages
 from moesaic.layers.rotary import rotary_table
 from moesaic.layers.states import RecurrentStates
-from moesaic.models.spec import AttentionSpec, LatentSpec, ModelSpec, Op, RecurrentSpec
+from moesaic.models.spec import (
+    STREAMS,
+    AttentionSpec,
+    CompressedSpec,
+    LatentSpec,
+    ModelSpec,
+    Op,
+    RecurrentSpec,
+)
 
 
 class CacheStore:
@@ -23,14 +32,19 @@ class CacheStore:
         """`spec` has this rank's sizes."""
         positions = pages_for(capacity.max_model_len) * PAGE_SIZE
         angles = {rope: rotary_table(rope, positions, like.device) for rope in spec.ropes}
-        # These three are by layer.
+        # These four are by layer.
         self.keys_and_values: dict[int, KvPages] = {}
         self.latents: dict[int, LatentPages] = {}
+        self.compressed: dict[int, CompressedPages] = {}
         self.recurrent: dict[int, RecurrentStates] = {}
         self._paged: list[KvPages | LatentPages] = []
+        self._compressed: list[CompressedPages] = []  # each has pages in several groups
         self._recurrent: list[RecurrentStates] = []
-        self._drafters_pages: list[Tensor] = []
+        self._drafters_pages: dict[int, list[Tensor]] = defaultdict(list)  # by group
         self._page_counts = [group.num_pages for group in capacity.page_groups]
+        # The last pass's residual streams, if the MTP head goes on from them.
+        shape = (capacity.max_step_tokens, STREAMS, spec.hidden_size)
+        self.streams = like.new_zeros(shape) if spec.drafts_from_streams else None
 
         kinds: dict[Op, dict[int, Op]] = defaultdict(dict)
         for each in spec.running_sublayers:
@@ -45,26 +59,33 @@ class CacheStore:
                 latents = LatentPages(kind, own, angles[kind.rope], spec, capacity, like)
                 self._paged.append(latents)
                 self.latents |= dict.fromkeys(layers, latents)
+            elif isinstance(kind, CompressedSpec):
+                alike = {n: op for n, op in layers.items() if isinstance(op, CompressedSpec)}
+                compressed = CompressedPages(kind, alike, angles[kind.rope], spec, capacity, like)
+                self._compressed.append(compressed)
+                self.compressed |= dict.fromkeys(layers, compressed)
             elif isinstance(kind, RecurrentSpec):
                 states = RecurrentStates(kind, layers, spec.norm.eps, capacity, like)
                 self._recurrent.append(states)
                 self.recurrent |= dict.fromkeys(layers, states)
 
-    def add_pages(self, tensor: Tensor) -> Tensor:
-        """List a drafter's tensor that has a row for each page of the first group. Returns it."""
-        assert len(tensor) == self._page_counts[0]
-        self._drafters_pages.append(tensor)
+    def add_pages(self, tensor: Tensor, group: int = 0) -> Tensor:
+        """List a drafter's tensor that has a row for each page of a group. Returns it."""
+        assert len(tensor) == self._page_counts[group]
+        self._drafters_pages[group].append(tensor)
         return tensor
 
     def pages_of(self, group: int) -> list[Tensor]:
         """Return every tensor whose first dimension is this group's page: all that a hit reads."""
         own = [tensor for kind in self._paged if kind.group == group for tensor in kind.pages]
-        return own + self._drafters_pages if group == 0 else own
+        own += [x for kind in self._compressed for x, where in kind.held if where == group]
+        return own + self._drafters_pages[group]
 
     @property
     def pages(self) -> list[Tensor]:
         """The layers' tensors whose first dimension is the page."""
-        return [tensor for kind in self._paged for tensor in kind.pages]
+        compressed = [each.pages for kind in self._compressed for each in kind.held]
+        return [tensor for kind in self._paged for tensor in kind.pages] + compressed
 
     @property
     def snapshots(self) -> list[Tensor]:
@@ -78,13 +99,20 @@ class CacheStore:
 
     @property
     def backend_names(self) -> str:
-        return ", ".join(dict.fromkeys(kind.backend.name for kind in self._paged))
+        names = [kind.backend.name for kind in self._paged]
+        return ", ".join(dict.fromkeys(names + [kind.backend_name for kind in self._compressed]))
+
+    def last_states(self, hidden: Tensor) -> Tensor:
+        """Return what an MTP head reads of the pass that wrote these hidden states."""
+        return hidden if self.streams is None else self.streams[: len(hidden)].flatten(1)
 
     def prepare(self, groups: Sequence[tuple[StepInputs, HostRows]]) -> None:
         """Plan a step, outside any graph. `groups` has the step as each page group sees it."""
         self.group_inputs = [inputs for inputs, _ in groups]
         for pages in self._paged:
             pages.prepare(*groups[pages.group])
+        for compressed in self._compressed:
+            compressed.prepare(groups)
         for states in self._recurrent:
             states.prepare(*groups[0])
 

@@ -14,6 +14,7 @@ from moesaic.layers.layer_input import LayerEmbedding
 from moesaic.layers.linear import Linear, parameter
 from moesaic.layers.moe import MixtureOfExperts
 from moesaic.layers.stack import Stack
+from moesaic.layers.streams_head import StreamsDraftHead
 from moesaic.layers.vision.tower import VisionTower
 from moesaic.models.spec import ModelSpec, Part
 from moesaic.parallel.collectives import Collectives
@@ -31,7 +32,8 @@ class Decoder(nn.Module):
         self.stack = Stack(spec.sublayers, spec, part)
         self.own_head = None if spec.tied_embeddings else Linear(spec.hidden_size, len(self.vocab))
         draft = spec.draft if spec.runs_draft else None
-        self.draft_head = DraftHead(draft, spec, part) if draft else None
+        head = StreamsDraftHead if spec.drafts_from_streams else DraftHead
+        self.draft_head = head(draft, spec, part) if draft else None
         self.vision = VisionTower(spec.vision, spec.hidden_size) if spec.vision else None
 
     def each_moe(self) -> Iterator[MixtureOfExperts]:

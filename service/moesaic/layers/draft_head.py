@@ -10,7 +10,7 @@ from moesaic.kernels import ops
 from moesaic.layers.attention import Attention
 from moesaic.layers.context import StepContext
 from moesaic.layers.latent import LatentAttention
-from moesaic.layers.linear import ExactLinear, gains
+from moesaic.layers.linear import ExactLinear, Linear, gains
 from moesaic.layers.stack import Stack
 from moesaic.models.spec import DraftSpec, ModelSpec, Part
 
@@ -22,7 +22,7 @@ class DraftHead(nn.Module):
         super().__init__()
         self.spec, self._eps, hidden = spec, model.norm.eps, model.hidden_size
         self.input_norms = gains(model.norm, 2, hidden)
-        self.join = ExactLinear(2 * hidden, hidden)
+        self.join: Linear = ExactLinear(2 * hidden, hidden)
         self.stack = Stack(spec.sublayers, model, part)
 
     def forward(self, hidden: Tensor, carried: Tensor, ctx: StepContext) -> None:

@@ -11,7 +11,7 @@ from moesaic.kernels.expert_inputs import ExpertExtras
 from moesaic.layers.context import StepContext
 from moesaic.layers.linear import ExactLinear, Linear, Matrix, parameter
 from moesaic.layers.mlp import Mlp
-from moesaic.models.spec import MoeSpec, RoutingSpec
+from moesaic.models.spec import ModelSpec, MoeSpec, RoutingSpec
 from moesaic.parallel.dispatch import RoutedTokens
 
 # Scratch grows with the rows received, and a large group's are mostly other ranks' work.
@@ -19,12 +19,16 @@ MAX_EXPERT_ROWS = 16384
 
 
 class ExpertRouter(nn.Module):
-    def __init__(self, spec: RoutingSpec, hidden: int) -> None:
+    def __init__(self, spec: RoutingSpec, hidden: int, token_ids: int = 0) -> None:
+        """With `token_ids`, a table has the experts of each."""
         super().__init__()
         self.spec = spec
         assert not (spec.logit_bias and spec.float32_logits), "that product takes no bias"
         self.gate = ExactLinear(hidden, spec.experts, bias=spec.logit_bias)
-        self.bias = parameter(spec.experts, float32=True) if spec.corrected else None
+        steered = spec.corrected and not token_ids
+        self.bias = parameter(spec.experts, float32=True) if steered else None
+        table = torch.empty((token_ids, spec.top_k), dtype=torch.int32, device="meta")
+        self.table = nn.Parameter(table, requires_grad=False) if token_ids else None
         self.scales = parameter(spec.experts, float32=True) if spec.expert_scales else None
 
     def forward(self, x: Tensor, ctx: StepContext) -> RoutedTokens:
@@ -36,7 +40,11 @@ class ExpertRouter(nn.Module):
         expert_ids = x.new_empty((x.shape[0], self.spec.top_k), dtype=torch.int32)
         weights = torch.empty_like(expert_ids, dtype=torch.float32)
         rows = ctx.inputs.token_rows
-        ops.route(expert_ids, weights, logits, self.bias, rows, self.spec, self.scales)
+        if self.table is None:
+            ops.route(expert_ids, weights, logits, self.bias, rows, self.spec, self.scales)
+        else:
+            token_ids = ctx.inputs.token_ids
+            ops.route_by_token(expert_ids, weights, logits, self.table, token_ids, rows, self.spec)
         return RoutedTokens(x, expert_ids, weights)
 
 
@@ -57,11 +65,11 @@ class RoutedExperts(nn.Module):
 
 
 class MixtureOfExperts(nn.Module):
-    def __init__(self, spec: MoeSpec, hidden: int, layer: int, local_experts: int) -> None:
+    def __init__(self, spec: MoeSpec, model: ModelSpec, layer: int, local_experts: int) -> None:
         """`spec` has this rank's sizes."""
         super().__init__()
-        self.layer = layer
-        self.router = ExpertRouter(spec.routing, hidden)
+        self.layer, hidden = layer, model.hidden_size
+        self.router = ExpertRouter(spec.routing, hidden, spec.by_token * model.vocab_size)
         # Each rank holds both whole, which spares two exchanges.
         self.to_latent = Linear(hidden, spec.latent_size) if spec.latent_size else None
         self.from_latent = Linear(spec.latent_size, hidden) if spec.latent_size else None

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from moesaic.core.step import GraphMode
 from moesaic.layers.attention import Attention
+from moesaic.layers.compressed import CompressedAttention
 from moesaic.layers.context import StepContext
 from moesaic.layers.delta_net import DeltaNet
 from moesaic.layers.latent import LatentAttention
@@ -20,6 +21,7 @@ from moesaic.layers.residual import Closing, Residual
 from moesaic.layers.streams import StreamMixer, StreamResidual
 from moesaic.models.spec import (
     AttentionSpec,
+    CompressedSpec,
     DeltaNetSpec,
     LatentSpec,
     LayerInputSpec,
@@ -32,7 +34,16 @@ from moesaic.models.spec import (
     first_after_caches,
 )
 
-OpModule = Attention | LatentAttention | DeltaNet | Mamba2 | Mlp | MixtureOfExperts | LayerInput
+OpModule = (
+    Attention
+    | LatentAttention
+    | CompressedAttention
+    | DeltaNet
+    | Mamba2
+    | Mlp
+    | MixtureOfExperts
+    | LayerInput
+)
 
 
 class SublayerModule(nn.Module):
@@ -91,6 +102,8 @@ def _declare(sublayer: Sublayer, model: ModelSpec, part: Part) -> OpModule:
             return Attention(own, model, layer)
         case LatentSpec():
             return LatentAttention(own, hidden, layer)
+        case CompressedSpec():
+            return CompressedAttention(own, model, layer)
         case DeltaNetSpec():
             return DeltaNet(own, hidden, layer, quantized=model.quantization.quantized)
         case Mamba2Spec():
@@ -98,7 +111,7 @@ def _declare(sublayer: Sublayer, model: ModelSpec, part: Part) -> OpModule:
         case MlpSpec():
             return Mlp(own, hidden)
         case MoeSpec():
-            return MixtureOfExperts(own, hidden, layer, len(part.experts(own.routing.experts)))
+            return MixtureOfExperts(own, model, layer, len(part.experts(own.routing.experts)))
         case LayerInputSpec():
             return LayerInput(own, hidden, layer)
         case _:
@@ -163,7 +176,7 @@ class Stack(nn.Module):
 
     def forward(self, out: Tensor, x: Tensor, ctx: StepContext) -> None:
         """Write the hidden states, after the final norm, to `out`. `x` is not changed."""
-        residual, (last, *others) = self.residual(out), self._stages
+        residual, (last, *others) = self.residual(out, ctx.caches.streams), self._stages
         update = last.op(residual.enter(x, last.pre_norm), ctx)
         for index, sublayer in enumerate(others, 1):
             x = residual.between(update, last.closing, sublayer.pre_norm)
@@ -172,7 +185,9 @@ class Stack(nn.Module):
                 # Only decodes can be padding, and they keep their places. A gather would not do,
                 # since routing reads this before it waits for the kernels that it overlaps.
                 token_rows = ctx.inputs.token_rows[: len(wanted)]
-                ctx = replace(ctx, inputs=ctx.inputs._replace(token_rows=token_rows))
+                token_ids = ctx.inputs.token_ids[wanted]
+                inputs = ctx.inputs._replace(token_rows=token_rows, token_ids=token_ids)
+                ctx = replace(ctx, inputs=inputs)
                 if ctx.layer_inputs is not None:
                     ctx = replace(ctx, layer_inputs=ctx.layer_inputs[wanted])
             update, last = sublayer.op(x, ctx), sublayer

@@ -37,7 +37,9 @@ class StreamResidual(Residual):
         super().__init__(out, 1.0, eps)
         self._mixers, self._spec = iter(mixers), spec
         tokens, hidden = out.shape
-        self._stream = out.new_empty((tokens, STREAMS, hidden)) if streams is None else streams
+        self._stream = (
+            out.new_empty((tokens, STREAMS, hidden)) if streams is None else streams[:tokens]
+        )
         self._shares = out.new_empty((tokens, 1 + STREAMS, STREAMS), dtype=torch.float32)
 
     def enter(self, x: Tensor, pre_norm: Tensors | None) -> Tensor:
@@ -57,7 +59,7 @@ class StreamResidual(Residual):
     def _mix(self, before: Tensor, update: Tensor | None, gain: Tensors | None) -> Tensor:
         assert isinstance(gain, Tensor), "streams need one pre-norm"
         own = next(self._mixers)
-        mixer = own and Mixer(own.projection, own.bias, own.scales)
+        mixer = Mixer(own.projection, own.bias, own.scales) if own else None
         written = self._normed, self._stream, self._shares
         ops.mix_streams(*written, before, update, mixer, gain, self._spec, self._eps)
         return self._normed

@@ -1,6 +1,7 @@
 """Where drafts come from. They decide only the speed: a wrong one changes no output."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Protocol
 
 from torch import Tensor
@@ -46,10 +47,12 @@ class HeadDrafter:
         self._model, self._head = model, model.draft_head
         self._state, self._sample = state, sample
         # The hidden state at each sequence's last token, and at each page's for prefix hits.
-        rows = [capacity.max_sequences, capacity.page_groups[0].num_pages]
-        self._carried = model.embedding.new_empty((sum(rows), model.spec.hidden_size))
+        width, window = model.spec.carried(capacity.page_groups[0].window)
+        self._caches, self._group = caches, capacity.group_of(window)
+        rows = [capacity.max_sequences, capacity.page_groups[self._group].num_pages]
+        self._carried = model.embedding.new_empty((sum(rows), width))
         self._by_slot, self._by_page = self._carried.split(rows)
-        caches.add_pages(self._by_page)
+        caches.add_pages(self._by_page, self._group)
 
     def passes(self, drafts: int) -> int:
         return drafts
@@ -58,14 +61,19 @@ class HeadDrafter:
         # A draft is always text, so this graph may start from ids and go on to the next.
         inputs = ctx.inputs
         self._model.embed(inputs.embeddings, inputs.token_ids, ctx.shard)
-        self._head(hidden, self._carried, ctx)
+        self._head(hidden, self._carried, self._in_group(ctx))
         ops.note_draft(self._state, self._sample(hidden, inputs), inputs)
         for group in ctx.caches.group_inputs:
             ops.locate_tokens(group, self._state)
 
     def remember(self, hidden: Tensor, ctx: StepContext) -> None:
-        ops.carry_page_ends(self._by_page, hidden, ctx.inputs)  # first: a row may share this page
+        ctx, states = self._in_group(ctx), self._caches.last_states(hidden)
+        ops.carry_page_ends(self._by_page, states, ctx.inputs)  # first: a row may share this page
         self._head.remember(hidden, self._carried, ctx)
 
     def commit(self, hidden: Tensor, inputs: StepInputs) -> None:
-        ops.carry_hidden(self._by_slot, hidden, inputs)
+        ops.carry_hidden(self._by_slot, self._caches.last_states(hidden), inputs)
+
+    def _in_group(self, ctx: StepContext) -> StepContext:
+        """Return the step as the pages that carry the states see it."""
+        return replace(ctx, inputs=self._caches.group_inputs[self._group])

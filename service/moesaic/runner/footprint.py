@@ -4,9 +4,10 @@ from moesaic.core.layout import Layout
 from moesaic.core.step import PAGE_SIZE, Capacity, ImageCapacity, pages_for
 from moesaic.graphs.buckets import Buckets
 from moesaic.kernels.latent_attention import scratch_bytes
+from moesaic.layers import compressed_pages
 from moesaic.layers.moe import MAX_EXPERT_ROWS
 from moesaic.layers.vision.layer import MAX_MLP_ROWS, padded_inner
-from moesaic.models.spec import STREAMS, LatentSpec, ModelSpec
+from moesaic.models.spec import STREAMS, CompressedSpec, LatentSpec, ModelSpec
 from moesaic.runner.text_drafter import REPLY_BYTES
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -78,6 +79,11 @@ def fixed_parts(
             static, passing = scratch_bytes(kind, capacity, itemsize, on_gpu=on_gpu)
             parts["buffers"] += static
             parts["activations"] += int(_ALLOCATOR_SLACK * passing)
+        elif isinstance(kind, CompressedSpec):
+            parts["buffers"] += compressed_pages.scratch_bytes(kind, capacity)
+    if spec.drafts_from_streams:  # a step's are kept, and the head norms, copies and projects them
+        parts["buffers"] += (tokens + capacity.max_sequences) * STREAMS * hidden * itemsize
+        parts["activations"] += 3 * tokens * STREAMS * hidden * itemsize
     if images := capacity.images:
         parts["images"] = _image_bytes(images, max(buckets.patches, default=0), hidden, itemsize)
         # A step's features, and their copy on the way there.

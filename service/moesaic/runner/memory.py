@@ -196,7 +196,8 @@ def _page_bytes(own: ModelSpec, settings: Settings, itemsize: int) -> dict[int |
     # A drafter keeps its text, or a hidden state for each page, in the longest-lived group.
     first = size_groups(sizes, 0, 0, 0)[0].window
     sizes[first] += PAGE_SIZE * 4 * (settings.speculative_method == "ngram")
-    sizes[first] += own.runs_draft * own.hidden_size * itemsize
+    carried, window = own.carried(first)
+    sizes[window] += carried * itemsize
     return sizes
 
 

@@ -20,13 +20,14 @@ def pair_with_previous(
     """Write each token's normed embedding, then the normed hidden state of the token before it.
 
     That one is `back` rows up in `hidden`, or in `carried` if an earlier step ran it.
-    Padding, and a sequence's first token, get zeros for it.
+    Padding, and a sequence's first token, get zeros for it. Several streams are normed apart.
     """
     opened = inputs.carried_at
     previous = torch.where(opened[:, None] >= 0, carried[opened], hidden.roll(back, 0))
     previous = torch.where(inputs.key_counts[:, None] > 1, previous, 0)
-    for half, x, gain in zip(out.chunk(2, 1), (inputs.embeddings, previous), gains, strict=True):
-        rms_norm(half, x, gain, eps)
+    parts = out.unflatten(1, (-1, gains.shape[1]))
+    rms_norm(parts[:, 0], inputs.embeddings, gains[0], eps)
+    rms_norm(parts[:, 1:], previous.view_as(parts[:, 1:]), gains[1], eps)
 
 
 def carry_hidden(by_slot: Tensor, hidden: Tensor, inputs: StepInputs) -> None:

@@ -2,6 +2,8 @@
 
 from moesaic.kernels.triton import (
     attention,
+    compressed,
+    compressed_attention,
     delta_decode,
     delta_prefill,
     dense,
@@ -28,6 +30,8 @@ from moesaic.kernels.triton.compiler import guard_the_compiler
 
 __all__ = [
     "attention",
+    "compressed",
+    "compressed_attention",
     "delta_decode",
     "delta_prefill",
     "dense",

@@ -12,21 +12,21 @@ _PAGE = tl.constexpr(PAGE_SIZE)
 
 @triton.jit
 def _pair(out, hidden, carried, gains, inputs, eps, BACK: tl.constexpr, N: tl.constexpr):
-    token, half = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    token, part, streams = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1) - 1
     columns = tl.arange(0, triton.next_power_of_2(N))
     inside = columns < N
     x = tl.zeros(columns.shape, tl.float32)
-    if half == 0:
+    if part == 0:
         x = tl.load(inputs.embeddings + token * N + columns, inside, 0.0).to(tl.float32)
     elif tl.load(inputs.key_counts + token) > 1:
-        own = tl.load(inputs.carried_at + token)
+        own, at = tl.load(inputs.carried_at + token), (part - 1) * N + columns
         if own >= 0:
-            x = tl.load(carried + own * N + columns, inside, 0.0).to(tl.float32)
+            x = tl.load(carried + own * streams * N + at, inside, 0.0).to(tl.float32)
         else:
-            x = tl.load(hidden + (token - BACK) * N + columns, inside, 0.0).to(tl.float32)
-    gain = tl.load(gains + half * N + columns, inside).to(tl.float32)
+            x = tl.load(hidden + (token - BACK) * streams * N + at, inside, 0.0).to(tl.float32)
+    gain = tl.load(gains + tl.minimum(part, 1) * N + columns, inside).to(tl.float32)
     normed = x * tl.rsqrt(tl.sum(x * x) / N + eps) * gain
-    tl.store(out + (2 * token + half) * N + columns, normed, inside)
+    tl.store(out + ((1 + streams) * token + part) * N + columns, normed, inside)
 
 
 def pair_with_previous(
@@ -38,7 +38,8 @@ def pair_with_previous(
     back: int,
     eps: float,
 ) -> None:
-    _pair[(len(out), 2)](out, hidden, carried, gains, inputs, eps, back, hidden.shape[1])
+    width = gains.shape[1]
+    _pair[(len(out), out.shape[1] // width)](out, hidden, carried, gains, inputs, eps, back, width)
 
 
 @triton.jit

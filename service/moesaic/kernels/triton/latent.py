@@ -274,7 +274,13 @@ def latent_attention(
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
-    _merge[(heads, tokens)](*results, rank, MAX_SPLITS)
+    merge_splits(*results)
+
+
+def merge_splits(out: Tensor, parts: Tensor, log_sums: Tensor, spans: Tensor) -> None:
+    """Join the parts of each token that has several. `spans` has its first, and their number."""
+    tokens, heads, rank = out.shape
+    _merge[(heads, tokens)](out, parts, log_sums, spans, rank, MAX_SPLITS)
 
 
 @triton.jit

@@ -23,6 +23,20 @@ def _within_best_groups(scores, TOP_GROUPS: tl.constexpr, BEST_TWO: tl.constexpr
     return tl.where(tl.sum(ahead.to(tl.int32), 1)[:, None] < TOP_GROUPS, scores, -float("inf"))
 
 
+@triton.jit
+def _own_scores(logits, ROOT_SOFTPLUS: tl.constexpr):
+    if ROOT_SOFTPLUS:
+        small = tl.exp(-tl.abs(logits))
+        # 1 + small would round away the digits of a low score.
+        series = small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4)))
+        scores = tl.sqrt(
+            tl.maximum(logits, 0.0) + tl.where(small < 0.03, series, tl.log(1 + small))
+        )
+    else:
+        scores = tl.sigmoid(logits)
+    return scores
+
+
 @overlapping
 @triton.jit
 def _route(
@@ -39,6 +53,7 @@ def _route(
     TOP_GROUPS: tl.constexpr,
     TOP_K: tl.constexpr,
     RENORMALIZE: tl.constexpr,
+    ROOT_SOFTPLUS: tl.constexpr,
 ):
     token = tl.program_id(0)
     ROWS: tl.constexpr = triton.next_power_of_2(GROUPS)
@@ -60,7 +75,7 @@ def _route(
         if not RENORMALIZE:
             shares /= tl.sum(shares)
     else:
-        shares = tl.sigmoid(scores)
+        shares = _own_scores(scores, ROOT_SOFTPLUS)
         scores = shares + tl.load(bias + experts, exists, -float("inf"))
     if TOP_GROUPS < GROUPS:
         scores = _within_best_groups(scores.reshape(ROWS, WIDTH), TOP_GROUPS, bias is not None)
@@ -92,6 +107,50 @@ def route(
     groups = (spec.groups, spec.experts // spec.groups, spec.top_groups)
     _route[(len(logits),)](
         *(expert_ids, weights, logits, bias, token_rows, expert_scales, float(spec.scale)),
-        *(spec.logit_scale, *groups, spec.top_k, spec.renormalize),
+        *(spec.logit_scale, *groups, spec.top_k, spec.renormalize, spec.root_softplus),
+        num_warps=1,
+    )
+
+
+@overlapping
+@triton.jit
+def _route_by_token(
+    expert_ids,
+    weights,
+    logits,
+    table,
+    token_ids,
+    token_rows,
+    scale,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    ROOT_SOFTPLUS: tl.constexpr,
+):
+    wait_for_earlier()
+    token, ranks = tl.program_id(0), tl.arange(0, triton.next_power_of_2(TOP_K))
+    listed = ranks < TOP_K
+    chosen = tl.load(table + tl.maximum(tl.load(token_ids + token), 0) * TOP_K + ranks, listed, -1)
+    own = tl.load(logits + token * EXPERTS + chosen, listed, 0.0).to(tl.float32)
+    scores = tl.where(listed, _own_scores(own, ROOT_SOFTPLUS), 0.0)
+    same = (chosen[:, None] == chosen[None, :]).to(tl.int32)
+    shares = scores / (tl.sum(scores) + 1e-20) * tl.sum(same, 1) * scale
+    repeats = tl.sum(tl.where(ranks[None, :] < ranks[:, None], same, 0), 1)
+    real = (tl.load(token_rows + token) >= 0) & (repeats == 0)
+    tl.store(expert_ids + token * TOP_K + ranks, tl.where(real, chosen, -1), listed)
+    tl.store(weights + token * TOP_K + ranks, tl.where(real, shares, 0.0), listed)
+
+
+def route_by_token(
+    expert_ids: Tensor,
+    weights: Tensor,
+    logits: Tensor,
+    table: Tensor,
+    token_ids: Tensor,
+    token_rows: Tensor,
+    spec: RoutingSpec,
+) -> None:
+    _route_by_token[(len(logits),)](
+        *(expert_ids, weights, logits, table, token_ids, token_rows, float(spec.scale)),
+        *(spec.experts, spec.top_k, spec.root_softplus),
         num_warps=1,
     )

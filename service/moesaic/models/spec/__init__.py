@@ -2,6 +2,7 @@
 
 from moesaic.models.spec.activation import GEGLU, RELU2, SWIGLU, Activation
 from moesaic.models.spec.attention import AttentionSpec, CacheScales, QkNorm
+from moesaic.models.spec.compressed import CompressedSpec
 from moesaic.models.spec.feed_forward import MlpSpec, MoeNames, MoeSpec, RoutingSpec
 from moesaic.models.spec.latent import IndexerSpec, LatentSpec
 from moesaic.models.spec.layer_input import LayerInputSpec
@@ -33,6 +34,7 @@ __all__ = [
     "AttentionSpec",
     "Beside",
     "CacheScales",
+    "CompressedSpec",
     "Cost",
     "DeltaNetSpec",
     "DraftSpec",

@@ -36,6 +36,7 @@ class RoutingSpec:
     # If so, scores are sigmoids and not a softmax, a learnt bias steers the choice alone, and a
     # group's score is the sum of its best two and not its best.
     corrected: bool = False
+    root_softplus: bool = False  # those scores are sqrt(softplus(logit)), in place of sigmoids
     groups: int = 1
     top_groups: int = 1  # that a token may choose from
     scale: float = 1.0  # of the chosen experts' weights
@@ -68,6 +69,7 @@ class MoeSpec(OpSpec):
     MODULE = "mlp"
 
     routing: RoutingSpec
+    by_token: bool = False  # a table has each token id's experts, and the router only weighs them
     width: int  # of each routed expert
     activation: Activation = SWIGLU
     gate_up_bias: bool = False
@@ -76,6 +78,10 @@ class MoeSpec(OpSpec):
     shared_gate: bool = False  # its result is scaled by the sigmoid of one more projection
     latent_size: int | None = None  # the routed experts work on tokens projected to this width
     names: MoeNames = MoeNames()
+
+    @property
+    def kind(self) -> Self:
+        return replace(self, by_token=False)
 
     def token_size(self, hidden: int) -> int:
         """Return the width of a token that goes to the routed experts, and of their result."""

@@ -9,6 +9,7 @@ from moesaic.core.layout import Layout
 from moesaic.core.quantization import Quantization
 from moesaic.core.vision_config import VisionConfig
 from moesaic.models.spec.attention import AttentionSpec, CacheScales
+from moesaic.models.spec.compressed import CompressedSpec
 from moesaic.models.spec.feed_forward import MlpSpec, MoeSpec
 from moesaic.models.spec.groups import check_groups
 from moesaic.models.spec.latent import LatentSpec
@@ -17,9 +18,18 @@ from moesaic.models.spec.op import HeadSplit, PageSpec, StateSpec, Usage
 from moesaic.models.spec.part import Part
 from moesaic.models.spec.recurrent import DeltaNetSpec, Mamba2Spec
 from moesaic.models.spec.rope import RopeSpec
-from moesaic.models.spec.streams import StreamsSpec
+from moesaic.models.spec.streams import STREAMS, StreamsSpec
 
-Op = AttentionSpec | LatentSpec | DeltaNetSpec | Mamba2Spec | MlpSpec | MoeSpec | LayerInputSpec
+Op = (
+    AttentionSpec
+    | LatentSpec
+    | CompressedSpec
+    | DeltaNetSpec
+    | Mamba2Spec
+    | MlpSpec
+    | MoeSpec
+    | LayerInputSpec
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -88,6 +98,7 @@ class DraftSpec:
     embedding_norm: str
     hidden_norm: str
     join: str
+    streams_join: str | None = None  # if it reads the model's streams. `join` then takes the token.
     final_norm: str
     copies: tuple[str, ...] = ()  # of the model's own tensors, which are not read
 
@@ -158,14 +169,29 @@ class ModelSpec:
         return self.sublayers + (self.draft.sublayers if self.draft and self.runs_draft else ())
 
     @property
+    def drafts_from_streams(self) -> bool:
+        return bool(self.runs_draft and self.draft and self.draft.streams_join)
+
+    def carried(self, longest_window: int | None) -> tuple[int, int | None]:
+        """Return the width of what an MTP head carries for each page, and those pages' window.
+
+        Streams would outweigh compressed entries, so they live only as long as the head's keys.
+        """
+        if self.draft and self.drafts_from_streams:
+            [keys] = self.draft.sublayers[0].op.caches()
+            assert isinstance(keys, PageSpec)
+            return STREAMS * self.hidden_size, keys.window
+        return self.runs_draft * self.hidden_size, longest_window
+
+    @property
     def moe_layers(self) -> dict[int, MoeSpec]:
         sublayers = self.running_sublayers
         return {each.layer: each.op for each in sublayers if isinstance(each.op, MoeSpec)}
 
     @property
     def moe(self) -> MoeSpec | None:
-        """The spec of its MoE layers. They are all alike, since one dispatcher serves them."""
-        [moe] = set(self.moe_layers.values()) or [None]
+        """The spec of its MoE layers. They are of one kind, since one dispatcher serves them."""
+        [moe] = {each.kind for each in self.moe_layers.values()} or [None]
         return moe
 
     @property
@@ -182,7 +208,10 @@ class ModelSpec:
     @property
     def ropes(self) -> set[RopeSpec]:
         ops = (each.op for each in self.running_sublayers)
-        return {op.rope for op in ops if isinstance(op, AttentionSpec | LatentSpec) and op.rope}
+        attention = (
+            op for op in ops if isinstance(op, AttentionSpec | LatentSpec | CompressedSpec)
+        )
+        return {op.rope for op in attention if op.rope}
 
     def usage(self, itemsize: int, context: float = 0) -> Usage:
         return Usage(
