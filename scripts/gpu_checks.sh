@@ -137,6 +137,16 @@ products() {
     --tokens 1 16 64 256 8192 --jobs 14
 }
 
+picking() {
+  script bench_picking
+  bench qwen3-30b-a3b --speculative-tokens 0 --work 1:1024:128 --work 1:1024:128:chat
+  for rule in shipped apart grouped; do
+    echo "Experts that rows share, $rule:"
+    script bench_products 256x8x2048x512 --formats bf16 fp8 nvfp4 --tokens 2 4 8 16 \
+      --shared 0.4 --experts $rule --jobs 3
+  done
+}
+
 launch() {
   local launch=(script bench_router "$MODEL_CONFIGS/llama-3.1-8b")
   echo "Cold:" && TRITON_CACHE_DIR=$(mktemp -d) unbuilt "${launch[@]}"
@@ -168,7 +178,7 @@ features() {
 }
 
 whole="kernels checks layouts groups servers faults accuracy families formats memory hybrids"
-whole+=" bench-dense bench-moe bench-hybrid products launch router load features"
+whole+=" bench-dense bench-moe bench-hybrid products picking launch router load features"
 parts="quick steps $whole"
 for part in "$@"; do
   [[ " $parts " == *" $part "* ]] || { echo "usage: $0 [PART ...], of: $parts" >&2 && exit 2; }
