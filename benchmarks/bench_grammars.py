@@ -63,7 +63,11 @@ def main(config):
     )
     with tempfile.TemporaryDirectory() as folder:
         with_a_real_tokenizer(config, Path(folder))
-        engine = load_engine(Settings(model=folder, load_format="dummy", language_model_only=True))
+        engine = load_engine(
+            Settings(
+                model=folder, load_format="dummy", language_model_only=True, speculative_tokens=0
+            )
+        )
         for streams, choices in ((1, 1), (64, 64), (64, 1)):
             (free, _), (guided, masks) = (
                 sorted(step_ms(engine, streams, choices, each) for _ in range(3))[1]

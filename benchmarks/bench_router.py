@@ -36,7 +36,9 @@ def figures(run_round: RunRound, work: Workload, vocab_size: int) -> tuple[float
 
 def bare_figures(folder: Path, work: Workload) -> tuple[float, float]:
     engine = engine_driver.load_engine(
-        Settings(model=str(folder), load_format="dummy", language_model_only=True)
+        Settings(
+            model=str(folder), load_format="dummy", language_model_only=True, speculative_tokens=0
+        )
     )
     engine_driver.require_room(engine, work)
     return figures(partial(engine_driver.run_round, engine), work, engine.info.vocab_size)
@@ -80,7 +82,9 @@ def main(config: Path, work: Workload | None) -> None:
                 bare_rate, first_ms = apart.submit(bare_figures, folder, work).result()
             show("Bare engine", bare_rate, first_ms, bare_rate)
         launched = time.perf_counter()
-        with serve(folder, "--load-format=dummy", "--language-model-only") as server:
+        with serve(
+            folder, "--load-format=dummy", "--language-model-only", "--speculative-tokens=0"
+        ) as server:
             print(f"Launch to ready: {time.perf_counter() - launched:.1f} s")
             if work:
                 vocab_size = read_config(folder).vocab_size

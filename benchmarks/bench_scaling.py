@@ -21,8 +21,9 @@ from itertools import islice
 from pathlib import Path
 
 from moesaic.core.sequence import SequenceRequest
-from moesaic.core.step import PAGE_SIZE, Capacity, PageGroup, StepResult
+from moesaic.core.step import PAGE_SIZE, REJECTED, Capacity, PageGroup, StepResult
 from moesaic.host.heap import keep_collections_out_of_steps
+from moesaic.scheduling.draft_policy import DraftPolicy
 from moesaic.scheduling.scheduler import Scheduler
 from tests.support.router_stack import MODEL, RouterStack, eventually
 from tests.support.toy_tokenizer import save_toy_tokenizer
@@ -77,6 +78,29 @@ def per_output_token(
 
 def scheduler_by_streams(streams: int, *, hybrid: bool) -> float:
     return 1e6 * per_output_token(scheduling_seconds, streams, hybrid=hybrid)
+
+
+def drafting_by_streams(streams: int, *, accepted: int) -> float:
+    """The scheduler and the draft policy, where so many drafts pass, and each costs a little."""
+    capacity = Capacity(streams, STEP_TOKENS, CONTEXT, (PageGroup(20 * streams),), max_drafts=15)
+    scheduler = Scheduler(capacity, prefix_caching=True)
+    policy = DraftPolicy(capacity, lambda drafts: drafts, adaptive=True)
+    work, step, most = requests(3 * streams, 128, 64), 0, 0
+    thresholds = gc.get_threshold()
+    keep_collections_out_of_steps()
+    start = time.process_time()
+    for request in work:
+        scheduler.add(request)
+    answers = [([7] * (1 + accepted) + [REJECTED] * 15)[:span] for span in range(17)]
+    while plan := scheduler.plan(most, policy.wanted if most else None):
+        policy.begin(plan)
+        tokens = [token for span in plan.spans for token in answers[span]]
+        result = StepResult(tokens + [7] * len(plan.prefills), {})
+        policy.note(plan, result, 1 + 0.2 * plan.num_decode_rows / max(len(plan.decodes), 1))
+        scheduler.commit(result)
+        most = policy.vote(len(scheduler.running), step := step + 1)
+    gc.set_threshold(*thresholds)
+    return 1e6 * (time.process_time() - start) / sum(request.max_tokens for request in work)
 
 
 def scheduler_by_prompt(tokens: int) -> float:
@@ -154,6 +178,11 @@ def router_bytes(streams: int, prompt: int, *, per: int) -> float:
 CASES: dict[str, tuple[int, Callable[[int], float]]] = {
     "scheduler, us an output token, by streams": (256, partial(scheduler_by_streams, hybrid=False)),
     "the same for a hybrid model": (256, partial(scheduler_by_streams, hybrid=True)),
+    "the same with the draft policy, if no draft passes": (
+        25,
+        partial(drafting_by_streams, accepted=0),
+    ),
+    "the same if two pass in each step": (25, partial(drafting_by_streams, accepted=2)),
     "scheduler, calls an output token, by streams": (
         256,
         partial(per_output_token, scheduling_calls, hybrid=False),

@@ -114,6 +114,8 @@ def main() -> None:
     add_settings_flags(parser, Settings.model_fields.keys() - SERVER_SETTINGS - GROUP_SETTINGS)
     args = parser.parse_args()
     settings = settings_from_flags(args, load_format="dummy", language_model_only=True)
+    if settings.drafts_by_default:
+        settings = settings.model_copy(update={"speculative_tokens": 0})
     profile_engine(load_engine(settings), args.streams)
 
 

@@ -31,8 +31,10 @@ unbuilt() {
   MOESAIC_KERNEL_DIR=$(mktemp -d) "$@"
 }
 
+# Random weights repeat themselves, so drafts from text would flatter them. A later flag wins.
 bench() {
-  "$python" -m moesaic bench "$MODEL_CONFIGS/$1" --load-format dummy --language-model-only "${@:2}"
+  "$python" -m moesaic bench "$MODEL_CONFIGS/$1" --load-format dummy --language-model-only \
+    --speculative-tokens 0 "${@:2}"
 }
 
 script() {
@@ -132,6 +134,19 @@ bench-hybrid() {
   bench "${large[@]}" # random weights accept nothing, so it should stop
 }
 
+# A step's time is inter_token_ms_p50. Steps with drafts yield a forced 3.0 tokens.
+speculation() {
+  check tests/engine/test_narrow_head.py tests/bench/test_bench.py tests/kernels/test_{step,drafts}.py
+  bench qwen3-30b-a3b --kv-cache-tokens 81920 --work=1:1024:128{,:chat} --work=64:1024:128{,:chat}
+  is_h200 || return 0
+  local model=(qwen3.5-35b-a3b --max-num-seqs 64 --max-model-len 32768 --rounds 2)
+  local work=(--work={1,8,64}:1024:384:chat --work={1:1024,8:1024,1:30000}:384)
+  bench "${model[@]}" "${work[@]}"
+  bench "${model[@]}" "${work[@]}" --speculative-tokens 3 --no-adaptive-speculation --force-tokens 3.0
+  # Nothing is accepted. Compare decode_step_ms with the first run's.
+  bench "${model[@]}" --work={1,8,64}:1024:384:chat --speculative-tokens 3 --force-tokens 1
+}
+
 products() {
   script bench_products 4B 32B 128x8x2048x768 --tp 1 8 --formats bf16 fp8 fp8-row int4 nvfp4 \
     --tokens 1 16 64 256 8192 --jobs 14
@@ -178,7 +193,7 @@ features() {
 }
 
 whole="kernels checks layouts groups servers faults accuracy families formats memory hybrids"
-whole+=" bench-dense bench-moe bench-hybrid products picking launch router load features"
+whole+=" bench-dense bench-moe bench-hybrid products speculation picking launch router load features"
 parts="quick steps $whole"
 for part in "$@"; do
   [[ " $parts " == *" $part "* ]] || { echo "usage: $0 [PART ...], of: $parts" >&2 && exit 2; }

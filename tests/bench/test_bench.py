@@ -7,12 +7,16 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from moesaic.bench import engine_driver, floors
+from moesaic.bench.report import bench_engine
 from moesaic.bench.workload import Workload, measure, time_rounds
 from moesaic.checkpoint.config import read_config
 from moesaic.checkpoint.declaration import declare_model
+from moesaic.cli import run
 from moesaic.commands.arguments import workload
+from moesaic.core.errors import StartupError
 from moesaic.core.settings import Settings
-from tests.support.checkpoints import save_tiny_checkpoint, tiny_model
+from tests.support.checkpoints import save_hybrid, save_tiny_checkpoint, tiny_model
+from tests.support.plain_head import random_head
 from tests.support.real_shapes import config_folder
 from tests.support.server import MOESAIC, free_port, serve
 from tests.support.toy_tokenizer import save_toy_tokenizer
@@ -99,11 +103,37 @@ def test_options_reach_the_engine(folder, monkeypatch):
 
 
 def test_the_engine_alone(folder):
-    decode, prefill = json.loads(bench(folder, "--device", "cpu", "--json", *WORK))["workloads"]
+    decode, prefill = json.loads(
+        bench(folder, "--device", "cpu", "--speculative-tokens=0", "--json", *WORK)
+    )["workloads"]
     assert 2 <= decode["experts_read"] <= 6
     ratio = decode["decode_floor_ms"] / decode["inter_token_ms_p50"]
     assert decode["decode_floor_ratio"] == pytest.approx(ratio)
     assert (prefill["input_len"], prefill["decode_step_ms"]) == (40, None)
+
+
+@pytest.mark.parametrize(("method", "tokens"), [("mtp", 3.0), ("ngram", 2.5), ("mtp", 1.0)])
+def test_tokens_a_step_can_be_forced(tmp_path, device_type, method, tokens):
+    model = tiny_model("qwen3_5")
+    options = {"speculative_tokens": 3, "speculative_method": method, "adaptive_speculation": False}
+    options |= {"max_num_seqs": 2, "max_num_batched_tokens": 16, "kv_cache_tokens": 512}
+    folder = save_hybrid(model, random_head(model), tmp_path)
+    settings = Settings(model=str(folder), device=device_type, **options)
+    work, ceilings = workload("2:4:31:chat"), floors.Ceilings(1e12, 1e12)
+    report = bench_engine(settings, [work], 1, ceilings, tokens)
+    [row] = report["workloads"]
+    assert row["tokens_per_step"] == report["forced_tokens_per_step"] == tokens
+    assert row["ms_per_step"] == pytest.approx(2e3 * tokens / row["decode_tokens_per_s"])
+    if tokens == 3:
+        with pytest.raises(StartupError, match="needs --speculative-tokens 4, and there is 3"):
+            bench_engine(settings, [work], 1, ceilings, 4.5)
+
+
+def test_no_server_can_force_tokens(capsys):
+    assert not [name for name in Settings.model_fields if "force_t" in name or "accept" in name]
+    for command in (["serve", "m"], ["bench", "m", "--url", "127.0.0.1:1"]):
+        assert run([*command, "--force-tokens", "3"]) == 1
+        assert "--force-tokens" in capsys.readouterr().err
 
 
 @pytest.mark.slow

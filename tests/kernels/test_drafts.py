@@ -16,9 +16,11 @@ from moesaic.core.step import (
     StepShape,
 )
 from moesaic.kernels.reference import drafts as reference
+from moesaic.kernels.reference import logits as reference_logits
 from moesaic.kernels.reference import sampling as reference_sampling
 from moesaic.kernels.reference import step as reference_step
 from moesaic.kernels.triton import drafts, sampling, step
+from moesaic.kernels.triton import logits as triton_logits
 from tests.support.steps import assert_near, filled_step
 
 PAGES = 160
@@ -115,3 +117,20 @@ def test_a_draft_moves_its_row_on(device, kernels):
         kernels.note_draft(state, torch.tensor(sampled), inputs)
     assert state.next_tokens[[4, 1, 5]].tolist() == [[11, 20, 22, 11], [8, 21, 23, 8], [0] * 4]
     assert inputs.draft_index.tolist() == [2, 2, 0, 0]
+
+
+@pytest.mark.parametrize("kernels", [triton_logits, reference_logits], ids=["triton", "torch"])
+@pytest.mark.parametrize(("vocab", "width"), [(40, 1056), (140_000, 16)])
+def test_only_each_groups_best_logit_is_made_exact(device, dtype, kernels, vocab, width):
+    weight, hidden = torch.randn(vocab, width, dtype=dtype), torch.randn(2, width, dtype=dtype)
+    rough = torch.randn(2, vocab + 8, dtype=dtype)
+    rough[1, vocab - 1] = rough[0, 3] = rough[0, 3:vocab:128][-1] = 9  # of equals, the first
+    expected, exact = rough.clone(), (hidden.double() @ weight.double().T).to(dtype)
+    for row in range(2):
+        for group in range(min(vocab, 128)):
+            token = group + 128 * int(rough[row, group:vocab:128].argmax())
+            expected[row, token] = exact[row, token]
+    kernels.rescore_best(rough[:, :vocab], hidden, weight)
+    torch.testing.assert_close(
+        rough, expected, atol=1e-4, rtol=1e-5 if dtype.itemsize == 4 else 1e-2
+    )

@@ -10,6 +10,8 @@ from moesaic.core.step import StepShape
 from moesaic.engine.engine import Engine
 from moesaic.graphs.buckets import Buckets
 from moesaic.parallel.agree import agree, announce
+from moesaic.runner import runner as runners
+from moesaic.runner.narrow_head import head_to_narrow
 from moesaic.runner.results import PendingResult
 from tests.support.engines import run_all
 
@@ -75,3 +77,8 @@ def greedy(name, prompt, max_tokens):
 
 def weights(rank, _):
     return {name: weight.cpu() for name, weight in rank.runner.model.state_dict().items()}
+
+
+def narrow_every_head(_index):
+    """A `set_up`: draft with the 4-bit projection, as a 16-bit model on a GPU does."""
+    runners.head_to_narrow = lambda model, *_, **__: head_to_narrow(model, 2, on_gpu=True)

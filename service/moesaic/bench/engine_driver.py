@@ -1,24 +1,32 @@
 """Drives an engine in this process: scheduler, model and sampler, with no router."""
 
+import math
 import time
 from collections.abc import Iterator
 from statistics import mean
 
+from moesaic.bench.forced import ForcedRunner
 from moesaic.bench.workload import SAMPLINGS, Workload
 from moesaic.core.errors import StartupError
 from moesaic.core.sequence import SamplingParams, SequenceRequest, SequenceUpdate
 from moesaic.core.settings import Settings
 from moesaic.core.step import PAGE_SIZE, pages_for
 from moesaic.engine.engine import Engine
+from moesaic.engine.startup import start_rank
 from moesaic.graphs.buckets import Buckets
 from moesaic.host.heap import keep_collections_out_of_steps
 from moesaic.layers.context import StepContext
 from moesaic.layers.moe import ExpertRouter
 from moesaic.parallel.dispatch import RoutedTokens
+from moesaic.runner.runner import Runner
 
 
-def load_engine(settings: Settings) -> Engine:
-    engine = Engine.load(settings)
+def load_engine(settings: Settings, forced_tokens: float | None = None) -> Engine:
+    """`forced_tokens` is what a step with drafts then yields for each sequence."""
+    rank = start_rank(settings, runner_type=ForcedRunner if forced_tokens else Runner)
+    if forced_tokens and isinstance(rank.runner, ForcedRunner):
+        rank.runner.tokens_per_step = forced_tokens
+    engine = Engine.on(rank, settings)
     keep_collections_out_of_steps()  # as a serving engine does
     return engine
 
@@ -30,7 +38,16 @@ def require_room(engine: Engine, workload: Workload) -> None:
     held = min(length, window + PAGE_SIZE) if window else length
     pages = workload.streams * (pages_for(held) + 1)  # admission keeps one spare for each
     pages -= 0 if window else (workload.streams - 1) * (workload.shared // PAGE_SIZE)
+    runner = engine.rank.runner
+    forced = math.ceil(runner.tokens_per_step) - 1 if isinstance(runner, ForcedRunner) else 0
+    verify_rows = workload.streams * (1 + forced) if forced else 0
     for flag, needed, available in (
+        ("--speculative-tokens", forced, runner.capacity.max_drafts),
+        (
+            "--max-num-batched-tokens",
+            2 * verify_rows,
+            runner.capacity.max_step_tokens,
+        ),
         ("--max-model-len", length, info.max_model_len),
         ("--max-num-seqs", workload.streams, info.max_num_seqs),
         ("--kv-cache-tokens", pages * PAGE_SIZE, info.cache_tokens),

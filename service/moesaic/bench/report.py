@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from urllib.parse import urlsplit
 
@@ -21,14 +21,20 @@ from moesaic.runner.footprint import GIB
 
 logger = logging.getLogger(__name__)
 
+_MOSTLY_PLAIN = 1.02  # tokens a step, below which the median step has no drafts
+
 
 def bench_engine(
-    settings: Settings, workloads: Sequence[Workload], rounds: int, ceilings: Ceilings | None
+    settings: Settings,
+    workloads: Sequence[Workload],
+    rounds: int,
+    ceilings: Ceilings | None,
+    forced_tokens: float | None = None,
 ) -> Report:
     spec, device, dtype = _describe(settings)
     ceilings = ceilings or floors.measure_ceilings(device, dtype)  # while there is room
-    engine = engine_driver.load_engine(settings)
-    rows = []
+    engine = engine_driver.load_engine(settings, forced_tokens)
+    spec, rows = replace(spec, runs_draft=engine.rank.runner.model.spec.runs_draft), []
     for work in workloads:
         engine_driver.require_room(engine, work)
     for work in workloads:
@@ -47,6 +53,8 @@ def bench_engine(
         "capture_s": warmup.capture_seconds,
         "capture_gib": warmup.capture_bytes / GIB,
         "late_compiles": stats.late_compiles,
+        "most_drafts": engine.rank.memory.capacity.max_drafts,
+        "forced_tokens_per_step": forced_tokens,
         "workloads": rows,
     }
 
@@ -81,7 +89,7 @@ def bench_server(
 def _describe(settings: Settings) -> tuple[ModelSpec, torch.device, torch.dtype]:
     folder = locate_model(settings, with_weights=False)
     published = read_config(folder, settings.hf_overrides, language_model_only=True)
-    spec = with_precisions(published, settings)
+    spec = replace(with_precisions(published, settings), runs_draft=settings.asked_drafter == "mtp")
     device = choose_device(settings)
     return spec, device, choose_dtype(settings, spec, device)
 
@@ -102,6 +110,13 @@ def _row(
             row |= {f"{name}_{p}": getattr(value, p, None) for p in Percentiles._fields}
         else:
             row[name] = value
+    if timing.decode_step_ms and timing.tokens_per_step:
+        row["ms_per_step"] = timing.decode_step_ms * timing.tokens_per_step
+        row["decode_tokens_per_s"] = 1e3 * work.streams / timing.decode_step_ms
+    else:
+        row |= dict.fromkeys(("ms_per_step", "decode_tokens_per_s"))
+    if settings.adaptive_speculation and (timing.tokens_per_step or 1) < _MOSTLY_PLAIN:
+        drafts = 0
     even = floors.evenly_routed_experts(spec, work.streams * (1 + drafts))
     row |= {"experts_read": experts_read, "experts_read_if_even": even}
     row |= dict.fromkeys(
@@ -110,10 +125,11 @@ def _row(
     if ceilings:
         floor = 1e3 * floors.prefill_flops(spec, work) / ceilings.matmul_flops
         row |= {"prefill_floor_ms": floor, "prefill_floor_ratio": floor / timing.prefill_ms}
-    steady = not (drafts and settings.adaptive_speculation)  # or steps have no one floor
+    drafted = drafts or (timing.tokens_per_step or 1) >= _MOSTLY_PLAIN
+    steady = not (drafted and settings.adaptive_speculation)  # or steps have no one floor
     if ceilings and steady and timing.inter_token_ms and timing.inter_token_ms.p50:
         size = floors.decode_bytes(spec, work, dtype.itemsize, experts_read or even or 0)
-        if drafts and settings.asked_drafter == "mtp":
+        if drafts and spec.runs_draft:
             size += drafts * floors.draft_bytes(spec, work, dtype.itemsize)
         floor = 1e3 * size / ceilings.copy_bytes_per_s
         row |= {"decode_floor_ms": floor, "decode_floor_ratio": floor / timing.inter_token_ms.p50}

@@ -10,6 +10,7 @@ from moesaic.commands.arguments import count, positive, workload
 from moesaic.commands.flags import add_settings_flags, settings_from_flags
 from moesaic.core.errors import StartupError
 from moesaic.core.settings import GROUP_SETTINGS, SERVER_SETTINGS, Settings
+from moesaic.core.step import MAX_DRAFTS
 from moesaic.router.api.keys import CLIENT_KEY_VARIABLE, client_headers
 
 
@@ -25,6 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--rounds", type=count, default=3, metavar="N", help="Timed rounds. Default: 3."
+    )
+    parser.add_argument(
+        "--force-tokens",
+        type=positive,
+        metavar="X",
+        help="Accept drafts, right or wrong, so that a step with drafts yields X tokens a stream "
+        "on average, such as 3.0. The text is then nonsense, so a server cannot do this.",
     )
     parser.add_argument("--url", help="Measure the server at this address, not an engine.")
     parser.add_argument(
@@ -51,6 +59,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("moesaic").setLevel(logging.INFO)
+    if args.force_tokens and (args.url or args.faults):
+        raise StartupError("--force-tokens needs an engine of its own: no server forces drafts.")
+    if args.force_tokens and not 1 <= args.force_tokens <= 1 + MAX_DRAFTS:
+        raise StartupError(f"--force-tokens must be from 1 to {1 + MAX_DRAFTS}.")
     figures = _with_faults(args) if args.faults else _for_speed(args)
     print(json.dumps(figures) if args.json else as_table(figures))
     return 1 if figures.get("lost") or figures.get("differing") else 0
@@ -84,7 +96,7 @@ def _for_speed(args: argparse.Namespace) -> Report:
         terabytes, teraflops = args.ceilings
         ceilings = floors.Ceilings(1e12 * terabytes, 1e12 * teraflops)
     if not args.url:
-        return report.bench_engine(settings, workloads, args.rounds, ceilings)
+        return report.bench_engine(settings, workloads, args.rounds, ceilings, args.force_tokens)
     url = args.url if "://" in args.url else f"http://{args.url}"
     return report.bench_server(
         settings, url, client_headers(args.api_key), workloads, args.rounds, ceilings

@@ -40,7 +40,10 @@ logger = logging.getLogger(__name__)
 
 
 def start_rank(
-    settings: Settings, rank_info: RankInfo = ALONE, store_socket: socket.socket | None = None
+    settings: Settings,
+    rank_info: RankInfo = ALONE,
+    store_socket: socket.socket | None = None,
+    runner_type: type[Runner] = Runner,
 ) -> ReadyRank:
     """Join the group, plan the memory, load the model and warm it up.
 
@@ -117,7 +120,9 @@ def start_rank(
             model = declare_model(spec, spec.part(topology.layout, topology.world.rank), checkpoint)
             _load_model(model, checkpoint, device, dtype)
             del checkpoint, plan  # closes the files
-        return _make_ready(model, settings, topology, memory, real_tokens, vocabulary, revision)
+        return _make_ready(
+            model, settings, topology, memory, real_tokens, vocabulary, revision, runner_type
+        )
     except torch.OutOfMemoryError:
         raise StartupError(
             f"The GPU ran out of memory under this plan: {memory} Lower --gpu-memory-utilization."
@@ -158,6 +163,7 @@ def _make_ready(
     real_tokens: int,
     vocabulary: GrammarVocabulary | None,
     revision: str,
+    runner_type: type[Runner],
 ) -> ReadyRank:
     moe, like, layout = model.spec.moe, model.embedding, topology.layout
     compiles = CompileCounter(like.device)
@@ -171,7 +177,7 @@ def _make_ready(
     dispatcher = choose_dispatcher(
         settings.all2all_backend, topology, placement, memory.capacity.max_step_tokens, tokens
     )
-    runner = Runner(model, memory.capacity, real_tokens, topology.shard, dispatcher)
+    runner = runner_type(model, memory.capacity, real_tokens, topology.shard, dispatcher)
     warmup = warm_up(runner, memory.buckets)
     if placement is not None:
         interval = settings.eplb_step_interval if layout.balances else None

@@ -1,6 +1,6 @@
 """The one decoder. It is built from a family's `ModelSpec`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Self
 
@@ -18,6 +18,8 @@ from moesaic.layers.streams_head import StreamsDraftHead
 from moesaic.layers.vision.tower import VisionTower
 from moesaic.models.spec import ModelSpec, Part
 from moesaic.parallel.collectives import Collectives
+
+Product = Callable[[Tensor, Tensor], None]  # writes a rank's logits, in place of the model's head
 
 
 class Decoder(nn.Module):
@@ -77,19 +79,23 @@ class Decoder(nn.Module):
             ctx = replace(ctx, layer_inputs=self.layer_embedding(embeddings, ctx.inputs.token_ids))
         self.stack(out, embeddings, ctx)
 
-    def project(self, logits: Tensor, hidden: Tensor, shard: Collectives) -> None:
+    def project(
+        self, logits: Tensor, hidden: Tensor, shard: Collectives, product: Product | None = None
+    ) -> None:
         """Write [rows, padded_vocab_size] logits. The sampler applies `logit_scale`."""
         if shard.size == 1:
-            self._own_logits(logits, hidden)
+            self._own_logits(logits, hidden, product)
             return
         rows, width = len(hidden), len(self.vocab)
         own, parts = logits.new_empty((rows, width)), logits.new_empty((shard.size * rows, width))
-        self._own_logits(own, hidden)
+        self._own_logits(own, hidden, product)
         shard.all_gather(parts, own)
         logits.view(rows, -1, width).copy_(parts.view(-1, rows, width).transpose(0, 1))
 
-    def _own_logits(self, out: Tensor, hidden: Tensor) -> None:
-        if (head := self.own_head) is None:
+    def _own_logits(self, out: Tensor, hidden: Tensor, product: Product | None) -> None:
+        if product is not None:
+            product(out, hidden)
+        elif (head := self.own_head) is None:
             ops.linear(out, hidden, self.embedding, None)
         else:
             head.format.linear(out, hidden, head.params, None)

@@ -26,6 +26,7 @@ from moesaic.core.vision_config import VisionConfig
 from moesaic.graphs.buckets import Buckets
 from moesaic.models.spec import ModelSpec, RecurrentSpec
 from moesaic.runner.footprint import GIB, fixed_parts
+from moesaic.runner.narrow_head import head_to_narrow, narrow_bytes
 
 _CPU_CACHE_BYTES = 4 * GIB
 # Every rank has room to receive a step of all shards, so many shards take smaller steps.
@@ -65,7 +66,10 @@ def plan_memory(
     """Give the cache what is left of a rank's `budget`, or raise and name the setting to change."""
     context = spec.context(settings.max_model_len)
     layout = spec.in_step(settings.layout)
-    weights = declare_model(spec, spec.part(layout), checkpoint).weight_bytes(dtype.itemsize)
+    model = declare_model(spec, spec.part(layout), checkpoint)
+    weights = model.weight_bytes(dtype.itemsize)
+    if (head := head_to_narrow(model, dtype.itemsize, on_gpu=on_gpu)) is not None:
+        weights += narrow_bytes(head)
     plan = partial(_plan, spec, settings, dtype, budget, on_gpu, context, weights)
     if settings.max_num_batched_tokens or not on_gpu:
         return plan(settings.max_num_batched_tokens or 512)

@@ -1,6 +1,7 @@
 """Runs the model: eagerly, into a recorder, or as a replay."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,13 +18,14 @@ from moesaic.kernels import ops
 from moesaic.kernels.inputs import StepInputs
 from moesaic.layers.cache_store import CacheStore
 from moesaic.layers.context import StepContext
-from moesaic.layers.decoder import Decoder
+from moesaic.layers.decoder import Decoder, Product
 from moesaic.parallel.collectives import Collectives
 from moesaic.parallel.dispatch import Dispatcher
 from moesaic.runner.buffers import StepBuffers, rows_of
 from moesaic.runner.drafters import Drafter, HeadDrafter
 from moesaic.runner.host_copies import HostCopies, upload
 from moesaic.runner.image_encoder import ImageEncoder
+from moesaic.runner.narrow_head import NarrowHead, head_to_narrow
 from moesaic.runner.results import Logprobs, PendingResult
 from moesaic.runner.slots import Slots
 from moesaic.runner.text_drafter import TextDrafter
@@ -73,15 +75,18 @@ class Runner:
         self._logits = like.new_empty((capacity.max_rows, vocab))
         # Each row's token and its text drafts' strength, which one copy takes to the host.
         self._by_row = like.new_zeros((2, capacity.max_rows), dtype=torch.int64)
-        self._sampled, strengths = self._by_row.unbind()
+        self._sampled: Tensor = self._by_row[0]
         self.encoder: ImageEncoder | None = None
         if model.vision is not None and capacity.images is not None:
             self.encoder = ImageEncoder(model.vision, capacity.images, self._recorder, self._hidden)
+        whole = head_to_narrow(model, like.itemsize, on_gpu=like.is_cuda)
+        self.narrow_head = None if whole is None else NarrowHead(whole)
         self.drafter: Drafter | None = None
         if model.draft_head is not None:
-            self.drafter = HeadDrafter(model, capacity, self.slots.state, self.caches, self._sample)
+            sample = partial(self._sample, product=self.narrow_head)
+            self.drafter = HeadDrafter(model, capacity, self.slots.state, self.caches, sample)
         elif capacity.max_drafts:
-            self.drafter = TextDrafter(capacity, self.slots.state, self.caches, strengths)
+            self.drafter = TextDrafter(capacity, self.slots.state, self.caches, self._by_row[1])
 
     @torch.inference_mode()
     def launch(
@@ -189,9 +194,12 @@ class Runner:
     def _finish(self, last_hidden: Tensor, inputs: StepInputs, graph_break: GraphBreak) -> None:
         """Sample, and move each sequence past what it accepts."""
         graph_break(self._before_sampling)
-        ops.advance(self.slots.state, self._sample(last_hidden, inputs), inputs)
+        self._accept(self._sample(last_hidden, inputs), inputs)
         if self.drafter is not None:
             self.drafter.commit(self._hidden, inputs)
+
+    def _accept(self, sampled: Tensor, inputs: StepInputs) -> None:
+        ops.advance(self.slots.state, sampled, inputs)
 
     def _before_sampling(self) -> None:
         if self._place_masks is not None:
@@ -216,23 +224,21 @@ class Runner:
         """Return prompt logprobs, a few rows at a time: a chunk's logits are in no memory plan."""
         targets = self._sampled.new_empty(len(score.targets))
         upload(targets, np.array(score.targets, np.int64))
-        hidden, size = (
-            self._hidden[score.step_token :][: len(targets)],
-            self.capacity.sampled_at_once,
-        )
+        hidden = self._hidden[score.step_token :][: len(targets)]
+        size = self.capacity.sampled_at_once
         scale, parts = self.model.spec.logit_scale, []
         for rows, tokens in zip(hidden.split(size), targets.split(size), strict=True):
             self.model.project(logits := self._logits[: len(rows)], rows, self._shard)
             parts.append(Logprobs.of(logits[:, : self.real_tokens], scale, tokens, score.top))
         return Logprobs.joined(parts)
 
-    def _sample(self, hidden: Tensor, inputs: StepInputs) -> Tensor:
+    def _sample(self, hidden: Tensor, inputs: StepInputs, product: Product | None = None) -> Tensor:
         logits, sampled = self._logits[: len(hidden)], self._sampled[: len(hidden)]
         scale, state = self.model.spec.logit_scale, self.slots.state
         size = self.capacity.sampled_at_once
         for first in range(0, len(hidden), size):
             rows = slice(first, first + size)
             own = inputs if len(hidden) <= size else rows_of(inputs, rows)
-            self.model.project(logits[rows], hidden[rows], self._shard)
+            self.model.project(logits[rows], hidden[rows], self._shard, product)
             ops.sample(sampled[rows], logits[rows, : self.real_tokens], scale, own, state)
         return sampled

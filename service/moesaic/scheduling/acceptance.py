@@ -81,7 +81,7 @@ class Acceptance:
         usual = (all_passed + _PRIOR * so_far) / (all_tried + _PRIOR)
         expected = np.maximum(usual, (usual + _TIER_SHARES) / 2)
         chances: NDArray[np.float64] = ((passed + _PRIOR * expected) / (tried + _PRIOR)).cumprod(2)
-        chances[0] = 0  # the drafter has found nothing
+        chances[0, _TIER_SHARES[:, 0] < 0.5] = 0  # it found nothing, and had little luck before
         return chances.reshape(-1, most)
 
     def _count(
