@@ -102,6 +102,7 @@ def test_a_model_with_dense_layers_and_experts(tmp_path, recipe, device_type):
         ("mixtral", "awq"),
         ("deepseek_v32", "ct-mixed"),
         ("deepseek_v32", "gptq-act-order"),
+        ("deepseek_v4", "deepseek-mxfp4"),
         ("qwen3_5_moe", "modelopt-mixed"),
         ("nemotron_h_latent", "modelopt-fp8"),
         ("nemotron_h_latent", "modelopt-mixed"),

@@ -5,25 +5,39 @@ python -m tests.support.lone_launches CAPABILITY delta:128:128 prompts:32 spans:
 
 import json
 import sys
+from dataclasses import replace
+from itertools import product
 from types import SimpleNamespace
 
 import torch
 
 from moesaic.core.quantization import MXFP4, NVFP4, int4
 from moesaic.core.step import Capacity, GraphMode, PageGroup, StepPlan, StepShape
+from moesaic.kernels.compressed_inputs import CompressedCache, IndexQueries, Paged, Pooling
 from moesaic.kernels.delta_inputs import Chunks, DeltaWeights, new_state
 from moesaic.kernels.inputs import FP8, KvCache
 from moesaic.kernels.stream_inputs import Mixer
 from moesaic.kernels.text_inputs import Texts
+from moesaic.kernels.triton.compressed import cache_shared_keys, compress, shelve_entries
+from moesaic.kernels.triton.compressed_attention import compressed_attention
 from moesaic.kernels.triton.delta_prefill import delta_prefill
 from moesaic.kernels.triton.four_bit import four_bit_linear, run_four_bit_experts
+from moesaic.kernels.triton.indexer import choose_keys
 from moesaic.kernels.triton.latent import expanded_attention
 from moesaic.kernels.triton.prompt_attention import prompt_attention
 from moesaic.kernels.triton.sampling import sample
 from moesaic.kernels.triton.streams import mix_streams
 from moesaic.kernels.triton.text_drafts import draft_from_text, note_tokens
 from moesaic.kernels.triton.vision import span_attention
-from moesaic.models.spec import SWIGLU, DeltaNetSpec, Mamba2Spec, StreamsSpec
+from moesaic.models.spec import (
+    SWIGLU,
+    CompressedSpec,
+    DeltaNetSpec,
+    IndexerSpec,
+    Mamba2Spec,
+    RopeSpec,
+    StreamsSpec,
+)
 from moesaic.quant.four_bit import FourBit
 from tests.support.steps import filled_step
 from tests.support.without_a_card import compile_in_place_of_launching, compiled, describe
@@ -77,6 +91,42 @@ def expanded(nope_dim, value_dim):
 def spans(head_dim):
     out = halves(TOKENS, 16, head_dim)
     span_attention(out, halves(TOKENS, 3, 16, head_dim), INDICES.int())
+
+
+def compressed(heads, fp8_cache):
+    """Launch a step of each of DeepSeek-V4's kinds of attention, for one token and for many."""
+    rope, dtype = RopeSpec(dim=64, theta=1), FP8 if fp8_cache else torch.bfloat16
+    sizes = {"query_rank": 1024, "groups": 8, "group_rank": 1024, "window": 128, "rope": rope}
+    window = CompressedSpec(heads=heads, head_dim=512, **sizes)
+    sparse = replace(window, ratio=4, indexer=IndexerSpec(heads=64, head_dim=128, top_k=512))
+    rotary, gain = torch.empty(16, 64), halves(512)
+    for spec, tokens in product((window, sparse, replace(window, ratio=128)), (1, 512)):
+        lengths = ("token_rows", "key_counts", "cache_indices", "positions")
+        by_token = dict.fromkeys(lengths, INDICES.new_zeros(tokens))
+        inputs = SimpleNamespace(page_table=INDICES.int()[None], **by_token)
+        pages = {
+            name: halves(1, 16 // each.ratio, *each.shape).to(gain.dtype if each.exact else dtype)
+            for name, each in spec.named_caches().items()
+        }
+        cache = CompressedCache(**{name: Paged(x, inputs) for name, x in pages.items()})
+        asked, key = halves(tokens, spec.queries_size), halves(tokens, 1536)[:, 1024:]
+        pooled, indexing, chosen = halves(tokens, 16) if spec.ratio else None, None, None
+        if spec.indexer:
+            indexing = IndexQueries(halves(tokens, 64, 128), halves(tokens, 64))
+            chosen = INDICES.int().new_empty(tokens, 512)
+            for paged, size in ((cache.entries, 512), (cache.index_keys, 128)):
+                pooling = Pooling(torch.empty(4, 2 * size), gain[:size], 2048 * (size == 128))
+                compress(paged, cache.sources, pooling, rotary, 1e-6)
+            places = inputs.page_table, inputs.token_rows, inputs.key_counts
+            choose_keys(chosen, torch.empty(tokens, 32768), *indexing, pages["index_keys"], *places)
+        elif spec.ratio:
+            compress(
+                cache.newest, cache.sources, Pooling(torch.empty(128, 512), gain, 0), rotary, 1e-6
+            )
+            shelve_entries(cache.entries, cache.newest, 128, 1)
+        cache_shared_keys(*cache[:2], indexing, asked, key, gain, pooled, rotary, 1e-6)
+        rest = cache, chosen, torch.empty(heads), rotary, spec, 1e-6
+        compressed_attention(halves(tokens, heads, 512), asked, *rest)
 
 
 def streams(width):

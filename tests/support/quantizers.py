@@ -37,6 +37,14 @@ _OWN_SIZES = {
         "moe_intermediate_size": 128,
         "index_topk": 96,
     },
+    "deepseek_v4": {
+        "num_hidden_layers": 4,
+        "q_lora_rank": 128,
+        "o_lora_rank": 128,
+        "moe_intermediate_size": 128,
+        "n_routed_experts": 4,
+        "index_topk": 32,
+    },
     "qwen3_5_moe": {
         "layer_types": ["linear_attention", "full_attention"],
         "num_experts": 4,

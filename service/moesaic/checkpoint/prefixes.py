@@ -2,7 +2,7 @@
 
 import re
 
-from moesaic.checkpoint.deepseek_names import transformers_name
+from moesaic.models.deepseek_v4_names import transformers_name
 
 # Versions of transformers nest the text model and the tower in any number of the first three.
 # Mamba's checkpoints say `backbone` for `model`. The others come from trainers.

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveIn
 
 from moesaic.core.schema import any_spelling
 from moesaic.core.step import PAGE_SIZE
+from moesaic.models.deepseek_v4_names import published_name
 from moesaic.models.family import family
 from moesaic.models.keys import MoeKeys, refusal
 from moesaic.models.rope_keys import RopeKeys
@@ -179,4 +180,5 @@ def deepseek_v4(keys: _Keys) -> ModelSpec:
         ),
         draft=draft if is_mtp and keys.mtp_num_hidden_layers == 1 else None,
         draft_root="mtp",
+        published_name=published_name,
     )

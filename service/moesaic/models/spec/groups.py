@@ -35,6 +35,8 @@ def declared_scheme(spec: "ModelSpec", name: str) -> Scheme:
             )
             aliases = [f"{layer}.{each}.experts.0.{projection}" for each in sublayer.names]
             break
+    if spec.published_name:
+        aliases.append(spec.published_name(name))
     return spec.quantization.scheme_of(name, *aliases)
 
 

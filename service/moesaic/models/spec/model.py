@@ -1,6 +1,6 @@
 """A whole model: a flat list of sublayers, and what stands around them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -147,6 +147,7 @@ class ModelSpec:
     fits_float16: bool = True  # whether its activations stay within that type's range
     embedding_name: str = "embed_tokens"  # in a checkpoint
     final_norm_name: str = "norm"
+    published_name: Callable[[str], str] | None = None  # of a matrix, if it is not transformers'
     draft: DraftSpec | None = None
     draft_root: str | None = None  # where the family stores an MTP head, even one without a spec
     vision: VisionConfig | None = None

@@ -1,4 +1,4 @@
-"""transformers' names for the tensors of DeepSeek-V4, which is published under shorter ones.
+"""DeepSeek-V4's tensor names: those that it is published under, and transformers' longer ones.
 
 GLM-5.3-Flash names its streams' mixers in the same way.
 """
@@ -8,11 +8,12 @@ import re
 _LAYER = re.compile(r"((?:layers|mtp)\.\d+\.)(.*)")
 _OUTSIDE_LAYERS = {"embed": "embed_tokens", "head": "lm_head"}
 _MIXER = re.compile(r"^hc_(attn|ffn|head)_(fn|base|scale)$")
+_STACK = re.compile(r"(?<=\.)experts\.(?:\*\.)?(gate|up|down)(_up)?_proj.*")
 # Within a layer. The longest comes first.
 _MODULES = {
     "attn.indexer.compressor.": "self_attn.compressor.indexer.",
     "attn.indexer.weights_proj.": "self_attn.compressor.indexer.scorer.weights_proj.",
-    "attn.indexer.": "self_attn.compressor.indexer.",
+    "attn.indexer.wq_b.": "self_attn.compressor.indexer.q_b_proj.",
     "attn.": "self_attn.",
     "attn_norm.": "input_layernorm.",
     "ffn.gate.bias": "mlp.gate.e_score_correction_bias",
@@ -47,6 +48,18 @@ def transformers_name(name: str) -> str:
             parts = name.removeprefix(short).split(".")
             return layer + module + ".".join(_PARTS.get(part, part) for part in parts)
     return layer + _MIXER.sub(_mixer, name)
+
+
+def published_name(name: str) -> str:
+    """Return what a quantiser's config may call a matrix. A stack goes by its first expert."""
+    if not (match := _LAYER.fullmatch(name.removeprefix("model."))):
+        return name.replace("lm_head", "head")
+    layer, name = match.groups()
+    name = _STACK.sub(lambda stack: f"experts.0.{stack[1]}_proj.weight", name)
+    shorts = {module: short for short, module in (_MODULES | _PARTS).items()}
+    module = max((each for each in _MODULES.values() if name.startswith(each)), key=len, default="")
+    parts = name.removeprefix(module).split(".")
+    return f"model.{layer}" + shorts.get(module, "") + ".".join(shorts.get(x, x) for x in parts)
 
 
 def _mixer(match: re.Match[str]) -> str:
