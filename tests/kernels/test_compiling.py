@@ -26,6 +26,7 @@ REAL_LATENTS = {
     "v_head_dim": 128,
 }
 REAL_LATENTS |= {"num_attention_heads": 64, "num_key_value_heads": 64, "index_head_dim": 128}
+REAL_COMPRESSED = {"head_dim": 512, "qk_rope_head_dim": 64, "index_head_dim": 128}
 
 NARROW_EXPERTS = {"hidden_size": 1024, "moe_intermediate_size": 512}
 FP8, EAGER = {"quantization": "fp8"}, {"enforce_eager": True}
@@ -46,6 +47,7 @@ ENGINES = {
     "_multiply": ("qwen3_moe", {}, FP8 | {"kv_cache_dtype": "fp8"}),
     "_stream": ("qwen3_moe", {}, FP8 | EAGER),
     "_select_keys": ("deepseek_v32", REAL_LATENTS, FP8),
+    "_attend_compressed": ("deepseek_v4", REAL_COMPRESSED, FP8 | {"speculative_tokens": 3}),
     "grouped": ("qwen3_moe", NARROW_EXPERTS, INT4 | {"max_num_batched_tokens": 400}),
     "_project_down": ("qwen3_moe", NARROW_EXPERTS, FP8 | EAGER | {"max_num_batched_tokens": 400}),
 }
@@ -148,6 +150,21 @@ def test_the_sampler_and_text_drafts_are_built_for_real_vocabularies(capability)
     variants = compile_with("lone_launches", capability, "picks:151669:15:0", "picks:262144:1:512")
     assert {each["name"] for each in variants} >= {"_score", "_pick", "_match", "_vote"}
     assert_sound(variants, capability)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("capability", "heads", "fp8"), [(90, 64, 0), (90, 64, 1), (90, 8, 0), (80, 64, 0)]
+)
+def test_deepseek_v4s_kernels_are_built_rightly_and_overlap(capability, heads, fp8):
+    variants = compile_with(
+        "lone_launches", capability, f"compressed:{heads}:{fp8}", "streams:7168"
+    )
+    assert_sound(variants, capability)
+    attention = [each for each in variants if each["name"] == "_attend_compressed"]
+    assert len(attention) == 3
+    if (capability, heads) == (90, 64):
+        assert all(4 * waits < products for waits, products in (x["waits"] for x in attention))
 
 
 EVERY_TILE = "1:8:16:32:64:256:512"

@@ -101,7 +101,7 @@ def run_step(kernels, spec, device, dtype, *, fp8_cache=False, draft=False):
     lists = {"choose_keys": choose_every_other} if dtype != torch.float32 else {}
     with mock.patch.multiple(ops, **chosen, **lists):
         pages.prepare(groups)
-        pages.store(1, key, gain[0], pooled if spec.ratio else None)
+        pages.store(1, pages.asked[:12], key, gain[0], pooled if spec.ratio else None)
         out = pages.attend(1, torch.randn(spec.heads), poolings, 12, GraphMode.PIECEWISE, call_now)
     return out, [each.pages for each in pages.held] + list(pages._indexing or ())
 

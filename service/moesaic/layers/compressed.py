@@ -43,8 +43,8 @@ class CompressedAttention(nn.Module):
     def forward(self, x: Tensor, ctx: StepContext) -> Tensor:
         pages, tokens, (query, key) = ctx.caches.compressed[self.layer], len(x), self._project(x)
         ops.rms_norm(normed := query.new_empty(query.shape), query, self.query_norm, self._eps)
-        self.query_up(normed, pages.asked[:tokens])
-        pages.store(self.layer, key, self.key_norm, self.pool(x) if self.pool else None)
+        asked = self.query_up(normed, pages.asked[:tokens])
+        pages.store(self.layer, asked, key, self.key_norm, self.pool(x) if self.pool else None)
         poolings = [Pooling(each.bias, each.norm, each.first) for each in self.compressors]
         step = tokens, ctx.shape.mode, ctx.graph_break
         attended = pages.attend(self.layer, self.sinks, poolings, *step)
@@ -56,7 +56,7 @@ class CompressedAttention(nn.Module):
         """Cache the tokens' keys, which is all that a layer without entries keeps."""
         assert self.pool is None
         ctx.caches.compressed[self.layer].store(
-            self.layer, self._project(x)[1], self.key_norm, None
+            self.layer, None, self._project(x)[1], self.key_norm, None
         )
 
     def _project(self, x: Tensor) -> tuple[Tensor, ...]:

@@ -66,12 +66,14 @@ class CompressedPages:
     def prepare(self, groups: Sequence[tuple[StepInputs, HostRows]]) -> None:
         self._inputs, self._host = [inputs for inputs, _ in groups], groups[0][1]
 
-    def store(self, layer: int, key: Tensor, gain: Tensor, pooled: Tensor | None) -> None:
-        """Cache the tokens' keys and sources. Their queries are in `asked`."""
+    def store(
+        self, layer: int, asked: Tensor | None, key: Tensor, gain: Tensor, pooled: Tensor | None
+    ) -> None:
+        """Cache the tokens' keys and sources. `asked` is their rows of ours, if they attend."""
         tokens, indexing = len(key), self._indexing
         indexing = indexing and IndexQueries(*(each[:tokens] for each in indexing))
         cache, rest = self._cache(layer), (key, gain, pooled, self._angles, self._eps)
-        ops.cache_shared_keys(cache.keys, cache.sources, indexing, self.asked[:tokens], *rest)
+        ops.cache_shared_keys(cache.keys, cache.sources, indexing, asked, *rest)
 
     def attend(
         self,

@@ -27,6 +27,7 @@ from moesaic.models.spec import (
     pre_norm_layer,
     with_mixers,
 )
+from moesaic.models.spec.rope import YarnScaling
 
 _Kind = Literal["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]
 _KINDS: dict[int, _Kind] = {
@@ -145,6 +146,8 @@ class _Keys(MoeKeys):
             raise refusal("qk_rope_head_dim must be even, and fit head_dim and index_head_dim")
         theta = self.compress_rope_theta if compresses else self.rope_theta
         scaling = keys.scaling(self.max_position_embeddings)
+        if isinstance(scaling, YarnScaling) and scaling.amplitude != 1:
+            raise refusal("attention_factor must be 1")
         return RopeSpec(dim=dim, theta=(saved and saved.rope_theta) or theta, scaling=scaling)
 
 

@@ -25,32 +25,40 @@ def read_entries(paged: Paged, row: int | Tensor, places: Tensor) -> Tensor:
     return paged.pages[paged.inputs.page_table[row, places // each], places % each].float()
 
 
+def index_size(indexing: IndexQueries | None) -> int:
+    return indexing.queries.shape[1:].numel() if indexing else 0
+
+
 def cache_shared_keys(
     keys: Paged,
     sources: Paged | None,
     indexing: IndexQueries | None,
-    asked: Tensor,
+    asked: Tensor | None,
     key: Tensor,
     gain: Tensor,
     pooled: Tensor | None,
     rotary: Tensor,
     eps: float,
 ) -> None:
-    """Norm, rotate and cache each token's key, and cache what it gives to entries.
+    """Norm, rotate and cache each token's key, cache its sources, and rotate its queries.
 
-    Those sources are the first columns of `pooled`, and the weights of the indexer's heads are the
-    others. The indexer's queries are the last columns of `asked`. Both are written to `indexing`.
+    `pooled` has the sources, and then the weights of the indexer's heads. `asked` has the queries,
+    which rotate in place, and then the indexer's. What is the indexer's goes to `indexing`.
     """
     angles = rotary[keys.inputs.positions[0]]
     key = F.rms_norm(key.float(), gain.shape, gain.float(), eps)
     write_to_pages(keys.pages, turn_tail(key, angles), keys.inputs)
+    if asked is None:
+        return
+    own, others = asked.tensor_split([asked.shape[1] - index_size(indexing)], dim=1)
+    own = own.unflatten(1, (-1, len(gain)))
+    own.copy_(turn_tail(own, angles[:, None]))
     if sources is None or pooled is None:
         return
     given, head_weights = pooled.tensor_split([sources.pages.shape[2]], dim=1)
     write_to_pages(sources.pages, given, sources.inputs)
     if indexing is not None:
-        queries = asked[:, -indexing.queries[0].numel() :].view_as(indexing.queries)
-        indexing.queries.copy_(turn_tail(queries, angles[:, None]))
+        indexing.queries.copy_(turn_tail(others.view_as(indexing.queries), angles[:, None]))
         indexing.head_weights.copy_(head_weights)
 
 

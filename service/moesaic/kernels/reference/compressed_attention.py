@@ -24,7 +24,7 @@ def compressed_attention(
 ) -> None:
     """Attend for a step's first tokens, to the window and the entries that are complete.
 
-    The queries are the first columns of `asked`, and are normed and rotated here. `chosen` lists
+    The queries are the first columns of `asked`, and are normed here. `chosen` lists
     the entries, if not all count. The values have rotated with the keys, so each result is turned
     back by its own position. Padding gets zeros.
     """
@@ -33,7 +33,7 @@ def compressed_attention(
     rows, counts = inputs.token_rows[:tokens].tolist(), inputs.key_counts[:tokens].tolist()
     angles = rotary[inputs.positions[0, :tokens], None]
     queries = asked[:, : heads * size].view_as(out).float()
-    queries = turn_tail(F.rms_norm(queries, (size,), eps=eps), angles) * size**-0.5
+    queries = F.rms_norm(queries, (size,), eps=eps) * size**-0.5
     results = torch.zeros_like(queries)
     for token, (row, count) in enumerate(zip(rows, counts, strict=True)):
         if count <= first_key:

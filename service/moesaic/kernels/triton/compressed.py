@@ -6,6 +6,7 @@ from torch import Tensor
 
 from moesaic.core.step import PAGE_SIZE
 from moesaic.kernels.compressed_inputs import IndexQueries, Paged, Pooling
+from moesaic.kernels.reference.compressed import index_size
 from moesaic.kernels.triton.attention import cache_indices_of
 from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
 
@@ -14,7 +15,7 @@ _POOLED_AT_ONCE = 16  # tokens
 
 
 @triton.jit
-def tail_angles(rotary, position, D: tl.constexpr, PAIRS: tl.constexpr):
+def _angles(rotary, position, D: tl.constexpr, PAIRS: tl.constexpr):
     """Return a cosine and a sine for each pair of a head. All but the last PAIRS stand still."""
     pairs = tl.arange(0, D // 2)[None, :] - (D // 2 - PAIRS)
     angles = rotary + position * 2 * PAIRS + pairs
@@ -22,18 +23,27 @@ def tail_angles(rotary, position, D: tl.constexpr, PAIRS: tl.constexpr):
 
 
 @triton.jit
-def turn(x, cos, sin):
+def _turn(x, cos, sin):
     """Rotate the neighbours of each row, which is a whole head."""
     low, high = tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
     return tl.join(low * cos - high * sin, high * cos + low * sin).reshape(x.shape)
 
 
 @triton.jit
+def turn_in_place(ends, real, rotary, position, sign, PAIRS: tl.constexpr):
+    """Rotate the last columns of some heads. `ends` is a column of pointers past each."""
+    TAIL: tl.constexpr = triton.next_power_of_2(2 * PAIRS)
+    tails = ends - TAIL + tl.arange(0, TAIL)[None, :]
+    cos, sin = _angles(rotary, position, TAIL, PAIRS)
+    tl.store(tails, _turn(tl.load(tails, real, 0.0).to(tl.float32), cos, sin * sign), real)
+
+
+@triton.jit
 def _write_key(target, x, gain, rotary, position, eps, D: tl.constexpr, PAIRS: tl.constexpr):
     columns = tl.arange(0, D)[None, :]
     x *= tl.rsqrt(tl.sum(x * x) / D + eps) * tl.load(gain + columns).to(tl.float32)
-    cos, sin = tail_angles(rotary, position, D, PAIRS)
-    tl.store(target + columns, turn(x, cos, sin))
+    cos, sin = _angles(rotary, position, D, PAIRS)
+    tl.store(target + columns, _turn(x, cos, sin))
 
 
 @overlapping
@@ -51,7 +61,7 @@ def _cache_shared_keys(
     positions,
     rotary,
     eps,
-    ASKED: tl.constexpr,
+    HEADS: tl.constexpr,
     KEY_STRIDE: tl.constexpr,
     D: tl.constexpr,
     PAIRS: tl.constexpr,
@@ -59,7 +69,7 @@ def _cache_shared_keys(
     INDEX_HEADS: tl.constexpr,
     INDEX_D: tl.constexpr,
 ):
-    """A token has a program for its key, one for its sources, and one for the indexer."""
+    """A token has a program for its key, its queries, its sources and the indexer."""
     wait_for_earlier()
     token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     position, own = tl.load(positions + token), token * (SOURCES + INDEX_HEADS)
@@ -68,7 +78,12 @@ def _cache_shared_keys(
         if index >= 0:
             x = tl.load(key + token * KEY_STRIDE + tl.arange(0, D)[None, :]).to(tl.float32)
             _write_key(keys + index * D, x, gain, rotary, position, eps, D, PAIRS)
-    if sources is not None and part == 1:
+    ASKED: tl.constexpr = HEADS * D + INDEX_HEADS * INDEX_D
+    if asked is not None and part == 1:
+        members = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
+        ends = asked + token * ASKED + (members + 1) * D
+        turn_in_place(ends, members < HEADS, rotary, position, 1, PAIRS)
+    if sources is not None and part == 2:
         index, columns = (
             tl.load(source_indices + token),
             tl.arange(0, triton.next_power_of_2(SOURCES)),
@@ -77,22 +92,22 @@ def _cache_shared_keys(
         tl.store(
             sources + index * SOURCES + columns, tl.load(pooled + own + columns, inside), inside
         )
-    if indexing is not None and part == 2:
+    if indexing is not None and part == 3:
         heads = tl.arange(0, triton.next_power_of_2(INDEX_HEADS))
         real, at = heads < INDEX_HEADS, heads[:, None] * INDEX_D + tl.arange(0, INDEX_D)[None, :]
         weights = tl.load(pooled + own + SOURCES + heads, real)
         tl.store(indexing.head_weights + token * INDEX_HEADS + heads, weights, real)
-        raw = tl.load(asked + (token + 1) * ASKED - INDEX_HEADS * INDEX_D + at, real[:, None], 0.0)
-        cos, sin = tail_angles(rotary, position, INDEX_D, PAIRS)
+        raw = tl.load(asked + token * ASKED + HEADS * D + at, real[:, None], 0.0)
+        cos, sin = _angles(rotary, position, INDEX_D, PAIRS)
         queries = indexing.queries + token * INDEX_HEADS * INDEX_D
-        tl.store(queries + at, turn(raw.to(tl.float32), cos, sin), real[:, None])
+        tl.store(queries + at, _turn(raw.to(tl.float32), cos, sin), real[:, None])
 
 
 def cache_shared_keys(
     keys: Paged,
     sources: Paged | None,
     indexing: IndexQueries | None,
-    asked: Tensor,
+    asked: Tensor | None,
     key: Tensor,
     gain: Tensor,
     pooled: Tensor | None,
@@ -101,10 +116,11 @@ def cache_shared_keys(
 ) -> None:
     inputs, width = keys.inputs, sources.pages.shape[2] if sources else 0
     given = (sources.pages, sources.inputs.cache_indices) if sources else (None, None)
+    heads = 0 if asked is None else (asked.shape[1] - index_size(indexing)) // len(gain)
     index_shape = indexing.queries.shape[1:] if indexing else (0, 0)
-    _cache_shared_keys[(len(key), 1 + bool(width) + bool(indexing))](
+    _cache_shared_keys[(len(key), 1 + bool(heads) + bool(width) + bool(indexing))](
         *(keys.pages, inputs.cache_indices, *given, indexing, asked, key, gain, pooled),
-        *(inputs.positions, rotary, eps, asked.shape[1], key.stride(0), len(gain)),
+        *(inputs.positions, rotary, eps, heads, key.stride(0), len(gain)),
         *(rotary.shape[1] // 2, width, *index_shape),
     )
 

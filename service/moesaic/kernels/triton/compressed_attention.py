@@ -10,7 +10,7 @@ from torch import Tensor
 from moesaic.core.step import PAGE_SIZE
 from moesaic.kernels.compressed_inputs import CompressedCache
 from moesaic.kernels.inputs import require_type
-from moesaic.kernels.triton.compressed import tail_angles, turn
+from moesaic.kernels.triton.compressed import turn_in_place
 from moesaic.kernels.triton.latent import MAX_SPLITS, merge_splits
 from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
 from moesaic.kernels.triton.softmax import LOG2_E, softmax_of_sinks, update_softmax
@@ -40,6 +40,16 @@ def _locate(keys, end, seen, row, window, entries, newest, RATIO: tl.constexpr):
         cell = tl.where(is_recent, cell, entries.table + listed + keys - recent)
     found = tl.load(cell, keys < end, 0)
     return tl.multiple_of(tl.where(is_recent, found * _PAGE + places % _PAGE, found), 1)
+
+
+@triton.jit
+def _write(target, result, members, rotary, position, HEADS: tl.constexpr, PAIRS: tl.constexpr):
+    """Turn a result back once it is stored. In registers, ptxas would serialise the products."""
+    D: tl.constexpr = result.shape[1]
+    heads, real = target + members[:, None] * D, members[:, None] < HEADS
+    tl.store(heads + tl.arange(0, D)[None, :], result, real)
+    tl.debug_barrier()
+    turn_in_place(heads + D, real, rotary, position, -1, PAIRS)
 
 
 @overlapping
@@ -100,10 +110,9 @@ def _attend_compressed(
     keys = split * share + tl.arange(0, BLOCK_K)
     ahead = _locate(keys, end, seen, row, window, entries, newest, RATIO)
 
-    raw = tl.load(asked + token * ASKED + members[:, None] * D + columns, real[:, None], 0.0)
-    wide, position = raw.to(tl.float32), tl.maximum(length - 1, 0)
-    cos, sin = tail_angles(rotary, position, D, PAIRS)
-    q = turn(wide * tl.rsqrt(tl.sum(wide * wide, 1) / D + eps)[:, None], cos, sin).to(raw.dtype)
+    # The norm scales the scores. Only a query that is as it was loaded stays in shared memory.
+    q = tl.load(asked + token * ASKED + members[:, None] * D + columns, real[:, None], 0.0)
+    scales = scale * tl.rsqrt(tl.sum(q.to(tl.float32) * q.to(tl.float32), 1) / D + eps)
     softmax = softmax_of_sinks(sinks, members, real & (split == 0))
     weighted = tl.zeros(q.shape, tl.float32)
     for start in range(split * share, end, BLOCK_K):
@@ -117,7 +126,7 @@ def _attend_compressed(
             is_newest = (keys == count - 1) & (keys >= recent)
             cached = tl.where(is_newest, newest.pages + offsets, cached)
         k = tl.load(cached[:, None] + columns, (keys < end)[:, None], 0.0).to(q.dtype)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scales[:, None]
         # If one product fed another directly, Triton would repeat it in both halves of the warps.
         if start + BLOCK_K > end:
             scores = tl.where((keys < end)[None, :], scores, -float("inf"))
@@ -126,12 +135,11 @@ def _attend_compressed(
 
     peak, total = softmax
     total = tl.maximum(total, 1.0)  # 0 for the heads that pad a tile
-    cos, sin = tail_angles(rotary, position, D, PAIRS)
-    result = turn(weighted / total[:, None], cos, -sin)
+    result, position = weighted / total[:, None], tl.maximum(length - 1, 0)
     if used == 1:
-        tl.store(out + (token * HEADS + members)[:, None] * D + columns, result, real[:, None])
+        _write(out + token * HEADS * D, result, members, rotary, position, HEADS, PAIRS)
     else:
-        tl.store(parts + (part * HEADS + members)[:, None] * D + columns, result, real[:, None])
+        _write(parts + part * HEADS * D, result, members, rotary, position, HEADS, PAIRS)
         tl.store(log_sums + part * HEADS + members, peak + tl.log2(total), real)
 
 

@@ -23,7 +23,7 @@ class CompressedSpec(OpSpec):
     groups: int  # of heads. The output projection first takes each to `group_rank` values.
     group_rank: int
     window: int
-    rope: RopeSpec  # neighbours among a head's last columns rotate
+    rope: RopeSpec  # neighbours among a head's last columns rotate, at an amplitude of 1
     ratio: int = 0  # the tokens that make an entry. 0 leaves only the window.
     # It chooses among the entries, whose ratio then divides a page, and each of which also pools
     # the tokens of the one before. Without it, the ratio is several pages.
