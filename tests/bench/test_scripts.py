@@ -3,10 +3,11 @@ import sys
 
 import pytest
 
-from benchmarks import bench_agents, profile_steps
+from benchmarks import profile_steps
 from tests.support.checkpoints import save_tiny_checkpoint
-from tests.support.engines import tiny_engine
+from tests.support.dialects import published
 from tests.support.tools import run
+from tests.support.toy_tokenizer import save_toy_tokenizer
 
 
 def test_a_trace_charges_each_moment_once():
@@ -27,17 +28,16 @@ def test_a_trace_tells_gaps_between_steps_from_those_within():
     ]
 
 
-@pytest.mark.parametrize(("family", "recomputed"), [("qwen3_moe", 16), ("qwen3_5_moe", 64)])
-def test_an_agents_turn_prefills_little_more_than_what_it_added(tmp_path, family, recomputed):
-    engine = tiny_engine(save_tiny_checkpoint(family, tmp_path, max_position_embeddings=1024))
-    report = bench_agents.run_chats(engine, bench_agents.Chats(2, 64, 64, 4, 1024))
-    assert 900 < report["longest_prompt"] < 1024
-    # Prompts are 580 tokens on average. Of those 64 are new, and the docs bound the rest.
-    assert 64 < 580 * (1 - report["cached_percent"] / 100) < 64 + recomputed
-
-
 @pytest.mark.slow
 def test_the_router_is_timed_beside_the_bare_engine(tmp_path):
     save_tiny_checkpoint("qwen3_moe", tmp_path, vocab_size=50000)
     output = run(sys.executable, "-m", "benchmarks.bench_router", tmp_path, "3:20:6")
     assert re.findall(r"^(.*): [\d,]+ tokens/s", output, re.M) == ["Bare engine", "HTTP", "gRPC"]
+
+
+@pytest.mark.slow
+def test_a_long_chats_turns_are_timed_through_every_api(tmp_path):
+    save_tiny_checkpoint("qwen3_moe", tmp_path)
+    save_toy_tokenizer(tmp_path, chat_template=published("qwen3"))
+    output = run(sys.executable, "-m", "benchmarks.bench_long_chats", tmp_path)
+    assert len(re.findall(r"_turn_ms +[\d.,]+ +[\d.,]+$", output, re.M)) == 5

@@ -15,7 +15,7 @@ from typing import Any
 import aiohttp
 import psutil
 
-from moesaic.bench.own_server import OwnServer, own_server
+from moesaic.bench.own_server import POLL_S, OwnServer, own_server
 from moesaic.bench.workload import Workload
 from moesaic.core.errors import MoesaicError
 from moesaic.core.settings import Settings
@@ -39,7 +39,6 @@ _SAMPLINGS: tuple[Body, ...] = (
     {"temperature": 1, "n": 2, "presence_penalty": 0.5},
 )
 _PROMPT_IDS = range(3, 256)  # within any vocabulary
-_POLL_S = 0.2
 
 
 class _LostError(MoesaicError):
@@ -63,7 +62,7 @@ async def _bench(settings: Settings, work: Workload, faults: int) -> dict[str, A
     bodies, tally = _bodies(work, work.input_len, work.output_len), _Tally()
     logger.info("Starting %d groups as %s", settings.groups, settings.layout)
     async with own_server(settings) as server:
-        await _wait_until_whole(server, settings, busy=False)
+        await server.wait_for_groups(settings)
         expected = await asyncio.gather(*(_ask(server, body, _Tally()) for body in bodies))
         # What a group prefills when it takes over another's streams, halfway through them.
         halfway, prefill = _bodies(work, work.input_len + work.output_len // 2, 1), _Tally()
@@ -77,12 +76,12 @@ async def _bench(settings: Settings, work: Workload, faults: int) -> dict[str, A
             )
         )
         try:
-            await _wait_until_whole(server, settings, busy=True)
+            await server.wait_for_groups(settings, busy=True)
             for number, kind in enumerate(islice(cycle(_FAULTS), faults), 1):
                 (rank, strike), tally.pause_s = _FAULTS[kind], 0
                 strike(server.groups[0][rank])
-                await asyncio.sleep(_POLL_S)
-                await _wait_until_whole(server, settings, busy=True)
+                await asyncio.sleep(POLL_S)
+                await server.wait_for_groups(settings, busy=True)
                 tally.pauses_s[kind] = max(tally.pause_s, tally.pauses_s.get(kind, 0))
                 logger.info("Fault %d, %s: a pause of %.2f s", number, kind, tally.pause_s)
             stopping.set()
@@ -119,24 +118,6 @@ def _bodies(work: Workload, input_len: int, output_len: int) -> list[Body]:
         shared | sampling | {"prompt": rng.choices(_PROMPT_IDS, k=input_len), "seed": seed}
         for seed, sampling in zip(range(work.streams), cycle(_SAMPLINGS))
     ]
-
-
-async def _wait_until_whole(server: OwnServer, settings: Settings, *, busy: bool) -> None:
-    """Wait until every group serves, and if `busy`, until each has streams to lose."""
-    try:
-        async with asyncio.timeout(settings.startup_timeout):
-            while True:
-                whole = len(server.groups) == settings.groups
-                running = await server.running_by_group()
-                if (
-                    whole
-                    and len(running) == settings.groups
-                    and (all(running.values()) or not busy)
-                ):
-                    return
-                await asyncio.sleep(_POLL_S)
-    except TimeoutError:
-        raise MoesaicError("The groups did not all serve within --startup-timeout.") from None
 
 
 async def _repeat(

@@ -14,10 +14,13 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
+from moesaic.bench.server_driver import LONGEST_LINE
 from moesaic.core.errors import MoesaicError
 from moesaic.core.settings import Settings
 from moesaic.host.ports import LOOPBACK, hold_port
 from moesaic.router.api.keys import KEYS_VARIABLE, client_headers
+
+POLL_S = 0.2
 
 
 class OwnServer:
@@ -39,6 +42,20 @@ class OwnServer:
         for sample in await self._samples("moesaic_sequences_running"):
             running[sample.labels["group"]] += sample.value
         return running
+
+    async def wait_for_groups(self, settings: Settings, *, busy: bool = False) -> None:
+        """Wait until every group serves, and if `busy`, until each has streams to lose."""
+        try:
+            async with asyncio.timeout(settings.startup_timeout):
+                while True:
+                    whole = len(self.groups) == settings.groups
+                    running = await self.running_by_group()
+                    serving = whole and len(running) == settings.groups
+                    if serving and (all(running.values()) or not busy):
+                        return
+                    await asyncio.sleep(POLL_S)
+        except TimeoutError:
+            raise MoesaicError("The groups did not all serve within --startup-timeout.") from None
 
     async def count(self, name: str) -> int:
         return round(sum(sample.value for sample in await self._samples(name)))
@@ -101,6 +118,7 @@ async def _serving(settings: Settings, port: int, grpc_port: int) -> AsyncIterat
             connector=aiohttp.TCPConnector(limit=0),
             headers=client_headers(key),
             timeout=aiohttp.ClientTimeout(),
+            read_bufsize=LONGEST_LINE,
         ) as session:
             yield OwnServer(process, session)
     finally:

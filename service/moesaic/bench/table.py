@@ -12,7 +12,9 @@ def as_table(report: Report) -> str:
     if not rows:
         return "\n".join(lines)
     lines.append("")
-    lines += [f"{key:<28}" + "".join(f"{_cell(row[key]):>12}" for row in rows) for key in rows[0]]
+    width = max(12, *(len(_cell(value)) + 2 for row in rows for value in row.values()))
+    for key in rows[0]:
+        lines.append(f"{key:<28}" + "".join(_cell(row[key]).rjust(width) for row in rows))
     return "\n".join(lines)
 
 

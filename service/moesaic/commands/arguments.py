@@ -2,7 +2,9 @@
 
 import argparse
 import math
+from typing import Any
 
+from moesaic.bench.chats import Agents, Evicted
 from moesaic.bench.workload import SAMPLINGS, Workload
 
 
@@ -22,6 +24,34 @@ def workload(text: str) -> Workload:
             )
     if work.shared >= input_len:
         raise argparse.ArgumentTypeError(f"in {text!r}, shared must be less than the prompt")
+    return work
+
+
+def any_work(text: str) -> Workload | Agents | Evicted:
+    match text.split(":"):
+        case ["agents", chats, start, end, *options]:
+            return _with_options(Agents(count(chats), count(start), count(end)), options)
+        case ["evicted", length, new]:
+            return Evicted(count(length), count(new))
+        case ["agents" | "evicted", *_]:
+            raise argparse.ArgumentTypeError(
+                f"{text!r} is not like agents:24:14000:19000 or evicted:80000:256"
+            )
+    return workload(text)
+
+
+def _with_options(work: Agents, options: list[str]) -> Agents:
+    for option in options:
+        name, _, value = option.partition("=")
+        if name not in Agents._field_defaults:
+            known = ", ".join(f"{each}=" for each in Agents._field_defaults)
+            raise argparse.ArgumentTypeError(f"{option!r} is none of {known}")
+        given: dict[str, Any] = {name: (positive if name == "pause" else count)(value)}
+        work = work._replace(**given)
+    if work.start < work.system:
+        raise argparse.ArgumentTypeError(f"chats must start at system={work.system} or above")
+    if work.end < (least := work.start + 3 * (work.turn + work.reply) // 2):
+        raise argparse.ArgumentTypeError(f"chats must end at {least} or above, to have a turn")
     return work
 
 

@@ -1,12 +1,14 @@
 """The flags of `moesaic bench`."""
 
 import argparse
+import asyncio
 import json
 import logging
 
+from moesaic.bench.chats import run_chats
 from moesaic.bench.table import Report, as_table
 from moesaic.bench.workload import Workload
-from moesaic.commands.arguments import count, positive, workload
+from moesaic.commands.arguments import any_work, count, positive
 from moesaic.commands.flags import add_settings_flags, settings_from_flags
 from moesaic.core.errors import StartupError
 from moesaic.core.settings import GROUP_SETTINGS, SERVER_SETTINGS, Settings
@@ -17,11 +19,12 @@ from moesaic.router.api.keys import CLIENT_KEY_VARIABLE, client_headers
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--work",
-        type=workload,
+        type=any_work,
         action="append",
         metavar="STREAMS:IN:OUT[:OPTION]",
         help="Streams at once, and each one's tokens in and out. Options: shared=N for a cached "
-        "prefix, and chat or nucleus for sampling. May be repeated. "
+        "prefix, and chat or nucleus for sampling. Or chats: agents:CHATS:START:END[:pause=S], "
+        "or evicted:LENGTH:NEW for a turn of one that has left the device. May be repeated. "
         "Default: 1:1024:128 and 64:1024:128.",
     )
     parser.add_argument(
@@ -35,6 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "on average, such as 3.0. The text is then nonsense, so a server cannot do this.",
     )
     parser.add_argument("--url", help="Measure the server at this address, not an engine.")
+    parser.add_argument(
+        "--engine", action="store_true", help="Run chats on a bare engine, and start no server."
+    )
     parser.add_argument(
         "--ceilings",
         type=positive,
@@ -63,9 +69,32 @@ def run(args: argparse.Namespace) -> int:
         raise StartupError("--force-tokens needs an engine of its own: no server forces drafts.")
     if args.force_tokens and not 1 <= args.force_tokens <= 1 + MAX_DRAFTS:
         raise StartupError(f"--force-tokens must be from 1 to {1 + MAX_DRAFTS}.")
-    figures = _with_faults(args) if args.faults else _for_speed(args)
+    if args.engine and (args.url or args.faults):
+        raise StartupError("--engine starts no server, so it takes neither --url nor --faults.")
+    if args.url and "://" not in args.url:
+        args.url = f"http://{args.url}"
+    if any(not isinstance(work, Workload) for work in args.work or ()):
+        figures = asyncio.run(_with_chats(args))
+    else:
+        figures = _with_faults(args) if args.faults else _for_speed(args)
     print(json.dumps(figures) if args.json else as_table(figures))
     return 1 if figures.get("lost") or figures.get("differing") else 0
+
+
+async def _with_chats(args: argparse.Namespace) -> Report:
+    from moesaic.bench import chat_targets
+
+    if args.faults or args.force_tokens or any(isinstance(work, Workload) for work in args.work):
+        raise StartupError("Chats take no --faults, no --force-tokens and no --work of streams.")
+    settings = _one_ranks_settings(args) if args.url or args.engine else settings_from_flags(args)
+    if args.url:
+        opening = chat_targets.running_server(args.url, client_headers(args.api_key))
+    else:
+        opening = (chat_targets.bare_engine if args.engine else chat_targets.started_server)(
+            settings
+        )
+    async with opening as target:
+        return {"model": settings.model} | await run_chats(target, args.work, args.rounds)
 
 
 def _with_faults(args: argparse.Namespace) -> Report:
@@ -82,12 +111,16 @@ def _with_faults(args: argparse.Namespace) -> Report:
     return faults.bench_faults(settings, work, args.faults)
 
 
-def _for_speed(args: argparse.Namespace) -> Report:
+def _one_ranks_settings(args: argparse.Namespace) -> Settings:
     for name in sorted(GROUP_SETTINGS & vars(args).keys()):
         raise StartupError(
             f"--{name.replace('_', '-')} needs --faults. To time a group, serve it and pass --url."
         )
-    settings = settings_from_flags(args)
+    return settings_from_flags(args)
+
+
+def _for_speed(args: argparse.Namespace) -> Report:
+    settings = _one_ranks_settings(args)
     from moesaic.bench import floors, report  # torch is slow to import, and --help needs none
 
     workloads = args.work or [Workload(1, 1024, 128), Workload(64, 1024, 128)]
@@ -97,7 +130,6 @@ def _for_speed(args: argparse.Namespace) -> Report:
         ceilings = floors.Ceilings(1e12 * terabytes, 1e12 * teraflops)
     if not args.url:
         return report.bench_engine(settings, workloads, args.rounds, ceilings, args.force_tokens)
-    url = args.url if "://" in args.url else f"http://{args.url}"
     return report.bench_server(
-        settings, url, client_headers(args.api_key), workloads, args.rounds, ceilings
+        settings, args.url, client_headers(args.api_key), workloads, args.rounds, ceilings
     )
