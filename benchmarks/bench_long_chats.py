@@ -6,6 +6,7 @@ answers at once. MODEL gives the tokenizer. It gains the tags of each template, 
 
 import argparse
 import asyncio
+import gc
 import json
 import random
 import re
@@ -150,9 +151,8 @@ class InstantShard:
 class Client:
     """Calls a router that has two shards, with no socket between them."""
 
-    def __init__(self, folder: Path, template: Path | None) -> None:
-        settings = Settings(model="any", chat_template=template and str(template))
-        self.router = Router(settings, folder, Ledger().record)
+    def __init__(self, folder: Path) -> None:
+        self.router = Router(Settings(model="any"), folder, Ledger().record)
         self._app = create_app(self.router)
         for name in "ab":
             self.router.add_shard(ShardKey(name), cast(ShardConnection, InstantShard()))
@@ -217,14 +217,17 @@ async def measure(model: Path, template: Path | None, routes: Sequence[str]) -> 
         for path in (*model.glob("*config.json"), *model.glob("*.jinja")):
             shutil.copy(path, folder)
         tokenizer.save(f"{folder}/tokenizer.json")
-        client = Client(Path(folder), template)
+        if template:
+            shutil.copy(template, f"{folder}/chat_template.jinja")
+        client = Client(Path(folder))
+    gc.freeze()  # as a serving router does
     rows = []
     for shape in SHAPES:
         row: Report = {"shape": shape}
         for route in routes:
             chats = grow_chat(source, characters_a_token, shape)
             first, *turns = [await client.milliseconds(route, chat) for chat in chats]
-            row |= {f"{route}_first_ms": first, f"{route}_turn_ms": statistics.median(turns)}
+            row |= {f"{route}_first_ms": first, f"{route}_turn_ms": statistics.mean(turns)}
             row.setdefault("last_prompt_tokens", InstantShard.prompt_tokens)
         rows.append(row)
     await client.router.close()

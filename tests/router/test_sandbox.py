@@ -28,6 +28,7 @@ def outcome(kind, expression):
         *("s.strip()", "s.split(sep='a')", "s.format(1)", "s.format_map(d)", "s.__class__.x"),
         *("s.strip.__self__.x", "s.none", "l.append(1)", "l.index(1)", "ns.n", "ns._hidden.x"),
         *("ns.none", "ns.none.x", "ns._Namespace__attrs.x", "ns.twice(1)", "twice(1, y='+')"),
+        *("range(3)|list", "range(10**6)", "namespace(a=1)", "namespace(1)"),
         *("twice(1, 2, 3)", "twice._func.x", "loop.first", "loop.index0", "loop._iterator.x"),
     ],
 )

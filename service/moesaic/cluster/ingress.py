@@ -1,6 +1,7 @@
 """The router as a Serve deployment: HTTP through its ASGI app, gRPC through its methods."""
 
 import asyncio
+import gc
 from contextlib import suppress
 from typing import Any
 
@@ -61,6 +62,7 @@ class Ingress(PublicService):
         if not local:  # once it is ready it gets traffic, and the routers that it replaces stop
             await watcher.has_own_group.wait()
         self._reporting = asyncio.create_task(self._keep_reporting())
+        gc.freeze()  # or every few turns of a long chat would set off a walk over all of Ray
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._http_app

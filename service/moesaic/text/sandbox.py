@@ -4,7 +4,7 @@ from types import BuiltinMethodType
 from typing import Any
 
 from jinja2.runtime import Context, LoopContext, Macro
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import ImmutableSandboxedEnvironment, safe_range
 from jinja2.utils import Namespace
 
 _OF_DICTS = frozenset(dir(dict))
@@ -33,8 +33,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
         kind = type(obj)
-        if kind is Macro or (kind is BuiltinMethodType and type(obj.__self__) in _DATA):
-            kwargs.pop("_loop_vars", None)
-            kwargs.pop("_block_vars", None)
-            return obj(context.eval_ctx, *args, **kwargs) if kind is Macro else obj(*args, **kwargs)
-        return super().call(context, obj, *args, **kwargs)
+        is_method = kind is BuiltinMethodType and type(obj.__self__) in _DATA
+        if not (is_method or kind is Macro or obj is Namespace or obj is safe_range):
+            return super().call(context, obj, *args, **kwargs)
+        kwargs.pop("_loop_vars", None)
+        kwargs.pop("_block_vars", None)
+        return obj(context.eval_ctx, *args, **kwargs) if kind is Macro else obj(*args, **kwargs)

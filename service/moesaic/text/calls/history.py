@@ -2,10 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from itertools import count
 
-from moesaic.text.chats import Message
+from moesaic.text.chats import Message, ToolCall
 
 
 def _nine_characters(name: str, number: int) -> str:
@@ -21,17 +20,20 @@ def renumbered(
     answered: set[str] = set()
     for message in messages:
         if message.tool_calls:
-            calls = [replace(c, id=id_of(c.name, next(numbers))) for c in message.tool_calls]
+            calls = [
+                ToolCall(id_of(c.name, next(numbers)), c.name, c.arguments)
+                for c in message.tool_calls
+            ]
             waiting |= {given.id: deque() for given in message.tool_calls}
             for given, call in zip(message.tool_calls, calls, strict=True):
                 waiting[given.id].append(call.id)
             waiting[""] = deque(call.id for call in calls)  # for results that name no call
-            yield replace(message, tool_calls=tuple(calls))
+            yield _linked(message, message.name, tuple(calls), message.tool_call_id)
         elif message.role == "tool" and (ids := waiting.get(message.tool_call_id or "")):
             while len(ids) > 1 and ids[0] in answered:
                 ids.popleft()
             answered.add(ids[0])
-            yield replace(message, tool_call_id=ids[0])
+            yield _linked(message, message.name, (), ids[0])
         else:
             yield message
 
@@ -50,4 +52,12 @@ def in_call_order(messages: Iterable[Message]) -> Iterator[Message]:
     for message in others:
         yield message
         for call in message.tool_calls:
-            yield from (replace(result, name=call.name) for result in results[call.id])
+            for result in results[call.id]:
+                yield _linked(result, call.name, (), call.id)
+
+
+def _linked(
+    message: Message, name: str | None, calls: tuple[ToolCall, ...], call_id: str | None
+) -> Message:
+    # dataclasses.replace would take a tenth of the router's time for a turn of a long chat.
+    return Message(message.role, message.content, name, message.reasoning, calls, call_id)
