@@ -181,7 +181,23 @@ load() {
   local crowd=(--max-num-seqs 512 --no-enable-prefix-caching --work 512:1024:128 --rounds 1)
   bench qwen3.5-35b-a3b "${crowd[@]}" --gpu-memory-utilization 0.985
   bench qwen3.5-35b-a3b "${crowd[@]}" --quantization fp8
-  script bench_agents "$MODEL_CONFIGS/qwen3.5-35b-a3b" --language-model-only --quantization fp8
+  bench qwen3.5-35b-a3b --engine --quantization fp8 --max-model-len 32768 \
+    --work agents:32:2048:32768
+}
+
+# Without drafts, since the loops that random weights write would flatter them.
+agents() {
+  is_h200 || return 0
+  local plain=(--speculative-tokens 0 --max-model-len 32768) shared=64:16640:128:shared=16384
+  local chats=(--speculative-tokens 0 --kv-cache-tokens 262144 --max-model-len 81920)
+  chats+=(--hf-overrides '{"max_position_embeddings": 81920}')
+  "$python" -c "import ray.serve" 2>/dev/null || chats+=(--engine)
+  bench qwen3-30b-a3b "${chats[@]}" --work agents:24:14000:19000 \
+    --work agents:24:14000:19000:pause=2 --work evicted:80000:256
+  bench qwen3-30b-a3b "${plain[@]}" --work $shared --work 1:30000:1 --work 8:8192:1
+  bench llama-3.1-8b "${plain[@]}" --work $shared
+  script bench_long_chats "${GRANITE_FILES:-ibm-granite/granite-3.1-1b-a400m-instruct}" \
+    "$MODEL_CONFIGS/chat-templates/qwen3.jinja"
 }
 
 features() {
@@ -193,7 +209,7 @@ features() {
 }
 
 whole="kernels checks layouts groups servers faults accuracy families formats memory hybrids"
-whole+=" bench-dense bench-moe bench-hybrid products speculation picking launch router load features"
+whole+=" bench-dense bench-moe bench-hybrid products speculation picking launch router load agents features"
 parts="quick steps $whole"
 for part in "$@"; do
   [[ " $parts " == *" $part "* ]] || { echo "usage: $0 [PART ...], of: $parts" >&2 && exit 2; }

@@ -8,15 +8,19 @@ from pathlib import Path
 import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as splitters
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from moesaic.checkpoint.hub import locate_model
+from moesaic.core.settings import Settings
 from moesaic.router.request.prompts import PromptEncoder
 from moesaic.text import text_encoder
 from moesaic.text.chats import Chat, Message, Tool, ToolCall
 from moesaic.text.quoting import TokenQuoter
 from moesaic.text.seams import find_seams
 from moesaic.text.text_encoder import TextEncoder
+from moesaic.text.tokenizer import read_tokenizer
 from tests.support.dialects import published
+from tests.support.real_shapes import GRANITE
 from tests.support.router_stack import RouterStack
 
 SCRAPS = [
@@ -61,6 +65,7 @@ SCRAPS = [
     ],
     *(" ", " ", " ", " ", " ", " ", "  ", "\n", "\n\n", "\r\n", "\t", " \n ", "\u3002", "\uff0c"),
 ]
+HISTORY = Path(json.__file__).read_text()
 TAGS = ["<|im_start|>", "<|im_end|>", "<s>", "</s>"]
 # They strip spaces, end in a letter, hold a break, or match only once normalised.
 ODD_TOKENS = [
@@ -76,6 +81,8 @@ QWENS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+LOWER, UPPER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+BY_CASE = rf"[^\r\n\p{{L}}\p{{N}}]?(?:{UPPER}*{LOWER}+|{UPPER}+{LOWER}*)(?i:'s|'ll)?|{QWENS}"
 BYTES = splitters.ByteLevel(add_prefix_space=False, use_regex=False)
 UNDERLINED = normalizers.Replace(" ", "\u2581")
 # Each kind's normaliser and pre-tokenizer.
@@ -85,6 +92,18 @@ KINDS = {
     "qwen": (
         normalizers.NFC(),
         splitters.Sequence([splitters.Split(Regex(QWENS), "isolated"), BYTES]),
+    ),
+    "several_splits": (
+        None,
+        splitters.Sequence(
+            [
+                *(
+                    splitters.Split(Regex(p), "isolated")
+                    for p in (r"\p{N}{1,3}", r"\p{Han}+", BY_CASE)
+                ),
+                BYTES,
+            ]
+        ),
     ),
     "llama2": (normalizers.Sequence([normalizers.Prepend("\u2581"), UNDERLINED]), None),
     "mistral": (None, splitters.Metaspace(prepend_scheme="first", split=False)),
@@ -167,6 +186,16 @@ def test_a_text_that_grows_and_is_edited_has_transformers_ids(kind, odd, monkeyp
         assert list(ours.encode(text, add_special_tokens=special, salt=b"")) == expected
 
 
+@pytest.mark.slow
+def test_a_published_tokenizer_gives_the_same_ids_when_cut_at_every_seam(monkeypatch):
+    monkeypatch.setattr(text_encoder, "PIECE_CHARS", 0)
+    folder = locate_model(Settings(model=GRANITE), with_weights=False)
+    theirs, tokenizer = AutoTokenizer.from_pretrained(folder), read_tokenizer(folder).tokenizer
+    text = HISTORY + scraps(random.Random(0), 5000, theirs.get_added_vocab())
+    assert len(find_seams(tokenizer).findall(text)) > 1000
+    assert list(TextEncoder(tokenizer, TokenQuoter(tokenizer)).encode(text)) == theirs.encode(text)
+
+
 def saved(kind, folder, template):
     theirs = PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer.from_str(trained(kind)), eos_token=TAGS[1], bos_token="<s>"
@@ -201,6 +230,13 @@ def test_a_chat_that_its_template_rewrites_has_transformers_ids(kind, name, tmp_
         assert list(ids) == expected["input_ids"]
 
 
+def test_a_quoted_chat_has_no_prefix_space_after_its_control_tokens(tmp_path):
+    theirs = saved("mistral", tmp_path, "<s>{{ messages[0].content }}</s>the")
+    chat = Chat((Message("user", "the <"),))  # which could begin a token, and so is sealed
+    expected = theirs.encode("<s>the <</s>the", add_special_tokens=False)
+    assert list(PromptEncoder.load(tmp_path).encode(chat).ids) == expected
+
+
 @pytest.mark.parametrize("kind", ["qwen", "llama2"])
 def test_a_remembered_control_token_is_no_users(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(text_encoder, "PIECE_CHARS", 16)
@@ -226,7 +262,6 @@ def test_memory_is_bounded_and_the_oldest_goes(monkeypatch, tokenised):
     assert tokenised[-1] >= len(texts[0])
 
 
-HISTORY = Path(json.__file__).read_text()
 ROUTES = {
     "/v1/chat/completions": lambda text: {"messages": [{"role": "user", "content": text}]},
     "/v1/messages": lambda text: {"messages": [{"role": "user", "content": text}], "max_tokens": 1},

@@ -6,6 +6,8 @@ begins a new word there, or if no token of its vocabulary reaches across.
 
 import re
 import unicodedata
+from collections.abc import Callable
+from functools import cache
 
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
@@ -23,7 +25,8 @@ _TRIAL_ENDS = "", "the end", " x", "\n\n  y", "12", "'s", "(", "\u4e2d\u6587"
 
 def find_seams(tokenizer: Tokenizer) -> re.Pattern[str]:
     """Return a pattern whose matches end at seams. It matches nothing if none is sure to hold."""
-    breaks = "".join(each for each in _BREAKS if _holds(tokenizer, each))
+    tokens = cache(lambda: "\0".join(tokenizer.get_vocab(with_added_tokens=False)))
+    breaks = "".join(each for each in _BREAKS if _holds(tokenizer, each, tokens))
     if not breaks or not (letters := _free_letters(tokenizer, breaks)):
         return re.compile("(?!)")
     return re.compile(f"{letters}(?=[{breaks}])")
@@ -52,7 +55,7 @@ def _free_letters(tokenizer: Tokenizer, breaks: str) -> str | None:
     return f"{letters}(?<![{''.join(taken)}])" if taken else letters
 
 
-def _holds(tokenizer: Tokenizer, break_: str) -> bool:
+def _holds(tokenizer: Tokenizer, break_: str, all_tokens: Callable[[], str]) -> bool:
     def words(text: str) -> list[str]:
         text, splitter = _normal(tokenizer, text), tokenizer.pre_tokenizer
         return [word for word, _ in splitter.pre_tokenize_str(text)] if splitter else [text]
@@ -64,7 +67,8 @@ def _holds(tokenizer: Tokenizer, break_: str) -> bool:
         return False  # the normaliser drops it
     starts = [f"x{letter}" for letter in "".join(_RANGES)]
     trials = [(start, break_ + end) for start in starts for end in _TRIAL_ENDS]
-    lead = len(ids(LETTER))
+    if not (lead := len(ids(LETTER))):
+        return False
     if any(ids(start + end) != ids(start) + ids(LETTER + end)[lead:] for start, end in trials):
         return False
     if all(words(start + end)[: len(own := words(start))] == own for start, end in trials):
@@ -76,4 +80,4 @@ def _holds(tokenizer: Tokenizer, break_: str) -> bool:
     if words(starts[-1])[0][-1] != starts[-1][-1] or not model.byte_fallback:
         return False  # its tokens do not spell text as it is
     joined = re.compile(_LETTERS + re.escape(written.partition(LETTER)[2][:1]))
-    return not any(map(joined.search, tokenizer.get_vocab(with_added_tokens=False)))
+    return not joined.search(all_tokens())
