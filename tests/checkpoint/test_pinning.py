@@ -117,7 +117,7 @@ def test_a_swap_in_the_middle_of_a_ranks_start_stops_it(folder, other, step):
 
 def _second_rank_finds(other, index):
     if index:
-        startup.locate_model = lambda *_, **__: other
+        startup.locate_target = lambda settings: (settings, other)
 
 
 def test_the_ranks_of_a_group_compare_their_weights(folder, other):

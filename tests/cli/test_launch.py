@@ -98,6 +98,16 @@ def test_a_published_line_gives_its_settings_or_names_what_we_lack(case, tmp_pat
             "--speculative-model [ngram] --num-speculative-tokens 2",
             {"speculative_method": "ngram", "speculative_tokens": 2},
         ),
+        (
+            """-sc '{"method": "eagle3", "model": "a/ngram-d", "num_speculative_tokens": 5}'""",
+            {"speculative_method": "eagle3", "speculative_model": "a/ngram-d"}
+            | {"speculative_tokens": 5},
+        ),
+        (
+            "--speculative-tokens 6 --speculative-model d -sc.revision v2",
+            {"speculative_model": "d", "speculative_revision": "v2", "speculative_tokens": 6},
+        ),
+        ("-sc.method suffix -sc.suffix_decoding_max_tree_depth 9", {"speculative_method": "ngram"}),
         ("--limit-mm-per-prompt.image 0", {"language_model_only": True}),
         ("""--limit-mm-per-prompt '{"image": {"count": 3, "width": 9}}'""", {"max_images": 3}),
         (
@@ -157,8 +167,10 @@ def test_the_model_may_stand_anywhere(line):
         ("--reasoning-parser granite", "lacks granite"),
         ("--reasoning-parser-plugin my_parser.py", "lacks plug-ins"),
         ("--structured-outputs-config.enable_in_reasoning true", "lacks enable_in_reasoning"),
-        ("""-sc '{"method": "eagle3", "model": "d"}'""", "lacks drafts from eagle3"),
-        ("""-sc '{"model": "d"}'""", "lacks drafts from a draft model"),
+        ("""-sc '{"method": "medusa", "model": "d"}'""", "lacks drafts from medusa"),
+        ("""-sc '{"method": "mtp", "model": "d"}'""", "lacks drafts from a draft model"),
+        ("-sc.method eagle3 -sc.model d -sc.parallel_drafting true", "lacks parallel_drafting"),
+        ("--speculative-model d --speculative-method ngram", "needs the method eagle3"),
         ("-sc {method:mtp}", "--speculative-config: is not valid JSON"),
         ("--mm-processor-kwargs.do_resize false", "lacks do_resize"),
         ("--max-model-len 32kb", "32kb is no number"),
@@ -231,7 +243,7 @@ def test_the_command_line_wins_over_a_config_file(tmp_path):
         **values,
     )
     line = f"m --port 3 --no-enforce-eager --config={path} --max-model-len -1 --spec-tokens 1"
-    values |= {"speculative_method": "mtp", "speculative_tokens": 1}
+    values |= {"speculative_tokens": 1}
     assert parse(line) == Settings(model="m", port=3, **values)
     keys = [read_launch(["--config", str(path), *more]).variables for more in ([], ["--api-key=k"])]
     assert keys == [{"MOESAIC_API_KEYS": key, "VLLM_API_KEY": None} for key in ("0123", "k")]

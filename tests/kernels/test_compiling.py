@@ -167,6 +167,14 @@ def test_deepseek_v4s_kernels_are_built_rightly_and_overlap(capability, heads, f
         assert all(4 * waits < products for waits, products in (x["waits"] for x in attention))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 89, 90])
+def test_a_drafters_blocks_are_built_for_real_heads(capability):
+    variants = compile_with("lone_launches", capability, "blocks:64", "blocks:128", "blocks:256")
+    assert {each["name"] for each in variants} == {"_attend_blocks", "_merge_splits"}
+    assert_sound(variants, capability)
+
+
 EVERY_TILE = "1:8:16:32:64:256:512"
 
 

@@ -15,9 +15,10 @@ from moesaic.core.quantization import MXFP4, NVFP4, int4
 from moesaic.core.step import Capacity, GraphMode, PageGroup, StepPlan, StepShape
 from moesaic.kernels.compressed_inputs import CompressedCache, IndexQueries, Paged, Pooling
 from moesaic.kernels.delta_inputs import Chunks, DeltaWeights, new_state
-from moesaic.kernels.inputs import FP8, KvCache
+from moesaic.kernels.inputs import FP8, BlockMask, KvCache
 from moesaic.kernels.stream_inputs import Mixer
 from moesaic.kernels.text_inputs import Texts
+from moesaic.kernels.triton.block_attention import block_attention
 from moesaic.kernels.triton.compressed import cache_shared_keys, compress, shelve_entries
 from moesaic.kernels.triton.compressed_attention import compressed_attention
 from moesaic.kernels.triton.delta_prefill import delta_prefill
@@ -80,6 +81,19 @@ def prompts(head_dim):
     inputs = SimpleNamespace(page_table=INDICES.int()[None], **lengths)
     for dtype in (query.dtype, FP8):
         prompt_attention(query, query, KvCache(*cache.to(dtype)), inputs, 0, 1.0)
+
+
+def blocks(head_dim):
+    """Launch a drafter's blocks, with the context split and whole."""
+    cache, table = halves(2, 1, 16, 4, head_dim), INDICES.int()[None]
+    for rows, size, dtype, mask in (
+        (1, 16, cache.dtype, BlockMask(causal=False)),
+        (64, 16, FP8, BlockMask(causal=True, context=2048, window=2048)),
+        (8, 4, cache.dtype, BlockMask(causal=True, context=2048)),
+    ):
+        query, counts = halves(rows * size, HEADS, head_dim), INDICES.new_zeros(rows)
+        caches = KvCache(*cache.to(dtype)), KvCache(*cache)
+        block_attention(query, query, *caches, table, counts, 1.0, mask)
 
 
 def expanded(nope_dim, value_dim):

@@ -51,7 +51,7 @@ def estimate_layouts(
     budget = int(machines.memory_bytes * base.gpu_memory_utilization)
     spec = with_precisions(spec, base)
     estimates, refusal, to_run = [], "", model_to_run(spec, base)
-    for settings in _candidates(spec, base, machines.gpus):
+    for settings in _candidates(to_run, base, machines.gpus):
         try:
             memory = plan_memory(to_run, settings, dtype, budget, on_gpu=True)
         except StartupError as error:

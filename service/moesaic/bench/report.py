@@ -13,7 +13,7 @@ from moesaic.bench.floors import Ceilings
 from moesaic.bench.table import Report
 from moesaic.bench.workload import Percentiles, Timing, Workload, measure
 from moesaic.checkpoint.config import read_config, with_precisions
-from moesaic.checkpoint.hub import locate_model
+from moesaic.checkpoint.drafter import locate_target
 from moesaic.core.settings import Settings
 from moesaic.engine.startup import choose_device, choose_dtype
 from moesaic.models.spec import ModelSpec
@@ -87,7 +87,7 @@ def bench_server(
 
 
 def _describe(settings: Settings) -> tuple[ModelSpec, torch.device, torch.dtype]:
-    folder = locate_model(settings, with_weights=False)
+    _, folder = locate_target(settings)
     published = read_config(folder, settings.hf_overrides, language_model_only=True)
     spec = replace(with_precisions(published, settings), runs_draft=settings.asked_drafter == "mtp")
     device = choose_device(settings)

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from moesaic.checkpoint.drafter import with_drafter
 from moesaic.checkpoint.overrides import overridden
 from moesaic.core.errors import StartupError
 from moesaic.core.json_files import read_json, read_optional_json
@@ -32,7 +33,7 @@ def config_for(settings: Settings, folder: Path) -> ModelSpec:
 
 
 def model_to_run(spec: ModelSpec, settings: Settings) -> ModelSpec:
-    """Apply the precisions and limits, and switch the draft head on. Raise if there is none."""
+    """Apply the precisions and limits, and add the drafter that was asked for, or raise."""
     drafts = settings.asked_drafter == "mtp"
     if drafts and spec.draft is None:
         flag = "--speculative-tokens" if settings.speculative_tokens else "--speculative-method mtp"
@@ -42,7 +43,8 @@ def model_to_run(spec: ModelSpec, settings: Settings) -> ModelSpec:
         )
     spec = spec.within(settings.max_model_len or spec.max_positions)
     vision = settings.vision_to_run(spec.vision)
-    return replace(with_precisions(spec, settings), vision=vision, runs_draft=drafts)
+    spec = replace(with_precisions(spec, settings), vision=vision, runs_draft=drafts)
+    return with_drafter(spec, settings)
 
 
 def with_precisions(spec: ModelSpec, settings: Settings) -> ModelSpec:

@@ -18,7 +18,7 @@ from moesaic.checkpoint.names import stored_tensors
 from moesaic.checkpoint.other_formats import MERGE
 from moesaic.checkpoint.rearranged import in_usual_order
 from moesaic.checkpoint.safetensors import Checkpoint
-from moesaic.checkpoint.stored import Piece, Stored, Submatrix, region, spans
+from moesaic.checkpoint.stored import Form, Piece, Stored, Submatrix, region, spans
 from moesaic.checkpoint.transfer import Job
 from moesaic.core.errors import StartupError
 from moesaic.layers.decoder import Decoder
@@ -57,19 +57,24 @@ def untie_if_stored_apart(spec: ModelSpec, checkpoint: Checkpoint) -> ModelSpec:
     names = f"model.{spec.embedding_name}.weight", _HEAD
     if not spec.tied_embeddings or not set(names) <= checkpoint.names:
         return spec
-    shape, cpu = (spec.vocab_size, spec.hidden_size), torch.device("cpu")
-    embedding, head = (open_stored(checkpoint, name, shape, spec.quantization) for name in names)
-    embedding.check()
-    head.check()
-    for first in range(0, spec.vocab_size, _COMPARED_ROWS):
-        rows = (slice(first, min(first + _COMPARED_ROWS, spec.vocab_size)),)
-        if not torch.equal(embedding.read(rows, cpu).float(), head.read(rows, cpu).float()):
-            logger.warning(
-                "config.json sets tie_word_embeddings, but lm_head.weight differs from the "
-                "embedding. Both are used as they are stored."
-            )
-            return replace(spec, tied_embeddings=False)
-    return spec
+    shape = spec.vocab_size, spec.hidden_size
+    if same_tables(*(open_stored(checkpoint, name, shape, spec.quantization) for name in names)):
+        return spec
+    logger.warning(
+        "config.json sets tie_word_embeddings, but lm_head.weight differs from the "
+        "embedding. Both are used as they are stored."
+    )
+    return replace(spec, tied_embeddings=False)
+
+
+def same_tables(first: StoredTensor, second: StoredTensor) -> bool:
+    first.check()
+    second.check()
+    size, cpu = first.shape[0], torch.device("cpu")
+    parts = ((slice(n, min(n + _COMPARED_ROWS, size)),) for n in range(0, size, _COMPARED_ROWS))
+    return all(
+        torch.equal(first.read(rows, cpu).float(), second.read(rows, cpu).float()) for rows in parts
+    )
 
 
 class Match(NamedTuple):
@@ -102,15 +107,19 @@ def match_weights(model: Decoder, checkpoint: Checkpoint) -> Match:
 
 def load_weights(model: Decoder, checkpoint: Checkpoint) -> None:
     """Fill every parameter once, or raise before reading any."""
-    tensors, sources, unread = match_weights(model, checkpoint)
+    fill_weights(match_weights(model, checkpoint), checkpoint, model.embedding.device)
+
+
+def fill_weights(match: Match, checkpoint: Checkpoint, device: torch.device) -> None:
+    tensors, sources, unread = match
     if unread:
-        logger.info("Leaving out %s, which no forward pass reads.", _some_of(unread))
+        logger.info("Leaving out %s, which no forward pass reads.", some_of(unread))
     jobs = [
         (math.prod(piece[1].shape), partial(_fill, piece, sources[name], stored.offset))
         for name, stored in tensors.items()
         for piece in _in_parts(stored, packed=checkpoint.dtype(name) not in FLOAT_TYPES)
     ]
-    checkpoint.run_on(model.embedding.device, _with_progress(jobs))
+    checkpoint.run_on(device, _with_progress(jobs))
 
 
 def _with_progress(jobs: Sequence[tuple[int, Job]]) -> Iterator[Job]:
@@ -123,13 +132,13 @@ def _with_progress(jobs: Sequence[tuple[int, Job]]) -> Iterator[Job]:
         done += size
 
 
-def randomize_weights(model: Decoder) -> None:
+def randomize_weights(model: Decoder, tensors: Form | None = None) -> None:
     """Draw weights that keep tokens distinct through all layers, so that routing spreads.
 
     They are the same model under every layout.
     """
     generator = torch.Generator(model.embedding.device)
-    for name, stored in stored_tensors(model).items():
+    for name, stored in (tensors or stored_tensors(model)).items():
         if not stored.pieces:
             continue
         own = _plain_view(stored)
@@ -243,16 +252,16 @@ def _require_match(
     unread = {name for name in unused if _UNREAD.fullmatch(name) or _idle_bias(checkpoint, name)}
     foreign = [checkpoint.stored_names[name] for name in unused - unread]
     if lora := [name for name in foreign if ".lora_" in name]:
-        raise StartupError(f"The checkpoint holds an adapter, in {_some_of(lora)}. {MERGE}")
+        raise StartupError(f"The checkpoint holds an adapter, in {some_of(lora)}. {MERGE}")
     if packed := list(filter(_QUANTISED.search, foreign)):
-        raise StartupError(f"The checkpoint is quantised, with {_some_of(packed)}. {QUANTISATIONS}")
+        raise StartupError(f"The checkpoint is quantised, with {some_of(packed)}. {QUANTISATIONS}")
     if missing := needed - checkpoint.names:
         raise StartupError(
-            f"The checkpoint lacks {_some_of(missing)}.{_remedies(missing, model.spec)}"
+            f"The checkpoint lacks {some_of(missing)}.{_remedies(missing, model.spec)}"
         )
     if foreign:
         raise StartupError(
-            f"The checkpoint holds {_some_of(foreign)}, which the model does not use. Its answers "
+            f"The checkpoint holds {some_of(foreign)}, which the model does not use. Its answers "
             "could differ from the trained model's. Check that config.json belongs to it."
         )
     return [checkpoint.stored_names[name] for name in unread]
@@ -293,7 +302,7 @@ def _left_out(model: Decoder) -> tuple[str, ...]:
     return (*prefixes, f"{root}.") if root else prefixes
 
 
-def _some_of(names: Collection[str]) -> str:
+def some_of(names: Collection[str]) -> str:
     shown = sorted(names)[:5]
     more = f" and {len(names) - len(shown)} more" if len(names) > len(shown) else ""
     return f"the tensor{'s' * (len(names) > 1)} {', '.join(shown)}{more}"

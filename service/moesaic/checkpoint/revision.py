@@ -30,12 +30,28 @@ class PinnedSettings(Settings):
     """Settings with the digests of the model's files, as a deployment gives its processes."""
 
     files: Digests  # with those of the weights that the deploying node has
+    drafter_files: Digests
 
 
 def pin_model(settings: Settings) -> PinnedSettings:
-    folder = locate_model(settings, with_weights=False)
-    files = _digests(folder, with_weights=settings.load_format != "dummy")
-    return PinnedSettings.model_construct(settings.model_fields_set, **dict(settings), files=files)
+    def pinned(own: Settings | None) -> Digests:
+        if own is None:
+            return {}
+        folder = locate_model(own, with_weights=False)
+        return _digests(folder, with_weights=own.load_format != "dummy")
+
+    files = {"files": pinned(settings), "drafter_files": pinned(of_drafter(settings))}
+    return PinnedSettings.model_construct(settings.model_fields_set, **dict(settings) | files)
+
+
+def of_drafter(settings: Settings) -> Settings | None:
+    """Return settings whose model is the drafter, to find and check its files, if there is one."""
+    if settings.speculative_model is None:
+        return None
+    own: dict[str, Any] = {"model": settings.speculative_model}
+    if isinstance(settings, PinnedSettings):
+        own["files"] = settings.drafter_files
+    return settings.model_copy(update=own | {"revision": settings.speculative_revision})
 
 
 def pinned_files(settings: Settings) -> Digests:

@@ -7,8 +7,9 @@ from typing import Any
 import ray
 from ray import serve
 
+from moesaic.checkpoint.drafter import locate_target
 from moesaic.checkpoint.hub import locate_model
-from moesaic.checkpoint.revision import pin_model
+from moesaic.checkpoint.revision import of_drafter, pin_model
 from moesaic.cluster.group import Group
 from moesaic.cluster.ingress import Ingress
 from moesaic.cluster.preflight import check_model
@@ -32,10 +33,13 @@ def build(args: Mapping[str, Any]) -> serve.Application:
     for key in sorted(settings.model_fields_set & SERVE_OPTIONS.keys()):
         raise StartupError(f"{key} has no effect among the args. Set it in {SERVE_OPTIONS[key]}.")
     require_tls_in_force()
-    folder = locate_model(settings, with_weights=False)
+    settings, folder = locate_target(settings)
     check_model(settings, folder)
     if not Path(settings.model).expanduser().is_dir():  # a group added later gets this commit too
         settings = settings.model_copy(update={"revision": folder.name})
+    if (drafter := of_drafter(settings)) and not Path(drafter.model).expanduser().is_dir():
+        commit = locate_model(drafter, with_weights=False).name
+        settings = settings.model_copy(update={"speculative_revision": commit})
     if settings.chat_template is not None:
         settings = settings.model_copy(update={"chat_template": given_template(settings)})
     return bind(settings, local=False)

@@ -30,6 +30,8 @@ _SETTINGS = (
     "state_slots",
     "speculative_tokens",
     "speculative_method",
+    "speculative_model",
+    "speculative_revision",
     "language_model_only",
     "max_image_tokens",
     "image_cache_tokens",
@@ -78,10 +80,11 @@ def run(args: argparse.Namespace) -> int:
     from moesaic.bench.floors import Ceilings
     from moesaic.bench.layouts import Machines, estimate_layouts
     from moesaic.checkpoint.config import read_config
-    from moesaic.checkpoint.hub import locate_model
+    from moesaic.checkpoint.drafter import locate_target
     from moesaic.engine.startup import choose_dtype
 
-    folder = locate_model(settings, with_weights=False)
+    named = settings.model
+    settings, folder = locate_target(settings)
     spec = read_config(
         folder, settings.hf_overrides, language_model_only=settings.language_model_only
     )
@@ -103,7 +106,7 @@ def run(args: argparse.Namespace) -> int:
         f"the floor are a decode step's, with {work.streams} streams of {work.input_len} tokens in "
         f"and {work.output_len} out;\na dash means that they cannot all run at once."
     )
-    print("\nThe first: moesaic serve", shlex.join([settings.model, *_flags(args, estimates[0])]))
+    print("\nThe first: moesaic serve", shlex.join([named, *_flags(args, estimates[0])]))
     return 0
 
 

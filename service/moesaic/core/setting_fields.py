@@ -193,12 +193,21 @@ class SettingFields(BaseModel):
         ge=0,
         le=MAX_DRAFTS,
         description="The most tokens to draft in a step. 0 is off. "
-        "Default: 7 from a head, 15 from text, and 3 with recurrent layers.",
+        "Default: a drafter's own, 7 from a head, 15 from text, and 3 with recurrent layers.",
     )
-    speculative_method: Literal["mtp", "ngram"] | None = Field(
+    speculative_method: Literal["mtp", "ngram", "eagle3", "dflash", "dspark"] | None = Field(
         default=None,
         description="mtp drafts with the checkpoint's head, and ngram from the request's own text. "
-        "Default: the first that the model and the memory allow, or mtp with --speculative-tokens.",
+        "Default: the first that the model and the memory allow, or mtp with --speculative-tokens. "
+        "The others are those of a --speculative-model, whose config names its own.",
+    )
+    speculative_model: str | None = Field(
+        default=None,
+        min_length=1,
+        description="An EAGLE-3, DFlash or DSpark drafter for the model: a hub name or a folder.",
+    )
+    speculative_revision: str | None = Field(
+        default=None, description="The drafter's branch, tag or commit on the hub."
     )
     adaptive_speculation: bool = Field(
         default=True, description="Draft fewer tokens, or none, whenever that measures faster."

@@ -142,6 +142,15 @@ class Settings(SettingFields):
         return self
 
     @model_validator(mode="after")
+    def _drafter_is_used(self) -> Self:
+        if self.speculative_model and self.asked_drafter in (None, "mtp", "ngram"):
+            raise StartupError(
+                "--speculative-model needs the method eagle3, dflash or dspark, "
+                "and at least one token. Leave both out, and its config decides."
+            )
+        return self
+
+    @model_validator(mode="after")
     def _key_has_a_certificate(self) -> Self:
         if self.ssl_keyfile and not self.ssl_certfile:
             raise StartupError("--ssl-keyfile needs --ssl-certfile.")
@@ -166,6 +175,8 @@ class Settings(SettingFields):
         """The method of drafting that was asked for, if any."""
         if self.speculative_tokens == 0:
             return None
+        if self.speculative_model:
+            return self.speculative_method or "a drafter"
         return self.speculative_method or ("mtp" if self.speculative_tokens else None)
 
     @property

@@ -46,8 +46,8 @@ class Engine:
             prefix_caching=prefix_caching,
             graph_tokens=max(self.buckets.piecewise, default=0),
         )
-        passes = runner.drafter.passes if runner.drafter else lambda _: 0
-        self.policy = DraftPolicy(capacity, passes, adaptive=adaptive_speculation)
+        passes = runner.drafter.passes if runner.drafter else lambda _: ()
+        self.policy = DraftPolicy(capacity, lambda n: len(passes(n)), adaptive=adaptive_speculation)
         spec, device = runner.model.spec, runner.device
         self.info = ShardInfo(
             architecture=spec.architecture,

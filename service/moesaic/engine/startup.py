@@ -10,6 +10,7 @@ import torch
 from moesaic.checkpoint.cache_scales import with_cache_scales
 from moesaic.checkpoint.config import config_for, read_config
 from moesaic.checkpoint.declaration import declare_model
+from moesaic.checkpoint.drafter import locate_target
 from moesaic.checkpoint.hub import locate_model
 from moesaic.checkpoint.loader import load_weights, randomize_weights, untie_if_stored_apart
 from moesaic.checkpoint.revision import fingerprint, same_files
@@ -19,6 +20,7 @@ from moesaic.core.errors import StartupError
 from moesaic.core.rank_info import ALONE, RankInfo
 from moesaic.core.settings import Settings
 from moesaic.engine.default_drafts import with_default_drafts
+from moesaic.engine.drafter_startup import loaded_drafter, with_checked_drafter
 from moesaic.engine.rank import ReadyRank
 from moesaic.host.heap import return_large_blocks_when_freed
 from moesaic.kernels.backends import CompileCounter, require_fp8, require_kernels
@@ -50,7 +52,7 @@ def start_rank(
     The checks that cost nothing come first, so that most errors come at once. All the ranks of a
     group call this together. Rank 0 brings the socket at `rank_info.store`.
     """
-    folder = locate_model(settings, with_weights=False)
+    settings, folder = locate_target(settings)
     with same_files(settings, folder, on_rank=True):
         spec = config_for(settings, folder)
         published = read_config(folder, settings.hf_overrides, language_model_only=True)
@@ -106,6 +108,7 @@ def start_rank(
             checkpoint = Checkpoint(folder) if with_weights else None
             if checkpoint is not None:
                 spec = with_cache_scales(untie_if_stored_apart(spec, checkpoint), checkpoint)
+                spec = with_checked_drafter(spec, settings, checkpoint, topology)
                 if (exact := plan(spec, settings, checkpoint=checkpoint)) != memory:
                     memory = exact
                     logger.info("Memory plan, by the tensors in the checkpoint: %s", memory)
@@ -177,7 +180,8 @@ def _make_ready(
     dispatcher = choose_dispatcher(
         settings.all2all_backend, topology, placement, memory.capacity.max_step_tokens, tokens
     )
-    runner = runner_type(model, memory.capacity, real_tokens, topology.shard, dispatcher)
+    drafter = loaded_drafter(model, settings)
+    runner = runner_type(model, memory.capacity, real_tokens, topology.shard, dispatcher, drafter)
     warmup = warm_up(runner, memory.buckets)
     if placement is not None:
         interval = settings.eplb_step_interval if layout.balances else None

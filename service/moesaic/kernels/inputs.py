@@ -147,6 +147,14 @@ class KvCache(NamedTuple):
     scales: CacheScales | None = None
 
 
+class BlockMask(NamedTuple):
+    """Which keys the tokens of a drafter's block see."""
+
+    causal: bool  # or each sees the whole block
+    context: int | None = None  # the most keys before the block
+    window: int | None = None  # the most keys up to the token's own
+
+
 class Rotary(NamedTuple):
     table: Tensor  # float32 [positions, rotary_dim]: each position's cosines, then its sines
     mrope: MropeSections | None = None

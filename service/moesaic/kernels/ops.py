@@ -31,6 +31,7 @@ from moesaic.kernels.reference import (
     text_drafts,
     vision,
 )
+from moesaic.kernels.reference import block_attention as blocks
 from moesaic.kernels.reference import compressed_attention as over_entries
 from moesaic.kernels.reference import delta_decode as decode
 from moesaic.kernels.reference import delta_prefill as prefill
@@ -97,6 +98,7 @@ paged_attention = _kernel(attention.paged_attention, lambda: triton.attention.pa
 prompt_attention = _kernel(
     prompts.prompt_attention, lambda: triton.prompt_attention.prompt_attention
 )
+block_attention = _kernel(blocks.block_attention, lambda: triton.block_attention.block_attention)
 cache_latents = _kernel(latent.cache_latents, lambda: triton.latent.cache_latents)
 latent_attention = _kernel(latent.latent_attention, lambda: triton.latent.latent_attention)
 expanded_attention = _kernel(latent.expanded_attention, lambda: triton.latent.expanded_attention)

@@ -1,5 +1,6 @@
 """All that a layer may know about the step that it runs in."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -24,3 +25,5 @@ class StepContext:
     layer_inputs: Tensor | None = None  # [tokens, layers, width], of per-layer embeddings
     # [tapped layers of the tower, tokens or more, hidden], with zeros for text. Not for decodes.
     image_features: Tensor | None = None
+    # For a drafter: a number of layers, and where to copy the stream after them.
+    taps: Sequence[tuple[int, Tensor]] = ()

@@ -22,6 +22,17 @@ from moesaic.parallel.collectives import Collectives
 Product = Callable[[Tensor, Tensor], None]  # writes a rank's logits, in place of the model's head
 
 
+def look_up(
+    out: Tensor, token_ids: Tensor, table: Tensor, own: range, scale: float, shard: Collectives
+) -> None:
+    """Embed tokens. Each rank looks up its `own` ids, and adds zeros for the rest."""
+    if shard.size > 1:
+        token_ids = token_ids - own.start
+        token_ids.masked_fill_(token_ids >= len(table), -1)
+    ops.embed(out, token_ids, table, scale)
+    shard.all_reduce(out)
+
+
 class Decoder(nn.Module):
     def __init__(self, spec: ModelSpec, part: Part | None = None) -> None:
         """Declare one rank's part of the model, by default the whole."""
@@ -67,11 +78,7 @@ class Decoder(nn.Module):
         return self
 
     def embed(self, out: Tensor, token_ids: Tensor, shard: Collectives) -> None:
-        if shard.size > 1:  # each rank looks up its own tokens, and adds zeros for the rest
-            token_ids = token_ids - self.vocab.start
-            token_ids.masked_fill_(token_ids >= len(self.embedding), -1)
-        ops.embed(out, token_ids, self.embedding, self._embedding_scale)
-        shard.all_reduce(out)
+        look_up(out, token_ids, self.embedding, self.vocab, self._embedding_scale, shard)
 
     def forward(self, out: Tensor, embeddings: Tensor, ctx: StepContext) -> None:
         """Write the hidden states, after the final norm, to `out`. `embeddings` is not changed."""

@@ -53,6 +53,10 @@ class Residual:
         ops.add_rms_norm(normed, summed, stream, update, scale, pre_norm, self._eps)
         return normed
 
+    def copy_to(self, out: Tensor) -> None:
+        """Copy the stream, as the next sublayer reads it, to the first rows of `out`."""
+        out[: len(self._stream)].copy_(self._stream)
+
     def keep_only(self, tokens: Tensor, x: Tensor) -> Tensor:
         """Go on with only these tokens. Return their rows of `x`, the next sublayer's input."""
         self._kept = tokens

@@ -1,5 +1,6 @@
 """A run of sublayers on one residual stream: a model's own, or its draft head's."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, assert_never, cast
@@ -148,6 +149,7 @@ class Stack(nn.Module):
         self._after_caches = sum(
             not each.beside for each in sublayers[: first_after_caches(sublayers)]
         )
+        self._layer_of_stage = [each.layer for each in sublayers if not each.beside]
         self._each = [SublayerModule(each, model, part) for each in sublayers]
         self.sublayers = nn.ModuleList(self._each)
         self._stages: list[SublayerModule | _SideBySide | _WithImageFeatures] = []
@@ -177,9 +179,12 @@ class Stack(nn.Module):
     def forward(self, out: Tensor, x: Tensor, ctx: StepContext) -> None:
         """Write the hidden states, after the final norm, to `out`. `x` is not changed."""
         residual, (last, *others) = self.residual(out, ctx.caches.streams), self._stages
-        update = last.op(residual.enter(x, last.pre_norm), ctx)
+        x = residual.enter(x, last.pre_norm)
+        self._tap(0, residual, ctx)
+        update = last.op(x, ctx)
         for index, sublayer in enumerate(others, 1):
             x = residual.between(update, last.closing, sublayer.pre_norm)
+            self._tap(index, residual, ctx)
             if index == self._after_caches and (wanted := ctx.last_tokens) is not None:
                 x = residual.keep_only(wanted, x)
                 # Only decodes can be padding, and they keep their places. A gather would not do,
@@ -192,3 +197,9 @@ class Stack(nn.Module):
                     ctx = replace(ctx, layer_inputs=ctx.layer_inputs[wanted])
             update, last = sublayer.op(x, ctx), sublayer
         residual.leave(update, last.closing, self.final_norm)
+        self._tap(len(self._stages), residual, ctx)
+
+    def _tap(self, stages: int, residual: Residual, ctx: StepContext) -> None:
+        for layers, out in ctx.taps:
+            if bisect_left(self._layer_of_stage, layers) == stages:
+                residual.copy_to(out)

@@ -1,6 +1,6 @@
 """Where drafts come from. They decide only the speed: a wrong one changes no output."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -14,22 +14,30 @@ from moesaic.layers.context import StepContext
 from moesaic.layers.decoder import Decoder
 
 Sample = Callable[[Tensor, StepInputs], Tensor]  # from hidden states to tokens
+Pass = Callable[[Tensor, StepContext], None]  # takes the buffer for its hidden states
 
 
 class Drafter(Protocol):
     """A source of draft tokens for speculative decoding."""
 
-    def passes(self, drafts: int) -> int:
-        """Return how often `propose` must run."""
+    def passes(self, drafts: int) -> Sequence[Pass]:
+        """Return what must run, with a row for each sequence, to add drafts to `next_tokens`.
 
-    def propose(self, hidden: Tensor, ctx: StepContext) -> None:
-        """Add to `next_tokens`, with a row for each sequence. `hidden` is scratch."""
+        Each distinct pass has a graph, so one draft must need them all.
+        """
 
     def remember(self, hidden: Tensor, ctx: StepContext) -> None:
         """Take in a step's tokens, in its graph. It runs whether or not the step had drafts."""
 
     def commit(self, hidden: Tensor, inputs: StepInputs) -> None:
         """After sampling, keep what the next drafts start from."""
+
+
+def take_draft(sampled: Tensor, state: SlotState, ctx: StepContext) -> None:
+    """Make each row's sample its next draft, and move the row on to that token."""
+    ops.note_draft(state, sampled, ctx.inputs)
+    for group in ctx.caches.group_inputs:
+        ops.locate_tokens(group, state)
 
 
 class HeadDrafter:
@@ -54,17 +62,15 @@ class HeadDrafter:
         self._by_slot, self._by_page = self._carried.split(rows)
         caches.add_pages(self._by_page, self._group)
 
-    def passes(self, drafts: int) -> int:
-        return drafts
+    def passes(self, drafts: int) -> Sequence[Pass]:
+        return [self.propose] * drafts
 
     def propose(self, hidden: Tensor, ctx: StepContext) -> None:
         # A draft is always text, so this graph may start from ids and go on to the next.
         inputs = ctx.inputs
         self._model.embed(inputs.embeddings, inputs.token_ids, ctx.shard)
         self._head(hidden, self._carried, self._in_group(ctx))
-        ops.note_draft(self._state, self._sample(hidden, inputs), inputs)
-        for group in ctx.caches.group_inputs:
-            ops.locate_tokens(group, self._state)
+        take_draft(self._sample(hidden, inputs), self._state, ctx)
 
     def remember(self, hidden: Tensor, ctx: StepContext) -> None:
         ctx, states = self._in_group(ctx), self._caches.last_states(hidden)

@@ -7,7 +7,15 @@ from moesaic.kernels.latent_attention import scratch_bytes
 from moesaic.layers import compressed_pages
 from moesaic.layers.moe import MAX_EXPERT_ROWS
 from moesaic.layers.vision.layer import MAX_MLP_ROWS, padded_inner
-from moesaic.models.spec import STREAMS, CompressedSpec, LatentSpec, ModelSpec
+from moesaic.models.spec import (
+    STREAMS,
+    BlockSpec,
+    CompressedSpec,
+    DrafterSpec,
+    LatentSpec,
+    ModelSpec,
+    Part,
+)
 from moesaic.runner.text_drafter import REPLY_BYTES
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -84,6 +92,10 @@ def fixed_parts(
     if spec.drafts_from_streams:  # a step's are kept, and the head norms, copies and projects them
         parts["buffers"] += (tokens + capacity.max_sequences) * STREAMS * hidden * itemsize
         parts["activations"] += 3 * tokens * STREAMS * hidden * itemsize
+    if spec.drafter:
+        parts["drafter"] = _drafter_bytes(
+            spec.drafter.shard(part), part, capacity, itemsize, on_gpu
+        )
     if images := capacity.images:
         parts["images"] = _image_bytes(images, max(buckets.patches, default=0), hidden, itemsize)
         # A step's features, and their copy on the way there.
@@ -105,9 +117,27 @@ def fixed_parts(
         if shapes := buckets.shapes:
             pool = activations(shapes[0].num_tokens, max(buckets.decode + buckets.verify), 2)
             layers = len(shapes) * spec.num_layers + len(buckets.draft)
+            layers += len(buckets.draft) * (spec.drafter.model.num_layers if spec.drafter else 0)
             layers += len(buckets.patches) * (spec.vision.depth if spec.vision else 0)
             parts["graphs"] = pool + layers * _GRAPH_BYTES_PER_LAYER
     return parts
+
+
+def _drafter_bytes(
+    own: DrafterSpec, part: Part, capacity: Capacity, itemsize: int, on_gpu: bool
+) -> int:
+    """Return what a drafter takes besides weights and pages: buffers, and its peak in a pass."""
+    model, rows, tokens = own.model, capacity.max_drafting, capacity.max_step_tokens
+    hidden, attention, run = model.hidden_size, own.attentions[0], rows * own.tokens_a_pass
+    logits = run * model.vocab_size * part.layout.tp
+    static = tokens * (len(own.taps) + 2) * hidden + run * (hidden + 2 * attention.key_size)
+    static += logits * isinstance(own.design, BlockSpec)
+    widest = max(each.op.cost(model.usage(itemsize)).activations for each in model.sublayers)
+    passing = run * (widest + 4 * hidden) + 3 * rows * own.target_vocab_size
+    passing += 2 * logits * (part.layout.tp > 1)  # to gather them
+    copies = _ALLOCATOR_SLACK * (1 + on_gpu)  # the graphs' pool has its own
+    angles = capacity.max_model_len * attention.head_dim * 4
+    return int((static + copies * passing) * itemsize) + angles
 
 
 def _image_bytes(images: ImageCapacity, graphs: int, hidden: int, itemsize: int) -> int:

@@ -10,6 +10,7 @@ import torch
 
 from moesaic.cache.sizing import longest_context, size_groups
 from moesaic.checkpoint.declaration import declare_model
+from moesaic.checkpoint.drafter_weights import declare_drafter
 from moesaic.checkpoint.safetensors import Checkpoint
 from moesaic.core.errors import StartupError
 from moesaic.core.settings import Settings
@@ -70,6 +71,8 @@ def plan_memory(
     weights = model.weight_bytes(dtype.itemsize)
     if (head := head_to_narrow(model, dtype.itemsize, on_gpu=on_gpu)) is not None:
         weights += narrow_bytes(head)
+    if spec.drafter:
+        weights += declare_drafter(spec.drafter, spec.part(layout)).weight_bytes(dtype.itemsize)
     plan = partial(_plan, spec, settings, dtype, budget, on_gpu, context, weights)
     if settings.max_num_batched_tokens or not on_gpu:
         return plan(settings.max_num_batched_tokens or 512)
@@ -178,6 +181,8 @@ def _plan(
 
 
 def _most_drafts(spec: ModelSpec, settings: Settings) -> int:
+    if spec.drafter:
+        return spec.drafter.drafts
     if settings.speculative_tokens or not settings.asked_drafter:
         return settings.speculative_tokens or 0
     if spec.state_bytes(itemsize=2, max_drafts=0):  # more would lengthen every state's backlog
@@ -197,11 +202,12 @@ def _with_room_for(image_tokens: int, step_tokens: int, settings: Settings) -> i
 def _page_bytes(own: ModelSpec, settings: Settings, itemsize: int) -> dict[int | None, int]:
     """Return the size of a page in each group, by its window."""
     sizes = {window: PAGE_SIZE * size for window, size in own.token_bytes(itemsize).items()}
-    # A drafter keeps its text, or a hidden state for each page, in the longest-lived group.
+    # A drafter keeps its text, or its keys and a state for each page, in the longest-lived group.
     first = size_groups(sizes, 0, 0, 0)[0].window
     sizes[first] += PAGE_SIZE * 4 * (settings.speculative_method == "ngram")
     carried, window = own.carried(first)
     sizes[window] += carried * itemsize
+    sizes[first] += own.drafter.page_bytes(itemsize) if own.drafter else 0
     return sizes
 
 

@@ -19,18 +19,19 @@ from moesaic.kernels.inputs import StepInputs
 from moesaic.layers.cache_store import CacheStore
 from moesaic.layers.context import StepContext
 from moesaic.layers.decoder import Decoder, Product
+from moesaic.layers.draft_model import DraftModel
 from moesaic.parallel.collectives import Collectives
 from moesaic.parallel.dispatch import Dispatcher
 from moesaic.runner.buffers import StepBuffers, rows_of
-from moesaic.runner.drafters import Drafter, HeadDrafter
+from moesaic.runner.drafters import Drafter, HeadDrafter, Pass
 from moesaic.runner.host_copies import HostCopies, upload
 from moesaic.runner.image_encoder import ImageEncoder
+from moesaic.runner.model_drafters import model_drafter
 from moesaic.runner.narrow_head import NarrowHead, head_to_narrow
 from moesaic.runner.results import Logprobs, PendingResult
 from moesaic.runner.slots import Slots
 from moesaic.runner.text_drafter import TextDrafter
 
-Pass = Callable[[Tensor, StepContext], None]  # takes the buffer for its hidden states
 # Called with the model already queued, for the masks of the plan's guided rows. It is given a call
 # that waits for the tokens of the decode rows, drafts included.
 MaskSource = Callable[[Callable[[], list[int]]], NDArray[np.int32]]
@@ -57,6 +58,7 @@ class Runner:
         real_tokens: int,
         shard: Collectives,
         dispatcher: Dispatcher,
+        draft_model: DraftModel | None = None,
     ) -> None:
         spec, like = model.spec, model.embedding
         self.model, self.capacity, self.device = model, capacity, like.device
@@ -82,7 +84,12 @@ class Runner:
         whole = head_to_narrow(model, like.itemsize, on_gpu=like.is_cuda)
         self.narrow_head = None if whole is None else NarrowHead(whole)
         self.drafter: Drafter | None = None
-        if model.draft_head is not None:
+        self._taps: list[tuple[int, Tensor]] = []
+        if draft_model is not None:
+            state, caches = self.slots.state, self.caches
+            self.drafter = model_drafter(draft_model, model, capacity, state, caches, real_tokens)
+            self._taps = self.drafter.taps
+        elif model.draft_head is not None:
             sample = partial(self._sample, product=self.narrow_head)
             self.drafter = HeadDrafter(model, capacity, self.slots.state, self.caches, sample)
         elif capacity.max_drafts:
@@ -145,12 +152,12 @@ class Runner:
         groups = self.buffers.fill(StepPlan(decodes=plan.drafting), shape, self.slots)
         inputs, _ = groups[0]
         self.caches.prepare(groups)
-        for _ in range(passes):
-            self._run(self.drafter.propose, inputs, shape, capture)
+        for work in passes:
+            self._run(work, inputs, shape, capture)
 
     def _tokens_to_finish(self, plan: StepPlan, inputs: StepInputs) -> Tensor | None:
         """Return each row's last token, if the step has no graph and reads no other's result."""
-        reads_all = plan.scores or self.model.draft_head is not None
+        reads_all = plan.scores or self._taps or self.model.draft_head is not None
         if reads_all or plan.num_tokens <= MAX_PIECEWISE_BUCKET:
             return None
         return inputs.query_ends - 1
@@ -173,6 +180,7 @@ class Runner:
                 graph_break=graph_break,
                 last_tokens=last_tokens,
                 image_features=None if self.encoder is None else self.encoder.features,
+                taps=self._taps,
             )
             work(self._hidden[: len(inputs.embeddings)], ctx)
 

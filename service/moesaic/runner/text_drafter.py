@@ -83,11 +83,9 @@ class TextDrafter:
         ring.next += len(tokens)
         ring.filled = max(ring.filled, ring.next)
 
-    def passes(self, drafts: int) -> int:
-        return 0
-
-    def propose(self, hidden: Tensor, ctx: StepContext) -> None:
-        """Do nothing, since the last step's `commit` has drafted."""
+    def passes(self, drafts: int) -> tuple[()]:
+        """Return none, since the last step's `commit` has drafted."""
+        return ()
 
     def remember(self, hidden: Tensor, ctx: StepContext) -> None:
         ops.note_tokens(self.texts.pages, ctx.inputs)

@@ -55,7 +55,7 @@ def warm_up(runner: Runner, buckets: Buckets) -> WarmupReport:
     for shape in shapes:
         decodes = shape.num_tokens if shape.mode is GraphMode.DECODE else 0
         plans.append(_plan(runner.capacity, decodes, shape.num_tokens - decodes))
-    has_passes = runner.drafter is not None and runner.drafter.passes(1) > 0
+    has_passes = runner.drafter is not None and runner.drafter.passes(1)
     for sequences in reversed(buckets.draft if has_passes else ()):
         plans.append(_plan(runner.capacity, sequences, 0, drafts=1))
         shapes.append(buckets.fit([plans[-1].demand]))

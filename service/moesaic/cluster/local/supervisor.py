@@ -11,7 +11,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from moesaic.checkpoint.drafter import locate_target
 from moesaic.checkpoint.hub import locate_model
+from moesaic.checkpoint.revision import of_drafter
 from moesaic.cluster.events import PATH_VARIABLE, Event, EventReader
 from moesaic.cluster.local.environment import own_folder, ray_environment
 from moesaic.cluster.local.ports import hold_public_ports, resolve_host
@@ -62,7 +64,7 @@ class _Supervisor:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 signal.signal(number, self._count_signal)
         logger.info("Fetching the config and tokenizer of %s", self._settings.model)
-        model_folder = self._locate(with_weights=False)
+        self._settings, model_folder = locate_target(self._settings, self._locate)
         check_model(self._settings, model_folder)
         adopt_orphans()
         with own_folder() as folder, ray_environment(self._settings, folder) as environment:
@@ -77,9 +79,12 @@ class _Supervisor:
         logger.info("Starting Ray, with its logs in %s until the server stops", folder)
         # The actors get the folder, so that none of them asks the hub again.
         names = {"model": str(model_folder), "served_model_name": self._settings.model_names}
+        if drafter := of_drafter(self._settings):
+            names["speculative_model"] = str(self._locate(drafter, with_weights=False))
         driver = _Driver(folder, self._settings.model_copy(update=names), environment | tls)
         if self._settings.load_format != "dummy":
-            self._locate(with_weights=True, meanwhile=lambda: self._watch(driver))
+            for each in filter(None, (drafter, self._settings)):
+                self._locate(each, with_weights=True, meanwhile=lambda: self._watch(driver))
         driver.tell("deploy")
         while not self._signals:
             self._watch(driver)
@@ -120,13 +125,19 @@ class _Supervisor:
                     print(text, file=sys.stderr, flush=True)  # its actor has formatted it
         return running
 
-    def _locate(self, *, with_weights: bool, meanwhile: Callable[[], None] = lambda: None) -> Path:
+    def _locate(
+        self,
+        settings: Settings,
+        *,
+        with_weights: bool,
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> Path:
         """Download on a thread, as the hub's client cannot be interrupted in mid-file."""
         outcome: list[Path | Exception] = []
 
         def download() -> None:
             try:
-                outcome.append(locate_model(self._settings, with_weights=with_weights))
+                outcome.append(locate_model(settings, with_weights=with_weights))
             except Exception as error:
                 outcome.append(error)
 

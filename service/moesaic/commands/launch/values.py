@@ -138,29 +138,40 @@ def hf_token(launch: Launch, _: str, token: str) -> None:
         launch.variables["HF_TOKEN"] = token
 
 
+_TEXT_METHODS = ("ngram", "ngram_gpu", "suffix")
+
+
 def speculative_config(launch: Launch, flag: str, value: Any) -> None:
     if value in ("", "None", "null", "{}"):
         return
     config = {key.replace("-", "_"): each for key, each in _stated(value).items()}
     model = str(config.pop("model", launch.given.get("model")))
     own = model == str(launch.given.get("model"))
-    guess = "mtp" if own else "ngram" if "ngram" in model else "a draft model"
+    guess = "ngram" if not own and model.strip("[]") in _TEXT_METHODS else ""
     method = str(config.pop("method", guess)).lower()
-    if method in ("ngram", "ngram_gpu"):
+    if method in _TEXT_METHODS:
         launch.settings["speculative_method"] = "ngram"
     elif method.endswith("mtp") and own:
         launch.settings["speculative_method"] = "mtp"
+    elif method in ("eagle3", "dflash", "dspark", ""):  # a drafter's config names its method
+        named = {"method": method, "model": not own and model}
+        named["revision"] = config.pop("revision", None)
+        launch.settings |= {f"speculative_{key}": each for key, each in named.items() if each}
     else:
         raise ValueError(
             f"Moesaic lacks drafts from {'a draft model' if method.endswith('mtp') else method}. "
-            'It has the methods "mtp", with the checkpoint\'s own head, and "ngram".'
+            'It has the methods "mtp", with the checkpoint\'s own head, "eagle3", "dflash", '
+            '"dspark", "ngram" and "suffix".'
         )
     if config.pop("rejection_sample_method", "standard") != "standard":
         raise ValueError("Moesaic keeps a draft only if the model samples it too.")
-    tokens = count(config.pop("num_speculative_tokens", 1))
-    launch.settings["speculative_tokens"] = min(tokens, MAX_DRAFTS)
-    if tokens > MAX_DRAFTS:
-        launch.note(flag, f"at most {MAX_DRAFTS} tokens are drafted. The answers are the same.")
+    if config.pop("parallel_drafting", False) is True and method == "eagle3":
+        raise ValueError("Moesaic lacks parallel_drafting for eagle3.")
+    if "num_speculative_tokens" in config:
+        tokens = count(config.pop("num_speculative_tokens"))
+        launch.settings["speculative_tokens"] = min(tokens, MAX_DRAFTS)
+        if tokens > MAX_DRAFTS:
+            launch.note(flag, f"at most {MAX_DRAFTS} tokens are drafted. The answers are the same.")
     _note_rest(launch, flag, config, TUNING)
 
 

@@ -2,6 +2,7 @@
 
 from moesaic.kernels.triton import (
     attention,
+    block_attention,
     compressed,
     compressed_attention,
     delta_decode,
@@ -30,6 +31,7 @@ from moesaic.kernels.triton.compiler import guard_the_compiler
 
 __all__ = [
     "attention",
+    "block_attention",
     "compressed",
     "compressed_attention",
     "delta_decode",

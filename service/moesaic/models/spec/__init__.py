@@ -3,6 +3,7 @@
 from moesaic.models.spec.activation import GEGLU, RELU2, SWIGLU, Activation
 from moesaic.models.spec.attention import AttentionSpec, CacheScales, QkNorm
 from moesaic.models.spec.compressed import CompressedSpec
+from moesaic.models.spec.drafter import BlockSpec, DrafterSpec, EagleSpec, MarkovSpec
 from moesaic.models.spec.feed_forward import MlpSpec, MoeNames, MoeSpec, RoutingSpec
 from moesaic.models.spec.latent import IndexerSpec, LatentSpec
 from moesaic.models.spec.layer_input import LayerInputSpec
@@ -33,15 +34,19 @@ __all__ = [
     "Activation",
     "AttentionSpec",
     "Beside",
+    "BlockSpec",
     "CacheScales",
     "CompressedSpec",
     "Cost",
     "DeltaNetSpec",
     "DraftSpec",
+    "DrafterSpec",
+    "EagleSpec",
     "IndexerSpec",
     "LatentSpec",
     "LayerInputSpec",
     "Mamba2Spec",
+    "MarkovSpec",
     "MlpSpec",
     "ModelSpec",
     "MoeNames",

@@ -10,6 +10,7 @@ from moesaic.core.quantization import Quantization
 from moesaic.core.vision_config import VisionConfig
 from moesaic.models.spec.attention import AttentionSpec, CacheScales
 from moesaic.models.spec.compressed import CompressedSpec
+from moesaic.models.spec.drafter import DrafterSpec
 from moesaic.models.spec.feed_forward import MlpSpec, MoeSpec
 from moesaic.models.spec.groups import check_groups
 from moesaic.models.spec.latent import LatentSpec
@@ -156,6 +157,7 @@ class ModelSpec:
     unknown_keys: tuple[str, ...] = field(default=(), compare=False)  # of config.json
     # From the settings.
     runs_draft: bool = False
+    drafter: DrafterSpec | None = None
     fp8_cache: bool = False
     # By layer, from the checkpoint's tensors, if that cache has any.
     cache_scales: tuple[CacheScales | None, ...] = ()
@@ -277,12 +279,17 @@ class ModelSpec:
             vocab_size=len(part.vocab(self.vocab_size)),
             sublayers=own(self.sublayers),
             draft=self.draft and replace(self.draft, sublayers=own(self.draft.sublayers)),
+            drafter=self.drafter and self.drafter.shard(part),
         )
 
     def check_layout(self, layout: Layout) -> None:
         """Raise StartupError unless the model can be spread this way."""
         splits = {split for each in self.sublayers if (split := each.op.head_split())}
         _check_heads(splits, layout.tp, self.part().alignment)
+        if self.drafter:
+            split = self.drafter.attentions[0].head_split()
+            split = replace(split, description=f"the drafter's {split.description}")
+            _check_heads(splits | {split}, layout.tp, 1)
         moe = self.moe
         if layout.expert_parallel and moe is None:
             raise StartupError(
