@@ -30,6 +30,9 @@ _FLASH |= {"first_k_dense_replace": 1, "topk_method": "noaux_tc"}
 
 
 class SharingDrafts(Family):
+    def indexer_of(self, head):
+        return head[0].mtp_block.self_attn.indexer
+
     def run_head(self, model, head, hidden, next_ids, drafted):
         """The pairs that drafts have added see the keys that the pair before them chose."""
 
@@ -37,7 +40,7 @@ class SharingDrafts(Family):
             first = chosen.shape[1] - 1 - drafted
             chosen[:, first:] = chosen[:, first, None].clone()
 
-        with head[0].mtp_block.self_attn.indexer.register_forward_hook(repeat_the_choice):
+        with self.indexer_of(head).register_forward_hook(repeat_the_choice):
             return super().run_head(model, head, hidden, next_ids, drafted)
 
 

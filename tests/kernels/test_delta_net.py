@@ -1,4 +1,4 @@
-"""Gated DeltaNet and Mamba-2. The references stand against transformers in the engine's tests."""
+"""Gated DeltaNet, KDA and Mamba-2. The engine's tests hold the references to transformers."""
 
 from dataclasses import replace
 from unittest.mock import Mock
@@ -24,7 +24,7 @@ from moesaic.kernels.reference import delta_decode as reference_decode
 from moesaic.kernels.reference import delta_prefill as reference_prefill
 from moesaic.kernels.reference import grouped_norm as reference_norm
 from moesaic.kernels.triton import delta_decode, delta_prefill, grouped_norm, tiles
-from moesaic.models.spec import DeltaNetSpec, Mamba2Spec
+from moesaic.models.spec import DeltaNetSpec, KdaSpec, Mamba2Spec
 from tests.support.steps import filled_step, relative_error
 
 STATES, SNAPSHOTS, EPS = 9, (0, 6, 7, 8), 1e-6
@@ -36,6 +36,8 @@ SHAPES = {
     "35b": ((16, 32, 128, 128), (1, 2, 32, 32)),
     # Narrow values. With few and narrow keys, rounding q and k alone can pass a token's bound.
     "narrow": ((16, 32, 64, 32), (1, 1, 16, 16)),
+    "kda": ((64, 64, 128, 128), (2, 2, 32, 32)),
+    "kda narrow": ((8, 8, 32, 32), None),
     "mamba nano": ((8, 64, 128, 64), None),
     "mamba 4b": ((8, 96, 128, 80), (1, 2, 16, 24)),
     "mamba 47b at tp8": ((1, 32, 256, 64), None),
@@ -50,6 +52,8 @@ def config(request, device):
     sizes = dict(zip(names, shape, strict=True))
     if "mamba" in request.param:
         return Mamba2Spec(**sizes, conv_width=4, conv_bias=True)
+    if "kda" in request.param:
+        return KdaSpec(**sizes, conv_width=4, floor=-5.0)
     return DeltaNetSpec(**sizes, conv_width=4)
 
 
@@ -61,6 +65,9 @@ def random_weights(config, dtype):
     if isinstance(config, Mamba2Spec):
         bias, skip = torch.randn(config.channels, dtype=dtype), torch.randn_like(rates)
         return DeltaWeights(conv, rates, torch.randn_like(rates), None, bias, skip)
+    if isinstance(config, KdaSpec):  # of each head, some channels
+        bias, norm = 4 * torch.randn(config.value_size) - 3, torch.randn(config.value_dim)
+        return DeltaWeights(conv, rates / 8, bias, norm, floor=config.floor)
     return DeltaWeights(conv, rates, torch.randn_like(rates), torch.randn(config.value_dim))
 
 
@@ -97,7 +104,7 @@ def caught_up(state, index, length):
     matrix = state.matrices[index]
     for entry in range(length - applied):
         decay, key, change = (part[index, :, entry] for part in state[3:])
-        matrix = decay[:, None, None] * matrix + torch.einsum("hk,hv->hkv", key, change)
+        matrix = decay.view(len(matrix), -1, 1) * matrix + torch.einsum("hk,hv->hkv", key, change)
     return matrix
 
 
@@ -150,6 +157,26 @@ def test_packed_prefills_match_the_reference(config, device, dtype, fresh, alike
     for actual, expected in zip(*(out.split([1, fresh, 84, 1, 3]) for out in outs), strict=True):
         assert_near(actual, expected, dtype)
     assert_same_states(*states, before, {1: fresh, 2: 131, 3: 3, 7: 48, 0: 128}, dtype)
+
+
+def test_the_steepest_decays_do_not_overflow(device, dtype):
+    """A third of the channels fade all they may, a third hardly, and a third do each in turn."""
+    sizes = {"key_heads": 1, "value_heads": 1, "key_dim": 128, "value_dim": 128, "conv_width": 4}
+    config, tokens = KdaSpec(**sizes, floor=-KdaSpec.STEEPEST), 100
+    plan = StepPlan(prefills=(PrefillRow(1, 5, range(tokens), True),))
+    chunks = cut_into_chunks(step_of(plan, tokens, device)[1], device)
+    for kind in (dtype, torch.float16):
+        weights = random_weights(config, kind)._replace(log_decay_rate=torch.zeros(1))
+        weights.decay_bias.zero_()
+        projected = torch.randn(tokens, config.projected_size, dtype=kind)
+        paces = projected[:, config.channels + 128 :][:, :128]
+        paces[:, :43], paces[:, 43:86], paces[:, 86:] = 30, -9, 30 * paces[:, 86:].sign()
+        outs = torch.empty((2, tokens, 1, 128), dtype=kind)
+        states = copies(before := random_state(config, kind, 0))
+        for kernels, *own in zip((delta_prefill, reference_prefill), outs, states, strict=True):
+            kernels.delta_prefill(*own, projected, weights, chunks, EPS)
+        assert_near(*outs, kind)
+        assert_same_states(*states, before, {2: 5 + tokens}, kind)
 
 
 @pytest.mark.usefixtures("as_on_hopper")

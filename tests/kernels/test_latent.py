@@ -47,10 +47,13 @@ ODD = replace(
 )
 
 
-@pytest.fixture(params=[16, 32, 128, 5])
+@pytest.fixture(params=[16, 32, 128, 5, 8])
 def sizes(request, device):
     """The interpreter is slow, so it takes the published sizes once."""
     heads = request.param
+    if heads == 8:  # GLM-5.3-Flash's, in which nothing rotates
+        config = ODD if device.type == "cpu" else replace(GLM, nope_dim=256)
+        return 64 if device.type == "cuda" else 3, replace(config, rope=RopeSpec(dim=0, theta=1))
     if device.type == "cpu" and heads > 16:
         return heads // 4 + 1, replace(ODD, interleaved=True)
     return heads, ODD if heads == 5 else PUBLISHED
@@ -175,8 +178,10 @@ def choice_arguments(counts, heads, head_dim, dtype, cache_dtype):
     return [scores, queries, weights, keys, table, rows, torch.tensor(counts)]
 
 
-@pytest.mark.parametrize(("first_key", "fp8"), [(0, False), (1, True)])
-def test_the_choice_of_keys_is_the_references(device, dtype, first_key, fp8):
+@pytest.mark.parametrize(
+    ("first_key", "fp8", "by_number"), [(0, False, False), (1, True, False), (1, False, True)]
+)
+def test_the_choice_of_keys_is_the_references(device, dtype, first_key, fp8, by_number):
     sizes, top_k, longest = (
         ((64, 128), 2048, 70000) if device.type == "cuda" else ((3, 20), 40, 4200)
     )
@@ -184,8 +189,8 @@ def test_the_choice_of_keys_is_the_references(device, dtype, first_key, fp8):
     arguments = choice_arguments(counts, *sizes, dtype, FP8 if fp8 else dtype)
     arguments[2][-1] = -arguments[2][-1].abs()  # no score above 0
     actual, expected = torch.full((2, len(counts), top_k), 99999, dtype=torch.int32)
-    indexer.choose_keys(actual, *arguments, first_key)
-    reference_indexer.choose_keys(expected, *arguments, first_key)
+    indexer.choose_keys(actual, *arguments, first_key, by_number)
+    reference_indexer.choose_keys(expected, *arguments, first_key, by_number)
     assert torch.equal(actual, expected)
     assert (actual[-2] == 99999).all()
 

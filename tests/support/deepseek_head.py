@@ -29,9 +29,10 @@ def random_head(model, spread=0.2):
 def save_with_head(model, head, folder):
     model.save_pretrained(folder)
     tensors = load_file(folder / "model.safetensors")
-    root = f"model.layers.{len(model.model.layers)}"
+    text = model.get_decoder()
+    root = f"model.{'language_model.' * (text is not model.model)}layers.{len(text.layers)}"
     own = {
-        "embed_tokens.weight": model.model.embed_tokens.weight,
+        "embed_tokens.weight": text.embed_tokens.weight,
         "shared_head.head.weight": model.lm_head.weight,
     }
     for name, tensor in head[0].state_dict().items():
@@ -45,7 +46,8 @@ def save_with_head(model, head, folder):
             own[name] = tensor
     tensors |= {f"{root}.{name}": tensor.detach() for name, tensor in own.items()}
     save_file({name: x.clone() for name, x in tensors.items()}, folder / "model.safetensors")
-    config = json.loads((folder / "config.json").read_text()) | {"num_nextn_predict_layers": 1}
+    config = json.loads((folder / "config.json").read_text())
+    config.get("text_config", config)["num_nextn_predict_layers"] = 1
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 

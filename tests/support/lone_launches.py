@@ -15,12 +15,13 @@ from moesaic.core.quantization import MXFP4, NVFP4, int4
 from moesaic.core.step import Capacity, GraphMode, PageGroup, StepPlan, StepShape
 from moesaic.kernels.compressed_inputs import CompressedCache, IndexQueries, Paged, Pooling
 from moesaic.kernels.delta_inputs import Chunks, DeltaWeights, new_state
-from moesaic.kernels.inputs import FP8, BlockMask, KvCache
+from moesaic.kernels.inputs import FP8, BlockMask, KvCache, StepInputs
 from moesaic.kernels.stream_inputs import Mixer
 from moesaic.kernels.text_inputs import Texts
 from moesaic.kernels.triton.block_attention import block_attention
 from moesaic.kernels.triton.compressed import cache_shared_keys, compress, shelve_entries
 from moesaic.kernels.triton.compressed_attention import compressed_attention
+from moesaic.kernels.triton.delta_decode import delta_decode
 from moesaic.kernels.triton.delta_prefill import delta_prefill
 from moesaic.kernels.triton.four_bit import four_bit_linear, run_four_bit_experts
 from moesaic.kernels.triton.indexer import choose_keys
@@ -35,6 +36,7 @@ from moesaic.models.spec import (
     CompressedSpec,
     DeltaNetSpec,
     IndexerSpec,
+    KdaSpec,
     Mamba2Spec,
     RopeSpec,
     StreamsSpec,
@@ -66,6 +68,19 @@ def mamba(key_dim, value_dim):
     )
     conv, bias = halves(config.channels, 4), halves(config.channels)
     _prefill(config, DeltaWeights(conv, floats, floats, None, bias, floats))
+
+
+def kda(heads, size, drafts):
+    """Prefill, then decode for few sequences and for many."""
+    sizes = {"key_heads": heads, "value_heads": heads, "key_dim": size, "value_dim": size}
+    config = KdaSpec(**sizes, conv_width=4, floor=-5.0)
+    weights = DeltaWeights(halves(config.channels, 4), *torch.empty(3, 128), floor=config.floor)
+    _prefill(config, weights)
+    inputs = StepInputs(*[INDICES] * len(StepInputs._fields))
+    for rows in (1, 256):
+        out, projected = halves(rows, heads, size), halves(rows, config.projected_size)
+        state = new_state(config, drafts, (1,), out)
+        delta_decode(out, state, projected, weights, inputs, 1e-6, False)
 
 
 def _prefill(config, weights):

@@ -16,7 +16,14 @@ from moesaic.core.settings import Settings
 from moesaic.core.vision_config import VisionConfig
 from moesaic.models.family import Family, families
 from moesaic.models.keys import Keys, refusal
-from moesaic.models.spec import AttentionSpec, CompressedSpec, DeltaNetSpec, LatentSpec, ModelSpec
+from moesaic.models.spec import (
+    AttentionSpec,
+    CompressedSpec,
+    DeltaNetSpec,
+    KdaSpec,
+    LatentSpec,
+    ModelSpec,
+)
 from moesaic.models.tower_keys import ProcessorKeys
 from moesaic.models.unknown_keys import unknown_keys
 from moesaic.quant.config import read_quantization
@@ -121,7 +128,7 @@ def _layer_types(spec: ModelSpec) -> Iterator[str]:
                 "compressed_sparse_attention",
                 "heavily_compressed_attention",
             )
-        elif isinstance(op, DeltaNetSpec):
+        elif isinstance(op, DeltaNetSpec | KdaSpec):
             yield "linear_attention"
         elif isinstance(op, LatentSpec) and op.indexer:
             yield from ("indexed_attention", "deepseek_sparse_attention")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moesaic.checkpoint.compressed_names import compressed_form
 from moesaic.checkpoint.expert_names import expert_forms, router_forms
-from moesaic.checkpoint.recurrent_names import delta_net_form, mamba_form
+from moesaic.checkpoint.recurrent_names import delta_net_form, kda_forms, mamba_form
 from moesaic.checkpoint.stored import (
     Cut,
     Form,
@@ -28,7 +28,8 @@ from moesaic.layers.compressed import CompressedAttention
 from moesaic.layers.decoder import Decoder
 from moesaic.layers.delta_net import DeltaNet
 from moesaic.layers.draft_head import DraftHead
-from moesaic.layers.latent import Indexer, LatentAttention
+from moesaic.layers.kda import Kda
+from moesaic.layers.latent import Indexer, LatentAttention, PoolingIndexer
 from moesaic.layers.layer_input import LayerEmbedding, LayerInput
 from moesaic.layers.linear import Linear
 from moesaic.layers.mamba import Mamba2
@@ -41,6 +42,7 @@ from moesaic.models.spec import (
     AttentionSpec,
     CompressedSpec,
     DeltaNetSpec,
+    KdaSpec,
     LatentSpec,
     LayerInputSpec,
     Mamba2Spec,
@@ -144,6 +146,8 @@ def _sublayer(model: Decoder, sublayer: SublayerModule, layer: str) -> Iterator[
             yield [compressed_form(model.part, op, compressed, prefix) for prefix in prefixes]
         case DeltaNetSpec() as op, DeltaNet() as delta:
             yield [delta_net_form(model.part, op, delta, prefix) for prefix in prefixes]
+        case KdaSpec() as op, Kda() as kda:
+            yield from kda_forms(model.part, op, kda, prefixes[0])
         case Mamba2Spec() as op, Mamba2() as mamba:
             yield [mamba_form(model.part, op, mamba, prefix) for prefix in prefixes]
         case MlpSpec() as op, Mlp() as mlp:
@@ -255,14 +259,20 @@ def _latent_attention(
     return form | (_indexer(attention.indexer, prefix) if attention.indexer else {})
 
 
-def _indexer(indexer: Indexer, prefix: str) -> Form:
+def _indexer(indexer: Indexer | PoolingIndexer, prefix: str) -> Form:
     parameters: dict[str, Target] = {
         "wq_b.weight": Submatrix.of(indexer.query),
-        "wk.weight": Submatrix.of(indexer.key),
         "k_norm.weight": indexer.key_gain,
         "k_norm.bias": indexer.key_bias,
-        "weights_proj.weight": Submatrix.of(indexer.head_weights),
     }
+    if isinstance(indexer, PoolingIndexer):
+        width, projection = len(indexer.key_gain), Submatrix.of(indexer.projection)
+        key, head_weights = projection[:width], projection[2 * width :]
+        parameters["index_kpool_compress_gate"] = projection[width : 2 * width]
+        parameters["index_kpool_compress_ape"] = indexer.gate_bias
+    else:
+        key, head_weights = Submatrix.of(indexer.key), Submatrix.of(indexer.head_weights)
+    parameters |= {"wk.weight": key, "weights_proj.weight": head_weights}
     return {f"{prefix}.indexer.{name}": whole(each) for name, each in parameters.items()}
 
 

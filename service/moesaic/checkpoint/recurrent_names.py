@@ -1,6 +1,6 @@
-"""The forms in which checkpoints store Gated DeltaNet and Mamba-2."""
+"""The forms in which checkpoints store Gated DeltaNet, KDA and Mamba-2."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
 
 from moesaic.checkpoint.stored import (
@@ -15,8 +15,9 @@ from moesaic.checkpoint.stored import (
     whole,
 )
 from moesaic.layers.delta_net import DeltaNet
+from moesaic.layers.kda import Kda
 from moesaic.layers.mamba import Mamba2
-from moesaic.models.spec import DeltaNetSpec, Mamba2Spec, Part, RecurrentSpec
+from moesaic.models.spec import DeltaNetSpec, KdaSpec, Mamba2Spec, Part, RecurrentSpec
 
 
 def delta_net_form(part: Part, spec: DeltaNetSpec, delta: DeltaNet, prefix: str) -> Form:
@@ -43,6 +44,35 @@ def delta_net_form(part: Part, spec: DeltaNetSpec, delta: DeltaNet, prefix: str)
         f"{prefix}.norm.weight": whole(delta.norm),
         f"{prefix}.out_proj.weight": columns(Submatrix.of(delta.out), value),
     }
+
+
+def kda_forms(part: Part, spec: KdaSpec, kda: Kda, prefix: str) -> Iterator[list[Form]]:
+    """Yield groups of parameters, each as transformers names them, and then as published."""
+    _, channels, heads = _cuts(part, spec)
+    sizes, conv = [spec.key_dim, spec.key_dim, kda.spec.value_heads], kda.conv[:, None]
+    gate, pace, rate = Submatrix.of(kda.narrow).split(sizes)
+    projections = zip("qkv", Submatrix.of(kda.projection).chunk(3), strict=True)
+    plain = {f"{name}_proj": rows(each, channels) for name, each in projections} | {
+        "b_proj": rows(rate, heads),
+        "g_a_proj": whole(gate),
+        "g_b_proj": rows(kda.widening[0], channels),
+        "o_norm": whole(kda.norm),
+        "o_proj": columns(Submatrix.of(kda.out), channels),
+    }
+    yield [{f"{prefix}.{name}.weight": each for name, each in plain.items()}]
+    decay = {
+        "f_a_proj.weight": whole(pace),
+        "f_b_proj.weight": rows(kda.widening[1], channels),
+        "A_log": rows(kda.log_decay_rate, heads),
+        "dt_bias": rows(kda.decay_bias, channels),
+    }
+    roots = f"{prefix}.forget_gate", prefix
+    yield [{f"{root}.{name}": each for name, each in decay.items()} for root in roots]
+    apart = zip("qkv", conv.chunk(3), strict=True)
+    yield [
+        {f"{prefix}.conv1d.weight": _joined(conv, [channels] * 3)},
+        {f"{prefix}.{name}_conv1d.weight": rows(each, channels) for name, each in apart},
+    ]
 
 
 def mamba_form(part: Part, spec: Mamba2Spec, mamba: Mamba2, prefix: str) -> Form:

@@ -1,4 +1,4 @@
-"""What the kernels of Gated DeltaNet and Mamba-2 read and keep.
+"""What the kernels of Gated DeltaNet, KDA and Mamba-2 read and keep.
 
 For each token, a DeltaNet value head decays its matrix, moves what it holds for the token's key
 towards the token's value, and answers the query:
@@ -6,6 +6,8 @@ towards the token's value, and answers the query:
     matrix *= decay
     matrix += outer(key, rate * (value - key @ matrix))
     out = query @ matrix
+
+In KDA, each of the matrix's rows has a decay of its own, and the output gate is a sigmoid.
 
 Mamba-2 is the same recurrence without the delta rule. Its time step also sets the decay:
 
@@ -31,10 +33,11 @@ class DeltaWeights(NamedTuple):
 
     conv: Tensor  # [channels, conv_width]
     log_decay_rate: Tensor  # [value_heads] float32
-    decay_bias: Tensor  # [value_heads] float32
+    decay_bias: Tensor  # [value_heads] float32, or for KDA [value_heads * key_dim]
     norm: Tensor | None  # [value_dim] float32
     conv_bias: Tensor | None = None  # [channels]
     skip: Tensor | None = None  # [value_heads] float32
+    floor: float | None = None  # with this it is KDA, whose decays' logs lie between it and 0
 
 
 class DeltaState(NamedTuple):
@@ -50,7 +53,7 @@ class DeltaState(NamedTuple):
     recent: Tensor  # [states, ring_size, channels]: the convolution's inputs, by position
     applied: Tensor  # [states, value_heads] int32: the tokens that a matrix stands for
     # The backlog, in float32: what each later token does to the matrix.
-    decays: Tensor  # [states, value_heads, backlog_size]
+    decays: Tensor  # [states, value_heads, backlog_size], and for KDA then key_dim
     keys: Tensor  # [states, value_heads, backlog_size, key_dim]
     changes: Tensor  # [states, value_heads, backlog_size, value_dim]
 

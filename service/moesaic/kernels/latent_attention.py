@@ -14,7 +14,7 @@ from torch import Tensor
 
 from moesaic.core.step import PAGE_SIZE, Capacity, pages_for
 from moesaic.kernels import ops
-from moesaic.kernels.inputs import HostRows, Latents, StepInputs
+from moesaic.kernels.inputs import HostRows, Indexing, Latents, StepInputs
 from moesaic.kernels.reference.latent import MOST_TOKENS
 from moesaic.models.spec import LatentSpec
 
@@ -41,12 +41,14 @@ class LatentBackend:
         self._keys_at_once = _keys_at_once(capacity, on_gpu)
         self._most_dense: float = math.inf
         if indexer := spec.indexer:
-            self._most_dense = indexer.top_k
-            positions = pages_for(capacity.max_model_len) * PAGE_SIZE
-            self._scores = torch.empty((MOST_TOKENS, positions), device=device)
+            self._most_dense, tokens = indexer.most_seen, capacity.max_step_tokens
+            keys = pages_for(capacity.max_model_len) * PAGE_SIZE // indexer.tokens_per_key
+            self._scores = torch.empty((MOST_TOKENS, keys), device=device)
             # Each token's keys, from the last layer that chose.
-            size = (capacity.max_step_tokens, indexer.top_k)
-            self._chosen = torch.empty(size, dtype=torch.int32, device=device)
+            self._chosen = self._scores.new_empty((tokens, indexer.most_seen), dtype=torch.int32)
+            if indexer.pool:
+                self._best_pools = self._chosen.new_empty((tokens, indexer.top_k // indexer.pool))
+                self._ends = self._chosen.new_empty(tokens, dtype=torch.int64)
 
     def prepare(self, inputs: StepInputs, host: HostRows) -> None:
         self._inputs, self._first_prefill = inputs, host.num_decodes
@@ -97,20 +99,36 @@ class LatentBackend:
             tokens = slice(first + own.start, first + own.stop)
             counts, chosen = inputs.key_counts[tokens], None
             places = (inputs.page_table, inputs.token_rows[tokens])
-            if self._latent.indexer:
+            if indexer := self._latent.indexer:
                 chosen = self._chosen[tokens]
-            if chosen is not None and (indexing := layer.indexing) is not None:
-                asking = (indexing.queries[tokens], indexing.head_weights[tokens], indexing.keys)
-                to_score = counts
-                if indexing.first_draft_only:
-                    earlier = inputs.draft_index[tokens]
-                    to_score, counts = counts.masked_fill(earlier > 0, -1), counts - earlier
-                ops.choose_keys(chosen, self._scores, *asking, *places, to_score, first_key)
+                if layer.indexing is not None:
+                    counts = self._choose(tokens, layer.indexing, indexer.pool, first_key)
+                if indexer.pool:
+                    counts = self._ends[tokens]
             scale = self._scale * layer.scales.keys if layer.scales else self._scale
             rest = (layer.cache, *places, counts, chosen, scale, first_key)
             self._absorb(out[own], query[own], layer.expansion, ops.latent_attention, *rest)
             if layer.scales:
                 out[own].mul_(layer.scales.keys)
+
+    def _choose(self, tokens: slice, by: Indexing, pool: int | None, first_key: int) -> Tensor:
+        """List the keys that the tokens attend to. Return the counts of those they chose from."""
+        inputs, chosen = self._inputs, self._chosen[tokens]
+        places = (inputs.page_table, inputs.token_rows[tokens])
+        asking = (self._scores, by.queries[tokens], by.head_weights[tokens], by.keys, *places)
+        to_score = counts = inputs.key_counts[tokens]
+        if pool and first_key:  # a shifted pool ends at the first position of its entry
+            to_score = counts + (pool - 1)
+        if by.first_draft_only:
+            earlier = inputs.draft_index[tokens]
+            to_score, counts = to_score.masked_fill(earlier > 0, -1), counts - earlier
+        if pool:
+            best = self._best_pools[tokens]
+            ops.choose_keys(best, *asking, to_score, first_key, by_number=True)
+            ops.list_members(chosen, self._ends[tokens], best, *places, counts, pool, first_key)
+        else:
+            ops.choose_keys(chosen, *asking, to_score, first_key)
+        return counts
 
     def _absorb(
         self,
@@ -174,7 +192,9 @@ def scratch_bytes(
     tokens = capacity.max_step_tokens
     static = 0
     if indexer := spec.indexer:
-        static = 4 * (MOST_TOKENS * capacity.max_model_len + tokens * indexer.top_k)
+        listed = indexer.most_seen + (indexer.top_k // indexer.pool + 2 if indexer.pool else 0)
+        scores = MOST_TOKENS * capacity.max_model_len // indexer.tokens_per_key
+        static = 4 * (scores + tokens * listed)
     heads, keys = _heads_at_once(spec), _keys_at_once(capacity, on_gpu)
     # Two chunks of keys and values, and float32 sums.
     by_key = 2 * (spec.nope_dim + spec.value_dim + spec.head_dim) * itemsize

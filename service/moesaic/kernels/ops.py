@@ -22,6 +22,7 @@ from moesaic.kernels.reference import (
     latent,
     logits,
     placement,
+    pools,
     qk_norm,
     residual,
     routing,
@@ -112,6 +113,8 @@ shelve_entries = _kernel(compressed.shelve_entries, lambda: triton.compressed.sh
 compressed_attention = _kernel(
     over_entries.compressed_attention, lambda: triton.compressed_attention.compressed_attention
 )
+pool_keys = _kernel(pools.pool_keys, lambda: triton.pools.pool_keys)
+list_members = _kernel(pools.list_members, lambda: triton.pools.list_members)
 rotate_patches = _kernel(vision.rotate_patches, lambda: triton.vision.rotate_patches)
 norm_and_rotate_patches = _kernel(
     vision.norm_and_rotate_patches, lambda: triton.vision.norm_and_rotate_patches

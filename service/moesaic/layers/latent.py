@@ -4,9 +4,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moesaic.kernels import ops
-from moesaic.kernels.inputs import Indexing
+from moesaic.kernels.pool_inputs import PoolWeights
 from moesaic.layers.context import StepContext
 from moesaic.layers.linear import ExactLinear, Linear, parameter
+from moesaic.layers.pages import LatentPages
 from moesaic.models.spec import IndexerSpec, LatentSpec
 
 
@@ -22,13 +23,33 @@ class Indexer(nn.Module):
         self.head_weights = ExactLinear(hidden, spec.heads)
 
     def forward(
-        self, x: Tensor, compressed: Tensor, into: Indexing, angles: Tensor, ctx: StepContext
+        self, x: Tensor, compressed: Tensor, pages: LatentPages, layer: int, ctx: StepContext
     ) -> None:
+        into, angles = pages.indexing[layer], pages.angles
         key = self.key(x).float()
-        key = F.layer_norm(key, key.shape[1:], self.key_gain, self.key_bias, LatentSpec.NORM_EPS)
+        key = F.layer_norm(key, key.shape[1:], self.key_gain, self.key_bias, IndexerSpec.NORM_EPS)
         queries, query = into.queries[: len(x)], self.query(compressed)
         ops.cache_index_keys(queries, into.keys, query, key, ctx.inputs, angles, self._interleaved)
         self.head_weights(x, into.head_weights[: len(x)])
+
+
+class PoolingIndexer(nn.Module):
+    """An indexer without rotary embedding, in which each run of a few tokens shares one key."""
+
+    def __init__(self, spec: IndexerSpec, hidden: int, query_rank: int) -> None:
+        super().__init__()
+        self.query = Linear(query_rank, spec.heads * spec.head_dim)
+        # The key, its gates, and the heads' weights.
+        self.projection = ExactLinear(hidden, 2 * spec.head_dim + spec.heads)
+        self.key_gain, self.key_bias = (parameter(spec.head_dim, float32=True) for _ in range(2))
+        self.gate_bias = parameter(spec.tokens_per_key, spec.head_dim, float32=True)
+
+    def forward(
+        self, x: Tensor, compressed: Tensor, pages: LatentPages, layer: int, ctx: StepContext
+    ) -> None:
+        self.query(compressed, pages.indexing[layer].queries[: len(x)].flatten(1))
+        weights = PoolWeights(self.key_gain, self.key_bias, self.gate_bias)
+        pages.pool(layer, self.projection(x), weights, ctx.inputs)
 
 
 class LatentAttention(nn.Module):
@@ -43,7 +64,9 @@ class LatentAttention(nn.Module):
         # Never quantised: the absorbed form multiplies by it across any blocks of scales.
         self.expansion = parameter(spec.heads, spec.nope_dim + spec.value_dim, spec.rank)
         self.out = Linear(spec.heads * spec.value_dim, hidden)
-        self.indexer = Indexer(spec.own_indexer, hidden, rank) if spec.own_indexer else None
+        self.indexer: Indexer | PoolingIndexer | None = None
+        if own := spec.own_indexer:
+            self.indexer = (PoolingIndexer if own.pool else Indexer)(own, hidden, rank)
 
     def forward(self, x: Tensor, ctx: StepContext) -> Tensor:
         self.remember(x, ctx)
@@ -57,8 +80,8 @@ class LatentAttention(nn.Module):
         query, latent = self.down(x).tensor_split([-self.spec.cached_size], dim=1)
         if self.query_norm is not None and self.query_up is not None:
             compressed = query.new_empty(query.shape)
-            ops.rms_norm(compressed, query, self.query_norm, LatentSpec.NORM_EPS)
+            ops.rms_norm(compressed, query, self.query_norm, self.spec.norm_eps)
             query = self.query_up(compressed)
             if self.indexer is not None:
-                self.indexer(x, compressed, pages.indexing[self.layer], pages.angles, ctx)
+                self.indexer(x, compressed, pages, self.layer, ctx)
         pages.store(self.layer, query, latent, self.latent_norm, ctx.inputs)

@@ -22,7 +22,15 @@ from moesaic.kernels.inputs import (
     StepInputs,
     ValueOptions,
 )
-from moesaic.models.spec import AttentionSpec, LatentSpec, ModelSpec, PageSpec, RopeSpec
+from moesaic.kernels.pool_inputs import Pools, PoolWeights
+from moesaic.models.spec import (
+    AttentionSpec,
+    IndexerSpec,
+    LatentSpec,
+    ModelSpec,
+    PageSpec,
+    RopeSpec,
+)
 from moesaic.models.spec.latent import Selection
 
 Memory = TypeVar("Memory")
@@ -67,8 +75,8 @@ class _Pages(Generic[Memory]):
         # GPU kernels read whole pages and mask by multiplying, so a stray NaN would spread.
         # On the CPU, untouched pages take no memory.
         allocate = like.new_zeros if like.is_cuda else like.new_empty
-        shape = (self._num_pages, PAGE_SIZE, *cache.shape)
-        self.pages.append(allocate(shape, dtype=self._dtype))
+        shape = (self._num_pages, PAGE_SIZE // cache.ratio, *cache.shape)
+        self.pages.append(allocate(shape, dtype=like.dtype if cache.exact else self._dtype))
         return self.pages[-1]
 
     def _attend(
@@ -160,22 +168,38 @@ class LatentPages(_Pages[Latents]):
         super().__init__(kind, model, capacity, like, backend)
         self.angles, self._interleaved, caches = angles, kind.interleaved, kind.caches()
         self._caches = {layer: self._allocate(caches[0]) for layer in layers}
+        self._eps, self._max_rows = kind.norm_eps, capacity.max_rows
         self.indexing: dict[int, Indexing] = {}
+        self._pools: dict[int, Pools] = {}
         if indexer := kind.indexer:
             queries = like.new_zeros((capacity.max_step_tokens, indexer.heads, indexer.head_dim))
             weights = like.new_zeros(queries.shape[:2])
             for layer, op in layers.items():
                 if own := op.own_indexer:
                     once = own.selection is Selection.FIRST_DRAFT
-                    self.indexing[layer] = Indexing(
-                        self._allocate(caches[1]), queries, weights, once
-                    )
+                    keys, *members = map(self._allocate, own.caches())
+                    self.indexing[layer] = Indexing(keys, queries, weights, once)
+                    if ring := own.ring_size(capacity.max_drafts):
+                        members = [like.new_zeros((capacity.max_sequences, ring, 2 * own.head_dim))]
+                    if own.pool:
+                        self._pools[layer] = Pools(keys, members[0], own.shifted)
+
+    def pool(self, layer: int, projected: Tensor, weights: PoolWeights, inputs: StepInputs) -> None:
+        """Add the step's tokens to their pools, and note their indexer heads' weights."""
+        # A piecewise graph is replayed with any number of rows, so it must see all that may be.
+        slots, table = (
+            each.as_strided((self._max_rows, *each.shape[1:]), each.stride())
+            for each in (inputs.slots, inputs.page_table)
+        )
+        inputs = inputs._replace(slots=slots, page_table=table)
+        out = self.indexing[layer].head_weights[: len(projected)]
+        ops.pool_keys(out, self._pools[layer], projected, weights, inputs, IndexerSpec.NORM_EPS)
 
     def store(
         self, layer: int, query: Tensor, latent: Tensor, gain: Tensor, inputs: StepInputs
     ) -> None:
         queries, cache = self._queries[: len(query)], self._caches[layer]
-        rest = self.angles, self._interleaved, LatentSpec.NORM_EPS, self._scales[layer]
+        rest = self.angles, self._interleaved, self._eps, self._scales[layer]
         ops.cache_latents(queries, cache, query, latent, gain, inputs, *rest)
 
     def attend(

@@ -12,6 +12,7 @@ from moesaic.layers.attention import Attention
 from moesaic.layers.compressed import CompressedAttention
 from moesaic.layers.context import StepContext
 from moesaic.layers.delta_net import DeltaNet
+from moesaic.layers.kda import Kda
 from moesaic.layers.latent import LatentAttention
 from moesaic.layers.layer_input import LayerInput
 from moesaic.layers.linear import gains, parameter
@@ -24,6 +25,7 @@ from moesaic.models.spec import (
     AttentionSpec,
     CompressedSpec,
     DeltaNetSpec,
+    KdaSpec,
     LatentSpec,
     LayerInputSpec,
     Mamba2Spec,
@@ -40,6 +42,7 @@ OpModule = (
     | LatentAttention
     | CompressedAttention
     | DeltaNet
+    | Kda
     | Mamba2
     | Mlp
     | MixtureOfExperts
@@ -107,6 +110,8 @@ def _declare(sublayer: Sublayer, model: ModelSpec, part: Part) -> OpModule:
             return CompressedAttention(own, model, layer)
         case DeltaNetSpec():
             return DeltaNet(own, hidden, layer, quantized=model.quantization.quantized)
+        case KdaSpec():
+            return Kda(own, hidden, layer)
         case Mamba2Spec():
             return Mamba2(own, model, layer)
         case MlpSpec():

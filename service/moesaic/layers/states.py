@@ -1,4 +1,4 @@
-"""The recurrent states of Gated DeltaNet or Mamba-2 layers of one kind."""
+"""The recurrent states of Gated DeltaNet, KDA or Mamba-2 layers of one kind."""
 
 from collections.abc import Collection
 from functools import partial

@@ -45,7 +45,7 @@ class _LiteKeys(_Keys, deepseek.LatentKeys):
     routed_scaling_factor: PositiveFloat = 1.8
 
 
-class _SparseKeys(_Keys, deepseek.IndexerKeys):
+class SparseKeys(_Keys, deepseek.IndexerKeys):
     q_lora_rank: NonNegativeInt | None = 2048
     qk_nope_head_dim: PositiveInt = 192
     v_head_dim: PositiveInt = 256
@@ -72,16 +72,16 @@ def glm4_moe_lite(keys: _LiteKeys) -> ModelSpec:
     return deepseek.model_with_draft(keys, keys.latent())
 
 
-@family("GlmMoeDsaForCausalLM", keys=_SparseKeys)
-def glm_moe_dsa(keys: _SparseKeys) -> ModelSpec:
+@family("GlmMoeDsaForCausalLM", keys=SparseKeys)
+def glm_moe_dsa(keys: SparseKeys) -> ModelSpec:
     indexer = replace(keys.indexer(), interleaved=keys.indexer_rope_interleave)
     by_selection = {each: keys.latent(replace(indexer, selection=each)) for each in Selection}
-    own = [Selection.LAST_LAYER if shared else Selection.OWN for shared in _shared_layers(keys)]
+    own = [Selection.LAST_LAYER if shared else Selection.OWN for shared in shared_layers(keys)]
     drafts = Selection.FIRST_DRAFT if keys.index_share_for_mtp_iteration else Selection.OWN
     return deepseek.model_with_draft(keys, by_selection[drafts], [by_selection[n] for n in own])
 
 
-def _shared_layers(keys: _SparseKeys) -> list[bool]:
+def shared_layers(keys: SparseKeys) -> list[bool]:
     if kinds := keys.indexer_types or keys.index_topk_pattern:
         key = "indexer_types" if keys.indexer_types else "index_topk_pattern"
         shared = [kind == "shared" for kind in keys.each_layer(key, kinds)]

@@ -96,6 +96,10 @@ def fixed_parts(
         parts["drafter"] = _drafter_bytes(
             spec.drafter.shard(part), part, capacity, itemsize, on_gpu
         )
+    for op in (each.op for each in spec.running_sublayers):
+        if isinstance(op, LatentSpec) and (indexer := op.own_indexer):  # its unfinished pools
+            members = capacity.max_sequences * indexer.ring_size(capacity.max_drafts)
+            parts["buffers"] += members * 2 * indexer.head_dim * itemsize
     if images := capacity.images:
         parts["images"] = _image_bytes(images, max(buckets.patches, default=0), hidden, itemsize)
         # A step's features, and their copy on the way there.

@@ -1,4 +1,4 @@
-"""Gated DeltaNet and Mamba-2 for decode and verify rows."""
+"""Gated DeltaNet, KDA and Mamba-2 for decode and verify rows."""
 
 from torch import Tensor
 
@@ -30,7 +30,7 @@ def delta_decode(
         if position == 0:
             own.matrices.zero_()
         for entry in range(min(position - int(own.applied[0]), own.decays.shape[1])):
-            own.matrices.mul_(own.decays[:, entry, None, None])
+            own.matrices.mul_(own.decays[:, entry].view(len(own.decays), -1, 1))
             own.matrices.addcmul_(own.keys[:, entry, :, None], own.changes[:, entry, None])
         own.applied.fill_(position)
         steps = run_tokens(out[rows], own, projected[rows], position, weights, eps)

@@ -1,4 +1,4 @@
-"""Gated DeltaNet and Mamba-2 over a prompt, token by token."""
+"""Gated DeltaNet, KDA and Mamba-2 over a prompt, token by token."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -45,7 +45,7 @@ def run_tokens(
     """Run one sequence from position `first`. It fills the ring, and leaves the matrices alone."""
     heads, key_dim, value_dim = own.matrices.shape
     (ring, channels), width = own.recent.shape, weights.conv.shape[1]
-    raw, gate, rate, pace = projected.float().tensor_split(
+    raw, gate, inner, last = projected.float().tensor_split(
         [channels, channels + heads * value_dim, projected.shape[1] - heads], 1
     )
 
@@ -59,15 +59,20 @@ def run_tokens(
         both = both * (both.square().sum(3, keepdim=True) + UNIT_EPS).rsqrt()
     queries, keys = both.unbind(1)
     values = mixed[:, -heads * value_dim :].unflatten(1, (heads, value_dim))
-    time_steps = F.softplus(pace + weights.decay_bias)
-    decays = (-weights.log_decay_rate.exp() * time_steps).exp()
+    if weights.floor is None:
+        rate, time_steps = inner, F.softplus(last + weights.decay_bias)
+        decays = (-weights.log_decay_rate.exp() * time_steps).exp()
+    else:
+        rate, pace = last, inner[:, : heads * key_dim]
+        pace = (pace + weights.decay_bias).unflatten(1, (heads, key_dim))
+        decays = (weights.floor * (weights.log_decay_rate.exp()[:, None] * pace).sigmoid()).exp()
     rate, group = rate.sigmoid() if delta_rule else time_steps, heads // keys.shape[1]
 
     matrix = own.matrices if first else torch.zeros_like(own.matrices)
     answers = torch.empty_like(values)
     for token in range(len(projected)):
         query, key = (x[token].repeat_interleave(group, 0)[:, None] for x in (queries, keys))
-        matrix = matrix * decays[token, :, None, None]
+        matrix = matrix * decays[token].view(heads, -1, 1)
         held = (key @ matrix)[:, 0] if delta_rule else 0
         change = rate[token, :, None] * (values[token] - held)
         matrix.addcmul_(key.mT, change[:, None])
@@ -76,6 +81,7 @@ def run_tokens(
         yield TokenUpdate(decays[token], key[:, 0], change, matrix)
     if weights.skip is None:
         normed = F.rms_norm(answers * key_dim**-0.5, (value_dim,), weights.norm, eps)
-        out.copy_(normed * F.silu(gate).view_as(normed))
+        gate = F.silu(gate) if weights.floor is None else gate.sigmoid()
+        out.copy_(normed * gate.view_as(normed))
     else:
         out.copy_(answers + weights.skip[:, None] * values)

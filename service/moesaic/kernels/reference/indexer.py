@@ -38,6 +38,7 @@ def choose_keys(
     token_rows: Tensor,
     key_counts: Tensor,
     first_key: int = 0,
+    by_number: bool = False,
 ) -> None:
     """List the cache indices of each token's best keys, by position, and then -1.
 
@@ -46,7 +47,8 @@ def choose_keys(
     below 0 keeps the list that it has.
 
     If a page of `keys` has fewer entries than tokens, a token sees those that it or earlier ones
-    have completed, and a cache index counts entries.
+    have completed, and a cache index counts entries. `by_number` lists their numbers in the
+    sequence instead.
     """
     require_type(torch.int64, token_rows=token_rows, key_counts=key_counts)
     require_type(torch.int32, page_table=page_table, chosen=chosen)
@@ -61,4 +63,5 @@ def choose_keys(
         scored = head_weights[token].float() @ (queries[token].float() @ seen.T).relu()
         ranked = scored.sort(descending=True, stable=True).indices
         best = first_key + ranked[: chosen.shape[1]].sort().values
-        chosen[token, : len(best)] = page_table[row, best // each] * each + best % each
+        indices = page_table[row, best // each] * each + best % each
+        chosen[token, : len(best)] = best if by_number else indices

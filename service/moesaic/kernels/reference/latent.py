@@ -28,7 +28,8 @@ def cache_latents(
     `query` is [tokens, heads, head_dim]. The raw ones are matrices, whose rows may have gaps.
     """
     angles, rank = rotary[inputs.positions[0]], len(gain)
-    plain, turning = raw_query.unflatten(1, query.shape[1:]).tensor_split([-rotary.shape[1]], dim=2)
+    heads = raw_query.unflatten(1, query.shape[1:])
+    plain, turning = heads.tensor_split([query.shape[2] - rotary.shape[1]], dim=2)
     query.copy_(torch.cat([plain, rotate_pairs(turning, angles, interleaved=interleaved)], dim=2))
     latent = F.rms_norm(raw_latent[:, :rank].float(), (rank,), gain.float(), eps)
     key = rotate_pairs(raw_latent[:, None, rank:], angles, interleaved=interleaved)[:, 0]

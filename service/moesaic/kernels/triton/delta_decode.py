@@ -8,6 +8,7 @@ from moesaic.kernels.delta_inputs import DeltaState, DeltaWeights
 from moesaic.kernels.inputs import StepInputs
 from moesaic.kernels.triton.delta_backlog import LAG, ask, catch_up, write_and_ask
 from moesaic.kernels.triton.delta_math import (
+    channel_log_decays,
     gated_norm,
     head_columns,
     log_decay,
@@ -81,6 +82,7 @@ def _recur(
     drafts = tl.load(inputs.drafts + first).to(tl.int32)
     own, start = tl.load(inputs.states + first), tl.load(inputs.seq_lens + first) - 1
     DELTA_RULE: tl.constexpr = weights.skip is None
+    KDA: tl.constexpr = weights.floor is not None
     key_head, keys = head // (HV // HK), tl.arange(0, DK)
     values, real = head_columns(DV)
     cells = keys[:, None] * DV + values[None, :]
@@ -102,7 +104,7 @@ def _recur(
     else:
         skip = tl.load(weights.skip + head)
     if not STREAMS:
-        matrix = catch_up(matrix, state, owned, waiting, keys, DK, DV, BACKLOG)
+        matrix = catch_up(matrix, state, owned, waiting, keys, DK, DV, BACKLOG, KDA)
     wait_for_earlier()
     if not STREAMS and full:
         tl.store(own_cells, matrix, real[None, :])
@@ -122,9 +124,14 @@ def _recur(
         values_seen = tl.load(window + value_taps[0], seen & real, 0.0)
         if DELTA_RULE:
             gate = tl.load(source + C + head * DV + values, real, 0.0)
-            rate = tl.sigmoid(tl.load(source + C + HV * DV + head).to(tl.float32))
-        step = time_step(tl.load(source + (N - HV) + head), weights, head)
-        decay = tl.exp(log_decay(step, weights, head))
+            rates = source + (N - HV) if KDA else source + C + HV * DV
+            rate = tl.sigmoid(tl.load(rates + head).to(tl.float32))
+        if KDA:
+            paces = tl.load(source + C + (HV + head) * DK + keys)
+            decay = tl.exp(channel_log_decays(paces, weights, head, keys, DK))
+        else:
+            step = time_step(tl.load(source + (N - HV) + head), weights, head)
+            decay = tl.exp(log_decay(step, weights, head))
         query = _convolve(queries, query_taps, weights.conv_bias, ages)
         if DELTA_RULE:
             query = unit(query) * DK**-0.5
@@ -138,31 +145,37 @@ def _recur(
             _keep(in_ring + saved * RING * C, taps, windows, ages < W)
 
         if STREAMS:
+            # A decay for each row must apply before the sum over rows.
+            old_key, old_query = (key * decay, query * decay) if KDA else (key, query)
             if full:
                 held, heard = write_and_ask(
-                    owned, state, owned, waiting, known, key, query, DV, BACKLOG
+                    owned, state, owned, waiting, known, old_key, old_query, DV, BACKLOG, KDA
                 )
             else:
-                held, heard = ask(state, owned, waiting, key, query, DV, BACKLOG)
-            change = rate * (value - decay * held) if DELTA_RULE else step * value
-            answer = decay * heard + tl.sum(query * key) * change
+                held, heard = ask(state, owned, waiting, old_key, old_query, DV, BACKLOG, KDA)
+            held = held if KDA else decay * held
+            change = rate * (value - held) if DELTA_RULE else step * value
+            answer = (heard if KDA else decay * heard) + tl.sum(query * key) * change
         else:
-            matrix *= decay
+            matrix *= decay[:, None] if KDA else decay
             held = tl.sum(matrix * key[:, None], 0)
             change = rate * (value - held) if DELTA_RULE else step * value
             matrix += key[:, None] * change[None, :]
             answer = tl.sum(matrix * query[:, None], 0)
-        answer = gated_norm(answer, gate, gain, eps, DV) if DELTA_RULE else answer + skip * value
+        if DELTA_RULE:
+            answer = gated_norm(answer, gate, gain, eps, DV, not KDA)
+        else:
+            answer += skip * value
         tl.store(out + (row * HV + head) * DV + values, answer, real)
         entry = owned * BACKLOG + kept + back
-        tl.store(state.decays + entry, decay)
+        tl.store(state.decays + (entry * DK + keys if KDA else entry), decay)
         tl.store(state.keys + entry * DK + keys, key)
         tl.store(state.changes + entry * DV + values, change, real)
         if due:
             target = saved * HV + head
             if STREAMS:
                 tl.debug_barrier()  # other threads wrote parts of the new entry
-                write_and_ask(target, state, owned, kept + 1, 1, key, query, DV, BACKLOG)
+                write_and_ask(target, state, owned, kept + 1, 1, key, query, DV, BACKLOG, KDA)
             else:
                 tl.store(state.matrices + target * DK * DV + cells, matrix, real[None, :])
     if full:  # only now have all the warps read it

@@ -1,4 +1,4 @@
-"""Gated DeltaNet and Mamba-2 over prompts, a chunk at a time.
+"""Gated DeltaNet, KDA and Mamba-2 over prompts, a chunk at a time.
 
 Within a chunk each token's change depends linearly on those before it. Solving that triangular
 system for all chunks at once leaves four matrix products a chunk for the walk along a sequence.
@@ -14,8 +14,10 @@ import triton.language as tl
 from torch import Tensor
 
 from moesaic.kernels.delta_inputs import CHUNK, Chunks, DeltaState, DeltaWeights
+from moesaic.kernels.triton.channel_decay import solve_by_channel, sum_decays
 from moesaic.kernels.triton.delta_math import (
     gated_norm,
+    invert,
     log_decay,
     sizes_of,
     time_step,
@@ -26,13 +28,13 @@ from moesaic.kernels.triton.tiles import choose_walk_tiling
 
 _CHUNK = tl.constexpr(CHUNK)
 _TILE = tl.constexpr(16)
-_LEVELS = tl.constexpr(CHUNK.bit_length() - 1)
 
 
 class _Solved(NamedTuple):
     """The chunks' solved systems, by token and head. Changes are `fresh - recall @ matrix`.
 
     Mamba-2's are its values times `steps`. Its scores apply to the values, and hold the skip too.
+    KDA's queries and keys are already faded, so its `fades` has only each whole chunk's, by key.
     """
 
     fresh: Tensor
@@ -133,23 +135,6 @@ def _convolve(
 
 
 @triton.jit
-def _invert(lower, EXACT: tl.constexpr):
-    """Return the inverse of 1 + `lower`, joining diagonal blocks pairwise: 2 wide, then 4, …
-
-    With keys of length 1, no entry exceeds 1. So float16 is as exact as TF32, and is quicker.
-    """
-    TYPE: tl.constexpr = tl.float32 if EXACT else tl.float16
-    apart = tl.arange(0, _CHUNK)[:, None] ^ tl.arange(0, _CHUNK)[None, :]
-    inverse = tl.where(apart == 0, 1.0, 0.0) - tl.where(apart == 1, lower, 0.0)
-    lower = lower.to(TYPE)
-    for level in tl.static_range(1, _LEVELS):
-        between, known = tl.where(apart >> level == 1, lower, 0.0), inverse.to(TYPE)
-        joined = -tl.dot(known, between, input_precision="ieee")
-        inverse = tl.dot(joined.to(TYPE), known, inverse, input_precision="ieee")
-    return inverse
-
-
-@triton.jit
 def _solve(
     solved,
     mixed,
@@ -190,7 +175,7 @@ def _solve(
 
     if DELTA_RULE:
         overlap = tl.dot(key, tl.trans(key), input_precision="ieee") * decay * rate[:, None]
-        mix = _invert(tl.where(later > 0, overlap, 0.0), key.dtype == tl.float32) * rate[None, :]
+        mix = invert(tl.where(later > 0, overlap, 0.0), key.dtype == tl.float32) * rate[None, :]
         recall = tl.dot((mix * tl.exp(fade)[None, :]).to(key.dtype), key, input_precision="ieee")
         tl.store(solved.recall + rows[:, None] * DK + keys[None, :], recall, inside)
         # With fewer than 64 columns, ptxas builds it wrongly: see kernels/disassembly.py.
@@ -207,6 +192,7 @@ def _walk(
     mixed,
     chunks,
     BLOCK: tl.constexpr,
+    BY_CHANNEL: tl.constexpr,
     HK: tl.constexpr,
     HV: tl.constexpr,
     DK: tl.constexpr,
@@ -241,9 +227,12 @@ def _walk(
             at = solved.scores + start * HV * _CHUNK + (rows * _CHUNK + tokens)
             scores = tl.load(at, inside, 0.0)
             fresh = solved.fresh + start * HV * DV + (rows * DV + values)
-            in_chunks = ((first + index) * HV + head) * _CHUNK
-            fades = solved.fades + in_chunks
-            fade, last = tl.load(fades + tokens), tl.load(fades + _CHUNK - 1)
+            if BY_CHANNEL:
+                last = tl.load(solved.fades + ((first + index) * HV + head) * DK + keys)[:, None]
+            else:
+                in_chunks = ((first + index) * HV + head) * _CHUNK
+                fades = solved.fades + in_chunks
+                fade, last = tl.load(fades + tokens), tl.load(fades + _CHUNK - 1)
 
             before = matrix.to(key.dtype)
             if solved.recall is not None:
@@ -252,13 +241,18 @@ def _walk(
             else:
                 in_values = tokens[:, None] * C + 2 * HK * DK + head * DV + values
                 change = tl.load(mixed + start * C + in_values, inside & real, 0.0)
-            answer = tl.dot(query, before, input_precision="ieee") * tl.exp(fade)[:, None]
+            answer = tl.dot(query, before, input_precision="ieee")
+            if not BY_CHANNEL:
+                answer *= tl.exp(fade)[:, None]
             answer = tl.dot(scores, change.to(key.dtype), answer, input_precision="ieee")
             tl.store(fresh, answer, inside & real)
-            left = tl.exp(last - fade)
-            if solved.steps is not None:
-                left *= tl.load(solved.steps + in_chunks + tokens)
-            faded = (change * left[:, None]).to(key.dtype)
+            if BY_CHANNEL:
+                faded = change.to(key.dtype)
+            else:
+                left = tl.exp(last - fade)
+                if solved.steps is not None:
+                    left *= tl.load(solved.steps + in_chunks + tokens)
+                faded = (change * left[:, None]).to(key.dtype)
             matrix = tl.dot(tl.trans(key), faded, matrix * tl.exp(last), input_precision="ieee")
         snapshot = tl.load(chunks.snapshots + stop - 1)
         if snapshot >= 0:
@@ -274,6 +268,7 @@ def _finish(
     gain,
     chunks,
     eps,
+    SILU: tl.constexpr,
     HK: tl.constexpr,
     HV: tl.constexpr,
     DK: tl.constexpr,
@@ -288,7 +283,8 @@ def _finish(
     real, at = tokens < tl.load(chunks.lens + chunk), tl.load(chunks.starts + chunk) + tokens
     answer = tl.load(out + (at * HV + head) * DV + values, real, 0.0)
     gate = tl.load(projected + at * N + C + head * DV + values, real, 0.0)
-    normed = gated_norm(answer.to(tl.float32) * DK**-0.5, gate, tl.load(gain + values), eps, DV)
+    answer = answer.to(tl.float32) * DK**-0.5
+    normed = gated_norm(answer, gate, tl.load(gain + values), eps, DV, SILU)
     tl.store(out + (at * HV + head) * DV + values, normed, real)
 
 
@@ -332,8 +328,8 @@ def delta_prefill(
     sizes = sizes_of(state, weights)
     _, heads, key_dim, value_dim = state.matrices.shape
     mixed = out.new_empty((tokens, sizes["C"]))
-    delta_rule = weights.skip is None
-    fades = out.new_empty((count, heads, CHUNK), dtype=torch.float32)
+    delta_rule, by_channel = weights.skip is None, weights.floor is not None
+    fades = out.new_empty((count, heads, key_dim if by_channel else CHUNK), dtype=torch.float32)
     solved = _Solved(
         out,
         out.new_empty((tokens, heads, key_dim)) if delta_rule else None,
@@ -354,12 +350,23 @@ def delta_prefill(
         run,
         **sizes,
     )
-    _solve[(heads, count)](solved, mixed, projected, weights, chunks, **sizes)
+    if by_channel:
+        each = fades.new_empty((tokens, heads, key_dim))
+        own = heads, key_dim, sizes["C"], sizes["N"]
+        sum_decays[(heads, count)](each, projected, weights, chunks, *own, num_warps=8)
+        solve_by_channel[(heads, count)](solved, mixed, projected, each, chunks, *own)
+    else:
+        _solve[(heads, count)](solved, mixed, projected, weights, chunks, **sizes)
     _walk[(-(-value_dim // block), heads, rows)](
-        state.matrices, solved, mixed, chunks, block, **sizes, num_warps=warps, num_stages=stages
+        *(state.matrices, solved, mixed, chunks, block, by_channel),
+        **sizes,
+        num_warps=warps,
+        num_stages=stages,
     )
     if delta_rule:
-        _finish[(heads, count)](out, projected, weights.norm, chunks, eps, **sizes, num_warps=8)
+        _finish[(heads, count)](
+            out, projected, weights.norm, chunks, eps, not by_channel, **sizes, num_warps=8
+        )
     ring_sizes = (sizes[name] for name in ("HV", "C", "N", "W", "RING"))
     _remember[(-(-sizes["C"] // 1024), rows)](
         state.recent, state.applied, projected, chunks, *ring_sizes, 1024

@@ -123,6 +123,11 @@ def _as_ordered_bits(scores, inside):
     return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits).to(tl.int64) + 2**31
 
 
+@triton.jit
+def _as_listed(numbers, pages, inside, ENTRIES: tl.constexpr, BY_NUMBER: tl.constexpr):
+    return numbers if BY_NUMBER else cache_indices_of(numbers, pages, inside, ENTRIES)
+
+
 @triton.jit(do_not_specialize_on_alignment=["token_rows", "key_counts"])
 def _select_keys(
     chosen,
@@ -135,6 +140,7 @@ def _select_keys(
     TOP_K: tl.constexpr,
     FIRST_KEY: tl.constexpr,
     ENTRIES: tl.constexpr,
+    BY_NUMBER: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     """Find the lowest chosen score a byte at a time, and then list the keys that reach it."""
@@ -148,7 +154,7 @@ def _select_keys(
     if count <= TOP_K:
         for start in range(0, TOP_K, BLOCK):
             first = start + offsets
-            every = cache_indices_of(first + FIRST_KEY, pages, first < count, ENTRIES)
+            every = _as_listed(first + FIRST_KEY, pages, first < count, ENTRIES, BY_NUMBER)
             tl.store(chosen + first, tl.where(first < count, every, -1), first < TOP_K)
         return
 
@@ -173,7 +179,7 @@ def _select_keys(
         taken = tl.where(ties == 1, tl.cumsum(ties, 0) <= ties_wanted, ordered > lowest)
         taken &= indices < count
         places = listed + tl.cumsum(taken.to(tl.int32), 0) - 1
-        cached = cache_indices_of(indices + FIRST_KEY, pages, taken, ENTRIES)
+        cached = _as_listed(indices + FIRST_KEY, pages, taken, ENTRIES, BY_NUMBER)
         tl.store(chosen + places, cached, taken)
         ties_wanted -= tl.sum(ties)
         listed += tl.sum(taken.to(tl.int32))
@@ -189,6 +195,7 @@ def choose_keys(
     token_rows: Tensor,
     key_counts: Tensor,
     first_key: int = 0,
+    by_number: bool = False,
 ) -> None:
     require_type(torch.int64, token_rows=token_rows, key_counts=key_counts)
     require_type(torch.int32, page_table=page_table, chosen=chosen)
@@ -200,5 +207,7 @@ def choose_keys(
         *(heads, head_dim, top_k, first_key, keys.shape[1], block),
     )
     _select_keys[(tokens,)](
-        chosen, scores, scores.stride(0), *rows, top_k, first_key, keys.shape[1], 4096, num_warps=16
+        *(chosen, scores, scores.stride(0), *rows),
+        *(top_k, first_key, keys.shape[1], by_number, 4096),
+        num_warps=16,
     )

@@ -72,7 +72,8 @@ def _cache_latents(
         plain = tl.arange(0, triton.next_power_of_2(PLAIN))[None, :]
         copied = (heads < HEADS) & (plain < PLAIN)
         tl.store(done + plain, tl.load(raw + plain, copied), copied)
-        rotate_pairs(done + PLAIN, raw + PLAIN, heads < HEADS, angles, PAIRS, INTERLEAVED)
+        if PAIRS > 0:
+            rotate_pairs(done + PLAIN, raw + PLAIN, heads < HEADS, angles, PAIRS, INTERLEAVED)
     elif cache_index >= 0:
         source = raw_latent + token * LATENT_STRIDE
         target = cache + cache_index * (RANK + 2 * PAIRS)
@@ -80,8 +81,9 @@ def _cache_latents(
         x = tl.load(source + columns, columns < RANK, 0.0).to(tl.float32)
         x *= tl.rsqrt(tl.sum(x * x) / RANK + eps) * tl.load(gain + columns, columns < RANK)
         tl.store(target + columns, x if cache_scale is None else x / cache_scale, columns < RANK)
-        real = tl.full((1, 1), 1, tl.int1)
-        rotate_pairs(target + RANK, source + RANK, real, angles, PAIRS, INTERLEAVED, cache_scale)
+        if PAIRS > 0:
+            real, turning = tl.full((1, 1), 1, tl.int1), source + RANK
+            rotate_pairs(target + RANK, turning, real, angles, PAIRS, INTERLEAVED, cache_scale)
 
 
 def cache_latents(
@@ -185,8 +187,9 @@ def _attend_latents(
     turning = tl.arange(0, max(triton.next_power_of_2(ROTARY), 16))[None, :]
     inside = real[:, None] & (columns < RANK)
     q = tl.load(absorbed + heads[:, None] * RANK + columns, inside, 0.0)
-    rotated += heads[:, None] * ROTATED_STRIDE + turning
-    q_rotated = tl.load(rotated, real[:, None] & (turning < ROTARY), 0.0)
+    if ROTARY > 0:
+        rotated += heads[:, None] * ROTATED_STRIDE + turning
+        q_rotated = tl.load(rotated, real[:, None] & (turning < ROTARY), 0.0)
     pages = page_table + tl.load(token_rows + token) * table_stride
     if chosen is not None:
         chosen += token * TOP_K
@@ -204,11 +207,15 @@ def _attend_latents(
         ahead = _indices_read(keys + BLOCK_K, end, pages, chosen, FIRST_KEY)
         cached = cache + indices.to(tl.int64)[:, None] * (RANK + ROTARY)
         latents = tl.load(cached + columns, seen[:, None] & (columns < RANK), 0.0).to(q.dtype)
-        turned = tl.load(cached + RANK + turning, seen[:, None] & (turning < ROTARY), 0.0)
+        if ROTARY > 0:
+            turned = tl.load(cached + RANK + turning, seen[:, None] & (turning < ROTARY), 0.0)
         scores = tl.dot(q, tl.trans(latents), input_precision="ieee")
-        # If one product fed another directly, Triton would repeat it in both halves of the warps.
-        turned = tl.dot(q_rotated, tl.trans(turned.to(q.dtype)), input_precision="ieee")
-        scores = scores * scale + turned * scale
+        if ROTARY > 0:
+            # If one product fed another directly, both halves of the warps would repeat it.
+            turned = tl.dot(q_rotated, tl.trans(turned.to(q.dtype)), input_precision="ieee")
+            scores = scores * scale + turned * scale
+        else:
+            scores *= scale
         if start + BLOCK_K > end:
             scores = tl.where(seen[None, :], scores, -1e30)
         softmax, weights, decay = update_softmax(softmax, scores)

@@ -21,7 +21,7 @@ from moesaic.models.spec.model import (
 )
 from moesaic.models.spec.op import Cost, PageSpec, StateSpec, Usage
 from moesaic.models.spec.part import Part
-from moesaic.models.spec.recurrent import DeltaNetSpec, Mamba2Spec, RecurrentSpec
+from moesaic.models.spec.recurrent import DeltaNetSpec, KdaSpec, Mamba2Spec, RecurrentSpec
 from moesaic.models.spec.rope import MropeSections, RopeSpec
 from moesaic.models.spec.streams import SHARES, STREAMS, StreamsSpec
 
@@ -43,6 +43,7 @@ __all__ = [
     "DrafterSpec",
     "EagleSpec",
     "IndexerSpec",
+    "KdaSpec",
     "LatentSpec",
     "LayerInputSpec",
     "Mamba2Spec",

@@ -21,17 +21,39 @@ class Selection(Enum):
 class IndexerSpec:
     """Sparse attention: small heads score all the keys, and a token attends to the best."""
 
+    NORM_EPS: ClassVar[float] = 1e-6  # of its keys' layer norm
+
     heads: int
     head_dim: int
-    top_k: int
+    top_k: int  # tokens
     interleaved: bool = False  # as in `LatentSpec`
     selection: Selection = Selection.OWN
+    # If given, runs of so many tokens share a key, and the unfinished run is seen besides `top_k`.
+    pool: int | None = None
+    shifted: bool = False  # its pools begin at position 1, as an MTP head's keys do
+
+    @property
+    def tokens_per_key(self) -> int:
+        return self.pool or 1
+
+    @property
+    def most_seen(self) -> int:
+        """The most tokens that one attends to."""
+        return self.top_k + self.tokens_per_key - 1
+
+    def ring_size(self, max_drafts: int) -> int:
+        """Return how many members of pools a slot keeps, so drafts overwrite none that it needs."""
+        return self.pool + max_drafts if self.pool and not self.shifted else 0
+
+    def caches(self) -> tuple[PageSpec, ...]:
+        """Return the cache of its keys, and if its pools cross pages, that of their members."""
+        keys = PageSpec(shape=(self.head_dim,), ratio=self.tokens_per_key)
+        return (keys, PageSpec(shape=(2 * self.head_dim,), exact=True)) if self.shifted else (keys,)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LatentSpec(OpSpec):
     MODULE = "self_attn"
-    NORM_EPS: ClassVar[float] = 1e-6  # of the norms in here, whatever the model's others have
 
     heads: int
     query_rank: int  # 0 if queries come straight from the hidden state
@@ -39,9 +61,10 @@ class LatentSpec(OpSpec):
     nope_dim: int  # a query's or key's first columns, which do not rotate
     value_dim: int
     scale: float  # of the scores
-    rope: RopeSpec
+    rope: RopeSpec  # which may have no columns
     interleaved: bool  # whether a rotary pair is two neighbours, or a column of each half
     indexer: IndexerSpec | None = None
+    norm_eps: float = 1e-6  # DeepSeek's, whatever the model's other norms have
 
     @property
     def head_dim(self) -> int:
@@ -65,7 +88,7 @@ class LatentSpec(OpSpec):
 
     @property
     def kind(self) -> Self:
-        indexer = self.indexer and replace(self.indexer, selection=Selection.OWN)
+        indexer = self.indexer and replace(self.indexer, selection=Selection.OWN, shifted=False)
         return replace(self, indexer=indexer)
 
     def shard(self, part: Part) -> Self:
@@ -81,9 +104,9 @@ class LatentSpec(OpSpec):
         )
 
     def caches(self, max_drafts: int = 0) -> tuple[PageSpec, ...]:
-        """Return the cache of latents, then that of the indexer's keys."""
+        """Return the cache of latents, then the indexer's."""
         latents, indexer = PageSpec(shape=(self.cached_size,)), self.own_indexer
-        return (latents, PageSpec(shape=(indexer.head_dim,))) if indexer else (latents,)
+        return (latents, *indexer.caches()) if indexer else (latents,)
 
     def cost(self, usage: Usage) -> Cost:
         tokens, queries = usage.context, self.heads * self.head_dim
@@ -95,9 +118,11 @@ class LatentSpec(OpSpec):
         buffers = queries + results
         if indexer := self.own_indexer:
             width = indexer.heads * indexer.head_dim
-            weights += usage.hidden * (indexer.head_dim + indexer.heads) + self.query_rank * width
-            read += tokens * indexer.head_dim
-            products += causal_pairs(tokens) * width * (tokens > indexer.top_k)
+            projected = indexer.head_dim * (2 if indexer.pool else 1) + indexer.heads
+            weights += usage.hidden * projected + self.query_rank * width
+            read += tokens * indexer.head_dim / indexer.tokens_per_key
+            scored = causal_pairs(tokens) / indexer.tokens_per_key
+            products += scored * width * (tokens > indexer.most_seen)
             buffers += width + indexer.heads
         return Cost(
             weights=weights,

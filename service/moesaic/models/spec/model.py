@@ -17,7 +17,7 @@ from moesaic.models.spec.latent import LatentSpec
 from moesaic.models.spec.layer_input import LayerInputSpec
 from moesaic.models.spec.op import HeadSplit, PageSpec, StateSpec, Usage
 from moesaic.models.spec.part import Part
-from moesaic.models.spec.recurrent import DeltaNetSpec, Mamba2Spec
+from moesaic.models.spec.recurrent import DeltaNetSpec, KdaSpec, Mamba2Spec
 from moesaic.models.spec.rope import RopeSpec
 from moesaic.models.spec.streams import STREAMS, StreamsSpec
 
@@ -26,6 +26,7 @@ Op = (
     | LatentSpec
     | CompressedSpec
     | DeltaNetSpec
+    | KdaSpec
     | Mamba2Spec
     | MlpSpec
     | MoeSpec

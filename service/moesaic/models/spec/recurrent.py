@@ -1,4 +1,4 @@
-"""Gated DeltaNet and Mamba-2: linear attention, with a recurrent state."""
+"""Gated DeltaNet, KDA and Mamba-2: linear attention, with a recurrent state."""
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
@@ -33,7 +33,12 @@ class RecurrentSpec(OpSpec):
     @property
     @abstractmethod
     def projected_size(self) -> int:
-        """The projection's width: channels, output gate, and last each value head's decay."""
+        """The projection's width: channels, output gate, and then what sets the decays."""
+
+    @property
+    def decay_shape(self) -> tuple[int, ...]:
+        """The shape of one head's decay at one token."""
+        return ()
 
     def ring_size(self, max_drafts: int) -> int:
         """Return how many inputs the convolution keeps, so drafts overwrite none that it needs."""
@@ -57,7 +62,7 @@ class RecurrentSpec(OpSpec):
             StateSpec(shape=(self.value_heads, self.key_dim, self.value_dim), dtype="float32"),
             StateSpec(shape=(self.ring_size(max_drafts), self.channels)),
             StateSpec(shape=(self.value_heads,), dtype="int32"),
-            StateSpec(shape=backlog, dtype="float32"),
+            StateSpec(shape=(*backlog, *self.decay_shape), dtype="float32"),
             StateSpec(shape=(*backlog, self.key_dim), dtype="float32"),
             StateSpec(shape=(*backlog, self.value_dim), dtype="float32"),
         )
@@ -96,6 +101,41 @@ class DeltaNetSpec(RecurrentSpec):
     def cost(self, usage: Usage) -> Cost:
         """A token reads its matrices twice, and adds to them."""
         return self._cost(usage, 3, scratch=self.value_heads * self.key_dim)
+
+
+@dataclass(frozen=True, kw_only=True)
+class KdaSpec(RecurrentSpec):
+    """Kimi delta attention: DeltaNet with a decay for each key channel. Keys are as values."""
+
+    MODULE = "self_attn"
+    STEEPEST: ClassVar[float] = 5.0  # the most that `floor` may lie below 0. 16 times it fits exp.
+
+    floor: float  # of the log of one token's decay
+
+    @property
+    def narrow_size(self) -> int:
+        """The width of the output gate and the decays before they are widened, and the rates."""
+        return 2 * self.key_dim + self.value_heads
+
+    @property
+    def projected_size(self) -> int:
+        """After the decays stand the narrow values."""
+        return self.channels + 2 * self.value_size + self.narrow_size
+
+    @property
+    def decay_shape(self) -> tuple[int, ...]:
+        return (self.key_dim,)
+
+    def head_split(self) -> HeadSplit:
+        return self._split(f"{self.value_heads} KDA heads")
+
+    def cost(self, usage: Usage) -> Cost:
+        """As DeltaNet's. A prefill also holds each channel's decays, in float32."""
+        return replace(
+            self._cost(usage, 3, scratch=(1 + 4 // usage.itemsize) * self.value_size),
+            weights=usage.hidden * (self.channels + self.value_size),
+            exact_weights=usage.hidden * self.narrow_size + 2 * self.key_dim * self.value_size,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
