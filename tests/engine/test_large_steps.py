@@ -32,6 +32,7 @@ def engine_and_last_layers_sizes(family, folder, device, **settings):
         "granitemoe",
         "qwen3_5_moe",
         "deepseek_v32",
+        "deepseek_v4",
         "nemotron_h",
         "gemma4_moe",
         "gemma4_small",

@@ -62,6 +62,7 @@ FAMILIES = [
         "deepseek_v4",
         KEYS,
         head=v4_head,
+        quick_layouts=("tp2",),
         published=(Published("deepseek-v4-flash", (1, 2, 3, 4)),),
     )
 ]
