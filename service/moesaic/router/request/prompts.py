@@ -161,7 +161,7 @@ class PromptEncoder:
             refuse_far_too_long(text, context, self._longest_token, encode)
         ids, images = encode(text), tuple[Image, ...]()
         if pictures and self._vision:
-            ids, images = expand_markers(tuple(ids), self._vision.image_token_id, pictures)
+            ids, images = expand_markers(ids, self._vision.image_token_id, pictures)
         if context is not None:
             require_room(len(ids), context)
         return Encoded(ids, images, thinking)

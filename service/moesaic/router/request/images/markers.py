@@ -5,7 +5,10 @@ Users' own text is quoted by then, so every marker stands for an image part.
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from moesaic.core.errors import InvalidRequestError
+from moesaic.core.packed_ids import PackedIds
 from moesaic.core.sequence import Image
 from moesaic.core.vision_config import Tiling, VisionConfig
 from moesaic.router.request.images.patching import Picture
@@ -45,17 +48,16 @@ def mark_parts(
 
 def expand_markers(
     ids: Sequence[int], marker_id: int, pictures: Sequence[Picture]
-) -> tuple[tuple[int, ...], tuple[Image, ...]]:
+) -> tuple[Sequence[int], tuple[Image, ...]]:
     """Return the prompt's ids, and each part with its place among them."""
-    expanded: list[int] = []
-    images, done = [], 0
-    for part in (part for picture in pictures for part in picture.parts):
-        at = ids.index(marker_id, done)
-        expanded += ids[done:at]
-        images.append(part._replace(start=len(expanded)))
-        expanded += [marker_id] * part.tokens
-        done = at + 1
-    return (*expanded, *ids[done:]), tuple(images)
+    values, parts = np.asarray(ids, np.int32), [part for each in pictures for part in each.parts]
+    places = np.flatnonzero(values == marker_id)[: len(parts)].tolist()
+    repeats, images, added = np.ones(len(values), np.intp), [], 0
+    for at, part in zip(places, parts, strict=True):
+        images.append(part._replace(start=at + added))
+        repeats[at] = part.tokens
+        added += part.tokens - 1
+    return PackedIds(values.repeat(repeats).tobytes()), tuple(images)
 
 
 def _squares(picture: Picture, marker: str) -> str:
