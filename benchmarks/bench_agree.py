@@ -40,7 +40,7 @@ def run_rank(
     for step in range(STEPS):
         began = 0
         if links.leader:
-            await_step(links.leader)
+            await_step(links.leader.receive)
         else:
             time.sleep(max(first_tick + step * PERIOD_S - time.monotonic(), 0))
             began = time.monotonic()

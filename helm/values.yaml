@@ -24,6 +24,8 @@ workers:
   ranksPerPod: 1 # each gets a GPU. NVLink joins only the ranks of one pod.
   gpuResource: nvidia.com/gpu
   runtimeClassName: ""
+  # The prefix cache's host tier takes half of the memory request, but leaves 12Gi for each rank.
+  # For long chats, ask for twice the GPUs' memory.
   resources:
     requests: {cpu: 4, memory: 24Gi}
     limits: {}

@@ -87,6 +87,10 @@ spec:
         - name: {{ quote $name }}
           value: {{ include "moesaic.text" $value | quote }}
         {{- end }}
+        {{- if not (or $isHead (hasKey $env "MOESAIC_MEMORY_BYTES")) }}
+        - name: MOESAIC_MEMORY_BYTES # sizes the host tier. A pod above its request is evicted first.
+          valueFrom: {resourceFieldRef: {containerName: ray, resource: requests.memory}}
+        {{- end }}
         {{- with $values.secrets.hubToken }}
         - name: HF_TOKEN
           valueFrom: {secretKeyRef: {name: {{ quote . }}, key: token}}

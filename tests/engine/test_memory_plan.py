@@ -127,6 +127,7 @@ def test_the_plan_counts_what_is_allocated(tmp_path, family, options):
 
 @pytest.mark.parametrize(("limit", "bounded"), [(f"{2 * GIB + 5}\n", True), ("max\n", False)])
 def test_the_cpu_budget_keeps_within_a_container(tmp_path, monkeypatch, limit, bounded):
-    (tmp_path / "memory.max").write_text(limit)
-    monkeypatch.setattr("moesaic.runner.budget._CGROUP", tmp_path)
+    (cgroup := tmp_path / "sys/fs/cgroup").mkdir(parents=True)
+    (cgroup / "memory.max").write_text(limit)
+    monkeypatch.setattr("moesaic.host.memory._ROOT", tmp_path)
     assert (memory_budget(torch.device("cpu"), 0.9) == 5) == bounded

@@ -24,6 +24,7 @@ SELECTION = {
         "images_straddle_them.*qwen(?:2_5|3)_vl",
         "is_never_cut.*gemma4",
     ],
+    "tests/engine/test_host_tier.py": ["resumes.*(gpt_oss|nemotron_h)", "under_cancels"],
     "tests/engine/test_grammars.py": ["likeliest_that_the_pattern_allows.*qwen3_moe"],
     "tests/models/test_families.py": [r"(?:chunks_beside|a_next_turn)\w+\[(\w+)"],
     "tests/models/test_keys.py": ["layers_may_differ"],

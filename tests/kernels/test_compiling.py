@@ -175,6 +175,14 @@ def test_a_drafters_blocks_are_built_for_real_heads(capability):
     assert_sound(variants, capability)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_host_tiers_copies_are_built(capability):
+    variants = compile_with("lone_launches", capability, "moves:16384:18432:64")
+    assert [each["name"] for each in variants] == ["_move"] * 2
+    assert_sound(variants, capability)
+
+
 EVERY_TILE = "1:8:16:32:64:256:512"
 
 

@@ -44,12 +44,12 @@ def test_a_follower_gets_the_leaders_plan(seed):
     shape = StepShape(GraphMode.PIECEWISE, 8, 3, StepShape(GraphMode.DECODE, 2), 1)
     left, right = socket.socketpair()
     with left, right, ThreadPoolExecutor() as pool:
-        received = pool.submit(await_step, Link(right, 0))
+        received = pool.submit(await_step, Link(right, 0).receive)
         announce(plan, shape, [Link(left, 1)])
         assert received.result() == (plan, shape)
         left.close()
         with pytest.raises(ConnectionError, match="Rank 0 has closed"):
-            await_step(Link(right, 0))
+            await_step(Link(right, 0).receive)
 
 
 def test_a_stray_connection_is_not_taken_for_a_rank():

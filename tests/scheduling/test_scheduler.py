@@ -61,7 +61,12 @@ def simulate(seed, hybrid, drafts, windows=(None,)):
     groups = tuple(random_group(rng, window, step) for window in windows)
     states = hybrid * (rows + rng.choice([0, 1, 3, 20]))
     capacity = Capacity(rows, step, 128, groups, states, drafts)
-    scheduler = Scheduler(capacity, prefix_caching=seed % 4 > 0, graph_tokens=8 * (seed % 5))
+    scheduler = Scheduler(
+        capacity,
+        prefix_caching=seed % 4 > 0,
+        graph_tokens=8 * (seed % 5),
+        clock=lambda: len(requests) / 10,
+    )
     device, held = ToyDevice(rng, hybrid, windows), watch_holdings(scheduler.cache)
     histories = [rng.choices(range(VOCAB), k=100) for _ in range(2)]
     requests, outputs, finished, aborted = {}, defaultdict(list), {}, set()
@@ -131,8 +136,7 @@ def test_no_row_reads_a_page_that_its_window_has_freed(windows):
 def test_a_prefix_is_evicted_from_its_end_and_only_when_no_blank_page_is_left():
     pool, keys = PagePool(3), [b"first", b"second"]
     pages = pool.allocate(2)
-    for page, key in zip(pages, keys, strict=True):
-        pool.publish(page, key)
+    pool.publish(pages, keys)
     pool.release(pages)
     for kept in (2, 1, 0):
         pool.allocate(1)

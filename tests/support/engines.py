@@ -40,6 +40,7 @@ class Generation:
 
 def tiny_engine(folder, device="cpu", **settings):
     defaults = {"dtype": "float32", "kv_cache_tokens": 8192, "gpu_memory_utilization": 0.1}
+    defaults["kv_offloading_size"] = 0  # as on the CPU
     settings = defaults | drafts_only_if_named(settings)
     return Engine.load(Settings(model=str(folder), device=device, **settings))
 

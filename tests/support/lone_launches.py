@@ -16,6 +16,7 @@ from moesaic.core.step import Capacity, GraphMode, PageGroup, StepPlan, StepShap
 from moesaic.kernels.compressed_inputs import CompressedCache, IndexQueries, Paged, Pooling
 from moesaic.kernels.delta_inputs import Chunks, DeltaWeights, new_state
 from moesaic.kernels.inputs import FP8, BlockMask, KvCache, StepInputs
+from moesaic.kernels.move_inputs import PageParts
 from moesaic.kernels.stream_inputs import Mixer
 from moesaic.kernels.text_inputs import Texts
 from moesaic.kernels.triton.block_attention import block_attention
@@ -26,6 +27,7 @@ from moesaic.kernels.triton.delta_prefill import delta_prefill
 from moesaic.kernels.triton.four_bit import four_bit_linear, run_four_bit_experts
 from moesaic.kernels.triton.indexer import choose_keys
 from moesaic.kernels.triton.latent import expanded_attention
+from moesaic.kernels.triton.moves import move_pages
 from moesaic.kernels.triton.prompt_attention import prompt_attention
 from moesaic.kernels.triton.sampling import sample
 from moesaic.kernels.triton.streams import mix_streams
@@ -193,6 +195,13 @@ def picks(vocab, drafts, window):
     sample(INDICES[:2], halves(2, vocab), 1.0, inputs, state)
     note_tokens(INDICES.int(), inputs)
     draft_from_text(INDICES[:2], state, Texts(*[INDICES.int()] * 3, window or None), inputs)
+
+
+def moves(*sizes):
+    parts = PageParts.of([torch.empty((4, size), dtype=torch.uint8) for size in sizes])
+    host = torch.empty((4, parts.page_bytes), dtype=torch.uint8)
+    for to_host in (True, False):
+        move_pages(parts, host, INDICES.view(2, 8), to_host)
 
 
 if __name__ == "__main__":

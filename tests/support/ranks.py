@@ -77,6 +77,7 @@ class Ranks:
 def start_ranks(folder, layout, device="cpu", *, set_up=None, nodes=None, **settings):
     """`set_up(index)` runs in each process before its rank starts."""
     defaults = {"dtype": "float32", "kv_cache_tokens": 8192, "gpu_memory_utilization": 0.1}
+    defaults["kv_offloading_size"] = 0  # as on the CPU
     options = defaults | layout_settings(layout) | drafts_only_if_named(settings)
     settings = Settings(model=str(folder), device=device, **options)
     size, pipes, processes = settings.layout.size, [], []

@@ -27,6 +27,8 @@ def load_engine(settings: Settings, forced_tokens: float | None = None) -> Engin
     if forced_tokens and isinstance(rank.runner, ForcedRunner):
         rank.runner.tokens_per_step = forced_tokens
     engine = Engine.on(rank, settings)
+    if copies := rank.copies:  # or the first timings would include its pinning
+        copies.copier.memory.wait()
     keep_collections_out_of_steps()  # as a serving engine does
     return engine
 

@@ -32,16 +32,23 @@ class FullGroup:
         # A spare page for each running sequence, or the newcomer would be preempted at once.
         return self.pool.num_free - len(self.tables)
 
-    def usable_prefix(self, sequence: Sequence, at_most: int) -> int:
-        keys = map(sequence.key, range(at_most // PAGE_SIZE))
-        return self.pool.match(keys) * PAGE_SIZE
+    def usable_prefix(self, sequence: Sequence, at_most: int, host: PagePool | None) -> int:
+        end = at_most // PAGE_SIZE
+        if host is None:
+            return self.pool.match(sequence.each_key(end)) * PAGE_SIZE
+        gap = next(self.pool.missing(host.missing(sequence.each_key(end))), None)
+        return (end if gap is None else sequence.page_of(gap)) * PAGE_SIZE
+
+    def hit_keys(self, sequence: Sequence, start: int) -> list[bytes]:
+        """Return the keys of the pages that it needs to resume at `start`."""
+        return sequence.keys(0, start // PAGE_SIZE)
 
     def demand(self, sequence: Sequence, start: int) -> int:
-        hits = self.pool.find(sequence.keys(0, start // PAGE_SIZE))
+        hits = self.pool.find(self.hit_keys(sequence, start))
         return pages_for(len(sequence.token_ids)) - self.pool.count_held(hits)
 
     def admit(self, sequence: Sequence, matched: int) -> None:
-        pages = self.pool.find(sequence.keys(0, sequence.planned // PAGE_SIZE))
+        pages = self.pool.find(self.hit_keys(sequence, sequence.planned))
         self.pool.share(pages)
         self.tables[sequence] = PageTable(pages, published=len(pages))
         pages += self.pool.allocate(pages_for(len(sequence.token_ids)) - len(pages))
@@ -75,10 +82,14 @@ class FullGroup:
 
     def release(self, sequence: Sequence) -> None:
         table = self.tables.pop(sequence)
-        self.pool.release(table.pages[table.first :])
+        kept, until = sequence.keep
+        self.pool.release(table.pages[max(kept, table.first) :])
+        if kept:
+            self.pool.release(table.pages[table.first : kept], until=until)
 
     def _publish(self, sequence: Sequence, table: PageTable, length: int) -> None:
         """Offer the full pages among `length` tokens that are all known and all planned."""
-        first, table.published = table.published, length // PAGE_SIZE
-        for index in range(first, table.published) if self._prefix_caching else ():
-            self.pool.publish(table.pages[index], sequence.key(index))
+        first, end = table.published, length // PAGE_SIZE
+        table.published = end
+        if self._prefix_caching and first < end:
+            self.pool.publish(table.pages[first:end], sequence.keys(first, end))

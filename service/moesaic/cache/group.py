@@ -8,6 +8,7 @@ is planned.
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from moesaic.cache.page_pool import PagePool
 from moesaic.cache.sequence import Sequence
 from moesaic.core.step import CopyState, PageGrant, Snapshot
 
@@ -31,8 +32,11 @@ class CacheGroup(Protocol):
     def room(self) -> int:
         """What a new sequence may take."""
 
-    def usable_prefix(self, sequence: Sequence, at_most: int) -> int | None:
-        """Return the longest prefix that it could resume from, or None if it should wait a step."""
+    def usable_prefix(self, sequence: Sequence, at_most: int, host: PagePool | None) -> int | None:
+        """Return the longest prefix that it could resume from, or None if it should wait a step.
+
+        What `host` has counts too.
+        """
 
     def demand(self, sequence: Sequence, start: int) -> int:
         """Return the room that it needs to run from `start` to the end of its known tokens."""

@@ -1,17 +1,29 @@
 """The cache manager: all of a model's cache groups, as one cache for the scheduler."""
 
+from enum import Enum, auto
+
 from moesaic.cache.full import FullGroup
 from moesaic.cache.group import CacheGroup, CachePlan
+from moesaic.cache.host_tier import HostTier, Transfer
+from moesaic.cache.page_pool import PagePool
 from moesaic.cache.sequence import Sequence
 from moesaic.cache.state import StateGroup
 from moesaic.cache.window import WindowGroup
 from moesaic.core.step import PAGE_SIZE, Capacity
 
 
+class Admission(Enum):
+    STARTED = auto()
+    COPYING = auto()  # it holds its room, and may ask again once `has_arrived`
+    REFUSED = auto()
+
+
 class CacheManager:
     """All the cache groups behind one interface like theirs. It also moves `Sequence.planned`."""
 
-    def __init__(self, capacity: Capacity, *, prefix_caching: bool) -> None:
+    def __init__(
+        self, capacity: Capacity, *, prefix_caching: bool, host_tier: bool = False
+    ) -> None:
         self._prefix_caching, self._whole_images = prefix_caching, capacity.longest_block > 1
         self._plan = plan = CachePlan()
         self.page_groups = [
@@ -26,26 +38,32 @@ class CacheManager:
         if capacity.num_states:
             self.states = StateGroup(capacity.num_states, plan, prefix_caching=prefix_caching)
             self._groups.append(self.states)
+        self.tier = HostTier(self.page_groups, self.states, capacity) if host_tier else None
+        self._device_only: list[PagePool | None] = [None] * len(self._groups)
+        self._fetches: dict[Sequence, Transfer] = {}
+        # Fewer tokens than this are computed sooner than a copy is reported.
+        self.least_worth = max(capacity.max_step_tokens // 32, PAGE_SIZE)
+        # The pools of the longest-lived group, on the device and on the host.
+        self.tiers = [self.page_groups[0].pool, *(self.tier.pools[:1] if self.tier else ())]
         # The last sequence to find no room, and its demand of each group. Only a prompt's chunk is
         # likely to lower that, and matching a long prefix takes as long as a step.
         self._refused: dict[Sequence, list[int]] = {}
 
-    def admit(self, sequence: Sequence, slot: int) -> bool:
+    def admit(self, sequence: Sequence, slot: int) -> Admission:
         """Start it in the slot after its longest prefix hit, if every group has room for it."""
         if sequence in self._refused and not self._has_room(self._refused[sequence]):
-            return False
-        reusable = sequence.first_needed // PAGE_SIZE * PAGE_SIZE if self._prefix_caching else 0
-        matched = self.page_groups[0].usable_prefix(sequence, reusable)
-        if (start := self._shorten(sequence, matched)) is None:
-            return False
-        demands = [group.demand(sequence, start) for group in self._groups]
-        if not self._has_room(demands):
-            self._refused = {sequence: demands}
-            return False
-        sequence.slot, sequence.planned = slot, start
-        for group in self._groups:
-            group.admit(sequence, matched)
-        return True
+            return Admission.REFUSED
+        if self.tier is None:
+            return self._admit(sequence, slot, None)
+        if (fetch := self._fetches.pop(sequence, None)) is None or not fetch.hits:
+            return self._admit(sequence, slot, self.tier)
+        self.tier.free_spares(fetch)
+        outcome = self._admit(sequence, slot, None, reserved=True)
+        self.tier.let_go(fetch)
+        return outcome
+
+    def has_arrived(self, sequence: Sequence) -> bool:
+        return self._fetches[sequence].ended
 
     def reach(self, sequence: Sequence, end: int) -> int:
         """Return how far towards `end` its next chunk has room to run.
@@ -71,6 +89,8 @@ class CacheManager:
         return True
 
     def end_plan(self) -> CachePlan:
+        if self.tier:  # first, since the groups now free pages that this step has yet to write
+            self.tier.store_ahead()
         for group in self._groups:
             group.end_plan()
         plan = self._plan
@@ -90,17 +110,60 @@ class CacheManager:
     def forget(self, sequence: Sequence) -> None:
         """Drop a sequence that ends while it waits."""
         self._refused.pop(sequence, None)
+        if self.tier and sequence in self._fetches:
+            self.tier.let_go(self._fetches.pop(sequence))
+
+    def expire(self, now: float) -> None:
+        """Stop keeping pages for the chats that were due by now."""
+        for group in self.page_groups:
+            group.pool.expire(now)
+        for pool in self.tier.pools if self.tier else ():
+            pool.expire(now)
+
+    def _admit(
+        self, sequence: Sequence, slot: int, tier: HostTier | None, *, reserved: bool = False
+    ) -> Admission:
+        """With `tier`, it may wait for a copy. If its room was `reserved`, it needs none spare."""
+        matched, start = self._hit(sequence, self._device_only)
+        if start is None:
+            return Admission.REFUSED
+        near = start
+        if tier and (far := self._hit(sequence, [*tier.pools])[1] or 0) >= near + self.least_worth:
+            start = far
+        demands = [group.demand(sequence, start) for group in self._groups]
+        for number, pages in enumerate(self.page_groups if reserved else ()):
+            demands[number] -= len(pages.tables)
+        if not self._has_room(demands):
+            self._refused = {sequence: demands}
+            return Admission.REFUSED
+        if tier and (start > near or tier.would_lose(demands)):
+            if self._plan.commands:  # the copy could overwrite a snapshot that they have to read
+                return Admission.REFUSED
+            self._refused = {}
+            self._fetches[sequence] = fetch = tier.fetch(sequence, start, demands)
+            if fetch.writes:
+                sequence.device_hit = min(sequence.device_hit, near)
+            return Admission.COPYING
+        sequence.slot, sequence.planned = slot, start
+        for group in self._groups:
+            group.admit(sequence, matched)
+        return Admission.STARTED
 
     def _has_room(self, demands: list[int]) -> bool:
         return all(need <= group.room for group, need in zip(self._groups, demands, strict=True))
 
-    def _shorten(self, sequence: Sequence, length: int) -> int | None:
-        """Cut the first group's hit until all accept it. A cut may undo an earlier group's yes."""
+    def _hit(self, sequence: Sequence, hosts: list[PagePool | None]) -> tuple[int, int | None]:
+        """Return the first group's hit, and that cut until all accept it, or None to wait a step.
+
+        A cut may undo an earlier group's yes.
+        """
+        reusable = sequence.first_needed // PAGE_SIZE * PAGE_SIZE if self._prefix_caching else 0
+        length = matched = self.page_groups[0].usable_prefix(sequence, reusable, hosts[0])
         groups, turn, accepting = self._groups, 0, 1
         while accepting < len(groups):
-            turn += 1
-            usable = groups[turn % len(groups)].usable_prefix(sequence, length)
+            turn = (turn + 1) % len(groups)
+            usable = groups[turn].usable_prefix(sequence, length, hosts[turn])
             if usable is None:
-                return None
+                return matched, None
             length, accepting = usable, accepting + 1 if usable == length else 1
-        return length
+        return matched, length

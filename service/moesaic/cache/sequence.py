@@ -1,8 +1,10 @@
 """A sequence as the scheduler and the cache track it, and its keys in the prefix cache."""
 
 from array import array
+from collections.abc import Iterator
 from functools import lru_cache
 from hashlib import blake2b
+from itertools import chain
 
 from moesaic.cache.state_pool import Use
 from moesaic.core.packed_ids import ID_BYTES, PackedIds
@@ -51,6 +53,9 @@ class Sequence:
         self.cached_tokens: int | None = None  # of its first admission
         self.delays: tuple[float, int] | None = None  # queue seconds and preemptions, until told
         self.released = False
+        self.device_hit = NEVER  # the tokens that it found without the host tier, if it used that
+        self.is_turn = False  # it continues an earlier request
+        self.keep = 0, 0.0  # how many of its pages to keep for a next turn, and until when
         # These describe its current stay in a slot.
         self.running = False
         self.slot = 0
@@ -78,6 +83,11 @@ class Sequence:
     def first_needed(self) -> int:
         """The first position whose logits are needed, and which no prefix hit may skip."""
         return self.unscored.start if self.unscored else len(self.token_ids) - 1
+
+    @property
+    def resumes_at(self) -> int:
+        """The length that its next turn will share. A template may rewrite what follows it."""
+        return min([*self.request.boundaries[-1:], len(self.request.prompt_ids)])
 
     @property
     def finish_reason(self) -> FinishReason | None:
@@ -119,6 +129,14 @@ class Sequence:
         if end > len(self._keys):
             self.key(end - 1)
         return self._keys[first:end]
+
+    def each_key(self, end: int) -> Iterator[bytes]:
+        """Iterate over the first `end` keys, which are hashed a run at a time."""
+        run = _RUN_TOKENS // PAGE_SIZE
+        return chain.from_iterable(self.keys(at, min(at + run, end)) for at in range(0, end, run))
+
+    def page_of(self, key: bytes) -> int:
+        return self._keys.index(key)
 
     def key_at(self, length: int) -> bytes:
         """Name its first `length` tokens, which end a page."""

@@ -5,6 +5,7 @@ was taken at the end of one of them.
 """
 
 from moesaic.cache.group import CachePlan
+from moesaic.cache.page_pool import PagePool
 from moesaic.cache.sequence import Sequence
 from moesaic.cache.state_pool import StatePool, Use
 from moesaic.core.step import PAGE_SIZE, CopyState, Snapshot
@@ -27,6 +28,8 @@ class StateGroup:
     def __init__(self, num_states: int, plan: CachePlan, *, prefix_caching: bool) -> None:
         self.pool = StatePool(num_states)
         self.saving: dict[Sequence, Snapshot] = {}  # due in an output, and not yet seen taken
+        self.has_changed = False  # since `leaving_soon`
+        self._running: set[Sequence] = set()
         self._plan, self._prefix_caching = plan, prefix_caching
         self._unborn: dict[bytes, tuple[int, Use]] = {}  # the prompts', in the plan being made
 
@@ -34,7 +37,7 @@ class StateGroup:
     def room(self) -> int:
         return self.pool.num_free + len(self.saving)
 
-    def usable_prefix(self, sequence: Sequence, at_most: int) -> int | None:
+    def usable_prefix(self, sequence: Sequence, at_most: int, host: PagePool | None) -> int | None:
         if self._unborn and not self.saving and not self.pool.has_room_for(Use.TURN):
             return None  # after this plan, it can have the state of a snapshot that matters less
         for pages in range(at_most // PAGE_SIZE, 0, -1):
@@ -42,6 +45,8 @@ class StateGroup:
                 return pages * PAGE_SIZE
             if key in self._unborn:  # rows of one step cannot read each other's state
                 return None
+            if host is not None and key in host:
+                return pages * PAGE_SIZE
         return 0
 
     def demand(self, sequence: Sequence, start: int) -> int:
@@ -50,17 +55,30 @@ class StateGroup:
     def admit(self, sequence: Sequence, matched: int) -> None:
         start, snapshot = sequence.planned, None
         self.pool.requests += 1
+        self._running.add(sequence)
         uses = _places(sequence, matched) if self._prefix_caching else {}
         still_needed = uses.pop(start, Use.SPARE)
         if start:
             snapshot, use = self.pool[key := sequence.key_at(start)]
             self.pool.renew(key, max(_AFTER_A_HIT[use], still_needed))
-        if self.saving and not self.pool.has_room_for(Use.TURN):
-            self._give_up_saving(next(reversed(self.saving)))
-        sequence.state, sequence.saved_length = self.pool.allocate(), start
+        sequence.state, sequence.saved_length = self.take_state(), start
         sequence.saves_ahead = list(uses.items())
         if snapshot is not None and snapshot != sequence.state:  # it may have evicted that very one
             self._plan.commands.append(CopyState(source=snapshot, target=sequence.state))
+
+    def take_state(self) -> int:
+        """Allocate a state, given that there is `room`."""
+        if self.saving and not self.pool.has_room_for(Use.TURN):
+            self._give_up_saving(next(reversed(self.saving)))
+        self.has_changed = True
+        return self.pool.allocate()
+
+    def leaving_soon(self, count: int) -> dict[bytes, int]:
+        """Return the snapshots worth saving that the next `count` allocations might evict."""
+        self.has_changed = False
+        outgrown_soon = {sequence.output_key for sequence in self._running}
+        soon = self.pool.due_first(count, at_least=Use.OUTPUT)
+        return {key: self.pool[key][0] for key in soon if key not in outgrown_soon}
 
     def reach(self, sequence: Sequence, end: int) -> int:
         return end
@@ -81,6 +99,7 @@ class StateGroup:
     def end_plan(self) -> None:
         for key, (state, use) in self._unborn.items():
             self.pool.publish(state, key, use)
+            self.has_changed = True
         self._unborn.clear()
 
     def commit(self, sequence: Sequence) -> None:
@@ -96,6 +115,8 @@ class StateGroup:
         self.pool.publish(saving.state, sequence.output_key, Use.OUTPUT)
 
     def release(self, sequence: Sequence) -> None:
+        self._running.remove(sequence)
+        self.has_changed = True
         self.pool.release(sequence.state)
         self._give_up_saving(sequence)
 

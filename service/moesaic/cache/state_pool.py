@@ -1,7 +1,11 @@
 """A pool of recurrent states: one for each running sequence, and the rest as snapshots."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from enum import IntEnum
+from heapq import merge
+from itertools import islice
+from operator import itemgetter
 
 
 class Use(IntEnum):
@@ -37,6 +41,7 @@ class StatePool:
     def __init__(self, num_states: int) -> None:
         self.num_states = num_states
         self.requests = 0  # its clock
+        self.on_allocate: Callable[[list[int]], None] | None = None
         self._blank = list(reversed(range(num_states)))
         self._kept: dict[bytes, tuple[int, Use]] = {}
         self._due_dates: dict[Use, OrderedDict[bytes, float]] = {use: OrderedDict() for use in Use}
@@ -60,7 +65,16 @@ class StatePool:
         return bool(self._blank or (self._kept and self._first_due()[0] <= self._due_date(use)))
 
     def allocate(self) -> int:
-        return self._blank.pop() if self._blank else self._take(self._first_due()[1])
+        state = self._blank.pop() if self._blank else self._take(self._first_due()[1])
+        if self.on_allocate:
+            self.on_allocate([state])
+        return state
+
+    def due_first(self, count: int, at_least: Use) -> list[bytes]:
+        """Return what `count` allocations would evict, were there no snapshots of a lesser use."""
+        queues = (dates.items() for use, dates in self._due_dates.items() if use >= at_least)
+        in_order = merge(*queues, key=itemgetter(1))
+        return [key for key, _ in islice(in_order, max(count - len(self._blank), 0))]
 
     def release(self, state: int) -> None:
         self._blank.append(state)

@@ -2,6 +2,7 @@
 
 from moesaic.cache.full import FullGroup, PageTable
 from moesaic.cache.group import CachePlan
+from moesaic.cache.page_pool import PagePool
 from moesaic.cache.sequence import Sequence
 from moesaic.cache.sizing import most_pages_held
 from moesaic.core.step import PAGE_SIZE, Capacity, PageGrant, pages_for
@@ -23,18 +24,21 @@ class WindowGroup(FullGroup):
         self._resume_pages: dict[Sequence, set[int]] = {}  # where later requests may resume
         self._prefilling: list[Sequence] = []  # in the plan being made
 
-    def usable_prefix(self, sequence: Sequence, at_most: int) -> int:
+    def usable_prefix(self, sequence: Sequence, at_most: int, host: PagePool | None) -> int:
         end = at_most // PAGE_SIZE
         for index in reversed(range(end)):
-            if sequence.key(index) not in self.pool:
+            if (key := sequence.key(index)) not in self.pool and (host is None or key not in host):
                 end = index
             elif end - index == self._window_pages:
                 break
         return end * PAGE_SIZE
 
+    def hit_keys(self, sequence: Sequence, start: int) -> list[bytes]:
+        return sequence.keys(self._first_needed(start), start // PAGE_SIZE)
+
     def demand(self, sequence: Sequence, start: int) -> int:
         first = self._first_needed(start)
-        hits = self.pool.find(sequence.keys(first, start // PAGE_SIZE))
+        hits = self.pool.find(self.hit_keys(sequence, start))
         most = min(pages_for(len(sequence.token_ids)) - first, self._most_held)
         return most - self.pool.count_held(hits)
 
@@ -68,6 +72,11 @@ class WindowGroup(FullGroup):
     def release(self, sequence: Sequence) -> None:
         super().release(sequence)
         del self._resume_pages[sequence]
+        kept, until = sequence.keep
+        if kept:  # the window may have left the place where the next turn resumes
+            start = min(sequence.resumes_at, kept * PAGE_SIZE)
+            self.pool.share(pages := self.pool.find(self.hit_keys(sequence, start)))
+            self.pool.release(pages, until=until)
 
     def _first_needed(self, position: int) -> int:
         """Return the first page that a row reads, if it starts anywhere in this position's page."""

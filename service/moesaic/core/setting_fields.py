@@ -177,6 +177,13 @@ class SettingFields(BaseModel):
         description="The size of a shard's KV cache. "
         "Default: the memory left on a GPU, at most 4 GiB on the CPU.",
     )
+    kv_offloading_size: float | None = Field(
+        default=None,
+        ge=0,
+        le=2**20,
+        description="GiB of host memory for a shard's prefix cache, over all its ranks. 0 is off. "
+        "Default: up to half of the memory for each GPU; off on the CPU.",
+    )
     state_slots: int | None = Field(
         default=None,
         ge=1,

@@ -151,6 +151,12 @@ class Settings(SettingFields):
         return self
 
     @model_validator(mode="after")
+    def _offloading_has_a_cache(self) -> Self:
+        if self.kv_offloading_size and not self.enable_prefix_caching:
+            raise StartupError("--kv-offloading-size needs the prefix cache, which is off.")
+        return self
+
+    @model_validator(mode="after")
     def _key_has_a_certificate(self) -> Self:
         if self.ssl_keyfile and not self.ssl_certfile:
             raise StartupError("--ssl-keyfile needs --ssl-certfile.")

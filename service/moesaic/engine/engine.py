@@ -13,6 +13,7 @@ from moesaic.core.sequence import SequenceRequest, SequenceUpdate
 from moesaic.core.settings import Settings
 from moesaic.core.shard import ShardInfo, ShardStats
 from moesaic.core.step import GraphMode, StepPlan, StepShape
+from moesaic.engine.copies import LeaderCopies
 from moesaic.engine.grammars import Grammars
 from moesaic.engine.guides import NO_TOKEN_LEFT, Guide
 from moesaic.engine.rank import AGREEING, ReadyRank
@@ -41,11 +42,15 @@ class Engine:
         self.rank = rank
         self.buckets = rank.memory.buckets
         runner, capacity = rank.runner, rank.memory.capacity
+        self._copies = copies = rank.copies if isinstance(rank.copies, LeaderCopies) else None
         self.scheduler = Scheduler(
             capacity,
             prefix_caching=prefix_caching,
             graph_tokens=max(self.buckets.piecewise, default=0),
+            host_tier=copies is not None,
         )
+        if copies and (tier := self.scheduler.cache.tier):
+            copies.serve(tier)
         passes = runner.drafter.passes if runner.drafter else lambda _: ()
         self.policy = DraftPolicy(capacity, lambda n: len(passes(n)), adaptive=adaptive_speculation)
         spec, device = runner.model.spec, runner.device
@@ -59,6 +64,7 @@ class Engine:
             dtype=str(runner.model.embedding.dtype).removeprefix("torch."),
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
             revision=rank.revision,
+            host_cache_tokens=copies.copier.cache_tokens if copies else 0,
         )
         self.grammars = Grammars(rank.vocabulary, runner.real_tokens)
         self._guides: dict[str, Guide] = {}
@@ -115,6 +121,8 @@ class Engine:
         Every call is one round of agreement, so the group's other shards must call this too.
         """
         launched = None
+        if self._copies:
+            self._copies.collect()
         topology, peers = self.rank.topology, self.rank.topology.links.peers
         plan = self.scheduler.plan(self._drafts, self.policy.wanted if self._drafts else None)
         if plan is None:
@@ -122,9 +130,13 @@ class Engine:
         else:
             self.policy.begin(plan)
         vote = self._vote() if peers else 0
+        if self._copies:
+            self._copies.start()
         topology.heartbeat.exchanges = AGREEING
         if (shape := agree(plan, self.buckets, peers, vote)) is None:
             topology.heartbeat.exchanges = 0
+            if self._copies and self._running is None:
+                self._copies.pause()
         else:
             announce(plan, shape, topology.links.followers)
             began = time.perf_counter() if self._only_decodes(plan, shape) else None
@@ -217,13 +229,17 @@ class Engine:
         pool = min(pools, key=lambda each: each.num_free / each.num_pages)  # the fullest
         return ShardStats(
             waiting=len(scheduler.waiting),
-            running=len(scheduler.running),
+            running=len(scheduler.running) + len(scheduler.copying),
+            copying=len(scheduler.copying),
             used_pages=pool.num_pages - pool.num_free,
             total_pages=pool.num_pages,
             used_states=states.num_states - states.num_free if states else 0,
             total_states=states.num_states if states else 0,
             snapshots=states.num_snapshots if states else 0,
             preemptions=scheduler.preemptions,
+            prompt_tokens=scheduler.prompt_tokens,
+            device_hit_tokens=scheduler.device_hit_tokens,
+            host_hit_tokens=scheduler.host_hit_tokens,
             eager_steps=self._steps[GraphMode.EAGER],
             piecewise_steps=self._steps[GraphMode.PIECEWISE],
             decode_graph_steps=self._steps[GraphMode.DECODE],
@@ -241,4 +257,5 @@ class Engine:
             image_hits=scheduler.images.hits if scheduler.images else 0,
             drafted=tuple(self.policy.acceptance.drafted.tolist()),
             accepted=tuple(self.policy.acceptance.accepted.tolist()),
+            **(self._copies.stats() if self._copies else {}),
         )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from moesaic.core.step import StepPlan, StepShape
+from moesaic.engine.copies import FollowerCopies, LeaderCopies
 from moesaic.kernels.backends import CompileCounter
 from moesaic.parallel.agree import await_step
 from moesaic.parallel.topology import Topology
@@ -29,6 +30,7 @@ class ReadyRank:
     compiles: CompileCounter
     vocabulary: GrammarVocabulary | None
     revision: str
+    copies: LeaderCopies | FollowerCopies | None  # if there is a host tier
 
     def launch(
         self, plan: StepPlan, shape: StepShape, masks: MaskSource | None = None
@@ -47,6 +49,7 @@ class ReadyRank:
         assert leader is not None
         heartbeat.rest()
         heartbeat.exchanges = LAUNCHING  # only its leader keeps it from that
-        plan, shape = await_step(leader)
+        source = self.copies if isinstance(self.copies, FollowerCopies) else leader
+        plan, shape = await_step(source.receive)
         heartbeat.begin()
         self.launch(plan, shape)

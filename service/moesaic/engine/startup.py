@@ -19,9 +19,11 @@ from moesaic.checkpoint.tokenizer_files import tokenizer_file
 from moesaic.core.errors import StartupError
 from moesaic.core.rank_info import ALONE, RankInfo
 from moesaic.core.settings import Settings
+from moesaic.engine.copies import FollowerCopies, LeaderCopies
 from moesaic.engine.default_drafts import with_default_drafts
 from moesaic.engine.drafter_startup import loaded_drafter, with_checked_drafter
 from moesaic.engine.rank import ReadyRank
+from moesaic.engine.tier_size import start_tier, tier_bytes
 from moesaic.host.heap import return_large_blocks_when_freed
 from moesaic.kernels.backends import CompileCounter, require_fp8, require_kernels
 from moesaic.layers.decoder import Decoder
@@ -77,11 +79,14 @@ def start_rank(
     if spec.vision and device.type == "cuda":  # on the CPU it would slow every tensor
         return_large_blocks_when_freed()
     budget = memory_budget(device, settings.gpu_memory_utilization, rank_info.ranks_on_node)
+    on_gpu = device.type == "cuda"
+    host_bytes = tier_bytes(settings, rank_info.ranks_on_node, on_gpu=on_gpu)
+    budget -= 0 if on_gpu else host_bytes
     layout = spec.in_step(settings.layout)
     topology = join(rank_info, layout, device, store_socket, settings.startup_timeout)
     # Ranks must have the same buckets and limits, so the poorest sets the plan.
     budget = min(topology.share("budget", budget))
-    on_gpu = device.type == "cuda"
+    host_bytes = min(topology.share("host tier", host_bytes))
     plan = partial(plan_memory, dtype=dtype, budget=budget, on_gpu=on_gpu)
     memory = plan(spec, settings)
     logger.info("Memory plan%s: %s", " of each rank" * (len(rank_info.nodes) > 1), memory)
@@ -124,7 +129,15 @@ def start_rank(
             _load_model(model, checkpoint, device, dtype)
             del checkpoint, plan  # closes the files
         return _make_ready(
-            model, settings, topology, memory, real_tokens, vocabulary, revision, runner_type
+            model,
+            settings,
+            topology,
+            memory,
+            host_bytes,
+            real_tokens,
+            vocabulary,
+            revision,
+            runner_type,
         )
     except torch.OutOfMemoryError:
         raise StartupError(
@@ -163,6 +176,7 @@ def _make_ready(
     settings: Settings,
     topology: Topology,
     memory: MemoryPlan,
+    host_bytes: int,
     real_tokens: int,
     vocabulary: GrammarVocabulary | None,
     revision: str,
@@ -182,12 +196,23 @@ def _make_ready(
     )
     drafter = loaded_drafter(model, settings)
     runner = runner_type(model, memory.capacity, real_tokens, topology.shard, dispatcher, drafter)
+    copier = start_tier(runner, settings, host_bytes)
     warmup = warm_up(runner, memory.buckets)
     if placement is not None:
         interval = settings.eplb_step_interval if layout.balances else None
         balancer = Balancer(model, placement, topology, interval)
     topology.heartbeat.exchanges = 0
-    return ReadyRank(runner, topology, balancer, memory, warmup, compiles, vocabulary, revision)
+    copies, links, heartbeat = None, topology.links, topology.heartbeat
+    if copier is not None:
+        copier.memory.start_pinning(is_serving=lambda: heartbeat.step > 1)
+        copies = (
+            FollowerCopies(copier, links.leader)
+            if links.leader
+            else LeaderCopies(copier, links.followers)
+        )
+    return ReadyRank(
+        runner, topology, balancer, memory, warmup, compiles, vocabulary, revision, copies
+    )
 
 
 def choose_device(settings: Settings, index: int = 0) -> torch.device:

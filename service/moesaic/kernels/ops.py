@@ -21,6 +21,7 @@ from moesaic.kernels.reference import (
     indexer,
     latent,
     logits,
+    moves,
     placement,
     pools,
     qk_norm,
@@ -129,6 +130,7 @@ run_four_bit_experts = _kernel(
 )
 address_experts = _kernel(placement.address_experts, lambda: triton.placement.address_experts)
 claim_experts = _kernel(placement.claim_experts, lambda: triton.placement.claim_experts)
+move_pages = _kernel(moves.move_pages, lambda: triton.moves.move_pages)
 unpack_inputs = _kernel(step.unpack_inputs, lambda: triton.step.unpack_inputs)
 locate_tokens = _kernel(step.locate_tokens, lambda: triton.step.locate_tokens)
 embed = _kernel(step.embed, lambda: triton.step.embed)

@@ -64,8 +64,8 @@ def announce(plan: StepPlan, shape: StepShape, followers: Sequence[Link]) -> Non
         follower.send(message)
 
 
-def await_step(leader: Link) -> tuple[StepPlan, StepShape]:
-    shape, parts = msgpack.unpackb(leader.receive(), use_list=False)
+def await_step(receive: Callable[[], bytes]) -> tuple[StepPlan, StepShape]:
+    shape, parts = msgpack.unpackb(receive(), use_list=False)
     for name in parts.keys() & _ITEM_READERS:
         parts[name] = tuple(map(_ITEM_READERS[name], parts[name]))
     if "encode" in parts:

@@ -4,6 +4,7 @@ Unlike a collective, a socket can be slept on for any time, and together with ot
 """
 
 import hmac
+import select
 import socket
 import struct
 from collections.abc import Sequence
@@ -30,6 +31,11 @@ class Link:
 
     def send(self, message: bytes) -> None:
         self._connection.sendall(_NUMBER.pack(len(message)) + message)
+
+    def has_message(self, timeout_s: float = 0) -> bool:
+        waiting = select.poll()
+        waiting.register(self._connection, select.POLLIN)
+        return bool(waiting.poll(timeout_s * 1000))
 
     def receive(self) -> bytes:
         # Never reads ahead, so the socket is readable exactly when a message waits.

@@ -8,7 +8,7 @@ from itertools import accumulate, count
 from operator import attrgetter
 from typing import NamedTuple
 
-from moesaic.cache.manager import CacheManager
+from moesaic.cache.manager import Admission, CacheManager
 from moesaic.cache.sequence import Sequence
 from moesaic.core.sequence import SequenceRequest, SequenceUpdate, TokenLogprobs
 from moesaic.core.shard import QUEUE_BUCKETS_S
@@ -25,6 +25,7 @@ from moesaic.core.step import (
     StepResult,
 )
 from moesaic.scheduling.images import ImagePlanner
+from moesaic.scheduling.turns import Turns
 
 _PRECEDENCE = attrgetter("precedence")
 
@@ -47,13 +48,16 @@ class Scheduler:
         *,
         prefix_caching: bool,
         graph_tokens: int = 0,  # of the largest step that has a graph
-        clock: Callable[[], float] = time.monotonic,  # only for statistics
+        host_tier: bool = False,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.cache = CacheManager(capacity, prefix_caching=prefix_caching)
+        self.cache = CacheManager(capacity, prefix_caching=prefix_caching, host_tier=host_tier)
+        self.turns = Turns(self.cache, capacity, clock) if prefix_caching else None
         self.images = ImagePlanner(capacity.images) if capacity.images else None
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # by precedence, like those that wait
-        self.preemptions = 0
+        self.copying: deque[Sequence] = deque()  # each has its room, and waits for the host tier
+        self.preemptions = self.prompt_tokens = self.device_hit_tokens = self.host_hit_tokens = 0
         self.queue_seconds = 0.0
         self.queue_counts = [0] * (len(QUEUE_BUCKETS_S) + 1)
         self._clock = clock
@@ -68,7 +72,8 @@ class Scheduler:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._open or self._in_flight)
+        tier = self.cache.tier
+        return bool(self._open or self._in_flight or (tier and tier.has_work))
 
     @property
     def guided(self) -> list[tuple[Sequence, int, int]]:
@@ -83,6 +88,8 @@ class Scheduler:
         if place and request.shares_prompt(self.waiting[place - 1].request):
             sequence.sibling = self.waiting[place - 1]
         self.waiting.insert(place, sequence)
+        if self.turns:
+            self.turns.add(sequence)
         return sequence
 
     def abort(self, sequence_id: str) -> None:
@@ -90,7 +97,7 @@ class Scheduler:
             self._release(sequence)
 
     def plan(self, max_drafts: int = 0, wanted: list[int] | None = None) -> StepPlan | None:
-        """Plan the next step, or return None if nothing can run until a commit.
+        """Plan the next step, or return None if nothing can run until a commit or a copy's end.
 
         `wanted` has a number of drafts for each slot. Without it, all decodes get as many.
         """
@@ -136,6 +143,8 @@ class Scheduler:
                 self._preempt_last()
                 return self.plan(max_drafts, wanted)
             return None
+        if self.turns:
+            self.turns.steps += 1
         masked = [each for each in samplers if each[0].planned >= each[0].guided_from]
         self._in_flight.append(_InFlight(samplers, masked, list(scores)))
         guided = [row for _, first, rows in masked for row in range(first, first + rows)]
@@ -236,26 +245,57 @@ class Scheduler:
         return PrefillRow(sequence.slot, start, sequence.token_ids[start:end], sequence.decoding)
 
     def _admit(self, setups: list[SlotSetup], encoder_busy: bool) -> Sequence | None:
-        """Give the first waiting sequence a slot, if the cache has room for it."""
+        """Give the next sequence a slot, if there is room. One that needs a copy waits aside."""
+        while True:
+            arrived = self.copying and self.cache.has_arrived(self.copying[0])
+            sequence = self.copying[0] if arrived else self._next_waiting()
+            if sequence is None or (encoder_busy and sequence.request.images):
+                return None
+            outcome = self.cache.admit(sequence, self._free_slots[-1])
+            if arrived:
+                self.copying.popleft()
+            elif outcome is Admission.REFUSED:
+                return None
+            else:
+                self._dequeue(sequence)
+            if outcome is Admission.STARTED:
+                setups.append(self._start(sequence))
+                return sequence
+            if outcome is Admission.COPYING:
+                self.copying.append(sequence)
+            else:
+                insort(self.waiting, sequence, key=_PRECEDENCE)
+
+    def _next_waiting(self) -> Sequence | None:
+        if not self.waiting or len(self._free_slots) <= len(self.copying):
+            return None
         # A preempted sequence is recomputed from its tokens, so the last one must have arrived.
-        if not self.waiting or not self._free_slots or self.waiting[0].samples_in_flight:
+        if (front := self.waiting[0]).samples_in_flight:
             return None
-        sequence = self.waiting[0]
-        if encoder_busy and sequence.request.images:
-            return None
-        if not self.cache.admit(sequence, self._free_slots[-1]):
-            return None
+        return self.turns.choose(front, busy=bool(self.running)) if self.turns else front
+
+    def _dequeue(self, sequence: Sequence) -> None:
+        if sequence is self.waiting[0]:
+            self.waiting.popleft()
+        else:
+            _remove(self.waiting, sequence)
+        if self.turns:
+            self.turns.leave_queue(sequence)
+
+    def _start(self, sequence: Sequence) -> SlotSetup:
         self._free_slots.pop()
         sequence.running = True
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.planned
+            sequence.cached_tokens = hit = sequence.planned
+            self.prompt_tokens += len(sequence.token_ids)
+            self.device_hit_tokens += (near := min(hit, sequence.device_hit))
+            self.host_hit_tokens += hit - near
             waited = self._clock() - sequence.arrived_at
             sequence.delays = waited, 0
             self.queue_seconds += waited
             self.queue_counts[bisect_left(QUEUE_BUCKETS_S, waited)] += 1
-        insort(self.running, self.waiting.popleft(), key=_PRECEDENCE)
-        setups.append(_set_up_slot(sequence))
-        return sequence
+        insort(self.running, sequence, key=_PRECEDENCE)
+        return _set_up_slot(sequence)
 
     def _preempt_last(self) -> None:
         sequence = self.running.pop()
@@ -274,11 +314,16 @@ class Scheduler:
         if sequence.running:
             _remove(self.running, sequence)
             self._vacate(sequence)
+            return
+        if sequence in self.copying:
+            self.copying.remove(sequence)
         else:
-            _remove(self.waiting, sequence)
-            self.cache.forget(sequence)
+            self._dequeue(sequence)
+        self.cache.forget(sequence)
 
     def _vacate(self, sequence: Sequence) -> None:
+        if self.turns:
+            self.turns.vacate(sequence)
         self.cache.release(sequence)
         self._free_slots.append(sequence.slot)
         if self.images:

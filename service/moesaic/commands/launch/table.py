@@ -167,7 +167,7 @@ _ACCEPTED = {
 
         cp-kv-cache-interleave-size= cpu-offload-params=+ dcp-comm-backend=
         dcp-kv-cache-interleave-size= dcp-q-replicate elastic-ep-max-dp-size=
-        enable-nccl-comm-suspend kv-offloading-backend= mm-encoder-fp8-scale-path=
+        enable-nccl-comm-suspend mm-encoder-fp8-scale-path=
         mm-encoder-fp8-scale-save-margin= mm-encoder-fp8-scale-save-path= offload-backend=
         offload-num-in-group= offload-params=+ offload-prefetch-step= sleep-mode-backend=
         sleep-mode-offload-cudagraph sleep-preserve-parameter-names=+
@@ -197,8 +197,9 @@ LACKED = (
      data-parallel-external-lb data-parallel-hybrid-lb data-parallel-multi-port-external-lb"""),
     ("resizing a group", "On a cluster, max_groups adds whole groups.", "enable-elastic-ep"),
     ("offloading weights", _LOWER, "cpu-offload-gb=0|0.0 offload-group-size=0"),
-    ("offloading, sharing or publishing the KV cache", "Its routers route by cached prefix.",
-     "kv-transfer-config= kv-events-config= kv-offloading-size=0"),
+    ("sharing or publishing the KV cache",
+     "Its routers route by cached prefix, and --kv-offloading-size sizes its own host tier.",
+     "kv-transfer-config= kv-events-config= kv-offloading-backend=native"),
     ("serving a model's stages apart", "Each group runs the whole model.",
      "ec-transfer-config= ec-manager-config= mm-encoder-only enable-scale-out"),
     ("a cache size in bytes or blocks", "Pass --kv-cache-tokens.",

@@ -1,0 +1,157 @@
+"""A hit on the host gives what a hit on the device gives, for every kind of cache."""
+
+import pytest
+import torch
+
+from moesaic.core.errors import StartupError
+from moesaic.engine.engine import Engine
+from moesaic.runner import host_memory
+from tests.support.checkpoints import save_tiny_checkpoint
+from tests.support.engines import (
+    assert_no_late_compiles,
+    generate,
+    random_prompts,
+    run_all,
+    tiny_engine,
+)
+from tests.support.host_tier import SMALL_CACHE, TIER, disturb_copies, run_chats, wait_for_memory
+from tests.support.trained import save_trained, sentences
+from tests.support.vision import TEXT_ONLY, picture, request_for, save_vision_checkpoint
+
+NGRAMS = {"speculative_tokens": 3, "speculative_method": "ngram"}
+
+
+def rank_with_tier(folder, device, **options):
+    rank = tiny_engine(folder, device, **SMALL_CACHE | TIER | options).rank
+    wait_for_memory(rank)
+    return rank
+
+
+def push_to_the_host(engine):
+    """Run other texts, then leave nothing but junk on the device."""
+    for prompt in random_prompts([100] * 6, engine.info.vocab_size, seed=1):
+        generate(engine, [prompt], 1)
+    for group in engine.scheduler.cache.page_groups:
+        group.pool.forget()
+    for pool in engine.rank.copies.copier.pools[: len(engine.scheduler.cache.page_groups)]:
+        for part in pool.parts:
+            part.fill_(0x41)  # finite in every type
+
+
+def assert_a_host_hit_is_a_device_hit(rank, first, second):
+    """Each takes an engine and runs a turn."""
+    results = []
+    for on_host in (False, True):
+        engine = Engine(rank, adaptive_speculation=False)
+        first(engine)
+        if on_host:
+            push_to_the_host(engine)
+        results += second(engine)
+        stats = engine.stats()
+        assert stats.host_hit_tokens == results[0].cached_tokens * on_host
+        assert stats.used_pages == stats.used_states == 0
+        assert_no_late_compiles(engine)
+    near, far = results
+    assert far.cached_tokens == near.cached_tokens >= 48
+    assert (far.token_ids, far.step_sizes) == (near.token_ids, near.step_sizes)
+    assert torch.equal(torch.stack(far.logits), torch.stack(near.logits))
+    return far
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"kv_cache_dtype": "fp8"}),
+        ("gpt_oss", {}),
+        ("deepseek_v32", {"kv_cache_dtype": "fp8"}),
+        ("deepseek_v4", {}),
+        ("nemotron_h", {"state_slots": 6}),
+        pytest.param("mistral", {}, marks=pytest.mark.slow),
+        pytest.param("gemma4_small", {}, marks=pytest.mark.slow),
+        pytest.param("glm_moe_dsa", {}, marks=pytest.mark.slow),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_next_turn_resumes_from_the_host(tmp_path, device_type, family, options):
+    folder = save_tiny_checkpoint(family, tmp_path)
+    rank = rank_with_tier(folder, device_type, enforce_eager=True, **options)
+    [prompt] = random_prompts([110], rank.runner.model.spec.vocab_size)
+    assert_a_host_hit_is_a_device_hit(
+        rank,
+        lambda engine: generate(engine, [prompt[:100]], 2),
+        lambda engine: generate(engine, [prompt], 6),
+    )
+
+
+@pytest.mark.parametrize("options", [{"speculative_tokens": 3}, NGRAMS], ids=["mtp", "ngram"])
+def test_as_many_drafts_are_accepted_after_a_hit_on_the_host(tmp_path, device_type, options):
+    folder = save_trained("qwen3_5_moe", tmp_path)
+    rank = rank_with_tier(folder, device_type, state_slots=6, enforce_eager=True, **options)
+    [prompt] = sentences([98])
+    result = assert_a_host_hit_is_a_device_hit(
+        rank,
+        lambda engine: generate(engine, [prompt[:97]], 2),
+        lambda engine: generate(engine, [prompt], 24),
+    )
+    assert max(result.step_sizes) > 1
+
+
+def test_an_image_on_the_host_is_not_encoded_again_nor_taken_for_another(tmp_path, device_type):
+    save_vision_checkpoint("qwen2_5_vl", tmp_path)
+    rank = rank_with_tier(tmp_path, device_type, enforce_eager=True, image_cache_tokens=1)
+    own, other = (
+        request_for(tmp_path, [[picture(60, 60, seed), "What is this? " * 3]], "0", 4, TEXT_ONLY)
+        for seed in (0, 1)
+    )
+    engines = []
+
+    def again(engine):
+        engines.append(engine)
+        return run_all(engine, [own])
+
+    assert_a_host_hit_is_a_device_hit(rank, lambda engine: run_all(engine, [own]), again)
+    assert engines[-1].stats().images_encoded == 1
+    push_to_the_host(engines[-1])
+    assert run_all(engines[-1], [other])[0].cached_tokens <= other.images[0].start
+
+
+@pytest.fixture(scope="module")
+def windows(tmp_path_factory):
+    """A model with two page groups, and its chats' texts without any cache."""
+    folder = save_tiny_checkpoint("smollm3", tmp_path_factory.mktemp("model"))
+    plain = tiny_engine(folder, enforce_eager=True, max_num_seqs=8)
+    return folder, run_chats(plain.rank, 0)[0]
+
+
+def test_texts_stay_the_same_under_cancels_preemption_and_failures(
+    windows, device_type, monkeypatch
+):
+    folder, expected = windows
+    rank = rank_with_tier(folder, device_type)
+    disturb_copies(1, monkeypatch.setattr)
+    texts, stats = run_chats(rank, 0)
+    assert texts == expected
+    assert stats.used_pages == stats.copying == 0
+    assert min(stats.host_hit_tokens, stats.failed_copies, stats.preemptions) > 0
+
+
+@pytest.mark.parametrize("pieces", [0, 5])
+def test_memory_that_cannot_be_pinned_costs_only_hits(windows, monkeypatch, caplog, pieces):
+    left = iter(range(pieces))
+
+    def register(*_):
+        if next(left, None) is None:
+            raise OSError("no more")
+
+    monkeypatch.setattr(host_memory, "PIECE_BYTES", 2**16)
+    monkeypatch.setattr(host_memory, "_register", register)
+    folder, expected = windows
+    texts, stats = run_chats(rank_with_tier(folder, "cpu", enforce_eager=True), 0)
+    assert texts == expected
+    assert pieces * 2**15 <= stats.host_total_bytes <= pieces * 2**16
+    assert "stays at 0.00 GiB on this rank: no more" in caplog.text
+
+
+def test_a_size_that_cannot_fit_is_refused_before_loading(windows):
+    with pytest.raises(StartupError, match=r"--kv-offloading-size 100000 needs .* Lower it"):
+        tiny_engine(windows[0], kv_offloading_size=100_000)
