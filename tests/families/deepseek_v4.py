@@ -20,7 +20,7 @@ KEYS = {
     "o_lora_rank": 24,
     "index_n_heads": 24,  # so many that no two entries tie at a score of zero
     "index_head_dim": 16,
-    "index_topk": 9,
+    "index_topk": 12,
     "hc_sinkhorn_iters": 3,
     "hc_eps": 0.01,
     "n_routed_experts": 8,

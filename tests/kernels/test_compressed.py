@@ -164,6 +164,21 @@ def test_an_indexer_sees_only_complete_entries(device):
     assert torch.equal(ours, theirs)
 
 
+@pytest.mark.parametrize("first_key", [0, 1])
+def test_a_long_context_is_chosen_from_a_shortlist(device, monkeypatch, first_key):
+    """Scores are small integers, so many tie across runs. One last run is shorter than a list."""
+    block, top_k = (4096, 512) if device.type == "cuda" else (32, 6)
+    monkeypatch.setattr(triton.indexer, "_SELECTED_AT_ONCE", block)
+    entries = torch.tensor([0, 2 * block, 3 * block + 3, 4 * block + first_key, 13 * block - 1])
+    counts, pages = torch.cat([4 * entries, torch.tensor([-1])]), 13 * block // 4
+    asking = [torch.randint(-1, 2, shape).float() for shape in ((6, 2, 16), (6, 2), (pages, 4, 16))]
+    rest = torch.randperm(pages).int()[None], torch.zeros_like(counts), counts, first_key
+    ours, theirs = (torch.zeros(6, top_k, dtype=torch.int32) for _ in range(2))
+    for kernels, chosen in ((triton, ours), (reference, theirs)):
+        kernels.indexer.choose_keys(chosen, torch.empty(6, 4 * pages), *asking, *rest)
+    assert torch.equal(ours, theirs)
+
+
 ROUTING = RoutingSpec(
     experts=384, top_k=6, renormalize=True, corrected=True, root_softplus=True, scale=1.5
 )

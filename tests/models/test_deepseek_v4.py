@@ -76,8 +76,8 @@ def engine(published):
 
 
 def test_prompts_that_end_on_both_sides_of_each_edge(published, engine):
-    """The indexer's limit is 9 entries. The second layer of ratio 128 shelves one at 144 tokens."""
-    prompts = random_prompts([3, 4, 5, 8, 39, 40, 41, 127, 128, 129, 143, 144, 255, 256, 257])
+    """The indexer's limit is 12 entries. The second layer of ratio 128 shelves at 144 tokens."""
+    prompts = random_prompts([3, 4, 5, 8, 51, 52, 53, 127, 128, 129, 143, 144, 255, 256, 257])
     with mock.patch.object(engine.policy, "vote", return_value=0):
         assert_matches(published[0], prompts, generate(engine, prompts, 2))
 

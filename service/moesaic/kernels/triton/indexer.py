@@ -1,5 +1,7 @@
 """Sparse attention's indexer. Its launches do not depend on the lengths, so they fit a graph."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -11,7 +13,16 @@ from moesaic.kernels.triton.attention import cache_indices_of
 from moesaic.kernels.triton.latent import rotate_pairs
 
 _PROGRAMS = 528  # that score: four an SM on Hopper
+_SHORTLISTING = 132  # programs: one an SM. At 0, one program selects from a whole context.
+_SELECTED_AT_ONCE = 4096
 _PAGE = tl.constexpr(PAGE_SIZE)
+
+
+class _Shortlist(NamedTuple):
+    """The best keys of each run of a context, in their order. Both are [tokens, runs, top_k]."""
+
+    scores: Tensor
+    numbers: Tensor
 
 
 @triton.jit
@@ -128,9 +139,78 @@ def _as_listed(numbers, pages, inside, ENTRIES: tl.constexpr, BY_NUMBER: tl.cons
     return numbers if BY_NUMBER else cache_indices_of(numbers, pages, inside, ENTRIES)
 
 
-@triton.jit(do_not_specialize_on_alignment=["token_rows", "key_counts"])
+@triton.jit
+def _lowest_chosen(scores, count, wanted, BLOCK: tl.constexpr):
+    """Find the lowest of the best scores a byte at a time. Return it, and how many of it count."""
+    offsets, bins = tl.arange(0, BLOCK), tl.arange(0, 256)
+    lowest, ties_wanted = tl.zeros((), tl.int64), tl.zeros((), tl.int32) + wanted
+    for byte in range(4):
+        tally = tl.zeros((256,), tl.int32)
+        for start in range(0, count, BLOCK):
+            seen = start + offsets < count
+            leading = _as_ordered_bits(scores + start + offsets, seen) >> (24 - 8 * byte)
+            tally += tl.histogram(
+                (leading & 255).to(tl.int32), 256, seen & (leading >> 8 == lowest)
+            )
+        digit = tl.max(tl.where(tl.cumsum(tally, 0, reverse=True) >= ties_wanted, bins, 0))
+        ties_wanted -= tl.sum(tl.where(bins > digit, tally, 0))
+        lowest = lowest * 256 + digit
+    return lowest, ties_wanted
+
+
+@triton.jit
+def _reaching(scores, indices, count, lowest, ties_wanted):
+    """Return which of these keys are chosen, their places among those, and the number of ties."""
+    ordered = _as_ordered_bits(scores + indices, indices < count)
+    ties = ((indices < count) & (ordered == lowest)).to(tl.int32)
+    taken = tl.where(ties == 1, tl.cumsum(ties, 0) <= ties_wanted, ordered > lowest)
+    taken &= indices < count
+    return taken, tl.cumsum(taken.to(tl.int32), 0) - 1, tl.sum(ties)
+
+
+@triton.jit
+def _run_length(count, runs, TOP_K: tl.constexpr, BLOCK: tl.constexpr):
+    """Return the keys of a run, so that it is about as long as the shortlist. All means none."""
+    even = tl.sqrt(tl.maximum(count, 1).to(tl.float32) * TOP_K).to(tl.int32)
+    run = tl.cdiv(tl.maximum(even, tl.cdiv(count, runs)), BLOCK) * BLOCK
+    return tl.where(2 * run < count, run, count)
+
+
+@triton.jit(do_not_specialize_on_alignment=["key_counts"])
+def _shortlist_keys(
+    shortlist,
+    scores,
+    scores_stride,
+    key_counts,
+    TOP_K: tl.constexpr,
+    FIRST_KEY: tl.constexpr,
+    ENTRIES: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """List the best of one run of a long context, since one program would be slow over it all."""
+    token, part, runs = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    whole = _entries_seen(key_counts + token, ENTRIES) - FIRST_KEY
+    run = _run_length(whole, runs, TOP_K, BLOCK)
+    count = tl.minimum(whole - part * run, run)
+    if (run == whole) | (count <= 0):
+        return
+    scores += token * scores_stride + part * run
+    lowest, ties_wanted = _lowest_chosen(scores, count, tl.minimum(count, TOP_K), BLOCK)
+    listed = (token * runs + part) * TOP_K
+    for start in range(0, count, BLOCK):
+        indices = start + tl.arange(0, BLOCK)
+        taken, places, ties = _reaching(scores, indices, count, lowest, ties_wanted)
+        tl.store(shortlist.scores + listed + places, tl.load(scores + indices, taken), taken)
+        tl.store(shortlist.numbers + listed + places, part * run + indices, taken)
+        ties_wanted -= ties
+        listed += tl.sum(taken.to(tl.int32))
+
+
+@triton.jit(do_not_specialize=["runs"], do_not_specialize_on_alignment=["token_rows", "key_counts"])
 def _select_keys(
     chosen,
+    shortlist,
+    runs,
     scores,
     scores_stride,
     page_table,
@@ -143,14 +223,14 @@ def _select_keys(
     BY_NUMBER: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Find the lowest chosen score a byte at a time, and then list the keys that reach it."""
+    """List the keys that reach the lowest chosen score, from the shortlist if there is one."""
     token = tl.program_id(0).to(tl.int64)
     count = _entries_seen(key_counts + token, ENTRIES) - FIRST_KEY
     if count < -FIRST_KEY:
         return
     pages = page_table + tl.load(token_rows + token) * table_stride
     chosen, scores = chosen + token * TOP_K, scores + token * scores_stride
-    offsets, bins = tl.arange(0, BLOCK), tl.arange(0, 256)
+    offsets = tl.arange(0, BLOCK)
     if count <= TOP_K:
         for start in range(0, TOP_K, BLOCK):
             first = start + offsets
@@ -158,30 +238,22 @@ def _select_keys(
             tl.store(chosen + first, tl.where(first < count, every, -1), first < TOP_K)
         return
 
-    lowest, ties_wanted = tl.zeros((), tl.int64), tl.full((), TOP_K, tl.int32)
-    for byte in range(4):
-        tally = tl.zeros((256,), tl.int32)
-        for start in range(0, count, BLOCK):
-            seen = start + offsets < count
-            leading = _as_ordered_bits(scores + start + offsets, seen) >> (24 - 8 * byte)
-            tally += tl.histogram(
-                (leading & 255).to(tl.int32), 256, seen & (leading >> 8 == lowest)
-            )
-        digit = tl.max(tl.where(tl.cumsum(tally, 0, reverse=True) >= ties_wanted, bins, 0))
-        ties_wanted -= tl.sum(tl.where(bins > digit, tally, 0))
-        lowest = lowest * 256 + digit
-
+    run = _run_length(count, runs, TOP_K, BLOCK)
+    shortlisted = run < count
+    if shortlisted:
+        whole = (count - 1) // run
+        count = whole * TOP_K + tl.minimum(count - whole * run, TOP_K)
+        scores = shortlist.scores + token * runs * TOP_K
+    lowest, ties_wanted = _lowest_chosen(scores, count, TOP_K, BLOCK)
     listed = 0
     for start in range(0, count, BLOCK):
         indices = start + offsets
-        ordered = _as_ordered_bits(scores + indices, indices < count)
-        ties = ((indices < count) & (ordered == lowest)).to(tl.int32)
-        taken = tl.where(ties == 1, tl.cumsum(ties, 0) <= ties_wanted, ordered > lowest)
-        taken &= indices < count
-        places = listed + tl.cumsum(taken.to(tl.int32), 0) - 1
+        taken, places, ties = _reaching(scores, indices, count, lowest, ties_wanted)
+        if shortlisted:
+            indices = tl.load(shortlist.numbers + token * runs * TOP_K + indices, taken, 0)
         cached = _as_listed(indices + FIRST_KEY, pages, taken, ENTRIES, BY_NUMBER)
-        tl.store(chosen + places, cached, taken)
-        ties_wanted -= tl.sum(ties)
+        tl.store(chosen + listed + places, cached, taken)
+        ties_wanted -= ties
         listed += tl.sum(taken.to(tl.int32))
 
 
@@ -206,8 +278,17 @@ def choose_keys(
         *(scores, scores.stride(0), queries, head_weights, keys, *rows),
         *(heads, head_dim, top_k, first_key, keys.shape[1], block),
     )
+    runs = min(_SHORTLISTING // tokens, triton.cdiv(scores.shape[1], _SELECTED_AT_ONCE))
+    runs, seen = runs if runs > 2 else 1, (top_k, first_key, keys.shape[1])
+    size = (tokens, runs, top_k) if runs > 1 else (1,)
+    shortlist = _Shortlist(scores.new_empty(size), chosen.new_empty(size))
+    if runs > 1:
+        _shortlist_keys[(tokens, runs)](
+            *(shortlist, scores, scores.stride(0), key_counts, *seen, _SELECTED_AT_ONCE),
+            num_warps=16,
+        )
     _select_keys[(tokens,)](
-        *(chosen, scores, scores.stride(0), *rows),
-        *(top_k, first_key, keys.shape[1], by_number, 4096),
+        *(chosen, shortlist, runs, scores, scores.stride(0), *rows),
+        *(*seen, by_number, _SELECTED_AT_ONCE),
         num_warps=16,
     )
