@@ -36,6 +36,21 @@ KEYS = {
     },
 }
 
+_CUT = {"compress_ratios": [0, 4, 128, 4, 0], "num_hash_layers": 2}
+# Where Pro differs from Flash, but for its 384 experts.
+_PRO = {
+    "compress_ratios": [128, 128, 4, 0],
+    "num_hash_layers": 1,
+    "hidden_size": 7168,
+    "num_attention_heads": 128,
+    "q_lora_rank": 1536,
+    "o_groups": 16,
+    "index_topk": 1024,
+    "moe_intermediate_size": 3072,
+    "n_routed_experts": 48,
+    "routed_scaling_factor": 2.5,
+}
+
 
 class V4(Family):
     def config(self, keys):
@@ -63,6 +78,10 @@ FAMILIES = [
         KEYS,
         head=v4_head,
         quick_layouts=("tp2",),
-        published=(Published("deepseek-v4-flash", (1, 2, 3, 4)),),
+        packed_experts=True,
+        published=(
+            Published("deepseek-v4-flash", (1, 2, 3, 4), _CUT),
+            Published("deepseek-v4-flash", (0, 1, 2), _PRO, "pro"),
+        ),
     )
 ]

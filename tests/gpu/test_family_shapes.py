@@ -21,8 +21,9 @@ def check(family, folder, longest, **settings):
     limits = {"max_model_len": longest + OUTPUT, "kv_cache_tokens": longest + 1024}
     with loaded(folder, **limits, **settings) as holder:
         rank = holder.engine.rank
-        twin = transformers_twin(folder, rank.runner.model, family.twin)
-        fp8 = any(each.dtype == torch.float8_e4m3fn for each in rank.runner.model.parameters())
+        model, packed = rank.runner.model, family.packed_experts
+        twin = transformers_twin(folder, model, family.twin, packed_experts=packed)
+        fp8 = any(each.dtype == torch.float8_e4m3fn for each in model.parameters())
         prompts = random_prompts([longest, longest // 10, 5], holder.engine.info.vocab_size)
         for mode, buckets in {"replayed": holder.engine.buckets, "eager": Buckets()}.items():
             engine = Engine(rank)

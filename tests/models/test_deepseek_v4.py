@@ -16,6 +16,7 @@ from moesaic.core.settings import Settings
 from moesaic.core.step import MAX_DRAFTS
 from moesaic.engine.engine import Engine
 from moesaic.runner.memory import plan_memory
+from tests.gpu import test_family_shapes
 from tests.models.test_families import tossed
 from tests.support.checkpoints import save_tiny_checkpoint, tiny_model
 from tests.support.engines import (
@@ -28,6 +29,7 @@ from tests.support.engines import (
     tiny_engine,
 )
 from tests.support.family import SHARED, tiny_families
+from tests.support.quantizers import save_quantized
 from tests.support.rank_jobs import run_turns
 from tests.support.ranks import start_ranks
 from tests.support.real_shapes import config_folder
@@ -171,6 +173,12 @@ def test_a_checkpoint_that_transformers_saved_and_sigmoid_scores(tmp_path):
     model, prompts = tiny_model("deepseek_v4", scoring_func="sigmoid"), random_prompts([40])
     model.save_pretrained(tmp_path)
     assert_matches(model, prompts, generate(tiny_engine(tmp_path, enforce_eager=True), prompts, 2))
+
+
+@pytest.mark.slow
+def test_the_real_shapes_check_runs_on_a_tiny_one_in_the_published_formats(tmp_path):
+    folder, _ = save_quantized("deepseek_v4", tmp_path, "deepseek-mxfp4")
+    test_family_shapes.check(FAMILY, folder, 140, max_num_batched_tokens=32, device="cpu")
 
 
 def test_a_table_that_names_no_expert_is_refused(tmp_path):

@@ -52,6 +52,7 @@ class Family:
     # Its MTP head's `random_head(model)`, `run_head(model, head, hidden, next_ids)`
     # and `save_with_head(model, head, folder)`.
     head: ModuleType | None = None
+    packed_experts: bool = False  # in a real shape's reference, where they take 16-bit inputs
     quick_layouts: tuple[str, ...] = ("tp2", "dp2+ep")  # the others are tested as `slow`
 
     def __str__(self):

@@ -17,7 +17,7 @@ from tests.support.checkpoints import save_tiny_checkpoint
 # What DeepSeek and Qwen leave in 16 bits.
 PLAIN = (
     r"embed_tokens|lm_head|visual|vision_model|connector|gate\.weight|router|in_proj_[ab]|conv1d|mtp\.fc"
-    r"|eh_proj|weights_proj|shared_head|backbone\.embeddings|^(embed|head)\.|compressor"
+    r"|eh_proj|weights_proj|shared_head|backbone\.embeddings|^(embed|head)\.|compressor\.(indexer\.)?(w|kv_|gate_)"
 )
 # Sizes with several blocks, most of them with a part of one at the end.
 _COMMON = {"hidden_size": 256, "intermediate_size": 320, "num_hidden_layers": 2, "spread": 0.04}
@@ -88,7 +88,7 @@ class QuantizedInputs(TorchFunctionMode):
 
     def __init__(self, model):
         super().__init__()
-        plain = f"{PLAIN}|kv_b_proj"
+        plain = rf"{PLAIN}|kv_b_proj|_hc\.|hc_head"
         weights = (
             weight for name, weight in model.named_parameters() if not re.search(plain, name)
         )

@@ -3,8 +3,10 @@
 import gc
 import json
 import os
+import re
 import shutil
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -32,6 +34,7 @@ from tests.support.vision import GEMMAS, IMAGE, SPECIALS, TEMPLATE
 
 # A host with no network names a folder that holds the model's JSON files.
 GRANITE = os.environ.get("GRANITE_FILES", "ibm-granite/granite-3.1-1b-a400m-instruct")
+_FLOAT32 = r"(correction|position)_bias$|_hc\.|hc_head"
 
 
 def shared_file(name):
@@ -110,13 +113,40 @@ def vision_twin(folder, model):
     return twin.eval()
 
 
-def transformers_twin(folder, model, empty_twin=text_model):
-    """Share the weights, so that a model that fills the card fits beside its reference."""
+def transformers_twin(folder, model, empty_twin=text_model, *, packed_experts=False):
+    """Share the weights, so that a model that fills the card fits beside its reference.
+
+    With `packed_experts`, each routed expert is dequantised only while it runs.
+    """
     twin = empty_twin(folder)
-    twin.load_state_dict(_weights_for(twin, dequantized(model), "model"), assign=True)
-    if rotary := getattr(twin.model, "rotary_emb", None):
-        twin.model.rotary_emb = type(rotary)(twin.config).to(model.embedding.device)
+    theirs = [each for name, each in twin.named_modules() if name.endswith("mlp.experts")]
+    for experts in theirs if packed_experts else ():
+        del experts.gate_up_proj, experts.down_proj
+    plain = dequantized(model, with_experts=not packed_experts)
+    twin.load_state_dict(_weights_for(twin, plain, "model"), assign=True)
+    for experts, moe in zip(theirs if packed_experts else (), model.each_moe(), strict=False):
+        stacks = (
+            _Packed(each, model.embedding.dtype) for each in (moe.experts.gate_up, moe.experts.down)
+        )
+        experts.gate_up_proj, experts.down_proj = stacks
+    for owner in list(twin.model.modules()):
+        if rotary := getattr(owner, "rotary_emb", None):
+            owner.rotary_emb = type(rotary)(twin.config).to(model.embedding.device)
     return twin.eval()
+
+
+@dataclass
+class _Packed:
+    """A stack of experts in its own format."""
+
+    matrix: Matrix
+    dtype: torch.dtype
+
+    def __getitem__(self, index):
+        params = {name: each[int(index)] for name, each in self.matrix.params.items()}
+        out = index.new_empty(self.matrix.shape[1:], dtype=self.dtype)
+        _dequantize(out, self.matrix.format, params)
+        return out
 
 
 def _weights_for(twin, model, root):
@@ -124,7 +154,8 @@ def _weights_for(twin, model, root):
     stored = {name: each for group in forms for name, each in next(iter(group)).items()}
     stored.setdefault("lm_head.weight", stored[f"{root}.{model.spec.embedding_name}.weight"])
     types = dict.fromkeys(twin.state_dict(), model.embedding.dtype)
-    types |= {name: torch.float32 for name in types if name.endswith("correction_bias")}
+    types |= {name: torch.float32 for name in types if re.search(_FLOAT32, name)}
+    types |= {name: torch.int64 for name in types if name.endswith("tid2eid")}
     weights = {name: _as_stored(stored[name], dtype) for name, dtype in types.items()}
     return weights | {name: weights[name].mT for name in transposed_in(twin, stored)}
 
@@ -156,11 +187,14 @@ def has_fp8_inputs(model):
     return any(scheme.input_bits for scheme in model.spec.quantization.schemes)
 
 
-def dequantized(model):
+def dequantized(model, *, with_experts=True):
     """Return the model with plain weights, in a copy if it is quantised."""
     if not model.spec.quantization.quantized:
         return model
-    plain = Decoder(model.spec, model.part).allocate(model.embedding.device, model.embedding.dtype)
+    plain = Decoder(model.spec, model.part)
+    for experts in () if with_experts else (moe.experts for moe in plain.each_moe()):
+        del experts.gate_up.weight, experts.down.weight
+    plain.allocate(model.embedding.device, model.embedding.dtype)
     for name, target in plain.named_parameters():
         owner, _, kind = name.rpartition(".")
         if isinstance(matrix := model.get_submodule(owner), Matrix) and kind == "weight":
@@ -210,13 +244,18 @@ def in_float32(model):
         module._parameters.update(narrow.pop(module))
 
     for name, module in model.named_modules():
-        if name.endswith("weights_proj"):  # its caller rounds the input to this weight's type
+        if name.endswith(
+            "indexer.weights_proj"
+        ):  # its caller rounds the input to this weight's type
             module.weight = torch.nn.Parameter(module.weight.float())
     # Nemotron rounds to these modules' type before it calls them, so they are wide throughout.
     always = [each for name, each in model.named_modules() if name.endswith((".norm", ".conv1d"))]
     others = [module for module in model.modules() if module not in always]
     for module in always:
         widen(module, ())
+    packed = [x for module in others for x in vars(module).values() if isinstance(x, _Packed)]
+    for each in packed:
+        each.dtype, narrow_type = torch.float32, each.dtype
     hooks = [module.register_forward_pre_hook(widen) for module in others]
     hooks += [module.register_forward_hook(restore) for module in others]
     try:
@@ -224,5 +263,7 @@ def in_float32(model):
     finally:
         for hook in hooks:
             hook.remove()
+        for each in packed:
+            each.dtype = narrow_type
         for module in always:
             restore(module, (), None)
