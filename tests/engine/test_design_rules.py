@@ -192,5 +192,6 @@ def test_rule_5_a_replay_returns_what_eager_returns_at_every_bucket_edge(engine)
             actual = outputs_of(engine, plan, shape)
         assert forward.called == (shape.mode is GraphMode.EAGER)
         assert_same_outputs(actual, outputs_of(engine, plan, agree(plan, Buckets())))
-        replayed_shapes.add(shape)
-    assert replayed_shapes == {*engine.buckets.shapes, StepShape(GraphMode.EAGER, 2049)}
+        replayed_shapes.add(shape.graph_key)
+    captured = {shape.graph_key for shape in engine.buckets.shapes}
+    assert replayed_shapes == {*captured, StepShape(GraphMode.EAGER, 2049).graph_key}

@@ -21,11 +21,15 @@ def test_steps_past_the_largest_bucket():
     assert DEFAULT.shape_for(2049, decode_only=False) == StepShape(GraphMode.EAGER, 2049)
 
 
-def test_drafts_add_a_dozen_graphs_of_the_model_and_change_no_other():
+def test_drafts_and_shared_prefixes_take_the_same_dozen_graphs_of_the_model():
     buckets = Buckets.covering(Capacity(256, 8192, 4096, (PageGroup(1000),), max_drafts=15))
     assert (buckets.decode, buckets.piecewise) == (DEFAULT.decode, DEFAULT.piecewise)
     captured = {shape.graph_key for shape in buckets.shapes}
-    assert len(captured) == len(DEFAULT.shapes) + 12
+    assert captured == {shape.graph_key for shape in DEFAULT.shapes}
+    assert len(captured) == len(DEFAULT.decode) + len(DEFAULT.piecewise) + 12
+    for rows in range(2, 257):
+        sharing = DEFAULT.fit([Demand(rows, False, 0, 0, shares=True), Demand(1, False, 0, 0)])
+        assert sharing.graph_key == buckets.fit([Demand(rows, False, 1, 1)]).graph_key
     for rows in range(2, 2049):
         shape = buckets.fit([Demand(rows, False, 15, min(rows // 2, 256))])
         assert shape.graph_key in captured
@@ -35,5 +39,5 @@ def test_drafts_add_a_dozen_graphs_of_the_model_and_change_no_other():
 
 def test_no_bucket_outgrows_the_buffers_and_the_largest_comes_first():
     buckets = Buckets.covering(Capacity(5, 21, 4096, (PageGroup(1000),)))
-    assert buckets == Buckets(decode=(1, 2, 4, 5), piecewise=(8, 16, 21))
-    assert [shape.num_tokens for shape in buckets.shapes] == [21, 16, 8, 5, 4, 2, 1]
+    assert buckets == Buckets(decode=(1, 2, 4, 5), piecewise=(8, 16, 21), verify=(2, 4, 5))
+    assert [shape.num_tokens for shape in buckets.shapes] == [21, 16, 8, 5, 5, 4, 4, 2, 2, 1]

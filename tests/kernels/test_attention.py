@@ -213,7 +213,7 @@ def test_flashinfer_matches_the_reference(mixed_step, device, version, fp8, monk
     monkeypatch.setattr("moesaic.kernels.flashinfer.attention_backend", lambda *_: version)
     inputs, host, _ = mixed_step
     config = AttentionSpec(heads=32, kv_heads=8, head_dim=128, scale=0.15, rope=None)
-    backend = FlashInferAttention(config, device, torch.bfloat16, fp8_cache=fp8)
+    backend = FlashInferAttention(config, CAPACITY, device, torch.bfloat16, fp8_cache=fp8)
     cache = KvCache(*random_cache(8, 128, torch.bfloat16).to(device, FP8 if fp8 else None))
     cache = cache._replace(scales=SCALES if fp8 else None)
     query = torch.randn(43, 32, 128, dtype=torch.bfloat16, device=device)

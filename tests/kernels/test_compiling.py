@@ -183,6 +183,18 @@ def test_the_host_tiers_copies_are_built(capability):
     assert_sound(variants, capability)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [90, 80, 120])
+def test_the_kernels_of_tiles_are_built_rightly(capability):
+    launches = ["tiles:64:8:128", "tiles:128:7", "tiles:256:8", "tiles:512:8", "index_tiles:64:4"]
+    launches += [f"latent_tiles:{16 if capability == 90 else 8}:{rotary}" for rotary in (64, 0)]
+    launches += ["gather:128"] * (capability == 90)
+    variants = compile_with("lone_launches", capability, *launches)
+    assert_sound(variants, capability)
+    names = {each["name"] for each in variants if each["products"]}
+    assert names == {"_attend_tiles", "_attend_latent_tiles", "_score_tiles"}
+
+
 EVERY_TILE = "1:8:16:32:64:256:512"
 
 

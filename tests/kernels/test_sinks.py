@@ -12,7 +12,7 @@ from moesaic.kernels.reference import attention as reference
 from moesaic.kernels.reference import prompt_attention as reference_prompts
 from moesaic.kernels.triton import attention, prompt_attention
 from moesaic.models.spec import AttentionSpec
-from tests.support.steps import NUM_PAGES, assert_near
+from tests.support.steps import CAPACITY, NUM_PAGES, assert_near
 
 HEADS, KV_HEADS, HEAD_DIM, SCALE = 16, 2, 64, 0.125
 DECODES, REAL_TOKENS = 3, 43  # of the mixed step
@@ -82,7 +82,7 @@ def test_flashinfer_prefills_with_sinks(mixed_step, device, version, fp8, monkey
     monkeypatch.setattr("moesaic.kernels.flashinfer.attention_backend", lambda *_: version)
     (inputs, host, _), sizes = mixed_step, {"heads": HEADS, "kv_heads": KV_HEADS}
     spec = AttentionSpec(**sizes, head_dim=128, scale=SCALE, rope=None, sinks=True)
-    backend = FlashInferAttention(spec, device, torch.bfloat16, fp8_cache=fp8)
+    backend = FlashInferAttention(spec, CAPACITY, device, torch.bfloat16, fp8_cache=fp8)
     with device:
         query, cache = random_layer(torch.bfloat16, fp8, spec.head_dim)
     out = torch.full_like(query[DECODES:], torch.nan)

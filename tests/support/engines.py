@@ -3,7 +3,7 @@
 import random
 from collections import defaultdict
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from unittest import mock
 
 import torch
@@ -16,6 +16,7 @@ from moesaic.core.step import (
     GraphMode,
     PageGrant,
     PrefillRow,
+    SharedPrefix,
     SlotSetup,
     StepPlan,
     StepShape,
@@ -162,6 +163,10 @@ def edge_steps(engine):
             start_sequences(engine, rows)
             plan = prefill_plan([], decodes=rows)
             yield plan, agree(plan, buckets)
+    for rows in (size for size in buckets.verify if size <= capacity.max_sequences):
+        start_sequences(engine, rows)  # they share nothing, but are planned as if they did
+        plan = replace(prefill_plan([], decodes=rows), prefixes=(SharedPrefix(range(rows), 0),))
+        yield plan, agree(plan, buckets)
     for tokens in sorted({size + extra for size in buckets.piecewise for extra in (0, 1)}):
         if tokens <= capacity.max_step_tokens:
             decodes = tokens % 3  # mixed steps too

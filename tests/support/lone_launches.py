@@ -13,12 +13,15 @@ import torch
 
 from moesaic.core.quantization import MXFP4, NVFP4, int4
 from moesaic.core.step import Capacity, GraphMode, PageGroup, StepPlan, StepShape
+from moesaic.kernels import cards
 from moesaic.kernels.compressed_inputs import CompressedCache, IndexQueries, Paged, Pooling
 from moesaic.kernels.delta_inputs import Chunks, DeltaWeights, new_state
 from moesaic.kernels.inputs import FP8, BlockMask, KvCache, StepInputs
 from moesaic.kernels.move_inputs import PageParts
 from moesaic.kernels.stream_inputs import Mixer
 from moesaic.kernels.text_inputs import Texts
+from moesaic.kernels.tile_plan import TilePlanner
+from moesaic.kernels.triton import indexer, tiled
 from moesaic.kernels.triton.block_attention import block_attention
 from moesaic.kernels.triton.compressed import cache_shared_keys, compress, shelve_entries
 from moesaic.kernels.triton.compressed_attention import compressed_attention
@@ -28,7 +31,7 @@ from moesaic.kernels.triton.four_bit import four_bit_linear, run_four_bit_expert
 from moesaic.kernels.triton.indexer import choose_keys
 from moesaic.kernels.triton.latent import expanded_attention
 from moesaic.kernels.triton.moves import move_pages
-from moesaic.kernels.triton.prompt_attention import prompt_attention
+from moesaic.kernels.triton.prompt_attention import gather_pages, prompt_attention
 from moesaic.kernels.triton.sampling import sample
 from moesaic.kernels.triton.streams import mix_streams
 from moesaic.kernels.triton.text_drafts import draft_from_text, note_tokens
@@ -49,6 +52,7 @@ from tests.support.without_a_card import compile_in_place_of_launching, compiled
 
 TOKENS, HEADS = 64, 32
 INDICES = torch.zeros(16, dtype=torch.int64)
+PLACES = INDICES.int()[None], INDICES, INDICES
 
 
 def halves(*shape):
@@ -111,6 +115,45 @@ def blocks(head_dim):
         query, counts = halves(rows * size, HEADS, head_dim), INDICES.new_zeros(rows)
         caches = KvCache(*cache.to(dtype)), KvCache(*cache)
         block_attention(query, query, *caches, table, counts, 1.0, mask)
+
+
+def _cache_types():
+    return (torch.bfloat16, FP8)[: 1 + cards.has_fp8(None)]
+
+
+def _tiles(widths):
+    return TilePlanner(widths, TOKENS, torch.device("cpu")).tiles
+
+
+def tiles(head_dim, group, window=0):
+    query, cache = halves(TOKENS, 2 * group, head_dim), halves(2, 1, 16, 2, head_dim)
+    if widths := tiled.attention_widths(query, 2):
+        for dtype in _cache_types():
+            own = KvCache(*cache.to(dtype), torch.empty(2 * group) if window else None)
+            tiled.tiled_attention(
+                query, query, own, *PLACES, _tiles(widths), 1.0, 0, window or None
+            )
+
+
+def latent_tiles(heads, rotary=64):
+    absorbed, rotated = halves(TOKENS, heads, 512), halves(TOKENS, heads, 128 + rotary)[..., 128:]
+    plan = _tiles(tiled.latent_widths(absorbed))
+    for dtype in _cache_types():
+        cache = halves(1, 16, 512 + rotary).to(dtype)
+        tiled.tiled_latent_attention(absorbed, absorbed, rotated, cache, *PLACES, plan, 1.0)
+
+
+def index_tiles(heads, entries):
+    queries, keys = halves(TOKENS, heads, 128), halves(1, entries, 128)
+    results = torch.empty(TOKENS, 2048, dtype=torch.int32), torch.empty(TOKENS, 4096)
+    plan = _tiles(indexer.indexer_widths(queries))
+    choose_keys(*results, queries, halves(TOKENS, heads), keys, *PLACES, tiles=plan)
+
+
+def gather(head_dim):
+    for dtype in (torch.bfloat16, FP8):
+        cache = KvCache(*halves(2, 1, 16, 4, head_dim).to(dtype))
+        gather_pages(halves(2, 16, 4, head_dim), cache, INDICES.int()[None, :3])
 
 
 def expanded(nope_dim, value_dim):

@@ -13,6 +13,7 @@ PAGE_SIZE = 16
 MAX_DRAFTS = 15
 MAX_VERIFY_ROWS = 256 * (1 + MAX_DRAFTS)
 MAX_REPLY_TOKENS = 32768  # of the earlier replies under one cache salt, which text drafts read
+SHARED_LEVELS = 2  # the most shared prefixes, one within another, that a sequence reads apart
 NO_DRAFT = -1  # from a drafter that has no guess. Its row is padding.
 
 
@@ -189,6 +190,13 @@ class Score(NamedTuple):
     top: int
 
 
+class SharedPrefix(NamedTuple):
+    """Decodes whose first `length` tokens lie in the same pages of full attention."""
+
+    slots: Sequence[int]
+    length: int
+
+
 class Demand(NamedTuple):
     """All that other shards need to know of a plan."""
 
@@ -196,6 +204,7 @@ class Demand(NamedTuple):
     prefills: bool
     drafts: int
     drafting: int  # sequences
+    shares: bool = False  # whether it has shared prefixes
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -206,6 +215,7 @@ class StepPlan:
     prefills: tuple[PrefillRow, ...] = ()
     drafts: int = 0  # the most that a decode has
     draft_counts: tuple[int, ...] = ()  # for each decode, unless all have `drafts`
+    prefixes: tuple[SharedPrefix, ...] = ()  # each comes before those within it
     setups: tuple[SlotSetup, ...] = ()
     replies: tuple[Reply, ...] = ()
     grants: tuple[PageGrant, ...] = ()
@@ -250,7 +260,8 @@ class StepPlan:
     @property
     def demand(self) -> Demand:
         tokens = self.num_tokens or int(self.encode is not None)  # it needs a step, though no row
-        return Demand(tokens, bool(self.prefills), self.drafts, len(self.drafting))
+        shares = bool(self.prefixes)
+        return Demand(tokens, bool(self.prefills), self.drafts, len(self.drafting), shares)
 
 
 class GraphMode(StrEnum):
@@ -268,12 +279,18 @@ class StepShape:
     drafts: int = 0  # the most that any shard verifies
     draft_shape: "StepShape | None" = None  # of the passes that make them, a row a sequence
     next_drafts: int = 0  # the most that a shard's next plan may have
+    shares: bool = False  # whether any shard has shared prefixes
     prefills: bool = field(default=False, compare=False)  # in any shard. Only leaders know.
 
     @property
+    def tiled(self) -> bool:
+        """Whether decode rows read pages together: a sequence's drafts, or a shared prefix's."""
+        return self.drafts > 0 or self.shares
+
+    @property
     def graph_key(self) -> tuple[GraphMode, int, bool]:
-        """Verify steps have decode graphs of their own, so plain ones keep their own kernels."""
-        return self.mode, self.num_tokens, self.mode is GraphMode.DECODE and self.drafts > 0
+        """Tiled steps have decode graphs of their own, so plain ones keep their own kernels."""
+        return self.mode, self.num_tokens, self.mode is GraphMode.DECODE and self.tiled
 
     def tokens_run(self, plan: StepPlan) -> int:
         """Return how many tokens a shard runs, padding included. No kernel takes zero."""

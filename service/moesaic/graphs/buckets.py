@@ -22,30 +22,36 @@ class Buckets:
     piecewise: tuple[int, ...] = ()
     draft: tuple[int, ...] = ()
     patches: tuple[int, ...] = ()  # for the vision tower
-    verify: tuple[int, ...] = ()  # for decodes with drafts
+    verify: tuple[int, ...] = ()  # for decodes with drafts or shared prefixes
 
     @classmethod
     def covering(cls, capacity: Capacity) -> "Buckets":
         drafting = min(capacity.max_drafting, MAX_DECODE_BUCKET)
-        rows = min(capacity.max_verify_rows, MAX_DECODE_BUCKET)
+        rows = min(max(capacity.max_verify_rows, capacity.max_sequences), MAX_DECODE_BUCKET)
         return cls(
             decode=_sizes(1, min(capacity.max_sequences, MAX_DECODE_BUCKET)),
             piecewise=_sizes(8, min(capacity.max_step_tokens, MAX_PIECEWISE_BUCKET)),
             draft=_sizes(1, drafting) if drafting else (),
             patches=_patch_sizes(capacity.images) if capacity.images else (),
-            verify=(*(size for size in _VERIFY_SIZES if size < rows), rows) if drafting else (),
+            verify=(*(size for size in _VERIFY_SIZES if size < rows), rows) if rows > 1 else (),
         )
 
     @property
     def shapes(self) -> list[StepShape]:
         """The shapes to capture, largest first so that later graphs fit in the same memory."""
         shapes = [StepShape(GraphMode.DECODE, size) for size in self.decode]
-        shapes += [StepShape(GraphMode.DECODE, size, drafts=1) for size in self.verify]
+        drafts, shares = (1, False) if self.draft else (0, True)  # either leads to the same graph
+        shapes += [StepShape(GraphMode.DECODE, size, drafts, shares=shares) for size in self.verify]
         shapes += [StepShape(GraphMode.PIECEWISE, size) for size in self.piecewise]
         return sorted(shapes, key=lambda shape: -shape.num_tokens)
 
-    def shape_for(self, num_tokens: int, *, decode_only: bool, verifies: bool = False) -> StepShape:
-        sizes = self.verify if verifies else self.decode
+    @property
+    def sharing_draft(self) -> tuple[int, ...]:
+        """The drafter's sizes for sequences with shared prefixes: every other one."""
+        return self.draft[::-2][::-1]
+
+    def shape_for(self, num_tokens: int, *, decode_only: bool, tiled: bool = False) -> StepShape:
+        sizes = self.verify if tiled else self.decode
         if decode_only and (index := bisect_left(sizes, num_tokens)) < len(sizes):
             return StepShape(GraphMode.DECODE, sizes[index])
         if (index := bisect_left(self.piecewise, num_tokens)) < len(self.piecewise):
@@ -55,12 +61,14 @@ class Buckets:
     def fit(self, demands: Iterable[Demand]) -> StepShape:
         """Return the one shape that fits every shard's plan."""
         most = Demand._make(map(max, zip(*demands, strict=True)))
-        shape = self.shape_for(most.tokens, decode_only=not most.prefills, verifies=most.drafts > 0)
-        if most.prefills:
-            shape = replace(shape, prefills=True)
+        tiled = most.drafts > 0 or most.shares
+        shape = self.shape_for(most.tokens, decode_only=not most.prefills, tiled=tiled)
+        if most.prefills or most.shares:
+            shape = replace(shape, prefills=most.prefills, shares=most.shares)
         if not most.drafts:
             return shape
-        draft_shape = Buckets(decode=self.draft).shape_for(most.drafting, decode_only=True)
+        sizes = Buckets(decode=self.sharing_draft if most.shares else self.draft)
+        draft_shape = replace(sizes.shape_for(most.drafting, decode_only=True), shares=most.shares)
         return replace(shape, drafts=most.drafts, draft_shape=draft_shape)
 
 

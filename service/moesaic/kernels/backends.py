@@ -11,10 +11,11 @@ import torch
 
 from moesaic.core.errors import StartupError
 from moesaic.core.step import Capacity
-from moesaic.host.kernel_cache import HEAD_DIMS, LATENT_DIMS, keep_builds_local, prebuilt_folder
+from moesaic.host.kernel_cache import LATENT_DIMS, keep_builds_local, prebuilt_folder
 from moesaic.kernels.attention import PagedAttention
 from moesaic.kernels.cards import has_fp8
 from moesaic.kernels.latent_attention import LatentBackend
+from moesaic.kernels.prompt_routes import suits_flashinfer
 from moesaic.models.spec import AttentionSpec, LatentSpec
 
 logger = logging.getLogger(__name__)
@@ -63,28 +64,29 @@ def require_fp8(device: torch.device) -> None:
 
 
 def choose_attention(
-    spec: AttentionSpec, device: torch.device, dtype: torch.dtype, *, fp8_cache: bool
+    spec: AttentionSpec,
+    capacity: Capacity,
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    fp8_cache: bool,
 ) -> PagedAttention:
     """Return FlashInfer's back end if it suits and is prebuilt, and otherwise our own.
 
-    FlashInfer is a little quicker, but not worth the minutes that it would take to build now. It
-    would read a window's page table from the start, where the pages have been given up, and its
-    mask is causal.
+    FlashInfer is a little quicker, but not worth the minutes that it would take to build now.
     """
-    plain_mask = spec.window is None and not spec.whole_images
-    suits = dtype.itemsize == 2 and spec.head_dim in HEAD_DIMS and plain_mask
-    if device.type == "cuda" and suits:
+    if device.type == "cuda" and suits_flashinfer(spec, dtype.itemsize):
         capability = torch.cuda.get_device_capability(device)
         if prebuilt_folder(capability).is_dir():  # first, to spare a slow import
             from moesaic.kernels.flashinfer import FlashInferAttention
             from moesaic.kernels.precompile import is_attention_built
 
             if is_attention_built(capability, dtype, spec.head_dim, fp8_cache):
-                return FlashInferAttention(spec, device, dtype, fp8_cache=fp8_cache)
+                return FlashInferAttention(spec, capacity, device, dtype, fp8_cache=fp8_cache)
         flags = "--arch {}.{} --dtype {}".format(*capability, str(dtype).removeprefix("torch."))
         flags += f" --head-dim {spec.head_dim}" + " --kv-cache-dtype fp8" * fp8_cache
         logger.info("`moesaic precompile %s` may make long prompts quicker.", flags)
-    return PagedAttention(spec, device)
+    return PagedAttention(spec, capacity, device, dtype)
 
 
 def choose_latent_attention(
@@ -101,7 +103,7 @@ def choose_latent_attention(
 
         logger.info("Without `moesaic precompile`, this model's first start builds for minutes.")
         return FlashInferLatentBackend(spec, capacity, device, dtype, fp8_cache=fp8_cache)
-    return LatentBackend(spec, capacity, device)
+    return LatentBackend(spec, capacity, device, dtype)
 
 
 class CompileCounter:

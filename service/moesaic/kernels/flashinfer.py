@@ -5,6 +5,7 @@ import os
 import shutil
 import sysconfig
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import flashinfer
@@ -18,9 +19,11 @@ from torch.distributed import ProcessGroup
 
 from moesaic.core.step import PAGE_SIZE, Capacity
 from moesaic.host.kernel_cache import prebuilt_folder
+from moesaic.kernels import ops
 from moesaic.kernels.attention import PagedAttention
 from moesaic.kernels.inputs import FP8, HostRows, KvCache, Latents, StepInputs
 from moesaic.kernels.latent_attention import LatentBackend
+from moesaic.kernels.prompt_routes import most_gathered, moves_to_gather, worth_gathering
 from moesaic.kernels.token_formats import Fp8Tokens, TokenFormat
 from moesaic.models.spec import AttentionSpec, LatentSpec
 
@@ -29,46 +32,96 @@ _LONGEST_TIMEOUT = timedelta(days=1)  # that the all-to-all takes
 
 
 class FlashInferAttention(PagedAttention):
-    """Prefills with FlashAttention 3 on Hopper, else 2. Decode is left to the Triton kernel."""
+    """Prefills with FlashAttention 3 on Hopper, else 2. Decode is left to the Triton kernels.
+
+    FA3 reads pages with its threads, in small rounds, but adjacent keys by TMA, in larger ones. So
+    for long prompts each layer first gathers their keys into scratch. That also widens an FP8
+    cache, whose pages FA3 cannot read. Triton takes that cache's other prompts.
+    """
 
     def __init__(
-        self, spec: AttentionSpec, device: torch.device, dtype: torch.dtype, *, fp8_cache: bool
+        self,
+        spec: AttentionSpec,
+        capacity: Capacity,
+        device: torch.device,
+        dtype: torch.dtype,
+        *,
+        fp8_cache: bool,
     ) -> None:
-        super().__init__(spec, device)
+        super().__init__(spec, capacity, device, dtype)
         _prepare_to_load(device)
-        self._dtype, self._cache_dtype = dtype, FP8 if fp8_cache else dtype
-        backend = attention_backend(torch.cuda.get_device_capability(device), fp8_cache)
+        self._dtype, self._fp8 = dtype, fp8_cache
+        backend = attention_backend(torch.cuda.get_device_capability(device))
         self.name = f"FlashInfer {backend.upper()} and Triton"
         workspace = torch.empty(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
-        self._prefill = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
-            workspace, "NHD", backend=backend
-        )
+        wrapping = {"float_workspace_buffer": workspace, "kv_layout": "NHD", "backend": backend}
+        self._paged = self._ragged = None
+        if backend == "fa2" or not fp8_cache:
+            self._paged = flashinfer.BatchPrefillWithPagedKVCacheWrapper(**wrapping)
+        if backend == "fa3":
+            self._ragged = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(**wrapping)
+            shape = (2, most_gathered(spec, capacity), spec.kv_heads, spec.head_dim)
+            self._scratch = torch.zeros(shape, dtype=dtype, device=device)
+            self._build_gathering()
 
-    def prepare(self, inputs: StepInputs, host: HostRows) -> None:
-        super().prepare(inputs, host)
-        if len(host.seq_lens) == 0:
-            return
+    def _build_gathering(self) -> None:
+        """Run it once, since warm-up may have no step that is worth it."""
+        spec, one, like = self._spec, np.ones(1, np.int64), self._scratch
+        self._plan_gathered(one, one, np.zeros((1, 1), np.int32))
+        query = like.new_zeros((1, spec.heads, spec.head_dim))
+        page = like.new_zeros((1, PAGE_SIZE, *like.shape[2:]), dtype=FP8 if self._fp8 else None)
+        self._attend_prompts(torch.empty_like(query), query, KvCache(page, page))
+
+    def _plan_prompts(self, host: HostRows) -> None:
+        spec, lengths = self._spec, (host.query_lens, host.seq_lens)
+        self._moves: Tensor | None = None
+        fits = self._ragged is not None and host.seq_lens.sum() <= self._scratch.shape[1]
+        if fits and worth_gathering(*lengths, spec.heads // spec.kv_heads, fp8=self._fp8):
+            self._plan_gathered(*lengths, host.page_table)
+        elif self._paged is None:
+            super()._plan_prompts(host)
+        else:
+            self._paged.plan(
+                *_offsets_and_pages(*lengths, host.page_table),
+                _pinned_int32((host.seq_lens - 1) % PAGE_SIZE + 1),
+                *(spec.heads, spec.kv_heads, spec.head_dim, PAGE_SIZE),
+                causal=True,
+                sm_scale=spec.scale,
+                q_data_type=self._dtype,
+                kv_data_type=FP8 if self._fp8 else self._dtype,
+                disable_split_kv=True,  # FA2's splits need a workspace that grows with the model
+            )
+
+    def _plan_gathered(
+        self, query_lens: NDArray[np.int64], seq_lens: NDArray[np.int64], table: NDArray[np.int32]
+    ) -> None:
+        assert self._ragged is not None
         spec = self._spec
-        self._prefill.plan(
-            *_offsets_and_pages(host.query_lens, host.seq_lens, host.page_table),
-            _pinned_int32((host.seq_lens - 1) % PAGE_SIZE + 1),
-            spec.heads,
-            spec.kv_heads,
-            spec.head_dim,
-            PAGE_SIZE,
+        self._moves = self._upload(moves_to_gather(seq_lens, table))
+        self._gathered = self._scratch[:, : int(seq_lens.sum())]
+        self._ragged.plan(
+            *(_pinned_int32(np.append(0, each.cumsum())) for each in (query_lens, seq_lens)),
+            *(spec.heads, spec.kv_heads, spec.head_dim),
             causal=True,
             sm_scale=spec.scale,
             q_data_type=self._dtype,
-            kv_data_type=self._cache_dtype,
-            disable_split_kv=True,  # FA2's splits need a workspace that grows with the model
+            kv_data_type=self._dtype,
         )
 
-    def prefill(self, out: Tensor, query: Tensor, cache: KvCache) -> None:
-        run, (keys, values) = self._prefill.run, cache.scales or (None, None)
-        if cache.sinks is None:
-            run(query, cache[:2], out=out, k_scale=keys, v_scale=values)
+    def _attend_prompts(self, out: Tensor, query: Tensor, cache: KvCache) -> None:
+        if self._ragged is not None and self._moves is not None:
+            ops.gather_pages(self._gathered, cache, self._moves)
+            run = partial(self._ragged.run, query, *self._gathered, out=out)
+        elif self._paged is not None:
+            keys, values = cache.scales or (None, None)
+            run = partial(self._paged.run, query, cache[:2], out=out, k_scale=keys, v_scale=values)
+        else:
+            super()._attend_prompts(out, query, cache)
             return
-        _, log2_sums = run(query, cache[:2], out=out, k_scale=keys, v_scale=values, return_lse=True)
+        if cache.sinks is None:
+            run()
+            return
+        _, log2_sums = run(return_lse=True)
         keys_share = torch.sigmoid(log2_sums * math.log(2) - cache.sinks)
         out.mul_(keys_share[..., None])
 
@@ -85,7 +138,7 @@ class FlashInferLatentBackend(LatentBackend):
         *,
         fp8_cache: bool,
     ) -> None:
-        super().__init__(spec, capacity, device)
+        super().__init__(spec, capacity, device, dtype)
         _prepare_to_load(device)
         self._backend = attention_backend(torch.cuda.get_device_capability(device))
         self.name = f"FlashInfer {self._backend.upper()} and Triton"
@@ -149,9 +202,9 @@ class FlashInferLatentBackend(LatentBackend):
         return out, log2_sums * math.log(2)
 
 
-def attention_backend(capability: tuple[int, int], fp8_cache: bool = False) -> str:
+def attention_backend(capability: tuple[int, int]) -> str:
     """Name FlashInfer's back end. "auto" would build another module at the first short prompt."""
-    return "fa3" if capability[0] == 9 and not fp8_cache else "fa2"  # FA3 would need FP8 queries
+    return "fa3" if capability[0] == 9 else "fa2"
 
 
 def build_all_to_all() -> None:

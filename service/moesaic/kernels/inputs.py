@@ -1,6 +1,6 @@
 """The tensors that kernels read in a step. This is the one declaration of the buffer registry."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Annotated, NamedTuple, get_type_hints
@@ -126,6 +126,16 @@ class SlotState(NamedTuple):
     masks: Tensor
 
 
+class TokenRuns(NamedTuple):
+    """Runs of adjacent tokens that each belong to one sequence, as a token and its drafts do."""
+
+    firsts: NDArray[np.int64]
+    counts: NDArray[np.int64]
+    lengths: NDArray[np.int64]  # of their sequences, roughly
+    # Some runs, by number, and the tokens that they share. Each comes before those within it.
+    prefixes: Sequence[tuple[Sequence[int], int]] = ()
+
+
 class HostRows(NamedTuple):
     """What the host knows exactly: how many rows decode, and all about the prefill rows."""
 
@@ -136,6 +146,7 @@ class HostRows(NamedTuple):
     states: NDArray[np.int64]
     snapshots: dict[int, int]  # the state to save after a token, by its index in the step
     verifies: bool = False  # whether a decode may have drafts. It holds for all replays of a graph.
+    decode_runs: TokenRuns | None = None  # if the decode rows attend in tiles. That holds likewise.
 
 
 class KvCache(NamedTuple):

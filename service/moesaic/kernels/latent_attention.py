@@ -16,6 +16,7 @@ from moesaic.core.step import PAGE_SIZE, Capacity, pages_for
 from moesaic.kernels import ops
 from moesaic.kernels.inputs import HostRows, Indexing, Latents, StepInputs
 from moesaic.kernels.reference.latent import MOST_TOKENS
+from moesaic.kernels.tile_plan import CPU_WIDTHS, TilePlanner, Tiles, Widths
 from moesaic.models.spec import LatentSpec
 
 # These bound a prefill's scratch, however long the context.
@@ -33,7 +34,9 @@ class PromptRow(NamedTuple):
 class LatentBackend:
     """Runs MLA, and chooses for each prefill row the absorbed, expanded or sparse form."""
 
-    def __init__(self, spec: LatentSpec, capacity: Capacity, device: torch.device) -> None:
+    def __init__(
+        self, spec: LatentSpec, capacity: Capacity, device: torch.device, dtype: torch.dtype
+    ) -> None:
         on_gpu = device.type == "cuda"
         self.name = "Triton" if on_gpu else "torch"
         self._latent, self._scale = spec, spec.scale
@@ -49,9 +52,12 @@ class LatentBackend:
             if indexer.pool:
                 self._best_pools = self._chosen.new_empty((tokens, indexer.top_k // indexer.pool))
                 self._ends = self._chosen.new_empty(tokens, dtype=torch.int64)
+        widths = tile_widths(spec, device, dtype)
+        self._planner = TilePlanner(widths, capacity.max_rows, device) if widths else None
 
     def prepare(self, inputs: StepInputs, host: HostRows) -> None:
         self._inputs, self._first_prefill = inputs, host.num_decodes
+        self._tiles = self._planner.for_decodes(inputs, host) if self._planner else None
         self._expanded: list[PromptRow] = []
         self._absorbed: list[PromptRow] = []
         self._sparse: list[PromptRow] = []
@@ -63,7 +69,14 @@ class LatentBackend:
             (self._sparse if length > self._most_dense else dense).append(row)
 
     def decode(self, out: Tensor, query: Tensor, layer: Latents, first_key: int = 0) -> None:
-        self._attend_one_by_one(out, query, layer, 0, first_key)
+        if self._tiles is None or self._latent.indexer:  # then each token has keys of its own
+            self._attend_one_by_one(out, query, layer, 0, first_key, self._tiles)
+            return
+        inputs, tokens = self._inputs, slice(len(query))
+        places = (inputs.page_table, inputs.token_rows[tokens], inputs.key_counts[tokens])
+        self._attend_cached(
+            out, query, layer, ops.tiled_latent_attention, (*places, self._tiles), first_key
+        )
 
     def prefill(self, out: Tensor, query: Tensor, layer: Latents) -> None:
         self._prefill_one_by_one(out, query, layer, self._sparse)
@@ -90,7 +103,13 @@ class LatentBackend:
             self._attend_one_by_one(out[run], query[run], layer, self._first_prefill + run.start, 0)
 
     def _attend_one_by_one(
-        self, out: Tensor, query: Tensor, layer: Latents, first: int, first_key: int
+        self,
+        out: Tensor,
+        query: Tensor,
+        layer: Latents,
+        first: int,
+        first_key: int,
+        tiles: Tiles | None = None,
     ) -> None:
         """Attend token by token, in the absorbed form. They start at `first` in the step."""
         inputs = self._inputs
@@ -102,18 +121,32 @@ class LatentBackend:
             if indexer := self._latent.indexer:
                 chosen = self._chosen[tokens]
                 if layer.indexing is not None:
-                    counts = self._choose(tokens, layer.indexing, indexer.pool, first_key)
+                    counts = self._choose(tokens, layer.indexing, indexer.pool, first_key, tiles)
                 if indexer.pool:
                     counts = self._ends[tokens]
-            scale = self._scale * layer.scales.keys if layer.scales else self._scale
-            rest = (layer.cache, *places, counts, chosen, scale, first_key)
-            self._absorb(out[own], query[own], layer.expansion, ops.latent_attention, *rest)
-            if layer.scales:
-                out[own].mul_(layer.scales.keys)
+            keys = (*places, counts, chosen)
+            self._attend_cached(out[own], query[own], layer, ops.latent_attention, keys, first_key)
 
-    def _choose(self, tokens: slice, by: Indexing, pool: int | None, first_key: int) -> Tensor:
+    def _attend_cached(
+        self,
+        out: Tensor,
+        query: Tensor,
+        layer: Latents,
+        attend: Callable[..., None],
+        keys: tuple[object, ...],
+        first_key: int,
+    ) -> None:
+        """Absorb, with the cache's scale. `keys` tell `attend` what to read."""
+        scale = self._scale * layer.scales.keys if layer.scales else self._scale
+        self._absorb(out, query, layer.expansion, attend, layer.cache, *keys, scale, first_key)
+        if layer.scales:
+            out.mul_(layer.scales.keys)
+
+    def _choose(
+        self, tokens: slice, by: Indexing, pool: int | None, first_key: int, tiles: Tiles | None
+    ) -> Tensor:
         """List the keys that the tokens attend to. Return the counts of those they chose from."""
-        inputs, chosen = self._inputs, self._chosen[tokens]
+        inputs, chosen, first = self._inputs, self._chosen[tokens], tokens.start
         places = (inputs.page_table, inputs.token_rows[tokens])
         asking = (self._scores, by.queries[tokens], by.head_weights[tokens], by.keys, *places)
         to_score = counts = inputs.key_counts[tokens]
@@ -124,10 +157,12 @@ class LatentBackend:
             to_score, counts = to_score.masked_fill(earlier > 0, -1), counts - earlier
         if pool:
             best = self._best_pools[tokens]
-            ops.choose_keys(best, *asking, to_score, first_key, by_number=True)
+            ops.choose_keys(
+                best, *asking, to_score, first_key, by_number=True, tiles=tiles, first_token=first
+            )
             ops.list_members(chosen, self._ends[tokens], best, *places, counts, pool, first_key)
         else:
-            ops.choose_keys(chosen, *asking, to_score, first_key)
+            ops.choose_keys(chosen, *asking, to_score, first_key, tiles=tiles, first_token=first)
         return counts
 
     def _absorb(
@@ -183,6 +218,19 @@ class LatentBackend:
     def _head_groups(self, query: Tensor) -> Iterator[slice]:
         size = self._heads_at_once
         return (slice(first, first + size) for first in range(0, query.shape[1], size))
+
+
+def tile_widths(spec: LatentSpec, device: torch.device, dtype: torch.dtype) -> Widths | None:
+    """Return those of the kernel that reads every key: the indexer's, if there is one."""
+    if device.type != "cuda":
+        return CPU_WIDTHS
+    from moesaic.kernels.triton.indexer import indexer_widths
+    from moesaic.kernels.triton.tiled import latent_widths
+
+    like = torch.empty(0, dtype=dtype, device=device)
+    if indexer := spec.indexer:
+        return indexer_widths(like.view(0, indexer.heads, indexer.head_dim))
+    return latent_widths(like.view(0, spec.heads, spec.rank))
 
 
 def scratch_bytes(

@@ -31,6 +31,7 @@ from moesaic.kernels.reference import (
     step,
     streams,
     text_drafts,
+    tiled,
     vision,
 )
 from moesaic.kernels.reference import block_attention as blocks
@@ -101,6 +102,11 @@ prompt_attention = _kernel(
     prompts.prompt_attention, lambda: triton.prompt_attention.prompt_attention
 )
 block_attention = _kernel(blocks.block_attention, lambda: triton.block_attention.block_attention)
+tiled_attention = _kernel(tiled.tiled_attention, lambda: triton.tiled.tiled_attention)
+tiled_latent_attention = _kernel(
+    tiled.tiled_latent_attention, lambda: triton.tiled.tiled_latent_attention
+)
+gather_pages = _kernel(prompts.gather_pages, lambda: triton.prompt_attention.gather_pages)
 cache_latents = _kernel(latent.cache_latents, lambda: triton.latent.cache_latents)
 latent_attention = _kernel(latent.latent_attention, lambda: triton.latent.latent_attention)
 expanded_attention = _kernel(latent.expanded_attention, lambda: triton.latent.expanded_attention)

@@ -50,15 +50,11 @@ def _place_of(module: Any, folder: Path) -> Path:
 def _paged_modules(
     capability: tuple[int, int], dtype: torch.dtype, size: int, fp8_cache: bool
 ) -> list[Any]:
-    backend = attention_backend(capability, fp8_cache)
-    generate = attention.gen_batch_prefill_module
+    backend, generate = attention_backend(capability), attention.gen_batch_prefill_module
+    cached = dtype  # FA3 gets an FP8 cache's keys widened
     if backend == "fa2":
-        generate = attention._gen_batch_prefill_primary_module
-    return [
-        generate(
-            backend, dtype, FP8 if fp8_cache else dtype, dtype, torch.int32, size, size, *_PLAIN
-        )
-    ]
+        generate, cached = attention._gen_batch_prefill_primary_module, FP8 if fp8_cache else dtype
+    return [generate(backend, dtype, cached, dtype, torch.int32, size, size, *_PLAIN)]
 
 
 def _latent_modules(

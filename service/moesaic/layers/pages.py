@@ -109,7 +109,9 @@ class KvPages(_Pages[KvCache]):
         capacity: Capacity,
         like: Tensor,
     ) -> None:
-        backend = choose_attention(kind, like.device, like.dtype, fp8_cache=model.fp8_cache)
+        backend = choose_attention(
+            kind, capacity, like.device, like.dtype, fp8_cache=model.fp8_cache
+        )
         super().__init__(kind, model, capacity, like, backend)
         keys, values = kind.caches()
         self._caches: dict[int, KvCache] = {}

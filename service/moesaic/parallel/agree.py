@@ -20,6 +20,7 @@ from moesaic.core.step import (
     PrefillRow,
     Reply,
     Score,
+    SharedPrefix,
     SlotSetup,
     Snapshot,
     StepPlan,
@@ -28,7 +29,7 @@ from moesaic.core.step import (
 from moesaic.graphs.buckets import Buckets
 from moesaic.parallel.links import Link
 
-_CLAIM = struct.Struct("!I?BIB")  # a shard's Demand, and its vote
+_CLAIM = struct.Struct("!I?BI?B")  # a shard's Demand, and its vote
 _SAMPLING_FIELDS = [field.name for field in fields(SamplingParams)]
 _PLAN_FIELDS = [field.name for field in fields(StepPlan)]
 
@@ -94,6 +95,7 @@ def _unpack_encode(first_layer: int, end_layer: int, images: Any) -> Encode:
 _ITEM_READERS: dict[str, Callable[[Any], Any]] = {
     "decodes": cache(DecodeRow),  # making hundreds anew was most of a follower's time
     "prefills": PrefillRow._make,
+    "prefixes": SharedPrefix._make,
     "setups": _unpack_setup,
     "replies": Reply._make,
     "grants": PageGrant._make,
@@ -106,8 +108,8 @@ _ITEM_READERS: dict[str, Callable[[Any], Any]] = {
 
 def _pack_shape(shape: StepShape) -> tuple[Any, ...]:
     inner = shape.draft_shape and _pack_shape(shape.draft_shape)
-    return shape.mode, shape.num_tokens, shape.drafts, inner, shape.next_drafts
+    return shape.mode, shape.num_tokens, shape.drafts, inner, shape.next_drafts, shape.shares
 
 
-def _unpack_shape(mode: str, tokens: int, drafts: int, inner: Any, next_drafts: int) -> StepShape:
-    return StepShape(GraphMode(mode), tokens, drafts, inner and _unpack_shape(*inner), next_drafts)
+def _unpack_shape(mode: str, tokens: int, drafts: int, inner: Any, *rest: Any) -> StepShape:
+    return StepShape(GraphMode(mode), tokens, drafts, inner and _unpack_shape(*inner), *rest)

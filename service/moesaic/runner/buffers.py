@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moesaic.core.step import PAGE_SIZE, Capacity, GraphMode, StepPlan, StepShape, pages_for
 from moesaic.kernels import ops
-from moesaic.kernels.inputs import Dim, HostRows, StepInputs, registry_of
+from moesaic.kernels.inputs import Dim, HostRows, StepInputs, TokenRuns, registry_of
 from moesaic.runner.host_copies import send_ahead, upload
 from moesaic.runner.patches import image_ends, positions
 from moesaic.runner.slots import Slots
@@ -61,6 +61,7 @@ class StepBuffers:
             self.whole._replace(**{name: blanks[name].clone() for name in by_group})
             for _ in capacity.page_groups[1:]
         ]
+        self._has_drafts = capacity.max_drafts > 0
         self._views = lru_cache(512)(self._cut)
 
     def fill(
@@ -106,7 +107,7 @@ class StepBuffers:
         fields["query_ends"][:rows] = fields["query_lens"][:rows].cumsum()
         snapshots = _place_snapshots(plan, row_slots, fields)
 
-        prefill = slice(decodes, rows)
+        prefill, tiled = slice(decodes, rows), shape.tiled or plan.drafts > 0
         host = HostRows(
             num_decodes=decodes,
             query_lens=fields["query_lens"][prefill],
@@ -114,7 +115,8 @@ class StepBuffers:
             page_table=pages[prefill],
             states=fields["states"][prefill],
             snapshots=snapshots,
-            verifies=shape.drafts > 0 or plan.drafts > 0,
+            verifies=tiled and self._has_drafts,
+            decode_runs=_decode_runs(plan, fields["room"]) if tiled else None,
         )
         self._send(staged, size, inputs, pages.shape, slots)
         groups = [(inputs, host)]
@@ -176,6 +178,18 @@ def _place_drafts(spans: NDArray[np.int64], fields: dict[str, NDArray[Any]]) -> 
     fields["drafts"][:rows] = -1
     fields["drafts"][firsts] = spans - 1
     fields["draft_index"][:rows] = np.arange(rows) - firsts.repeat(spans)
+
+
+def _decode_runs(plan: StepPlan, room: NDArray[np.int64]) -> TokenRuns:
+    """A prefix may name slots that have no row, as in a drafter's passes."""
+    counts = np.array(plan.spans, np.int64)
+    firsts = counts.cumsum() - counts
+    numbers = {row.slot: n for n, row in enumerate(plan.decodes)} if plan.prefixes else {}
+    prefixes = [
+        ([numbers[slot] for slot in slots if slot in numbers], length)
+        for slots, length in plan.prefixes
+    ]
+    return TokenRuns(firsts, counts, room[firsts], prefixes)
 
 
 def _place_snapshots(

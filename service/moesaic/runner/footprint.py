@@ -4,11 +4,13 @@ from moesaic.core.layout import Layout
 from moesaic.core.step import PAGE_SIZE, Capacity, ImageCapacity, pages_for
 from moesaic.graphs.buckets import Buckets
 from moesaic.kernels.latent_attention import scratch_bytes
+from moesaic.kernels.prompt_routes import gathered_bytes, suits_flashinfer
 from moesaic.layers import compressed_pages
 from moesaic.layers.moe import MAX_EXPERT_ROWS
 from moesaic.layers.vision.layer import MAX_MLP_ROWS, padded_inner
 from moesaic.models.spec import (
     STREAMS,
+    AttentionSpec,
     BlockSpec,
     CompressedSpec,
     DrafterSpec,
@@ -89,6 +91,8 @@ def fixed_parts(
             parts["activations"] += int(_ALLOCATOR_SLACK * passing)
         elif isinstance(kind, CompressedSpec):
             parts["buffers"] += compressed_pages.scratch_bytes(kind, capacity)
+        elif isinstance(kind, AttentionSpec) and on_gpu and suits_flashinfer(kind, itemsize):
+            parts["buffers"] += gathered_bytes(kind, capacity)
     if spec.drafts_from_streams:  # a step's are kept, and the head norms, copies and projects them
         parts["buffers"] += (tokens + capacity.max_sequences) * STREAMS * hidden * itemsize
         parts["activations"] += 3 * tokens * STREAMS * hidden * itemsize
@@ -120,8 +124,9 @@ def fixed_parts(
             parts["NCCL"] = communicators * _NCCL_BYTES + peers * _NCCL_BYTES_PER_PEER
         if shapes := buckets.shapes:
             pool = activations(shapes[0].num_tokens, max(buckets.decode + buckets.verify), 2)
-            layers = len(shapes) * spec.num_layers + len(buckets.draft)
-            layers += len(buckets.draft) * (spec.drafter.model.num_layers if spec.drafter else 0)
+            drafting = len(buckets.draft) + len(buckets.sharing_draft)
+            layers = len(shapes) * spec.num_layers + drafting
+            layers += drafting * (spec.drafter.model.num_layers if spec.drafter else 0)
             layers += len(buckets.patches) * (spec.vision.depth if spec.vision else 0)
             parts["graphs"] = pool + layers * _GRAPH_BYTES_PER_LAYER
     return parts

@@ -149,7 +149,9 @@ class Runner:
         assert self.drafter is not None
         if not (passes := self.drafter.passes(drafts)):
             return
-        groups = self.buffers.fill(StepPlan(decodes=plan.drafting), shape, self.slots)
+        groups = self.buffers.fill(
+            StepPlan(decodes=plan.drafting, prefixes=plan.prefixes), shape, self.slots
+        )
         inputs, _ = groups[0]
         self.caches.prepare(groups)
         for work in passes:

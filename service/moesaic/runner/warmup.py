@@ -24,6 +24,7 @@ from moesaic.core.step import (
     pages_for,
 )
 from moesaic.graphs.buckets import Buckets
+from moesaic.kernels.prompt_routes import LONG_CONTEXT, SHORT_CHUNK
 from moesaic.runner.budget import used_gpu_bytes
 from moesaic.runner.footprint import GIB
 from moesaic.runner.image_encoder import ImageEncoder
@@ -56,14 +57,15 @@ def warm_up(runner: Runner, buckets: Buckets) -> WarmupReport:
         decodes = shape.num_tokens if shape.mode is GraphMode.DECODE else 0
         plans.append(_plan(runner.capacity, decodes, shape.num_tokens - decodes))
     has_passes = runner.drafter is not None and runner.drafter.passes(1)
-    for sequences in reversed(buckets.draft if has_passes else ()):
-        plans.append(_plan(runner.capacity, sequences, 0, drafts=1))
-        shapes.append(buckets.fit([plans[-1].demand]))
+    for shares, sizes in ((False, buckets.draft), (True, buckets.sharing_draft)):
+        for sequences in reversed(sizes if has_passes else ()):
+            plans.append(_plan(runner.capacity, sequences, 0, drafts=1))
+            shapes.append(buckets.fit([plans[-1].demand._replace(shares=shares)]))
     for done, (plan, shape) in enumerate(zip(plans, shapes, strict=True)):
         if done % 16 == 0:
             logger.info("Capturing graphs: %d of %d", done, len(shapes))
         if on_gpu:  # cuBLAS loads a kernel for this very size
-            _run(runner, plan, replace(_eagerly(plan), drafts=shape.drafts))
+            _run(runner, plan, replace(_eagerly(plan, shape.shares), drafts=shape.drafts))
         _run(runner, plan, shape, capture=True)
         if on_gpu:  # the first replay uploads the graphs
             _run(runner, plan, shape)
@@ -101,11 +103,18 @@ def _build_kernels(runner: Runner) -> None:
         largest, depth = images.max_patches, images.vision.depth
         plans += [StepPlan(encode=_blank(images, largest, n, n + 1)) for n in (0, depth - 1)]
         plans.append(replace(_plan(capacity, 0, 1), merges=(Merge(0, 0, 1, [0]),)))
-    for done, plan in enumerate(plans):
+    plans += [_after_a_long_context(capacity, size) for size in (1, SHORT_CHUNK)]
+    steps = [(plan, _eagerly(plan)) for plan in plans]
+    # Tiles have one set of kernels for few tokens, and one for many.
+    sharing = [_plan(capacity, size, 0) for size in (1, capacity.max_sequences)]
+    if capacity.max_drafting:
+        sharing += [_plan(capacity, size, 0, drafts=1) for size in (1, capacity.max_drafting)]
+    steps += [(plan, _eagerly(plan, shares=True)) for plan in sharing]
+    for done, (plan, shape) in enumerate(steps):
         if done % 6 == 0:
-            logger.info("Building kernels: %d of %d sizes", done, len(plans))
+            logger.info("Building kernels: %d of %d sizes", done, len(steps))
         try:
-            _run(runner, plan, _eagerly(plan))
+            _run(runner, plan, shape)
         except (RuntimeError, OSError) as error:
             if not any(tool in str(error).lower() for tool in ("nvcc", "ninja")):
                 raise
@@ -138,8 +147,20 @@ def _halving(largest: int) -> list[int]:
     return [largest] + [1 << power for power in reversed(range((largest - 1).bit_length()))]
 
 
-def _eagerly(plan: StepPlan) -> StepShape:
-    return Buckets().fit([plan.demand._replace(tokens=max(plan.num_tokens, 1))])
+def _eagerly(plan: StepPlan, shares: bool = False) -> StepShape:
+    return Buckets().fit([plan.demand._replace(tokens=max(plan.num_tokens, 1), shares=shares)])
+
+
+def _after_a_long_context(capacity: Capacity, tokens: int) -> StepPlan:
+    """Return a dummy plan of one chunk, whose keys are split if the context can be that long."""
+    plan = _plan(capacity, 0, min(tokens, capacity.max_step_tokens, capacity.max_model_len))
+    [row] = plan.prefills
+    length = min(LONG_CONTEXT + len(row.token_ids), capacity.max_model_len)
+    return replace(
+        plan,
+        prefills=(row._replace(start=length - len(row.token_ids)),),
+        grants=tuple(grant._replace(pages=[0] * pages_for(length)) for grant in plan.grants),
+    )
 
 
 def _plan(

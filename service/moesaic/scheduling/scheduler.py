@@ -20,11 +20,13 @@ from moesaic.core.step import (
     PrefillRow,
     Reply,
     Score,
+    SharedPrefix,
     SlotSetup,
     StepPlan,
     StepResult,
 )
 from moesaic.scheduling.images import ImagePlanner
+from moesaic.scheduling.shared_prefixes import SharedPrefixes
 from moesaic.scheduling.turns import Turns
 
 _PRECEDENCE = attrgetter("precedence")
@@ -68,6 +70,8 @@ class Scheduler:
         self._decode_rows = [DecodeRow(slot) for slot in range(capacity.max_sequences)]
         self._in_flight: deque[_InFlight] = deque()  # the plans not yet committed
         self._arrivals = count()
+        may_share = prefix_caching and capacity.page_groups[0].window is None
+        self._prefixes = SharedPrefixes() if may_share else None
         self._replies: list[Reply] = []  # for the next plan
 
     @property
@@ -154,6 +158,7 @@ class Scheduler:
             prefills=tuple(prefills),
             drafts=span - 1,
             draft_counts=tuple(n - 1 for n in spans) if decode_rows < span * len(spans) else (),
+            prefixes=self._shared_prefixes(decoding),
             setups=tuple(setups),
             replies=replies,
             grants=tuple(cache.grants),
@@ -178,6 +183,12 @@ class Scheduler:
             for sequence, row, span in samplers
             if not sequence.released
         ]
+
+    def _shared_prefixes(self, decoding: list[Sequence]) -> tuple[SharedPrefix, ...]:
+        if self._prefixes is None:
+            return ()
+        tables = self.cache.page_groups[0].tables
+        return self._prefixes.find({each.slot: tables[each].pages for each in decoding})
 
     def _cut_to_fit_graphs(self, size: int, step_token: int, span: float) -> int:
         """End the last chunk with the largest graph, if the rest fits the next step's.

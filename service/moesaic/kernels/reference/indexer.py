@@ -6,6 +6,7 @@ from torch import Tensor
 from moesaic.core.step import PAGE_SIZE, pages_for
 from moesaic.kernels.inputs import StepInputs, require_type
 from moesaic.kernels.reference.attention import rotate_pairs, write_to_pages
+from moesaic.kernels.tile_plan import Tiles
 
 
 def cache_index_keys(
@@ -39,6 +40,8 @@ def choose_keys(
     key_counts: Tensor,
     first_key: int = 0,
     by_number: bool = False,
+    tiles: Tiles | None = None,
+    first_token: int = 0,
 ) -> None:
     """List the cache indices of each token's best keys, by position, and then -1.
 
@@ -49,6 +52,8 @@ def choose_keys(
     If a page of `keys` has fewer entries than tokens, a token sees those that it or earlier ones
     have completed, and a cache index counts entries. `by_number` lists their numbers in the
     sequence instead.
+
+    With `tiles`, a GPU reads a key once for a tile. These tokens are theirs from `first_token` on.
     """
     require_type(torch.int64, token_rows=token_rows, key_counts=key_counts)
     require_type(torch.int32, page_table=page_table, chosen=chosen)

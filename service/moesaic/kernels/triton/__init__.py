@@ -27,6 +27,7 @@ from moesaic.kernels.triton import (
     step,
     streams,
     text_drafts,
+    tiled,
     vision,
 )
 from moesaic.kernels.triton.compiler import guard_the_compiler
@@ -58,6 +59,7 @@ __all__ = [
     "step",
     "streams",
     "text_drafts",
+    "tiled",
     "vision",
 ]
 

@@ -9,8 +9,11 @@ from torch import Tensor
 
 from moesaic.core.step import PAGE_SIZE
 from moesaic.kernels.inputs import StepInputs, require_type
+from moesaic.kernels.tile_plan import Tiles, Widths
 from moesaic.kernels.triton.attention import cache_indices_of
 from moesaic.kernels.triton.latent import rotate_pairs
+from moesaic.kernels.triton.pieces import launches, open_piece, widths_of
+from moesaic.kernels.triton.tiles import choose_indexer_tilings
 
 _PROGRAMS = 528  # that score: four an SM on Hopper
 _SHORTLISTING = 132  # programs: one an SM. At 0, one program selects from a whole context.
@@ -125,6 +128,64 @@ def _score_keys(
         k = tl.load(keys + at, seen[:, None] & (columns < D)[None, :], 0.0).to(q.dtype)
         products = tl.maximum(tl.dot(k, q, input_precision="ieee"), 0.0)
         tl.store(scores + token * scores_stride + indices, tl.sum(products * weights, 1), seen)
+
+
+@triton.jit(
+    do_not_specialize=["first", "last"],
+    do_not_specialize_on_alignment=["head_weights", "token_rows", "key_counts"],
+)
+def _score_tiles(
+    scores,
+    scores_stride,
+    queries,
+    head_weights,
+    keys,
+    page_table,
+    table_stride,
+    token_rows,
+    key_counts,
+    table,
+    first,
+    last,
+    HEADS: tl.constexpr,
+    D: tl.constexpr,
+    TOP_K: tl.constexpr,
+    FIRST_KEY: tl.constexpr,
+    ENTRIES: tl.constexpr,
+    NARROW: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+):
+    """Score pieces in turn, for the plan's tokens from `first` to `last`."""
+    LANES: tl.constexpr = max(triton.next_power_of_2(HEADS), 16)
+    TOKENS: tl.constexpr = QUERIES // LANES
+    RATIO: tl.constexpr = _PAGE // ENTRIES
+    number, pieces_end = tl.load(table + NARROW) + tl.program_id(0), tl.load(table + NARROW + 1)
+    plan, members, among = (table, token_rows, key_counts), tl.arange(0, TOKENS), (first, last)
+    while number < pieces_end:
+        tokens, real, counts, row, span, _part = open_piece(
+            plan, number, pieces_end, members, KEYS, FIRST_KEY, None, among, RATIO
+        )
+        begin, end = span[0], span[2]
+        if tl.max(counts) - FIRST_KEY > TOP_K:  # or all will be chosen
+            heads, columns = tl.arange(0, LANES), tl.arange(0, max(triton.next_power_of_2(D), 16))
+            lanes = tl.reshape(tokens[:, None] * HEADS + heads[None, :], (QUERIES,))[None, :]
+            used = tl.reshape(real[:, None] & (heads < HEADS)[None, :], (QUERIES,))[None, :]
+            q = tl.load(queries + lanes * D + columns[:, None], used & (columns < D)[:, None], 0.0)
+            weights = tl.load(head_weights + lanes, used, 0.0).to(tl.float32)
+            pages, own = page_table + row * table_stride, scores + tokens * scores_stride
+            positions = begin + tl.arange(0, KEYS)
+            ahead = cache_indices_of(positions, pages, positions < end, ENTRIES)
+            for start in range(begin, end, KEYS):
+                positions = start + tl.arange(0, KEYS)
+                at = ahead.to(tl.int64)[:, None] * D + columns[None, :]
+                ahead = cache_indices_of(positions + KEYS, pages, positions + KEYS < end, ENTRIES)
+                k = tl.load(keys + at, (positions < end)[:, None] & (columns < D)[None, :], 0.0)
+                products = tl.maximum(tl.dot(k.to(q.dtype), q, input_precision="ieee"), 0.0)
+                sums = tl.sum(tl.reshape(products * weights, (KEYS, TOKENS, LANES)), 2)
+                seen = positions[:, None] < tl.minimum(counts, end)[None, :]
+                tl.store(own[None, :] + positions[:, None] - FIRST_KEY, sums, seen)
+        number += tl.num_programs(0)
 
 
 @triton.jit
@@ -257,6 +318,13 @@ def _select_keys(
         listed += tl.sum(taken.to(tl.int32))
 
 
+def indexer_widths(queries: Tensor) -> Widths | None:
+    tilings = choose_indexer_tilings(queries)
+    widths = widths_of(tilings, tilings.narrow.queries)
+    # Nothing is merged, so any round of keys is worth a piece.
+    return widths and Widths._make(each._replace(least_keys=64) for each in widths)
+
+
 def choose_keys(
     chosen: Tensor,
     scores: Tensor,
@@ -268,16 +336,22 @@ def choose_keys(
     key_counts: Tensor,
     first_key: int = 0,
     by_number: bool = False,
+    tiles: Tiles | None = None,
+    first_token: int = 0,
 ) -> None:
     require_type(torch.int64, token_rows=token_rows, key_counts=key_counts)
     require_type(torch.int32, page_table=page_table, chosen=chosen)
     (tokens, heads, head_dim), top_k, block = queries.shape, chosen.shape[1], 64
     rows = (page_table, page_table.stride(0), token_rows, key_counts)
-    splits = min(triton.cdiv(_PROGRAMS, tokens), triton.cdiv(scores.shape[1], block))
-    _score_keys[(tokens, splits)](
-        *(scores, scores.stride(0), queries, head_weights, keys, *rows),
-        *(heads, head_dim, top_k, first_key, keys.shape[1], block),
-    )
+    scoring = (scores, scores.stride(0), queries, head_weights, keys, *rows)
+    sizes = (heads, head_dim, top_k, first_key, keys.shape[1])
+    if tiles is None:
+        splits = min(triton.cdiv(_PROGRAMS, tokens), triton.cdiv(scores.shape[1], block))
+        _score_keys[(tokens, splits)](*scoring, *sizes, block)
+    else:
+        among = (tiles.table, first_token, first_token + tokens)
+        for tiling, options in launches(tiles, choose_indexer_tilings(queries), among[2]):
+            _score_tiles[(tiling.programs,)](*scoring, *among, *sizes, **options)
     runs = min(_SHORTLISTING // tokens, triton.cdiv(scores.shape[1], _SELECTED_AT_ONCE))
     runs, seen = runs if runs > 2 else 1, (top_k, first_key, keys.shape[1])
     size = (tokens, runs, top_k) if runs > 1 else (1,)

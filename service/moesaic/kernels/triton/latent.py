@@ -117,6 +117,52 @@ def _indices_read(keys, end, pages, chosen, FIRST_KEY: tl.constexpr):
 
 
 @triton.jit
+def fold_latents(
+    q,
+    q_rotated,
+    source,
+    chosen,
+    span,
+    limits,
+    scale,
+    RANK: tl.constexpr,
+    ROTARY: tl.constexpr,
+    FIRST_KEY: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+):
+    """Return the softmax and the weighted sum of a span of keys. A query's end at its limit."""
+    cache, pages = source
+    begin, seen_by_all, end = span
+    columns = tl.arange(0, q.shape[1])[None, :]
+    turning = tl.arange(0, max(triton.next_power_of_2(ROTARY), 16))[None, :]
+    softmax = start_softmax(q.shape[0])
+    weighted = tl.zeros(q.shape, tl.float32)
+    # Cache indices are read a round ahead. A wait for them would also wait for latents in flight.
+    keys = begin + tl.arange(0, BLOCK_K)
+    ahead = _indices_read(keys, end, pages, chosen, FIRST_KEY)
+    for start in range(begin, end, BLOCK_K):
+        keys = start + tl.arange(0, BLOCK_K)
+        seen, indices = keys < end, ahead
+        ahead = _indices_read(keys + BLOCK_K, end, pages, chosen, FIRST_KEY)
+        cached = cache + indices.to(tl.int64)[:, None] * (RANK + ROTARY)
+        latents = tl.load(cached + columns, seen[:, None] & (columns < RANK), 0.0).to(q.dtype)
+        if ROTARY > 0:
+            turned = tl.load(cached + RANK + turning, seen[:, None] & (turning < ROTARY), 0.0)
+        scores = tl.dot(q, tl.trans(latents), input_precision="ieee")
+        if ROTARY > 0:
+            # If one product fed another directly, both halves of the warps would repeat it.
+            turned = tl.dot(q_rotated, tl.trans(turned.to(q.dtype)), input_precision="ieee")
+            scores = scores * scale + turned * scale
+        else:
+            scores *= scale
+        if start + BLOCK_K > seen_by_all:
+            scores = tl.where(keys[None, :] < limits, scores, -float("inf"))
+        softmax, weights, decay = update_softmax(softmax, scores)
+        weighted = tl.dot(weights.to(q.dtype), latents, weighted * decay, input_precision="ieee")
+    return softmax, weighted
+
+
+@triton.jit
 def _share_out(
     part, key_counts, tokens, budget, most_keys, FIRST_KEY: tl.constexpr, SPLITS: tl.constexpr
 ):
@@ -187,6 +233,7 @@ def _attend_latents(
     turning = tl.arange(0, max(triton.next_power_of_2(ROTARY), 16))[None, :]
     inside = real[:, None] & (columns < RANK)
     q = tl.load(absorbed + heads[:, None] * RANK + columns, inside, 0.0)
+    q_rotated = None
     if ROTARY > 0:
         rotated += heads[:, None] * ROTATED_STRIDE + turning
         q_rotated = tl.load(rotated, real[:, None] & (turning < ROTARY), 0.0)
@@ -195,32 +242,10 @@ def _attend_latents(
         chosen += token * TOP_K
     share = tl.cdiv(tl.cdiv(count, splits), BLOCK_K) * BLOCK_K
     end = tl.minimum(count, (split + 1) * share)
-
-    softmax = start_softmax(BLOCK_H)
-    weighted = tl.zeros(q.shape, tl.float32)
-    # Cache indices are read a round ahead. A wait for them would also wait for latents in flight.
-    keys = split * share + tl.arange(0, BLOCK_K)
-    ahead = _indices_read(keys, end, pages, chosen, FIRST_KEY)
-    for start in range(split * share, end, BLOCK_K):
-        keys = start + tl.arange(0, BLOCK_K)
-        seen, indices = keys < end, ahead
-        ahead = _indices_read(keys + BLOCK_K, end, pages, chosen, FIRST_KEY)
-        cached = cache + indices.to(tl.int64)[:, None] * (RANK + ROTARY)
-        latents = tl.load(cached + columns, seen[:, None] & (columns < RANK), 0.0).to(q.dtype)
-        if ROTARY > 0:
-            turned = tl.load(cached + RANK + turning, seen[:, None] & (turning < ROTARY), 0.0)
-        scores = tl.dot(q, tl.trans(latents), input_precision="ieee")
-        if ROTARY > 0:
-            # If one product fed another directly, both halves of the warps would repeat it.
-            turned = tl.dot(q_rotated, tl.trans(turned.to(q.dtype)), input_precision="ieee")
-            scores = scores * scale + turned * scale
-        else:
-            scores *= scale
-        if start + BLOCK_K > end:
-            scores = tl.where(seen[None, :], scores, -1e30)
-        softmax, weights, decay = update_softmax(softmax, scores)
-        weighted = tl.dot(weights.to(q.dtype), latents, weighted * decay, input_precision="ieee")
-
+    source, span = (cache, pages), (split * share, end, end)
+    softmax, weighted = fold_latents(
+        q, q_rotated, source, chosen, span, end, scale, RANK, ROTARY, FIRST_KEY, BLOCK_K
+    )
     peak, total = softmax
     total = tl.maximum(total, 1.0)  # 0 if there were no keys
     weighted /= total[:, None]

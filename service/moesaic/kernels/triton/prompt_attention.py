@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moesaic.core.step import PAGE_SIZE
 from moesaic.kernels.inputs import KvCache, StepInputs
 from moesaic.kernels.triton.attention import cache_indices_of, factors
 from moesaic.kernels.triton.softmax import softmax_of_sinks, start_softmax, update_softmax
@@ -25,7 +26,7 @@ def _row_of(tile, query_ends, query_lens, first, rows, TOKENS: tl.constexpr):
 
 
 @triton.jit
-def _fold(
+def fold_keys(
     sums,
     q,
     cache,
@@ -128,10 +129,10 @@ def _attend_prompts(
         last_begin = tl.maximum(text_end - WINDOW, 0)
         plain = tl.minimum(begin + tl.cdiv(last_begin - begin, KEYS) * KEYS, end)
         rest = plain + tl.maximum(before - plain, 0) // KEYS * KEYS
-        sums = _fold(sums, q, cache, pages, (begin, plain), limits, scale, STRIDE, KEYS, WINDOW)
+        sums = fold_keys(sums, q, cache, pages, (begin, plain), limits, scale, STRIDE, KEYS, WINDOW)
     if WINDOW is None or WINDOW > 2 * KEYS:
-        sums = _fold(sums, q, cache, pages, (plain, rest), None, scale, STRIDE, KEYS, WINDOW)
-    sums = _fold(sums, q, cache, pages, (rest, end), limits, scale, STRIDE, KEYS, WINDOW)
+        sums = fold_keys(sums, q, cache, pages, (plain, rest), None, scale, STRIDE, KEYS, WINDOW)
+    sums = fold_keys(sums, q, cache, pages, (rest, end), limits, scale, STRIDE, KEYS, WINDOW)
     softmax, weighted = sums
     if value_scale is not None:
         weighted *= value_scale
@@ -159,4 +160,34 @@ def prompt_attention(
         *(kv_heads, group, head_dim, queries, tiling.keys, window),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
+    )
+
+
+@triton.jit
+def _gather(
+    out_keys,
+    out_values,
+    keys,
+    values,
+    moves,
+    key_scale,
+    value_scale,
+    WIDTH: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    move = moves + 3 * tl.program_id(0)
+    source = tl.load(move).to(tl.int64) * PAGE * WIDTH
+    target = tl.load(move + 1).to(tl.int64) * WIDTH
+    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = at < tl.load(move + 2) * WIDTH
+    k, v = tl.load(keys + source + at, inside), tl.load(values + source + at, inside)
+    tl.store(out_keys + target + at, k.to(tl.float32) * key_scale, inside)
+    tl.store(out_values + target + at, v.to(tl.float32) * value_scale, inside)
+
+
+def gather_pages(out: Tensor, cache: KvCache, moves: Tensor) -> None:
+    width, block = out.shape[2] * out.shape[3], 4096
+    _gather[(len(moves), triton.cdiv(PAGE_SIZE * width, block))](
+        *out, *cache[:2], moves, *(cache.scales or (1.0, 1.0)), width, PAGE_SIZE, block
     )

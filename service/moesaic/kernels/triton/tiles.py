@@ -28,6 +28,21 @@ class PromptTiles(NamedTuple):
     stages: int
 
 
+class PieceTiles(NamedTuple):
+    queries: int  # tokens times heads
+    keys: int
+    warps: int
+    stages: int
+    programs: int
+
+
+class PieceTilings(NamedTuple):
+    """The tilings of the two launches that follow a plan of tiles."""
+
+    wide: PieceTiles
+    narrow: PieceTiles
+
+
 class WalkTiles(NamedTuple):
     """The tiling of the kernel that carries a Gated DeltaNet matrix through a prompt."""
 
@@ -106,6 +121,8 @@ _LATENT = {  # by the most heads
     math.inf: LatentTiles(64, 64, 8, 2, 132),
 }
 _LATENT_MODEST = LatentTiles(16, 16, 4, 1, 264)
+_NARROW_QUERIES = 32  # a token and three drafts, where eight heads share a KV head
+_INDEXER = PieceTilings(PieceTiles(256, 64, 4, 3, 264), PieceTiles(64, 64, 4, 3, 528))
 
 
 def multiplies_pairs_alone(pairs_per_expert: float) -> bool:
@@ -200,6 +217,31 @@ def choose_prompt_tiling(query: Tensor) -> PromptTiles:
 def choose_latent_tiling(heads: int, x: Tensor) -> LatentTiles:
     tuned = x.element_size() == 2 and is_hopper(x.device)
     return first_within(_LATENT, heads) if tuned else _LATENT_MODEST
+
+
+def choose_tiled_tilings(group: int, query: Tensor) -> PieceTilings:
+    """Wide tiles are a prompt's, and narrow ones a decode's with more queries."""
+    wide = choose_prompt_tiling(query)
+    head_bytes = max(power_of_2(query.shape[2]), 16) * query.element_size()
+    narrow = choose_attention_tiling(head_bytes, None, query.device)
+    queries = max(min(_NARROW_QUERIES, wide.queries), power_of_2(group))
+    programs = narrow.programs * narrow.warps // wide.warps
+    return PieceTilings(PieceTiles(*wide, programs), PieceTiles(queries, *narrow))
+
+
+def choose_tiled_latent_tilings(x: Tensor) -> PieceTilings:
+    tilings = (choose_latent_tiling(queries, x) for queries in (64, _NARROW_QUERIES))
+    return PieceTilings._make(map(PieceTiles._make, tilings))
+
+
+def choose_indexer_tilings(queries: Tensor) -> PieceTilings:
+    """A narrow tile is one token."""
+    wide, narrow = _INDEXER
+    lanes = max(power_of_2(queries.shape[1]), 16)
+    if queries.element_size() > 2 or not is_hopper(queries.device):  # less shared memory
+        wide = wide._replace(queries=wide.queries // queries.element_size(), stages=2)
+    wide = wide._replace(queries=min(wide.queries, 4 * lanes))
+    return PieceTilings(wide, narrow._replace(queries=lanes))
 
 
 def choose_walk_tiling(matrices: int, key_dim: int, out: Tensor) -> WalkTiles:
