@@ -147,6 +147,17 @@ speculation() {
   bench "${model[@]}" --work={1,8,64}:1024:384:chat --speculative-tokens 3 --force-tokens 1
 }
 
+drafters() {
+  together "tests/engine/test_drafters.py tests/kernels/test_block_attention.py" tests/parallel/test_drafters.py
+  local forced=(--max-num-seqs 64 --max-model-len 32768 --rounds 2 --no-adaptive-speculation)
+  forced+=(--work={1,8,64}:1024:256 --work=1:30000:256)
+  bench qwen3-30b-a3b "${forced[@]}" --kv-cache-tokens 98304 --force-tokens 3 \
+    --speculative-model "$MODEL_CONFIGS/eagle3-qwen3-30b-a3b"
+  is_h200 || return 0
+  bench qwen3.5-35b-a3b "${forced[@]}" --force-tokens 5 --speculative-tokens 7 \
+    --speculative-model "$MODEL_CONFIGS/dflash-qwen3.5-35b-a3b"
+}
+
 products() {
   script bench_products 4B 32B 128x8x2048x768 --tp 1 8 --formats bf16 fp8 fp8-row int4 nvfp4 \
     --tokens 1 16 64 256 8192 --jobs 14
@@ -209,7 +220,7 @@ features() {
 }
 
 whole="kernels checks layouts groups servers faults accuracy families formats memory hybrids"
-whole+=" bench-dense bench-moe bench-hybrid products speculation picking launch router load agents features"
+whole+=" bench-dense bench-moe bench-hybrid products speculation drafters picking launch router load agents features"
 parts="quick steps $whole"
 for part in "$@"; do
   [[ " $parts " == *" $part "* ]] || { echo "usage: $0 [PART ...], of: $parts" >&2 && exit 2; }

@@ -10,6 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from moesaic import cli
+from moesaic.bench.floors import drafter_bytes
+from moesaic.bench.workload import Workload
 from moesaic.checkpoint.config import config_for
 from moesaic.checkpoint.revision import pin_model
 from moesaic.core.errors import StartupError
@@ -186,3 +188,13 @@ def test_published_configs(capsys, drafter, model, changes, taps, drafts, weight
         assert cli.run([*line, "--hf-overrides", json.dumps(changes)]) == 0
         sizes.append(json.loads(capsys.readouterr().out)["layouts"][0]["weights_gib"])
     assert (sizes[0] - sizes[1]) * GIB / 2 == pytest.approx(weights, rel=0.02)
+
+
+@pytest.mark.parametrize("design", [EAGLE, DSPARK], ids=["eagle3", "dspark"])
+def test_the_floor_of_one_draft_is_the_drafters_matrices(target, design):
+    settings = Settings(model="m", speculative_model=str(saved(design, target)))
+    spec = config_for(settings, target[1])
+    tensors = Drafter(design, target[0]).model.state_dict()
+    unread = ("embed_tokens", "verifier", "markov_w1", "confidence")
+    read = [x for name, x in tensors.items() if x.dim() == 2 and not any(n in name for n in unread)]
+    assert drafter_bytes(spec, Workload(0, 0, 0), 4, 1) == sum(each.nbytes for each in read)

@@ -10,13 +10,15 @@ import torch
 
 from moesaic.core.sequence import SamplingParams, SequenceRequest
 from moesaic.engine.engine import Engine
-from tests.support.checkpoints import tiny_model
+from moesaic.graphs.buckets import Buckets
+from tests.support.checkpoints import save_tiny_checkpoint, tiny_model
 from tests.support.drafters import (
     Design,
     Drafter,
     assert_drafts_match,
     keeping_logits,
     run_with_rounds,
+    save_config,
     sliding,
 )
 from tests.support.engines import (
@@ -141,6 +143,22 @@ def test_each_layout_and_option(tmp_path, name):
     assert served.rank.runner.model.spec.drafter.own_embedding == DESIGNS[name].own_embedding
 
 
+@pytest.mark.parametrize("method", ["eagle3", "dspark"])
+def test_with_random_weights_graphs_draft_what_eager_steps_do(tmp_path, device_type, method):
+    target = save_tiny_checkpoint("llama", tmp_path / "target")
+    options = LIMITS | {"load_format": "dummy", "adaptive_speculation": False}
+    drafter, requests = save_config(method, tmp_path / "drafter"), requests_of([5, 40, 17], 20)
+    replaying = tiny_engine(target, device_type, speculative_model=drafter, **options)
+    eager = Engine(replaying.rank, adaptive_speculation=False)
+    eager.buckets = Buckets()
+    plain = tiny_engine(target, device_type, enforce_eager=True, **options)
+    for each in zip(*(run_all(e, requests) for e in (replaying, eager, plain)), strict=True):
+        assert each[0].token_ids == each[1].token_ids == each[2].token_ids
+        assert each[0].step_sizes == each[1].step_sizes
+    assert min(replaying.stats().accepted) > 0
+    assert_no_late_compiles(replaying)
+
+
 def test_fewer_drafts_shorten_the_block(tmp_path):
     design = Design("dflash", keys={"block_size": 8})
     served = Served("llama", design, tmp_path, speculative_tokens=2, enforce_eager=True)
@@ -198,9 +216,9 @@ def test_images(tmp_path, family, design):
 
 
 @pytest.mark.parametrize("design", [EAGLE, DSPARK], ids=["eagle3", "dspark"])
-def test_a_quantised_target_with_an_fp8_cache(tmp_path, device_type, design):
+def test_a_quantised_target_with_an_fp8_cache(tmp_path, design):
     options = {"quantization": "fp8", "kv_cache_dtype": "fp8", "enforce_eager": True}
-    served = Served("qwen3_moe", design, tmp_path, device_type, **options)
+    served = Served("qwen3_moe", design, tmp_path, **options)
     prompts, engine = random_prompts([20]), Engine(served.rank, adaptive_speculation=False)
     [result], [plain] = (generate(e, prompts, 24, HOT) for e in (engine, Engine(served.plain)))
     assert result.token_ids == plain.token_ids

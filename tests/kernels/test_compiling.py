@@ -13,6 +13,7 @@ import pytest
 import moesaic
 from moesaic.kernels.disassembly import unwritten_descriptors
 from tests.support.checkpoints import save_tiny_checkpoint
+from tests.support.drafters import CLASSES, save_config
 from tests.support.tools import ROOT, run
 
 PACKAGE = Path(moesaic.__file__).parent
@@ -37,6 +38,8 @@ INT4 = {
 ENGINES = {
     "_pair": ("qwen3_5_moe", REAL_HEADS, {"speculative_tokens": 15}),
     "_match": ("qwen3_5", REAL_HEADS, {"speculative_tokens": 2, "speculative_method": "ngram"}),
+    "_attend_blocks": ("qwen3", {}, {"speculative_method": "dspark"}),
+    "_carry": ("qwen3", {}, {"speculative_method": "eagle3"}),
     "_walk": ("qwen3_5", REAL_HEADS, EAGER),
     "_norm_group": ("nemotron_h_latent", REAL_MAMBA, {"speculative_tokens": 3}),
     "_gated": ("qwen3", {"intermediate_size": 128}, EAGER | {"max_num_batched_tokens": 2048}),
@@ -76,6 +79,8 @@ def warmed_up(tmp_path_factory):
     def warmed_up(engine, processors=1, capability=90):
         (family, sizes, settings), folder = ENGINES[engine], tmp_path_factory.mktemp("model")
         save_tiny_checkpoint(family, folder, **sizes)
+        if (method := settings.get("speculative_method")) in CLASSES:
+            settings = settings | {"speculative_model": save_config(method, folder / "own", 128)}
         usual = {"max_num_seqs": 6, "max_num_batched_tokens": 96, "adaptive_speculation": False}
         arguments = (folder, json.dumps(usual | settings), processors, capability)
         variants = compile_with("without_a_card", *arguments)

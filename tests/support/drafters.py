@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from moesaic.runner.model_drafters import _ModelDrafter
 from scripts.speculators_models import FOLDER, import_speculators
 from tests.support.engines import run_all
-from tests.support.family import randomize
+from tests.support.family import SHARED, randomize
 
 CLASSES = {"eagle3": "Eagle3", "dflash": "DFlash", "dspark": "DSpark"}
 _TAPS = {"eagle3": "eagle_aux_hidden_state_layer_ids"}
@@ -154,6 +154,18 @@ class Drafter:
         with mock.patch.object(core, "compute_metrics", return_value=(0, {})) as metrics:
             model(states, ids, anchors, last, torch.zeros_like(ids), max_anchors=1)
         return metrics.call_args.args[0][0, 1 - model.config.sample_from_anchor :][: len(drafts)]
+
+
+def save_config(method, folder, head_dim=32):
+    """Write a drafter for a tiny model, to load at random. It needs no `speculators`."""
+    keys = SHARED | {"architectures": [f"{CLASSES[method]}DraftModel"], "head_dim": head_dim}
+    keys |= {"target_layer_ids": [0, 1], "draft_vocab_size": 450}
+    keys |= (
+        {"num_hidden_layers": 1} if method == "eagle3" else {"block_size": 4, "mask_token_id": 7}
+    )
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(keys))
+    return str(folder)
 
 
 class Round(NamedTuple):

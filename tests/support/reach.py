@@ -55,7 +55,8 @@ def noting_what_is_reached():
         return launch_kernel(kernel, grid)
 
     def note_layers(rank, plan, shape, *rest):
-        kinds = {kind for each in rank.runner.model.modules() for kind in type(each).__mro__}
+        models = filter(None, (rank.runner.model, getattr(rank.runner.drafter, "model", None)))
+        kinds = {kind for each in models for own in each.modules() for kind in type(own).__mro__}
         missed.difference_update(_in_mode((kind.__name__ for kind in kinds), shape.mode))
         return launch_step(rank, plan, shape, *rest)
 

@@ -8,7 +8,7 @@ import torch
 
 from moesaic.bench.schemes import Counts, SublayerSchemes, added, schemes_of
 from moesaic.bench.workload import Workload
-from moesaic.models.spec import Cost, ModelSpec, Part, Sublayer, first_after_caches
+from moesaic.models.spec import Cost, EagleSpec, ModelSpec, Part, Sublayer, first_after_caches
 
 
 class Ceilings(NamedTuple):
@@ -71,6 +71,20 @@ def draft_bytes(spec: ModelSpec, workload: Workload, itemsize: int) -> float:
     weights = _bytes(layer, itemsize) + _bytes(_head_weights(spec, spec), itemsize)
     join = 2 * spec.hidden_size**2 * itemsize
     return weights + join + _cache_bytes(spec, sublayers, workload, itemsize)
+
+
+def drafter_bytes(spec: ModelSpec, workload: Workload, itemsize: int, drafts: int) -> float:
+    """Count what a round of the drafter must read. A block needs one pass for all its drafts."""
+    assert spec.drafter is not None
+    own, design, hidden = spec.drafter.model, spec.drafter.design, spec.hidden_size
+    weights = sum(cost.weights for cost in _costs(own, own.sublayers)) + own.vocab_size * hidden
+    cache = _cache_bytes(own, own.sublayers, workload, itemsize)
+    fusing = len(spec.drafter.taps) * hidden**2 * itemsize
+    if isinstance(design, EagleSpec):  # its attention reads two vectors
+        weights += hidden * spec.drafter.attentions[0].projected_size
+        return fusing + drafts * (weights * itemsize + cache)
+    biases = drafts * design.markov.rank * own.vocab_size if design.markov else 0
+    return fusing + (weights + biases) * itemsize + cache
 
 
 def decode_flops(spec: ModelSpec, part: Part, experts_used: float) -> float:

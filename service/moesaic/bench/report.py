@@ -13,7 +13,7 @@ from moesaic.bench.floors import Ceilings
 from moesaic.bench.table import Report
 from moesaic.bench.workload import Percentiles, Timing, Workload, measure
 from moesaic.checkpoint.config import read_config, with_precisions
-from moesaic.checkpoint.drafter import locate_target
+from moesaic.checkpoint.drafter import locate_target, with_drafter
 from moesaic.core.settings import Settings
 from moesaic.engine.startup import choose_device, choose_dtype
 from moesaic.models.spec import ModelSpec
@@ -87,11 +87,11 @@ def bench_server(
 
 
 def _describe(settings: Settings) -> tuple[ModelSpec, torch.device, torch.dtype]:
-    _, folder = locate_target(settings)
+    settings, folder = locate_target(settings)
     published = read_config(folder, settings.hf_overrides, language_model_only=True)
     spec = replace(with_precisions(published, settings), runs_draft=settings.asked_drafter == "mtp")
     device = choose_device(settings)
-    return spec, device, choose_dtype(settings, spec, device)
+    return with_drafter(spec, settings), device, choose_dtype(settings, spec, device)
 
 
 def _row(
@@ -131,6 +131,8 @@ def _row(
         size = floors.decode_bytes(spec, work, dtype.itemsize, experts_read or even or 0)
         if drafts and spec.runs_draft:
             size += drafts * floors.draft_bytes(spec, work, dtype.itemsize)
+        if drafts and spec.drafter:
+            size += floors.drafter_bytes(spec, work, dtype.itemsize, drafts)
         floor = 1e3 * size / ceilings.copy_bytes_per_s
         row |= {"decode_floor_ms": floor, "decode_floor_ratio": floor / timing.inter_token_ms.p50}
     return row
