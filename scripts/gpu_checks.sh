@@ -150,7 +150,7 @@ speculation() {
 drafters() {
   together "tests/engine/test_drafters.py tests/kernels/test_block_attention.py" tests/parallel/test_drafters.py
   local forced=(--max-num-seqs 64 --max-model-len 32768 --rounds 2 --no-adaptive-speculation)
-  forced+=(--work={1,8,64}:1024:256 --work=1:30000:256)
+  forced+=(--kv-offloading-size 0 --work={1,8,64}:1024:256 --work=1:30000:256)
   bench qwen3-30b-a3b "${forced[@]}" --kv-cache-tokens 98304 --force-tokens 3 \
     --speculative-model "$MODEL_CONFIGS/eagle3-qwen3-30b-a3b"
   is_h200 || return 0

@@ -111,6 +111,20 @@ def test_the_number_of_drafts_is_its_own_and_within_its_block(target):
     assert [drafts(each, speculative_tokens=9) for each in (EAGLE, DFLASH, DSPARK)] == [9, 3, 4]
 
 
+def test_tables_are_the_targets_unless_others_are_stored(target):
+    def own_tables(folder):
+        model = start(target, folder).rank.runner.drafter.model
+        return len(model.embedding) > 0, model.own_head is not None
+
+    folder = saved(Design("eagle3"), target)  # with a copy of the embedding
+    assert own_tables(folder) == (False, True)
+    tensors = load_file(folder / "model.safetensors")
+    tensors["embed_tokens.weight"] = tensors["embed_tokens.weight"] + 1
+    del tensors["lm_head.weight"]
+    save_file(tensors, folder / "model.safetensors")
+    assert own_tables(folder) == (True, False)
+
+
 def test_its_files_are_pinned(target):
     folder = saved(EAGLE, target)
     named = Settings(model=str(target[1]), speculative_model=str(folder), device="cpu", **SMALL)

@@ -111,6 +111,9 @@ def test_in_graphs_with_chunks_prefix_hits_and_preemption(tmp_path, device_type,
 
 
 QWEN_LAYER = {"model_type": "qwen3", "attention_bias": True}
+YARN = {"rope_type": "yarn", "rope_theta": 900.0, "factor": 4.0}
+YARN["original_max_position_embeddings"] = 8
+MROPE = {"rope_type": "default", "rope_theta": 900.0, "mrope_section": [4, 6, 6]}
 DESIGNS = {
     "eagle3-specforge": Design("eagle3", "specforge", (1, 2, 3), NARROW),
     "eagle3-specforge-default-taps": Design("eagle3", "specforge", None, own_embedding=True),
@@ -120,7 +123,9 @@ DESIGNS = {
         keys={"fc_norm": True, "norm_output": True, "norm_before_residual": True},
         layer=QWEN_LAYER,
     ),
-    "eagle3-gpt-oss": Design("eagle3", taps=None, keys={"norm_before_fc": True}),
+    "eagle3-gpt-oss": Design(
+        "eagle3", taps=None, keys={"norm_before_fc": True}, layer={"rope_parameters": YARN}
+    ),
     "dflash-specforge": Design("dflash", "specforge", (2, 5, 8), {"block_size": 16}),
     "dflash-windows": Design("dflash", keys=NARROW, layer=sliding(9, "sliding", "full")),
     "dflash-two-way-windows": Design(
@@ -129,7 +134,9 @@ DESIGNS = {
         layer=sliding(9, "sliding", "sliding"),
     ),
     "dspark-specforge": Design("dspark", "specforge", (1, 4, 7)),
-    "dspark-gated": Design("dspark", keys={"markov_head_type": "gated"}),
+    "dspark-gated": Design(
+        "dspark", keys={"markov_head_type": "gated"}, layer={"rope_parameters": MROPE}
+    ),
     "dspark-rnn": Design("dspark", keys={"markov_head_type": "rnn", "sample_from_anchor": False}),
 }
 
@@ -148,10 +155,10 @@ def test_with_random_weights_graphs_draft_what_eager_steps_do(tmp_path, device_t
     target = save_tiny_checkpoint("llama", tmp_path / "target")
     options = LIMITS | {"load_format": "dummy", "adaptive_speculation": False}
     drafter, requests = save_config(method, tmp_path / "drafter"), requests_of([5, 40, 17], 20)
+    plain = tiny_engine(target, device_type, enforce_eager=True, **options)
     replaying = tiny_engine(target, device_type, speculative_model=drafter, **options)
     eager = Engine(replaying.rank, adaptive_speculation=False)
     eager.buckets = Buckets()
-    plain = tiny_engine(target, device_type, enforce_eager=True, **options)
     for each in zip(*(run_all(e, requests) for e in (replaying, eager, plain)), strict=True):
         assert each[0].token_ids == each[1].token_ids == each[2].token_ids
         assert each[0].step_sizes == each[1].step_sizes

@@ -7,6 +7,7 @@ from moesaic.core.errors import StartupError
 from moesaic.engine.engine import Engine
 from moesaic.runner import host_memory
 from tests.support.checkpoints import save_tiny_checkpoint
+from tests.support.drafters import keeping_logits, save_config
 from tests.support.engines import (
     assert_no_late_compiles,
     generate,
@@ -94,6 +95,27 @@ def test_as_many_drafts_are_accepted_after_a_hit_on_the_host(tmp_path, device_ty
         lambda engine: generate(engine, [prompt], 24),
     )
     assert max(result.step_sizes) > 1
+
+
+@pytest.mark.parametrize("method", ["eagle3", "dflash"])
+def test_a_drafter_gives_the_same_logits_after_a_hit_on_the_host(tmp_path, method):
+    """The hit ends a token before the prompt does, so EAGLE-3 needs the state kept for its page."""
+    folder, seen = save_tiny_checkpoint("llama", tmp_path), []
+    options = {"speculative_model": save_config(method, tmp_path / "own"), "load_format": "dummy"}
+    [prompt] = random_prompts([97])
+
+    def second(engine):
+        results = generate(engine, [prompt], 6)
+        seen.append(engine.rank.runner.drafter.kept[0].clone())
+        return results
+
+    with keeping_logits():
+        rank = rank_with_tier(folder, "cpu", enforce_eager=True, **options)
+        assert_a_host_hit_is_a_device_hit(
+            rank, lambda engine: generate(engine, [prompt], 1), second
+        )
+    assert seen[0].any()
+    assert torch.equal(*seen)
 
 
 def test_an_image_on_the_host_is_not_encoded_again_nor_taken_for_another(tmp_path, device_type):

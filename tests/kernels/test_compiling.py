@@ -175,7 +175,8 @@ def test_deepseek_v4s_kernels_are_built_rightly_and_overlap(capability, heads, f
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 89, 90])
 def test_a_drafters_blocks_are_built_for_real_heads(capability):
-    variants = compile_with("lone_launches", capability, "blocks:64", "blocks:128", "blocks:256")
+    launches = (f"blocks:{size}:{int(capability > 80)}" for size in (64, 128, 256))
+    variants = compile_with("lone_launches", capability, *launches)
     assert {each["name"] for each in variants} == {"_attend_blocks", "_merge_splits"}
     assert_sound(variants, capability)
 

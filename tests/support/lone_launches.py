@@ -104,12 +104,12 @@ def prompts(head_dim):
         prompt_attention(query, query, KvCache(*cache.to(dtype)), inputs, 0, 1.0)
 
 
-def blocks(head_dim):
+def blocks(head_dim, fp8):
     """Launch a drafter's blocks, with the context split and whole."""
     cache, table = halves(2, 1, 16, 4, head_dim), INDICES.int()[None]
     for rows, size, dtype, mask in (
         (1, 16, cache.dtype, BlockMask(causal=False)),
-        (64, 16, FP8, BlockMask(causal=True, context=2048, window=2048)),
+        (64, 16, FP8 if fp8 else cache.dtype, BlockMask(causal=True, context=2048, window=2048)),
         (8, 4, cache.dtype, BlockMask(causal=True, context=2048)),
     ):
         query, counts = halves(rows * size, HEADS, head_dim), INDICES.new_zeros(rows)

@@ -47,7 +47,7 @@ def with_own_tables(target: ModelSpec, its: Checkpoint, checkpoint: Checkpoint) 
         )
 
     head = embedding if target.tied_embeddings else _HEAD
-    shares_head = drafter.model.tied_embeddings and not differs(_HEAD, head)
+    shares_head = drafter.model.vocab_size == target.vocab_size and not differs(_HEAD, head)
     model = replace(drafter.model, tied_embeddings=shares_head)
     drafter = replace(drafter, model=model, own_embedding=differs(_EMBEDDING, embedding))
     return replace(target, drafter=drafter)

@@ -60,13 +60,25 @@ def _attend_blocks(
     asked = (places < SIZE)[:, None] & (columns < D)
     q = tl.load(query + heads[:, None] * D + columns, asked, 0.0)
 
+    state = start_softmax(BLOCK_Q), tl.zeros((BLOCK_Q, BLOCK_D), tl.float32)
+    # First, since after the loop this product makes ptxas wait for every other.
+    own = tl.arange(0, BLOCK_OWN)
+    mine = (own < SIZE) & (split == 0)
+    own_at = ((row * SIZE + own[:, None]) * KV_HEADS + kv_head) * D + columns
+    shown = mine[None, :]
+    if CAUSAL:
+        shown = shown & (own[None, :] <= places[:, None])
+    if WINDOW is not None:
+        shown = shown & (own[None, :] > places[:, None] - WINDOW)
+    inside = mine[:, None] & (columns < D)
+    state = _take_in(state, q, own_keys, own_values, own_at, inside, shown, scale)
+
     length = tl.maximum(tl.load(key_counts + row).to(tl.int32) - 1, 0)
     first = 0
     if CONTEXT is not None:
         first = tl.maximum(length - CONTEXT, 0)
     share = tl.cdiv(tl.cdiv(length - first, splits), BLOCK_K) * BLOCK_K
     end = tl.minimum(first + (split + 1) * share, length)
-    state = start_softmax(BLOCK_Q), tl.zeros((BLOCK_Q, BLOCK_D), tl.float32)
     for start in range(first + split * share, end, BLOCK_K):
         positions = start + tl.arange(0, BLOCK_K)
         seen = positions < end
@@ -77,17 +89,7 @@ def _attend_blocks(
             visible = visible & (positions[None, :] > length + places[:, None] - WINDOW)
         state = _take_in(state, q, keys, values, at, seen[:, None] & (columns < D), visible, scale)
 
-    own = tl.arange(0, BLOCK_OWN)
-    mine = (own < SIZE) & (split == 0)
-    own_at = ((row * SIZE + own[:, None]) * KV_HEADS + kv_head) * D + columns
-    shown = mine[None, :]
-    if CAUSAL:
-        shown = shown & (own[None, :] <= places[:, None])
-    if WINDOW is not None:
-        shown = shown & (own[None, :] > places[:, None] - WINDOW)
-    inside = mine[:, None] & (columns < D)
-    softmax, weighted = _take_in(state, q, own_keys, own_values, own_at, inside, shown, scale)
-
+    softmax, weighted = state
     peak, total = softmax
     total = tl.maximum(total, 1.0)  # 0 if there were no keys
     parts = heads * splits + split
