@@ -1,5 +1,6 @@
 """The shipped cluster files and Serve configs, judged by Ray's own code."""
 
+import json
 import os
 import random
 from pkgutil import resolve_name
@@ -9,6 +10,7 @@ import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.serve.schema import ServeDeploySchema
 
+from moesaic import cli
 from moesaic.cluster.app import build
 from moesaic.cluster.preflight import check_model
 from moesaic.core.errors import StartupError
@@ -53,6 +55,16 @@ def test_the_layout_suits_its_model(path):
     check_model(settings, config_folder(settings.model.partition("/")[2].lower()))
     assert settings.layout.spreads_experts
     assert settings.layout.size % 8 == 0
+
+
+def test_v4_fits_a_node_of_h200s_with_its_whole_context(capsys):
+    paths = [each for each in SERVE_FILES + EXAMPLES if each.stem == "deepseek-v4-node"]
+    [layout] = {Settings.parse(args_of(path)).layout for path in paths}
+    folder = config_folder("deepseek-v4-flash")
+    assert cli.run(["plan", str(folder), "--gpus=8", "--gpu=h200", "--json"]) == 0
+    plans = json.loads(capsys.readouterr().out)["layouts"]
+    [plan] = [each for each in plans if each["layout"] == str(layout)]
+    assert plan["context"] == 2**20 < plan["cache_tokens"] / 32
 
 
 @named(SERVE_FILES)
