@@ -18,6 +18,7 @@ PAGES = 1013  # a prime that is no other size
         ("smollm3", {"speculative_tokens": 2, "speculative_method": "ngram"}),
         ("qwen3_5_moe", {"speculative_tokens": 2}),
         ("deepseek_v32", {}),
+        ("glm5_next", {"speculative_tokens": 2}),
         ("deepseek_v4", {"speculative_tokens": 2}),
     ],
 )

@@ -67,6 +67,7 @@ def assert_a_host_hit_is_a_device_hit(rank, first, second):
         ("deepseek_v32", {"kv_cache_dtype": "fp8"}),
         ("deepseek_v4", {}),
         ("nemotron_h", {"state_slots": 6}),
+        ("glm5_next", {"state_slots": 6, "speculative_tokens": 3}),
         pytest.param("mistral", {}, marks=pytest.mark.slow),
         pytest.param("gemma4_small", {}, marks=pytest.mark.slow),
         pytest.param("glm_moe_dsa", {}, marks=pytest.mark.slow),

@@ -28,6 +28,8 @@ REAL_LATENTS = {
 }
 REAL_LATENTS |= {"num_attention_heads": 64, "num_key_value_heads": 64, "index_head_dim": 128}
 REAL_COMPRESSED = {"head_dim": 512, "qk_rope_head_dim": 64, "index_head_dim": 128}
+REAL_KDA = {"linear_num_heads": 8, "linear_head_dim": 128, "index_head_dim": 128}
+REAL_KDA |= {"kv_lora_rank": 512, "qk_nope_head_dim": 256, "v_head_dim": 256, "index_n_heads": 32}
 
 NARROW_EXPERTS = {"hidden_size": 1024, "moe_intermediate_size": 512}
 FP8, EAGER = {"quantization": "fp8"}, {"enforce_eager": True}
@@ -51,6 +53,7 @@ ENGINES = {
     "_stream": ("qwen3_moe", {}, FP8 | EAGER),
     "_select_keys": ("deepseek_v32", REAL_LATENTS, FP8),
     "_attend_compressed": ("deepseek_v4", REAL_COMPRESSED, FP8 | {"speculative_tokens": 3}),
+    "solve_by_channel": ("glm5_next", REAL_KDA, FP8 | {"speculative_tokens": 3}),
     "grouped": ("qwen3_moe", NARROW_EXPERTS, INT4 | {"max_num_batched_tokens": 400}),
     "_project_down": ("qwen3_moe", NARROW_EXPERTS, FP8 | EAGER | {"max_num_batched_tokens": 400}),
 }
@@ -124,6 +127,7 @@ def test_those_engines_have_every_kernel_that_multiplies_matrices(warmed_up):
         ("_multiply", 89),
         ("_stream", 80),
         ("_select_keys", 103),
+        ("solve_by_channel", 80),
     ],
 )
 def test_other_cards_get_sound_kernels_too(warmed_up, engine, capability):
@@ -136,6 +140,7 @@ def test_other_cards_get_sound_kernels_too(warmed_up, engine, capability):
     "launches",
     [
         [f"delta:{keys}:{values}" for keys in (16, 64, 128) for values in (16, 32, 128)],
+        ["kda:64:128:15", "kda:8:128:0", "kda:4:64:3", "kda:4:32:0", "kda:4:16:0"],
         ["mamba:128:64", "mamba:128:80", "mamba:256:64", "mamba:16:8", "mamba:64:32"],
         [f"prompts:{size}" for size in (16, 32, 64, 80, 96, 128, 256, 512)],
         [f"expanded:{sizes}" for sizes in ("192:256", "128:128", "16:24", "64:64")],

@@ -223,6 +223,10 @@ def _mean_and_spread(name: str, shape: tuple[int, ...], spec: ModelSpec) -> tupl
         return gain, gain / 10
     if name.endswith(f".{spec.embedding_name}.weight"):
         return 0, 1 / spec.embedding_scale
+    if name.endswith(
+        ("forget_gate.A_log", "forget_gate.dt_bias")
+    ):  # KDA's, to the same end as below
+        return (0, 0.2) if name.endswith("A_log") else (-5, 2)
     if name.endswith(("A_log", "dt_bias")):  # memories of a few tokens to hundreds
         return -1.5, 1
     if name.endswith("correction_bias"):  # small beside the gaps between the best scores
