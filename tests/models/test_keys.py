@@ -37,7 +37,9 @@ def save_config(family, folder, **overrides):
 def test_every_key_of_transformers_is_read_or_harmless(tmp_path, family):
     config = save_config(family, tmp_path).config
     config.to_json_file(tmp_path / "config.json", use_diff=False)
-    assert read_config(tmp_path).unknown_keys == ()
+    spec = read_config(tmp_path)
+    assert spec.unknown_keys == ()
+    assert " at 0x" not in repr(spec), "the model's fingerprint would differ from rank to rank"
 
 
 @pytest.mark.parametrize("family", tiny_families())

@@ -149,7 +149,8 @@ class ModelSpec:
     fits_float16: bool = True  # whether its activations stay within that type's range
     embedding_name: str = "embed_tokens"  # in a checkpoint
     final_norm_name: str = "norm"
-    published_name: Callable[[str], str] | None = None  # of a matrix, if it is not transformers'
+    # Of a matrix, if it is not transformers'. Ranks compare the repr, which must hold no address.
+    published_name: Callable[[str], str] | None = field(default=None, repr=False)
     draft: DraftSpec | None = None
     draft_root: str | None = None  # where the family stores an MTP head, even one without a spec
     vision: VisionConfig | None = None
