@@ -38,11 +38,13 @@ class Workload:
 
 WORKLOADS = {
     "24 chats": Workload(24, 14_000, 19_000),
+    "The same, if all fitted the card": Workload(24, 14_000, 19_000, cache_tokens=2**20),
     "24 longer chats, pauses of 0.3 s": Workload(24, 14_000, 26_000, 0.3),
     "24 longer chats, pauses of 3 s": Workload(24, 14_000, 26_000, 3),
     "12 chats, pauses of 5 s, and one-offs": Workload(12, 14_000, 26_000, 5, one_offs=4),
     "64 chats, pauses of 1 s": Workload(64, 14_000, 22_000, 1),
     "64 chats, pauses of 60 s, and one-offs": Workload(64, 14_000, 22_000, 60, one_offs=1),
+    "40 shorter chats, pauses of 3 s": Workload(40, 9000, 14_000, 3),
     "8 chats of 60,000, pauses of 2 s": Workload(8, 60_000, 72_000, 2),
 }
 

@@ -198,6 +198,7 @@ load() {
 
 # Without drafts, since the loops that random weights write would flatter them.
 agents() {
+  script bench_host_tier
   is_h200 || return 0
   local plain=(--speculative-tokens 0 --max-model-len 32768) shared=64:16640:128:shared=16384
   local chats=(--speculative-tokens 0 --kv-cache-tokens 262144 --max-model-len 81920)

@@ -11,6 +11,7 @@ import yaml
 
 from moesaic import __version__
 from moesaic.core.settings import Settings
+from moesaic.host.memory import LIMIT_VARIABLE
 from tests.support.kubernetes import kubernetes
 from tests.support.ray_cluster import CLUSTER_FILES, start_commands
 from tests.support.server import wait_until
@@ -148,6 +149,12 @@ def test_kernels_are_built_on_the_pods_own_disk(variable):
     [folder] = [Path(each["value"]) for each in container["env"] if each["name"] == variable]
     [mount] = [m for m in container["volumeMounts"] if folder.is_relative_to(m["mountPath"])]
     assert {"name": mount["name"], "emptyDir": {}} in pod["volumes"]
+
+
+def test_a_workers_host_tier_follows_its_memory_request():
+    [container] = rendered()[2]["template"]["spec"]["containers"]
+    [stated] = [each for each in container["env"] if each["name"] == LIMIT_VARIABLE]
+    assert stated["valueFrom"]["resourceFieldRef"]["resource"] == "requests.memory"
 
 
 def test_the_api_server_is_strict(api):

@@ -1,10 +1,13 @@
 """A hit on the host gives what a hit on the device gives, for every kind of cache."""
 
+import threading
+
 import pytest
 import torch
 
 from moesaic.core.errors import StartupError
 from moesaic.engine.engine import Engine
+from moesaic.engine.loop import EngineLoop
 from moesaic.runner import host_memory
 from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.drafters import keeping_logits, save_config
@@ -16,6 +19,7 @@ from tests.support.engines import (
     tiny_engine,
 )
 from tests.support.host_tier import SMALL_CACHE, TIER, disturb_copies, run_chats, wait_for_memory
+from tests.support.server import wait_until
 from tests.support.trained import save_trained, sentences
 from tests.support.vision import TEXT_ONLY, picture, request_for, save_vision_checkpoint
 
@@ -173,6 +177,16 @@ def test_memory_that_cannot_be_pinned_costs_only_hits(windows, monkeypatch, capl
     assert texts == expected
     assert pieces * 2**15 <= stats.host_total_bytes <= pieces * 2**16
     assert "stays at 0.00 GiB on this rank: no more" in caplog.text
+
+
+def test_an_idle_shard_is_ready_before_its_tier_and_reports_it_growing(windows, monkeypatch):
+    may_pin = threading.Event()
+    monkeypatch.setattr(host_memory, "_register", lambda *_: may_pin.wait())
+    loop = EngineLoop(tiny_engine(windows[0], enforce_eager=True, **SMALL_CACHE | TIER))
+    loop.start(print, print)
+    assert loop.stats.host_total_bytes == 0 < loop.info.host_cache_tokens
+    may_pin.set()
+    wait_until(lambda: loop.stats.host_total_bytes > 0.99 * 2**30 * TIER["kv_offloading_size"])
 
 
 def test_a_size_that_cannot_fit_is_refused_before_loading(windows):

@@ -48,7 +48,10 @@ class CacheGroup(Protocol):
         """Return how far towards `end` its next chunk has room to run."""
 
     def extend(self, sequence: Sequence, end: int) -> bool:
-        """Get ready to run from `planned` to `end`, or return False if there is no room."""
+        """Get ready to run from `planned` to `end`, or return False if there is no room.
+
+        Like `commit`, it may be left out for a decode that stays inside a page.
+        """
 
     def end_plan(self) -> None:
         """Do what had to wait until no more rows can join the step."""

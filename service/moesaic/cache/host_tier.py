@@ -66,8 +66,8 @@ class HostTier:
 
     @property
     def has_work(self) -> bool:
-        due = self._states is not None and self._states.has_changed
-        return bool(self._running) or due or any(map(self._due, range(len(self._groups))))
+        pages_due = map(self._due, range(len(self._groups)))
+        return bool(self._running or self._snapshots_due()) or any(pages_due)
 
     def grow(self, places: Iterable[int]) -> None:
         for pool, count in zip(self.pools, places, strict=True):
@@ -140,8 +140,7 @@ class HostTier:
         for number in range(len(self._groups)):
             if count := self._due(number):
                 self._retire(transfer := transfer or Transfer(), number, count)
-        if self._states and self._states.has_changed:
-            ahead = ceil(self.pools[-1].num_pages * AHEAD_SHARE)
+        if self._states and (ahead := self._snapshots_due()):
             soon = self._states.leaving_soon(ahead)
             if keys := list(self.pools[-1].missing(soon)):
                 states = [soon[key] for key in keys]
@@ -173,6 +172,13 @@ class HostTier:
             return 0
         count = min(min(ahead, pool.num_free) - ready, self._largest_store)
         return count if count >= min(ahead // 8, _SMALLEST_STORE) else 0
+
+    def _snapshots_due(self) -> int:
+        """Return how far ahead to look for snapshots to store, or 0 if it is too soon again."""
+        if self._states is None:
+            return 0
+        most = min(self._states.pool.num_states, self.pools[-1].num_pages * AHEAD_SHARE)
+        return ceil(most) if self._states.changes > most // 4 else 0
 
     def _fetch_pages(
         self, transfer: Transfer, number: int, hits: list[int], keys: list[bytes], fresh: int
@@ -212,16 +218,18 @@ class HostTier:
     ) -> None:
         """Store those that the host lacks. They come in the order in which to evict them."""
         host = self.pools[number]
-        host.share(host.find(keys))
-        new = list(host.missing(keys))
+        host.share(known := host.find(keys))
+        new = list(host.missing(keys)) if known else keys
         room = host.num_free if until else host.num_free - host.num_kept
-        if new := new[max(len(new) - room, 0) :]:
+        new = new[max(len(new) - room, 0) :]
+        if len(new) < len(keys):
             pages = list(map(dict(zip(keys, pages, strict=True)).__getitem__, new))
-            host.publish(places := host.allocate(len(new)), new)
+        host.publish(places := host.allocate(len(new)), new)
+        if new:
             transfer.moves.append(Move(number, True, pages, places))
             transfer.reads.setdefault(number, {}).update(zip(pages, new, strict=True))
             self.stored[number] += len(new)
-        host.release(host.find(reversed(keys)), until=until)
+        host.release(host.find(reversed(keys)) if known else places[::-1], until=until)
 
     def _load(
         self,

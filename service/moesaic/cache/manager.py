@@ -9,7 +9,7 @@ from moesaic.cache.page_pool import PagePool
 from moesaic.cache.sequence import Sequence
 from moesaic.cache.state import StateGroup
 from moesaic.cache.window import WindowGroup
-from moesaic.core.step import PAGE_SIZE, Capacity
+from moesaic.core.step import PAGE_SIZE, Capacity, pages_for
 
 
 class Admission(Enum):
@@ -80,11 +80,14 @@ class CacheManager:
 
     def extend(self, sequence: Sequence, end: int) -> bool:
         """Plan it up to `end`. If a group has no room, make some and call again."""
-        for group in self._groups:
-            if not group.extend(sequence, end):
-                return False
-        if not sequence.decoding:
-            self._refused = {}
+        if end > sequence.covered:
+            for group in self._groups:
+                if not group.extend(sequence, end):
+                    return False
+            if not sequence.decoding:
+                self._refused = {}
+            elif not self.states or sequence not in self.states.saving:
+                sequence.covered = pages_for(end) * PAGE_SIZE - 1
         sequence.planned = end
         return True
 
@@ -99,13 +102,16 @@ class CacheManager:
         return finished
 
     def commit(self, sequence: Sequence) -> None:
+        if (known := len(sequence.token_ids)) < sequence.next_commit:
+            return
         for group in self._groups:
             group.commit(sequence)
+        sequence.next_commit = pages_for(known) * PAGE_SIZE
 
     def release(self, sequence: Sequence) -> None:
         for group in self._groups:
             group.release(sequence)
-        sequence.planned = 0
+        sequence.planned = sequence.covered = sequence.next_commit = 0
 
     def forget(self, sequence: Sequence) -> None:
         """Drop a sequence that ends while it waits."""
@@ -128,8 +134,9 @@ class CacheManager:
         if start is None:
             return Admission.REFUSED
         near = start
-        if tier and (far := self._hit(sequence, [*tier.pools])[1] or 0) >= near + self.least_worth:
-            start = far
+        if tier and sequence.first_needed >= (least := near + self.least_worth):
+            far = self._hit(sequence, [*tier.pools])[1] or 0
+            start = far if far >= least else near
         demands = [group.demand(sequence, start) for group in self._groups]
         for number, pages in enumerate(self.page_groups if reserved else ()):
             demands[number] -= len(pages.tables)

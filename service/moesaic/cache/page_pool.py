@@ -63,28 +63,35 @@ class PagePool:
         return sum(map(bool, map(self._holders.__getitem__, pages)))
 
     def share(self, pages: Iterable[int]) -> None:
-        holders = self._holders
+        holders, ordinary = self._holders, self._ordinary
         for page in pages:
-            if not holders[page]:
+            if page in ordinary:
+                del ordinary[page]
+            elif not holders[page]:
                 del self._queue_of(page)[page]
             holders[page] += 1
 
     def allocate(self, count: int, *, for_copy: bool = False) -> list[int]:
         """Take pages for a step to write, or for a copy, of which `on_allocate` is not told."""
-        blank, holders, pages = self._blank, self._holders, []
-        for _ in range(count):
-            if blank:
-                page = blank.pop()
-            else:
-                page, _ = (self._disposable or self._ordinary or self._kept).popitem(False)
-                del self._page_by_key[self._key_by_page.pop(page)]
-            holders[page] = 1
-            pages.append(page)
+        pages = self._blank[: -count - 1 : -1]
+        del self._blank[len(self._blank) - len(pages) :]
+        while len(pages) < count:
+            queue = self._disposable or self._ordinary or self._kept
+            assert queue
+            pages += (evicted := list(islice(queue, count - len(pages))))
+            for page in evicted:
+                del queue[page], self._page_by_key[self._key_by_page.pop(page)]
+        for page in pages:
+            self._holders[page] = 1
         if self.on_allocate and not for_copy:
             self.on_allocate(pages)
         return pages
 
     def publish(self, pages: list[int], keys: list[bytes]) -> None:
+        if len(keys) > 1 and self._page_by_key.keys().isdisjoint(keys):
+            self._page_by_key.update(zip(keys, pages, strict=True))
+            self._key_by_page.update(zip(pages, keys, strict=True))
+            return
         for page, key in zip(pages, keys, strict=True):
             if key in self._page_by_key:
                 if self._holders[self._page_by_key[key]]:

@@ -13,6 +13,7 @@ from moesaic.core.step import PAGE_SIZE
 
 NEVER = 2**62  # a position
 _RUN_TOKENS = 64 * PAGE_SIZE
+_HASHER = blake2b(digest_size=16)
 
 
 def page_key(parent: bytes, token_ids: list[int], images: bytes = b"") -> bytes:
@@ -22,7 +23,9 @@ def page_key(parent: bytes, token_ids: list[int], images: bytes = b"") -> bytes:
 
 def _key(parent: bytes, content: bytes) -> bytes:
     # A cryptographic hash, because a collision would serve one user another's context.
-    return blake2b(parent.ljust(16) + content, digest_size=16).digest()
+    hasher = _HASHER.copy()  # quicker than a new one
+    hasher.update(parent.ljust(16) + content)
+    return hasher.digest()
 
 
 @lru_cache(maxsize=4096)  # 32 MiB, for 4 million tokens
@@ -61,6 +64,9 @@ class Sequence:
         self.slot = 0
         self.planned = 0  # positions whose KV launched steps write, if they accept every draft
         self.decoding = False
+        # The cache groups need to hear of a decode only at the end of a page.
+        self.covered = 0  # the most that it can be planned to without them
+        self.next_commit = 0  # the length at which they must next be told
         # These are the state group's, if the model has one.
         self.state = 0
         self.saved_length = 0  # of its latest snapshot

@@ -28,7 +28,7 @@ class StateGroup:
     def __init__(self, num_states: int, plan: CachePlan, *, prefix_caching: bool) -> None:
         self.pool = StatePool(num_states)
         self.saving: dict[Sequence, Snapshot] = {}  # due in an output, and not yet seen taken
-        self.has_changed = False  # since `leaving_soon`
+        self.changes = 0  # since `leaving_soon`
         self._running: set[Sequence] = set()
         self._plan, self._prefix_caching = plan, prefix_caching
         self._unborn: dict[bytes, tuple[int, Use]] = {}  # the prompts', in the plan being made
@@ -70,12 +70,12 @@ class StateGroup:
         """Allocate a state, given that there is `room`."""
         if self.saving and not self.pool.has_room_for(Use.TURN):
             self._give_up_saving(next(reversed(self.saving)))
-        self.has_changed = True
+        self.changes += 1
         return self.pool.allocate()
 
     def leaving_soon(self, count: int) -> dict[bytes, int]:
         """Return the snapshots worth saving that the next `count` allocations might evict."""
-        self.has_changed = False
+        self.changes = 0
         outgrown_soon = {sequence.output_key for sequence in self._running}
         soon = self.pool.due_first(count, at_least=Use.OUTPUT)
         return {key: self.pool[key][0] for key in soon if key not in outgrown_soon}
@@ -99,7 +99,7 @@ class StateGroup:
     def end_plan(self) -> None:
         for key, (state, use) in self._unborn.items():
             self.pool.publish(state, key, use)
-            self.has_changed = True
+            self.changes += 1
         self._unborn.clear()
 
     def commit(self, sequence: Sequence) -> None:
@@ -116,7 +116,7 @@ class StateGroup:
 
     def release(self, sequence: Sequence) -> None:
         self._running.remove(sequence)
-        self.has_changed = True
+        self.changes += 1
         self.pool.release(sequence.state)
         self._give_up_saving(sequence)
 

@@ -29,7 +29,7 @@ class LeaderCopies:
         self._latest = [Progress((), True, (0,) * len(copier.pools)) for _ in ranks]
         self._outcomes: list[deque[bool]] = [deque() for _ in ranks]
         self._running = 0
-        self._growing = True
+        self.growing = True
         self.places: Sequence[int] = self._latest[0].places  # that every rank has ready
 
     def serve(self, tier: HostTier) -> None:
@@ -49,14 +49,14 @@ class LeaderCopies:
 
     def collect(self) -> None:
         """Tell the tier what the ranks have reported so far."""
-        if not self._running and not self._growing:
+        if not self._running and not self.growing:
             return
         self._note(0, self.copier.progress())
         for rank, follower in enumerate(self._followers, 1):
             while follower.has_message():
                 self._note(rank, Progress(*msgpack.unpackb(follower.receive())))
-        if self._growing:
-            self._growing = any(each.growing for each in self._latest)
+        if self.growing:
+            self.growing = any(each.growing for each in self._latest)
             self.places = list(map(min, zip(*(each.places for each in self._latest), strict=True)))
             self._tier.grow(self.places)
         while all(self._outcomes):

@@ -159,6 +159,13 @@ class Engine:
     def _vote(self) -> int:
         return self.policy.vote(len(self.scheduler.running), self._steps.total())
 
+    def follow_growth(self) -> bool:
+        """Take note of the host tier's new memory, and return whether more is to come."""
+        if self._copies is None or not self._copies.growing:
+            return False
+        self._copies.collect()
+        return self._copies.growing
+
     def _masks(self, decode_tokens: Callable[[], list[int]]) -> NDArray[np.int32]:
         """Return this step's token masks. They follow from the last step, so it is committed."""
         guided = self.scheduler.guided

@@ -16,6 +16,8 @@ from moesaic.engine.engine import Engine
 from moesaic.engine.guides import Guide
 from moesaic.engine.rank import ReadyRank
 
+_GROWTH_POLL_S = 0.1
+
 
 class EngineLoop:
     """The `Shard` of a real engine. It sleeps until a command comes or another shard calls."""
@@ -24,6 +26,7 @@ class EngineLoop:
         self.info: ShardInfo = engine.info
         self.stats: ShardStats = engine.stats()
         self._engine = engine
+        self._growing = True  # the host tier, which the statistics follow even while idle
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._compiler = ThreadPoolExecutor(2, "grammars")
         self._compiling: set[str] = set()  # ids. An abort takes its own out.
@@ -75,7 +78,7 @@ class EngineLoop:
         called = False
         if not engine.has_work:
             heartbeat.rest()
-            for waker, _ in self._wakers.select():
+            for waker, _ in self._wakers.select(_GROWTH_POLL_S if self._growing else None):
                 if waker.fd == self._doorbell:
                     os.eventfd_read(self._doorbell)
                 else:
@@ -84,6 +87,7 @@ class EngineLoop:
         while not self._inbox.empty():
             self._inbox.get()()
         updates = engine.step() if called or engine.has_work else []
+        self._growing = engine.follow_growth()
         self.stats = engine.stats()
         if updates:
             on_step(updates)

@@ -283,7 +283,11 @@ class Scheduler:
         # A preempted sequence is recomputed from its tokens, so the last one must have arrived.
         if (front := self.waiting[0]).samples_in_flight:
             return None
-        return self.turns.choose(front, busy=bool(self.running)) if self.turns else front
+        if self.turns is None:
+            return front
+        running = self.running
+        may_wait = bool(running) and running[-1].request.priority <= front.request.priority
+        return self.turns.choose(front, may_wait=may_wait)
 
     def _dequeue(self, sequence: Sequence) -> None:
         if sequence is self.waiting[0]:

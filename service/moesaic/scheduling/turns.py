@@ -8,7 +8,6 @@ other prompts join at a bounded rate.
 
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from itertools import islice
 
 from moesaic.cache.manager import CacheManager
 from moesaic.cache.sequence import Sequence
@@ -19,9 +18,10 @@ from moesaic.core.step import PAGE_SIZE, Capacity, pages_for
 EARNED_SHARE = 1 / 64
 _PAUSES, _USUAL = 128, 0.9  # pages are kept for this quantile of so many recent pauses
 _LEAST_PAUSE_S = 1.0
-_SOON_S = 30.0  # no prompt is held back for chats that pause longer
+_SOON_S = 10.0  # no prompt is held back for chats that pause longer
+_BACKLOG = 1 / 8  # nor while less than this share of the cache is queued
 _REMEMBERED = 2**15  # turns
-_EXAMINED_AT_ONCE = 4  # since that may hash a prompt
+_EXAMINED_AT_ONCE = 2**15  # tokens, since they may have to be hashed
 _MEMORY = 0.99  # of the share of first turns that had a second
 
 
@@ -30,7 +30,7 @@ class Turns:
 
     def __init__(self, cache: CacheManager, capacity: Capacity, clock: Callable[[], float]) -> None:
         self.steps = 0  # that the scheduler has planned
-        self._cache, self._clock = cache, clock
+        self._cache, self._clock, self._step_tokens = cache, clock, capacity.max_step_tokens
         # When each recent turn ended, and whether it was a first, by a key that its next will have.
         self._endings: OrderedDict[bytes, tuple[float, bool]] = OrderedDict()
         self._pauses: deque[float] = deque(maxlen=_PAUSES)
@@ -38,8 +38,8 @@ class Turns:
         self._first_turns = self._second_turns = 0.0
         # These have the sequences that wait for their first admission, in order of arrival.
         self._queued: set[Sequence] = set()
-        self._unexamined: dict[Sequence, None] = {}
-        self._returned: dict[Sequence, None] = {}
+        self._unexamined: OrderedDict[Sequence, None] = OrderedDict()
+        self._returned: OrderedDict[Sequence, None] = OrderedDict()
         self._queued_pages = 0
         self._earned_a_step = max(capacity.max_step_tokens * EARNED_SHARE, 1)
         self._most_earned = capacity.cache_tokens / 4  # unless the front's prompt is longer
@@ -47,14 +47,17 @@ class Turns:
         self._contested: Sequence | None = None
 
     def add(self, sequence: Sequence) -> None:
-        if len(sequence.token_ids) < self._cache.least_worth:
+        if len(sequence.token_ids) < self._cache.least_worth or sequence.request.has_moved:
             return
         self._queued.add(sequence)
         self._queued_pages += pages_for(len(sequence.token_ids))
         self._unexamined[sequence] = None
 
-    def choose(self, front: Sequence, *, busy: bool) -> Sequence | None:
-        """Return what to admit next, given the front of the queue. None holds the queue back."""
+    def choose(self, front: Sequence, *, may_wait: bool) -> Sequence | None:
+        """Return what to admit next, given the front of the queue. None holds the queue back.
+
+        It `may_wait` if sequences run, and none is less urgent.
+        """
         if self._usual_pause:
             self._cache.expire(self._clock())
         if front not in self._queued:
@@ -63,8 +66,10 @@ class Turns:
         unclaimed = sum([pool.num_free - pool.num_kept for pool in tiers])
         if self._queued_pages <= unclaimed or not (self._endings or self._usual_pause):
             return front
-        for sequence in list(islice(self._unexamined, _EXAMINED_AT_ONCE)):
-            self._examine(sequence)
+        examined = 0
+        while self._unexamined and examined < _EXAMINED_AT_ONCE:
+            self._examine(sequence := next(iter(self._unexamined)))
+            examined += len(sequence.token_ids)
         if self._is_cached(front):
             return front
         self._contested = front
@@ -74,8 +79,7 @@ class Turns:
             if turn.precedence[:-1] == front.precedence[:-1] and self._is_cached(turn):
                 return turn
             del self._returned[turn]
-        evicts_a_chat = pages_for(tokens) > unclaimed and any(pool.num_kept for pool in tiers)
-        return None if busy and evicts_a_chat and self._usual_pause <= _SOON_S else front
+        return None if may_wait and self._is_worth_waiting(tokens, unclaimed) else front
 
     def leave_queue(self, sequence: Sequence) -> None:
         """Take note that a sequence has its room, or has ended without any."""
@@ -123,6 +127,20 @@ class Turns:
         self._pauses.append(sequence.arrived_at - ended_at)
         usual = sorted(self._pauses)[int(len(self._pauses) * _USUAL)]
         self._usual_pause = max(usual, _LEAST_PAUSE_S)
+
+    def _is_worth_waiting(self, tokens: int, unclaimed: int) -> bool:
+        """Whether a prompt would evict chats that are about to return, on a shard that is behind.
+
+        Computing a chat again is cheaper than a smaller batch, unless it is long and others wait.
+        """
+        tiers = self._cache.tiers
+        return (
+            self._usual_pause <= _SOON_S
+            and tokens > self._step_tokens
+            and self._queued_pages >= _BACKLOG * tiers[0].num_pages
+            and pages_for(tokens) > unclaimed
+            and any(pool.num_kept for pool in tiers)
+        )
 
     def _is_cached(self, sequence: Sequence) -> bool:
         """Whether half of its prompt is in either tier. A prefix is evicted from its end."""
