@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -16,6 +17,7 @@ from moesaic.core.settings import Settings
 from moesaic.core.step import MAX_DRAFTS
 from moesaic.engine.engine import Engine
 from moesaic.runner.memory import plan_memory
+from tests.engine.test_host_tier import assert_a_host_hit_is_a_device_hit, rank_with_tier
 from tests.gpu import test_family_shapes
 from tests.models.test_families import tossed
 from tests.support.checkpoints import save_tiny_checkpoint, tiny_model
@@ -120,6 +122,24 @@ def test_a_preempted_text_resumes_within_an_entry(published, engine):
     with mock.patch.object(engine.policy, "vote", return_value=0):
         assert_matches(published[0], prompts, generate(engine, prompts, 24))
     assert engine.stats().preemptions > 0
+
+
+def test_a_hit_on_the_host_within_an_entry_gives_the_same_logits_and_drafts(tmp_path, device_type):
+    """The hit is at 144 tokens. The head's window still has the key that follows it."""
+    save_as_published(tmp_path)
+    settings = {"speculative_tokens": 1, "kv_cache_tokens": 320, "max_model_len": 272}
+    rank = rank_with_tier(tmp_path, device_type, enforce_eager=True, **settings)
+    [prompt], drafted = random_prompts([258]), []
+
+    def next_turn(engine):
+        with rank.runner.model.draft_head.register_forward_hook(
+            lambda _, arguments, __: drafted.append(arguments[0].clone())
+        ):
+            return generate(engine, [prompt], 2)
+
+    first_turn = partial(generate, prompts=[prompt[:150]], max_tokens=1)
+    assert assert_a_host_hit_is_a_device_hit(rank, first_turn, next_turn).cached_tokens == 144
+    assert torch.equal(drafted[0], drafted[len(drafted) // 2])
 
 
 def test_eight_layers_of_ratio_128_share_a_tensor_and_the_ninth_begins_another(tmp_path):
