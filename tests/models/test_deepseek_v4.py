@@ -51,6 +51,8 @@ def save_as_published(folder, **changes):
     keys = SHARED | FAMILY.keys | PUBLISHED | changes
     keys = {key: value for key, value in keys.items() if key not in _SAVED}
     model = FAMILY.randomize(FAMILY.build(FAMILY.config(json.loads(json.dumps(keys)))).eval(), 0.2)
+    table = model.model.layers[0].mlp.gate.tid2eid
+    table[::5, 2] = table[::5, 0]  # nothing forbids that
     FAMILY.save(model, folder)
     del keys["intermediate_size"]
     keys |= {"architectures": ["DeepseekV4ForCausalLM"], "model_type": "deepseek_v4"}

@@ -37,3 +37,8 @@ class IndexQueries(NamedTuple):
 
     queries: Tensor  # [tokens, heads, head_dim]
     head_weights: Tensor  # [tokens, heads]
+
+
+def index_size(indexing: IndexQueries | None) -> int:
+    """Return the width of a token's queries to the indexer."""
+    return indexing.queries.shape[1:].numel() if indexing else 0

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moesaic.core.step import PAGE_SIZE
-from moesaic.kernels.compressed_inputs import IndexQueries, Paged, Pooling
+from moesaic.kernels.compressed_inputs import IndexQueries, Paged, Pooling, index_size
 from moesaic.kernels.inputs import FP8, FP8_MAX
 from moesaic.kernels.reference.attention import write_to_pages
 
@@ -23,10 +23,6 @@ def read_entries(paged: Paged, row: int | Tensor, places: Tensor) -> Tensor:
     """Return a row's entries, in float32. A page has as many places as it has entries."""
     each = paged.pages.shape[1]
     return paged.pages[paged.inputs.page_table[row, places // each], places % each].float()
-
-
-def index_size(indexing: IndexQueries | None) -> int:
-    return indexing.queries.shape[1:].numel() if indexing else 0
 
 
 def cache_shared_keys(

@@ -5,8 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moesaic.core.step import PAGE_SIZE
-from moesaic.kernels.compressed_inputs import IndexQueries, Paged, Pooling
-from moesaic.kernels.reference.compressed import index_size
+from moesaic.kernels.compressed_inputs import IndexQueries, Paged, Pooling, index_size
 from moesaic.kernels.triton.attention import cache_indices_of
 from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
 
