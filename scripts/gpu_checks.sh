@@ -173,6 +173,21 @@ picking() {
   done
 }
 
+# Two layers of each ratio. So small a vocabulary leaves the output head out of the times.
+deepseek-v4() {
+  together "tests/kernels/test_compressed.py tests/kernels/test_streams.py -n 4" \
+    tests/models/test_deepseek_v4.py "tests/models/test_families.py -k deepseek_v4" \
+    tests/e2e/test_deepseek_v4.py
+  check tests/gpu/test_family_shapes.py -k deepseek-v4
+  local cut='{"num_hidden_layers": 4, "compress_ratios": [4, 128, 4, 128, 0], "num_hash_layers": 1, "vocab_size": 1024}'
+  bench deepseek-v4-flash --hf-overrides "$cut" --kv-offloading-size 0 --max-num-seqs 64 \
+    --max-model-len 131072 --kv-cache-tokens 262144 "${usual[@]}" --work=1:{4000,128000}:128
+}
+
+sparse() {
+  deepseek-v4
+}
+
 launch() {
   local launch=(script bench_router "$MODEL_CONFIGS/llama-3.1-8b")
   echo "Cold:" && TRITON_CACHE_DIR=$(mktemp -d) unbuilt "${launch[@]}"
@@ -221,8 +236,8 @@ features() {
 }
 
 whole="kernels checks layouts groups servers faults accuracy families formats memory hybrids"
-whole+=" bench-dense bench-moe bench-hybrid products speculation drafters picking launch router load agents features"
-parts="quick steps $whole"
+whole+=" bench-dense bench-moe bench-hybrid products speculation drafters picking sparse launch router load agents features"
+parts="quick steps deepseek-v4 $whole"
 for part in "$@"; do
   [[ " $parts " == *" $part "* ]] || { echo "usage: $0 [PART ...], of: $parts" >&2 && exit 2; }
 done

@@ -26,7 +26,11 @@ SELECTION = {
     ],
     "tests/engine/test_host_tier.py": ["resumes.*(gpt_oss|nemotron_h)", "under_cancels"],
     "tests/engine/test_grammars.py": ["likeliest_that_the_pattern_allows.*qwen3_moe"],
-    "tests/models/test_families.py": [r"(?:chunks_beside|a_next_turn)\w+\[(\w+)"],
+    "tests/models/test_families.py": [
+        r"(?:chunks_beside|a_next_turn)\w+\[(\w+)",
+        r"plain_reference.*(deepseek_v4)",
+    ],
+    "tests/models/test_deepseek_v4.py": ["hit_on_the_host"],
     "tests/models/test_keys.py": ["layers_may_differ"],
     "tests/quant/test_published.py": ["dense_layers.*(awq]|ct-mxfp4)", "in_graphs.*modelopt-mixed"],
     "tests/checkpoint/test_reading.py": [""],
