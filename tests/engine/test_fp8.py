@@ -98,16 +98,37 @@ def through_an_fp8_cache(model, scales=None):
     return logits
 
 
+def scales_of(engine):
+    return {n: kind.scales[n] for kind in engine.rank.runner.caches.paged for n in kind.unscaled}
+
+
 @pytest.mark.parametrize(
     "family", ["llama", "deepseek_v3", "deepseek_v32", "qwen3_5_moe", "gpt_oss", "gemma4_small"]
 )
 def test_an_fp8_cache_rounds_what_it_holds_and_nothing_else(tmp_path, family, device_type):
     model, folder = tiny_model(family), save_tiny_checkpoint(family, tmp_path)
     engine = tiny_engine(folder, device_type, kv_cache_dtype="FP8_e4m3", **LIMITS)
-    references = partial(reference_logits, model), through_an_fp8_cache(model)
+    references = partial(reference_logits, model), through_an_fp8_cache(model, scales_of(engine))
     ours, exact, rounded = logits_beside(engine, *references)
     # By the median row: a value on the edge between two of FP8's may fall either way.
     assert (ours - rounded).std(1).median() < (ours - exact).std(1).median() / 20
+
+
+@pytest.mark.parametrize(("keys", "values"), [(2**10, 2**-14), (2**-9, 2**9)])
+def test_an_fp8_cache_without_scales_neither_clips_nor_underflows(
+    tmp_path, device_type, keys, values
+):
+    """The model computes the same, but with keys and values far outside of FP8's range."""
+    model, path = tiny_model("llama"), save_tiny_checkpoint("llama", tmp_path) / "model.safetensors"
+    factors = {"k_proj": keys, "q_proj": 1 / keys, "v_proj": values, "o_proj": 1 / values}
+    tensors = load_file(path)
+    for name, x in tensors.items():
+        tensors[name] = x * (1 if "o_proj.bias" in name else factors.get(name.split(".")[-2], 1))
+    save_file(tensors, path)
+    engine = tiny_engine(tmp_path, device_type, kv_cache_dtype="fp8", **LIMITS)
+    references = partial(reference_logits, model), through_an_fp8_cache(model)
+    ours, exact, rounded = logits_beside(engine, *references)
+    assert (ours - exact).std(1).median() < 1.2 * (rounded - exact).std(1).median()
 
 
 def with_scales(family, folder):

@@ -1,8 +1,11 @@
 """In a step too large for a graph, the last feed-forward layer runs only the tokens that matter."""
 
+from unittest import mock
+
 import pytest
 
 from moesaic.graphs.buckets import MAX_PIECEWISE_BUCKET
+from moesaic.kernels import ops
 from tests.support.checkpoints import save_tiny_checkpoint, tiny_model
 from tests.support.engines import (
     assert_matches,
@@ -44,6 +47,13 @@ def test_whole_prompts_a_chunk_and_decodes_match_transformers(tmp_path, device_t
     assert_matches(tiny_model(family), prompts, generate(engine, prompts, 2))
     assert sizes[:2] == [21, 42]
     assert_no_late_compiles(engine)
+
+
+def test_the_last_layer_attends_only_for_them(tmp_path):
+    engine, _ = engine_and_last_layers_sizes("llama", tmp_path, "cpu")
+    with mock.patch.object(ops, "prompt_attention", wraps=ops.prompt_attention) as whole:
+        generate(engine, random_prompts([103] * 20), 1)
+    assert whole.call_count == engine.rank.runner.model.spec.num_layers - 1
 
 
 def test_prompt_logprobs_need_every_token(tmp_path):

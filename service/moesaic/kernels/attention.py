@@ -85,6 +85,15 @@ class PagedAttention:
             places = self._places(self._first_prefill, len(query))
             ops.tiled_attention(out, query, cache, *places, self._chunk_tiles, self._spec.scale)
 
+    def attend_for(self, tokens: Tensor, out: Tensor, query: Tensor, cache: KvCache) -> None:
+        """Attend only for some of the step's tokens, one of each row."""
+        inputs, spec = self._inputs, self._spec
+        places = (inputs.page_table, inputs.token_rows[tokens], inputs.key_counts[tokens])
+        asking = query[tokens]  # last: the kernel reads the places before it waits for this
+        own = torch.empty_like(asking)
+        ops.paged_attention(own, asking, cache, *places, spec.scale, 0, spec.window)
+        out.index_copy_(0, tokens, own)
+
     def _places(self, first: int, count: int) -> tuple[Tensor, Tensor, Tensor]:
         inputs, tokens = self._inputs, slice(first, first + count)
         return inputs.page_table, inputs.token_rows[tokens], inputs.key_counts[tokens]

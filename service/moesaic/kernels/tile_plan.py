@@ -43,7 +43,7 @@ class Widths(NamedTuple):
     narrow: Width
 
 
-CPU_WIDTHS = Widths(Width(64, 1, 1), Width(1, 1, 1))
+CPU_WIDTHS = Widths(Width(16, 1, 1), Width(1, 1, 1))
 
 
 class Piece(NamedTuple):

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from moesaic.kernels import ops
 from moesaic.layers.context import StepContext
 from moesaic.layers.linear import Linear, gains, parameter
-from moesaic.models.spec import AttentionSpec, ModelSpec, QkNorm
+from moesaic.models.spec import AttentionSpec, ModelSpec, QkNorm, first_after_caches
 from moesaic.parallel.collectives import Collectives
 
 
@@ -15,6 +15,9 @@ class Attention(nn.Module):
         """`spec` has this rank's sizes."""
         super().__init__()
         self.spec, self.layer, self._eps = spec, layer, model.norm.eps
+        # No later sublayer carries its result for one token over to another.
+        last = model.sublayers[first_after_caches(model.sublayers) - 1]
+        self._is_last = last.layer == layer and isinstance(last.op, AttentionSpec)
         self.qkv = Linear(model.hidden_size, spec.projected_size, bias=spec.qkv_bias)
         # Each holds the queries' gains, then the keys' if it has keys.
         self.head_norms = self.whole_norms = None
@@ -27,7 +30,10 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, ctx: StepContext) -> Tensor:
         projected, pages = self.remember(x, ctx), ctx.caches.keys_and_values[self.layer]
-        attended = pages.attend(self.layer, self.sinks, len(x), ctx.shape.mode, ctx.graph_break)
+        if self._is_last and ctx.last_tokens is not None:
+            attended = pages.attend_for(ctx.last_tokens, self.layer, self.sinks, len(x))
+        else:
+            attended = pages.attend(self.layer, self.sinks, len(x), ctx.shape.mode, ctx.graph_break)
         if self.spec.gated:
             ops.sigmoid_gate(attended, attended, projected[:, -attended.shape[1] :])
         return ctx.shard.all_reduce(self.out(attended))

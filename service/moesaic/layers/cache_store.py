@@ -37,7 +37,7 @@ class CacheStore:
         self.latents: dict[int, LatentPages] = {}
         self.compressed: dict[int, CompressedPages] = {}
         self.recurrent: dict[int, RecurrentStates] = {}
-        self._paged: list[KvPages | LatentPages] = []
+        self.paged: list[KvPages | LatentPages] = []
         self._compressed: list[CompressedPages] = []  # each has pages in several groups
         self._recurrent: list[RecurrentStates] = []
         self._drafters_pages: dict[int, list[Tensor]] = defaultdict(list)  # by group
@@ -52,12 +52,12 @@ class CacheStore:
         for kind, layers in kinds.items():
             if isinstance(kind, AttentionSpec):
                 specs = {n: op for n, op in layers.items() if isinstance(op, AttentionSpec)}
-                self._paged.append(kv := KvPages(kind, specs, angles, spec, capacity, like))
+                self.paged.append(kv := KvPages(kind, specs, angles, spec, capacity, like))
                 self.keys_and_values |= dict.fromkeys(layers, kv)
             elif isinstance(kind, LatentSpec):
                 own = {n: op for n, op in layers.items() if isinstance(op, LatentSpec)}
                 latents = LatentPages(kind, own, angles[kind.rope], spec, capacity, like)
-                self._paged.append(latents)
+                self.paged.append(latents)
                 self.latents |= dict.fromkeys(layers, latents)
             elif isinstance(kind, CompressedSpec):
                 alike = {n: op for n, op in layers.items() if isinstance(op, CompressedSpec)}
@@ -77,7 +77,7 @@ class CacheStore:
 
     def pages_of(self, group: int) -> list[Tensor]:
         """Return every tensor whose first dimension is this group's page: all that a hit reads."""
-        own = [tensor for kind in self._paged if kind.group == group for tensor in kind.pages]
+        own = [tensor for kind in self.paged if kind.group == group for tensor in kind.pages]
         own += [x for kind in self._compressed for x, where in kind.held if where == group]
         return own + self._drafters_pages[group]
 
@@ -85,7 +85,7 @@ class CacheStore:
     def pages(self) -> list[Tensor]:
         """The layers' tensors whose first dimension is the page."""
         compressed = [each.pages for kind in self._compressed for each in kind.held]
-        return [tensor for kind in self._paged for tensor in kind.pages] + compressed
+        return [tensor for kind in self.paged for tensor in kind.pages] + compressed
 
     @property
     def snapshots(self) -> list[Tensor]:
@@ -99,7 +99,7 @@ class CacheStore:
 
     @property
     def backend_names(self) -> str:
-        names = [kind.backend.name for kind in self._paged]
+        names = [kind.backend.name for kind in self.paged]
         return ", ".join(dict.fromkeys(names + [kind.backend_name for kind in self._compressed]))
 
     def last_states(self, hidden: Tensor) -> Tensor:
@@ -109,7 +109,7 @@ class CacheStore:
     def prepare(self, groups: Sequence[tuple[StepInputs, HostRows]]) -> None:
         """Plan a step, outside any graph. `groups` has the step as each page group sees it."""
         self.group_inputs = [inputs for inputs, _ in groups]
-        for pages in self._paged:
+        for pages in self.paged:
             pages.prepare(*groups[pages.group])
         for compressed in self._compressed:
             compressed.prepare(groups)

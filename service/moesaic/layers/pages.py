@@ -25,6 +25,7 @@ from moesaic.kernels.inputs import (
 from moesaic.kernels.pool_inputs import Pools, PoolWeights
 from moesaic.models.spec import (
     AttentionSpec,
+    CacheScales,
     IndexerSpec,
     LatentSpec,
     ModelSpec,
@@ -53,7 +54,9 @@ class _Pages(Generic[Memory]):
         self._num_pages = capacity.page_groups[self.group].num_pages
         self._draft_layer = model.num_layers
         self._dtype = FP8 if model.fp8_cache else like.dtype
-        self._scales = model.cache_scales or (None,) * (model.num_layers + 1)
+        self.scales = list(model.cache_scales or (None,) * (model.num_layers + 1))
+        self.unscaled: list[int] = []  # the layers whose FP8 pages have no scales in the checkpoint
+        self._stored: dict[int, list[Tensor]] = {}
         # Static, because the call at a graph break reads the one and writes the other.
         scratch = (capacity.max_step_tokens, kind.heads)
         self._queries = like.new_zeros((*scratch, kind.head_dim))
@@ -69,6 +72,21 @@ class _Pages(Generic[Memory]):
             for attend, first, n in parts
             if n > 0
         ]
+
+    def stored(self, layer: int) -> list[Tensor]:
+        """Return the pages that a layer's scales apply to: its keys', then any values'."""
+        return self._stored[layer]
+
+    def rescale(self, layer: int, scales: CacheScales) -> None:
+        """Change a layer's scales, before any graph or sequence has used them."""
+        self.scales[layer] = scales
+
+    def _allocate_scaled(self, layer: int, *caches: PageSpec) -> list[Tensor]:
+        if self._dtype == FP8 and self.scales[layer] is None:
+            self.scales[layer] = CacheScales(1.0, 1.0)
+            self.unscaled.append(layer)
+        self._stored[layer] = [self._allocate(cache) for cache in caches]
+        return self._stored[layer]
 
     def _allocate(self, cache: PageSpec) -> Tensor:
         like = self._queries
@@ -109,7 +127,7 @@ class KvPages(_Pages[KvCache]):
         capacity: Capacity,
         like: Tensor,
     ) -> None:
-        backend = choose_attention(
+        self._grouped = backend = choose_attention(
             kind, capacity, like.device, like.dtype, fp8_cache=model.fp8_cache
         )
         super().__init__(kind, model, capacity, like, backend)
@@ -117,8 +135,8 @@ class KvPages(_Pages[KvCache]):
         self._caches: dict[int, KvCache] = {}
         for n, own in layers.items():
             if own.reads_layer is None:
-                pages = self._allocate(keys), self._allocate(values)
-                self._caches[n] = KvCache(*pages, scales=self._scales[n])
+                own_keys, own_values = self._allocate_scaled(n, keys, values)
+                self._caches[n] = KvCache(own_keys, own_values, scales=self.scales[n])
             else:
                 self._caches[n] = self._caches[own.reads_layer]
         ropes = {n: own.rope for n, own in layers.items()}
@@ -132,6 +150,12 @@ class KvPages(_Pages[KvCache]):
             for n, own in layers.items()
         }
         self._eps = model.norm.eps
+
+    def rescale(self, layer: int, scales: CacheScales) -> None:
+        super().rescale(layer, scales)
+        old = self._caches[layer]
+        readers = [n for n, cache in self._caches.items() if cache is old]
+        self._caches |= dict.fromkeys(readers, old._replace(scales=scales))
 
     def store(self, layer: int, projected: Tensor, norm: Tensor | None) -> None:
         queries, cache = self._queries[: len(projected)], self._caches[layer]
@@ -148,8 +172,15 @@ class KvPages(_Pages[KvCache]):
         mode: GraphMode,
         graph_break: GraphBreak,
     ) -> Tensor:
-        cache = self._caches[layer] if sinks is None else self._caches[layer]._replace(sinks=sinks)
-        return self._attend(layer, cache, tokens, mode, graph_break)
+        return self._attend(layer, self._cache(layer, sinks), tokens, mode, graph_break)
+
+    def attend_for(self, wanted: Tensor, layer: int, sinks: Tensor | None, tokens: int) -> Tensor:
+        """Attend for a token of each row, outside any graph. The others' results mean nothing."""
+        self._grouped.attend_for(wanted, self._results, self._queries, self._cache(layer, sinks))
+        return self._results[:tokens].flatten(1)
+
+    def _cache(self, layer: int, sinks: Tensor | None) -> KvCache:
+        return self._caches[layer] if sinks is None else self._caches[layer]._replace(sinks=sinks)
 
 
 class LatentPages(_Pages[Latents]):
@@ -169,7 +200,7 @@ class LatentPages(_Pages[Latents]):
         )
         super().__init__(kind, model, capacity, like, backend)
         self.angles, self._interleaved, caches = angles, kind.interleaved, kind.caches()
-        self._caches = {layer: self._allocate(caches[0]) for layer in layers}
+        self._caches = {layer: self._allocate_scaled(layer, caches[0])[0] for layer in layers}
         self._eps, self._max_rows = kind.norm_eps, capacity.max_rows
         self.indexing: dict[int, Indexing] = {}
         self._pools: dict[int, Pools] = {}
@@ -201,13 +232,13 @@ class LatentPages(_Pages[Latents]):
         self, layer: int, query: Tensor, latent: Tensor, gain: Tensor, inputs: StepInputs
     ) -> None:
         queries, cache = self._queries[: len(query)], self._caches[layer]
-        rest = self.angles, self._interleaved, self._eps, self._scales[layer]
+        rest = self.angles, self._interleaved, self._eps, self.scales[layer]
         ops.cache_latents(queries, cache, query, latent, gain, inputs, *rest)
 
     def attend(
         self, layer: int, expansion: Tensor, tokens: int, mode: GraphMode, graph_break: GraphBreak
     ) -> Tensor:
         memory = Latents(
-            self._caches[layer], expansion, self.indexing.get(layer), self._scales[layer]
+            self._caches[layer], expansion, self.indexing.get(layer), self.scales[layer]
         )
         return self._attend(layer, memory, tokens, mode, graph_break)

@@ -26,6 +26,7 @@ from moesaic.core.step import (
 from moesaic.graphs.buckets import Buckets
 from moesaic.kernels.prompt_routes import LONG_CONTEXT, SHORT_CHUNK
 from moesaic.runner.budget import used_gpu_bytes
+from moesaic.runner.cache_ranges import fit_cache_scales
 from moesaic.runner.footprint import GIB
 from moesaic.runner.image_encoder import ImageEncoder
 from moesaic.runner.runner import Runner
@@ -50,6 +51,7 @@ def warm_up(runner: Runner, buckets: Buckets) -> WarmupReport:
     started = time.perf_counter()
     if on_gpu:  # the CPU compiles nothing
         _build_kernels(runner)
+    fit_cache_scales(runner)
     built, used = time.perf_counter(), used_gpu_bytes(runner.device)
 
     plans, shapes = [], buckets.shapes

@@ -127,12 +127,14 @@ def _attend_latent_tiles(
     KEYS: tl.constexpr,
 ):
     """Attend for pieces in turn, in all heads."""
-    number, last = tl.load(table + NARROW) + tl.program_id(0), tl.load(table + NARROW + 1)
-    plan, lanes = (table, token_rows, key_counts), tl.arange(0, QUERIES)
-    piece = open_piece(plan, number, last, lanes // HEADS, KEYS, FIRST_KEY, None)
+    first, last = tl.load(table + NARROW) + tl.program_id(0), tl.load(table + NARROW + 1)
     wait_for_earlier()
-    while number < last:
-        tokens, real, counts, row, span, part = piece
+    # What is kept from piece to piece would spill from the registers.
+    for number in tl.range(first, last, tl.num_programs(0), disable_licm=True):
+        plan, lanes = (table, token_rows, key_counts), tl.arange(0, QUERIES)
+        tokens, real, counts, row, span, part = open_piece(
+            plan, number, last, lanes // HEADS, KEYS, FIRST_KEY, None
+        )
         at, asks = (tokens * HEADS + lanes % HEADS)[:, None], (counts > 0)[:, None]
         columns = tl.arange(0, max(triton.next_power_of_2(RANK), 16))[None, :]
         turning = tl.arange(0, max(triton.next_power_of_2(ROTARY), 16))[None, :]
@@ -146,8 +148,6 @@ def _attend_latent_tiles(
         sums = fold_latents(q, q_rotated, source, None, span, limits, scale, RANK, ROTARY, 0, KEYS)
         who = tokens, lanes % HEADS, real, counts
         _close_piece((out, parts, log_sums), table, sums, part, who, HEADS, RANK)
-        number += tl.num_programs(0)
-        piece = open_piece(plan, number, last, lanes // HEADS, KEYS, FIRST_KEY, None)
 
 
 @overlapping
