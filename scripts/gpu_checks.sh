@@ -212,6 +212,17 @@ load() {
 }
 
 # Without drafts, since the loops that random weights write would flatter them.
+attention() {
+  together tests/kernels/test_{tiled,prompt_routes}.py tests/engine/test_shared_prefixes.py
+  script bench_attention
+  is_h200 || return 0
+  # Beside the prefills of `agents`: with steps twice as large, and with an FP8 cache.
+  local long=(qwen3-30b-a3b --speculative-tokens 0 --kv-offloading-size 0 --max-model-len 32768)
+  long+=(--work 1:30000:1 --work 8:8192:1)
+  bench "${long[@]}" --max-num-batched-tokens 16384
+  bench "${long[@]}" --kv-cache-dtype fp8
+}
+
 agents() {
   script bench_host_tier
   is_h200 || return 0
@@ -236,7 +247,7 @@ features() {
 }
 
 whole="kernels checks layouts groups servers faults accuracy families formats memory hybrids"
-whole+=" bench-dense bench-moe bench-hybrid products speculation drafters picking sparse launch router load agents features"
+whole+=" bench-dense bench-moe bench-hybrid products speculation drafters picking sparse launch router load attention agents features"
 parts="quick steps deepseek-v4 $whole"
 for part in "$@"; do
   [[ " $parts " == *" $part "* ]] || { echo "usage: $0 [PART ...], of: $parts" >&2 && exit 2; }

@@ -18,6 +18,7 @@ SELECTION = {
     "tests/engine/test_text_drafts.py": ["only_those_with_its_salt"],
     "tests/engine/test_narrow_head.py": ["on_a_gpu"],
     "tests/engine/test_drafters.py": ["random_weights"],
+    "tests/engine/test_shared_prefixes.py": [r"nested_prefixes.*(qwen3_5_moe|deepseek_v3)-"],
     "tests/engine/test_windows.py": [r"(?:long_texts|second_turn).*(mistral|smollm3)"],
     "tests/engine/test_fp8.py": ["published_checkpoint.*(qwen3_moe|deepseek)", "fp8_cache.*llama"],
     "tests/engine/test_images.py": [

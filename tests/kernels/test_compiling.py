@@ -111,7 +111,7 @@ def test_those_engines_have_every_kernel_that_multiplies_matrices(warmed_up):
     sources = (PACKAGE / "kernels" / "triton").glob("*.py")
     multiplying = {
         path.stem for path in sources if re.search(r"tl\.dot\(|warpgroup_mma\(", path.read_text())
-    } | {"four_bit"}
+    } | {"four_bit", "tiled"}
     variants = [each for engine in ENGINES for each in warmed_up(engine)]
     assert {each["module"] for each in variants if each["products"]} == multiplying
 
@@ -199,7 +199,7 @@ def test_the_host_tiers_copies_are_built(capability):
 def test_the_kernels_of_tiles_are_built_rightly(capability):
     launches = ["tiles:64:8:128", "tiles:128:7", "tiles:256:8", "tiles:512:8", "index_tiles:64:4"]
     launches += [f"latent_tiles:{16 if capability == 90 else 8}:{rotary}" for rotary in (64, 0)]
-    launches += ["gather:128"] * (capability == 90)
+    launches += ["gather:128", "tiles:16:2", "tiles:32:4", "tiles:96:1"] * (capability == 90)
     variants = compile_with("lone_launches", capability, *launches)
     assert_sound(variants, capability)
     names = {each["name"] for each in variants if each["products"]}
