@@ -48,7 +48,7 @@ class OwnServer:
         try:
             async with asyncio.timeout(settings.startup_timeout):
                 while True:
-                    whole = len(self.groups) == settings.groups
+                    whole = settings.groups in (1, len(self.groups))  # a lone rank is not logged
                     running = await self.running_by_group()
                     serving = whole and len(running) == settings.groups
                     if serving and (all(running.values()) or not busy):
