@@ -226,7 +226,8 @@ attention() {
 agents() {
   script bench_host_tier
   is_h200 || return 0
-  local plain=(--speculative-tokens 0 --max-model-len 32768) shared=64:16640:128:shared=16384
+  local shared=64:16640:128:shared=16384
+  local plain=(--speculative-tokens 0 --max-model-len 32768 --kv-offloading-size 0)
   local chats=(--speculative-tokens 0 --kv-cache-tokens 262144 --max-model-len 81920)
   chats+=(--hf-overrides '{"max_position_embeddings": 81920}')
   "$python" -c "import ray.serve" 2>/dev/null || chats+=(--engine)
