@@ -80,7 +80,7 @@ def test_a_continued_sequence_gives_just_the_rest(done):
 def test_a_turn_hashes_only_its_last_pages_and_gets_the_same_keys(pack):
     def keys_of(length, salt):
         request = SequenceRequest("0", pack(ids[:length]), 1, images=[image], cache_salt=salt)
-        with mock.patch.object(keys, "blake2b", wraps=keys.blake2b) as hashed:
+        with mock.patch.object(keys, "_key", wraps=keys._key) as hashed:
             return keys.Sequence(request).keys(0, length // 16), hashed.call_count
 
     ids, image = [*range(9000)], Image(2051, 1, 1, b"digest")
