@@ -27,6 +27,18 @@ def test_ngram_drafts_give_smollm2_the_same_greedy_text():
     assert {size for result in results for size in result.step_sizes} == {1, 2, 3, 4}
 
 
+def test_a_server_drafts_unasked_and_says_so(tmp_path):
+    model, head = trained("qwen3_5_moe")
+    toy_tokenizer().save(str(save_hybrid(model, head, tmp_path) / "tokenizer.json"))
+    with serve(tmp_path, *TIGHT_FLAGS) as server, openai_client(server) as client:
+        [prompt] = sentences([20])
+        reply = client.completions.create(model="test", prompt=prompt, temperature=0, max_tokens=99)
+        ids = list(reply.choices[0].text.encode())
+        assert ids == reference_logits(model, prompt, ids).argmax(1).tolist()
+        assert server.metric("moesaic_accepted_draft_tokens_total") > 0
+        assert "Drafting up to 3 tokens from the MTP head." in server.log
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = save_hybrid(*trained("qwen3_5_moe"), tmp_path_factory.mktemp("model"))

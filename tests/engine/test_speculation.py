@@ -147,7 +147,9 @@ def test_acceptance_is_counted_by_position(pair, engine):
     stats, sizes = engine.stats(), result.step_sizes[1:]
     for position in range(pair.drafts):
         # The last step may be cut short, and one more may run after it.
-        assert 0 <= stats.drafted[position] - len(sizes) <= 1
+        assert stats.drafted[position] <= len(sizes) + 1
+        if pair.rank.runner.model.draft_head:  # text may have no guess
+            assert stats.drafted[position] >= len(sizes)
         assert 0 <= stats.accepted[position] - sum(size > position + 1 for size in sizes) <= 2
     assert 0 < stats.accepted[-1] < stats.drafted[-1]
 

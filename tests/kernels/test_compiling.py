@@ -206,6 +206,15 @@ def test_the_kernels_of_tiles_are_built_rightly(capability):
     assert names == {"_attend_tiles", "_attend_latent_tiles", "_score_tiles"}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 90])
+def test_with_15_drafts_plain_steps_still_stream_their_states(capability):
+    variants = compile_with("lone_launches", capability, "verify:15")
+    assert {each["name"] for each in variants} == {"_locate", "_advance", "_rescore", "_recur"}
+    assert [each["warps"] for each in variants if each["name"] == "_recur"] == [1, 4]
+    assert_sound(variants, capability)
+
+
 EVERY_TILE = "1:8:16:32:64:256:512"
 
 

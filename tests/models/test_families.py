@@ -19,6 +19,7 @@ from tests.support.engines import (
     assert_matches,
     assert_no_late_compiles,
     generate,
+    ragged_drafts,
     random_prompts,
     reference_logits,
     run_all,
@@ -141,6 +142,29 @@ def test_drafts_that_are_accepted_and_rejected(tiny, drafting):
     sizes = {size for result in results for size in result.step_sizes[1:-1]}
     assert {1, 2, DRAFTS + 1} <= sizes
     assert drafting.stats().preemptions > 0
+
+
+def every_family():
+    """Those with a head run by default, and of those without, one with windows."""
+    for name, family in tiny_families().items():
+        quick = family.head or name == "gemma3"
+        yield pytest.param(name, marks=() if quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize("tiny", list(every_family()), indirect=True, scope="module")
+def test_up_to_15_drafts_with_a_length_for_each_sequence(tiny, device_type, monkeypatch):
+    """One text is a single token over and over, so that its longest drafts are accepted."""
+    monkeypatch.setattr(PendingResult, "overlaps", True)
+    many = {"speculative_tokens": 15, "max_num_batched_tokens": 96, "max_num_seqs": 3}
+    many |= {"enforce_eager": device_type == "cpu"}
+    engine = tiny_engine(tiny.folder, device_type, **tiny.settings(drafts=True) | many)
+    monotone = replace(GREEDY, logit_bias=((5, 100),))
+    requests = [*tossed(prompts_of([3, 21]), 20), SequenceRequest("one", [5] * 40, 90, monotone)]
+    with ragged_drafts():
+        results = run_all(engine, requests)
+    tiny.assert_logits(requests, results)
+    assert max(results[-1].step_sizes) == 16
+    assert_no_late_compiles(engine)
 
 
 @each_family()

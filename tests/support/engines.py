@@ -11,6 +11,7 @@ import torch
 from moesaic.core.sequence import SamplingParams, SequenceRequest
 from moesaic.core.settings import Settings
 from moesaic.core.step import (
+    MAX_DRAFTS,
     REJECTED,
     DecodeRow,
     GraphMode,
@@ -24,6 +25,7 @@ from moesaic.core.step import (
 )
 from moesaic.engine.engine import Engine
 from moesaic.parallel.agree import agree
+from moesaic.scheduling.draft_policy import DraftPolicy
 
 GREEDY = SamplingParams(temperature=0)
 
@@ -50,6 +52,18 @@ def drafts_only_if_named(settings):
     """Spare a test the default drafts' graphs. `speculative_tokens=None` is the real default."""
     named = any(name.startswith("speculative") for name in settings)
     return settings if named else settings | {"speculative_tokens": 0}
+
+
+@contextmanager
+def ragged_drafts(seed=0):
+    """Give each sequence its own number of drafts, anew in every step."""
+    rng, counts = random.Random(seed), [0, 0, *range(1, MAX_DRAFTS), *[MAX_DRAFTS] * 6]
+    with mock.patch.multiple(
+        DraftPolicy,
+        vote=lambda *_: rng.choice([0, 2, *[MAX_DRAFTS] * 6]),
+        wanted=property(lambda _: rng.choices(counts, k=256)),
+    ):
+        yield
 
 
 def random_prompts(lengths, vocab_size=512, seed=0):

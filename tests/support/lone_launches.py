@@ -30,9 +30,11 @@ from moesaic.kernels.triton.delta_prefill import delta_prefill
 from moesaic.kernels.triton.four_bit import four_bit_linear, run_four_bit_experts
 from moesaic.kernels.triton.indexer import choose_keys
 from moesaic.kernels.triton.latent import expanded_attention
+from moesaic.kernels.triton.logits import rescore_best
 from moesaic.kernels.triton.moves import move_pages
 from moesaic.kernels.triton.prompt_attention import gather_pages, prompt_attention
 from moesaic.kernels.triton.sampling import sample
+from moesaic.kernels.triton.step import advance, locate_tokens
 from moesaic.kernels.triton.streams import mix_streams
 from moesaic.kernels.triton.text_drafts import draft_from_text, note_tokens
 from moesaic.kernels.triton.vision import span_attention
@@ -245,6 +247,22 @@ def moves(*sizes):
     host = torch.empty((4, parts.page_bytes), dtype=torch.uint8)
     for to_host in (True, False):
         move_pages(parts, host, INDICES.view(2, 8), to_host)
+
+
+def verify(drafts):
+    """Launch what the length of drafts reaches, at Qwen3.5-35B's sizes."""
+    capacity = Capacity(256, 8192, 1 << 18, (PageGroup(1),), max_drafts=drafts)
+    shape, cpu = StepShape(GraphMode.DECODE, 64), torch.device("cpu")
+    inputs, _, slots = filled_step(StepPlan(), shape, cpu, capacity)
+    locate_tokens(inputs, slots)
+    advance(slots, inputs.accepted, inputs)
+    rescore_best(halves(2, 248320), halves(2, 2048), halves(1, 2048).expand(248320, -1))
+    spec = DeltaNetSpec(key_heads=16, value_heads=HEADS, key_dim=128, value_dim=128, conv_width=4)
+    weights = DeltaWeights(halves(spec.channels, 4), *torch.empty(3, 128))
+    out, projected = halves(64, HEADS, 128), halves(64, spec.projected_size)
+    for verifies in (False, True):
+        state = new_state(spec, drafts, (1,), out)
+        delta_decode(out, state, projected, weights, inputs, 1e-6, verifies)
 
 
 if __name__ == "__main__":

@@ -15,8 +15,7 @@ _TIERS = len(_TIER_SHARES)
 _NEW = _TIERS - 1
 # A text drafter says how many of its next drafts are worth a row. That is graded by its bits.
 _GRADES = np.array([strength.bit_length() for strength in range(1 + MAX_DRAFTS)])
-_UNGRADED = _GRADES[-1]
-NUM_KINDS = (1 + _UNGRADED) * _TIERS
+NUM_KINDS = (1 + _GRADES[-1]) * _TIERS
 _MEMORY = 0.995  # what a step leaves of the counts
 _PRIOR = 3.0  # the drafts that an expectation counts for
 
@@ -31,7 +30,7 @@ class Acceptance:
         most, slots = capacity.max_drafts, capacity.max_sequences
         self.drafted, self.accepted = np.zeros((2, most), np.int64)  # by position
         self._records = np.zeros(slots)
-        self._grades = np.full(slots, _UNGRADED)
+        self._strengths = np.full(slots, MAX_DRAFTS)  # as a drafter that gives none is taken
         self._tiers = np.full(slots, _NEW)
         # By kind and position, of the drafts whose forerunners all passed.
         self._tried, self._passed = np.zeros((2, NUM_KINDS, most))
@@ -42,7 +41,7 @@ class Acceptance:
     @property
     def kinds(self) -> NDArray[np.intp]:
         """Each slot's kind."""
-        kinds: NDArray[np.intp] = self._grades * _TIERS + self._tiers
+        kinds: NDArray[np.intp] = _GRADES[self._strengths] * _TIERS + self._tiers
         return kinds
 
     def begin(self, plan: StepPlan) -> None:
@@ -68,7 +67,7 @@ class Acceptance:
         if result.strengths:
             rows = firsts.tolist()
             rows += [n for n, row in enumerate(plan.prefills, plan.num_decode_rows) if row.samples]
-            self._grades[slots] = _GRADES[[result.strengths[row] for row in rows]]
+            self._strengths[slots] = [result.strengths[row] for row in rows]
 
     def chances(self) -> NDArray[np.float64]:
         """Return, by kind and position, the chance that a draft and all before it are accepted."""
@@ -93,7 +92,8 @@ class Acceptance:
     ) -> None:
         self._age()
         positions, tried = np.arange(len(self.drafted)), np.minimum(passed + 1, drafted)
-        self.drafted += (positions < drafted[:, None]).sum(0)
+        guesses = self._strengths[slots].clip(passed, drafted)  # later rows were padding
+        self.drafted += (positions < guesses[:, None]).sum(0)
         self.accepted += (accepted := positions < passed[:, None]).sum(0)
         of_kind = (np.arange(NUM_KINDS)[:, None] == kinds).astype(float)
         self._tried += of_kind @ (positions < tried[:, None])
