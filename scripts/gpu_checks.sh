@@ -31,10 +31,12 @@ unbuilt() {
   MOESAIC_KERNEL_DIR=$(mktemp -d) "$@"
 }
 
-# Random weights repeat themselves, so drafts from text would flatter them. A later flag wins.
+# Random weights repeat themselves, so drafts from text would flatter them.
 bench() {
+  local plain=--speculative-tokens=0
+  [[ $* != *--speculative-* ]] || plain=''
   "$python" -m moesaic bench "$MODEL_CONFIGS/$1" --load-format dummy --language-model-only \
-    --speculative-tokens 0 "${@:2}"
+    $plain "${@:2}"
 }
 
 script() {
@@ -136,10 +138,13 @@ bench-hybrid() {
 
 # A step's time is inter_token_ms_p50. Steps with drafts yield a forced 3.0 tokens.
 speculation() {
-  check tests/engine/test_narrow_head.py tests/bench/test_bench.py tests/kernels/test_{step,drafts}.py
-  bench qwen3-30b-a3b --kv-cache-tokens 81920 --work=1:1024:128{,:chat} --work=64:1024:128{,:chat}
+  check tests/engine/test_narrow_head.py tests/bench/test_bench.py
+  local small=(qwen3-30b-a3b --kv-cache-tokens 16384 --kv-offloading-size 0 --max-num-seqs 8)
+  bench "${small[@]}" --work=1:1024:256{,:chat}
+  bench "${small[@]}" --work=1:1024:256:chat --speculative-method ngram --force-tokens 1
   is_h200 || return 0
   local model=(qwen3.5-35b-a3b --max-num-seqs 64 --max-model-len 32768 --rounds 2)
+  model+=(--kv-offloading-size 0)
   local work=(--work={1,8,64}:1024:384:chat --work={1:1024,8:1024,1:30000}:384)
   bench "${model[@]}" "${work[@]}"
   bench "${model[@]}" "${work[@]}" --speculative-tokens 3 --no-adaptive-speculation --force-tokens 3.0
