@@ -8,8 +8,8 @@ from tests.support.server import serve
 
 @pytest.fixture(scope="session")
 def smol():
-    """One server for all the tests that leave it as they found it."""
-    with serve(SMOL, *TIGHT_FLAGS) as server:
+    """One server for all the tests that leave it as they found it. Some count its steps."""
+    with serve(SMOL, *TIGHT_FLAGS, "--speculative-tokens=0") as server:
         yield server
 
 

@@ -7,7 +7,7 @@ import pytest
 from tests.cli.fake_hub import fake_hub
 from tests.support.checkpoints import tiny_model
 from tests.support.drafters import Design, Drafter
-from tests.support.served_models import QUICK_FLAGS
+from tests.support.served_models import EAGER_FLAGS
 from tests.support.server import serve
 from tests.support.swaps import greedy_text, save_model, served_text
 from tests.support.toy_tokenizer import VOCAB_SIZE
@@ -23,7 +23,7 @@ def test_a_speculators_checkpoint_serves_its_target_under_its_own_name(tmp_path)
     files = {path.name: path.read_bytes() for path in folder.iterdir()}
     with (
         fake_hub(files, tmp_path / "hub") as hub,
-        serve("toy/drafter", *QUICK_FLAGS, "--no-adaptive-speculation", env=hub.env) as server,
+        serve("toy/drafter", *EAGER_FLAGS, "--no-adaptive-speculation", env=hub.env) as server,
     ):
         assert served_text(server, model="toy/drafter") == greedy_text(target)
         assert server.metric("moesaic_draft_tokens_total", position="4") > 0

@@ -20,6 +20,7 @@ FLAGS = (
     "--max-num-seqs=16",
     "--max-num-batched-tokens=2100",  # past the largest bucket
     "--kv-cache-tokens=8192",
+    "--speculative-tokens=0",  # these tests count steps
 )
 LAYOUTS = [("tp2", 1), ("dp2+ep", 1), ("tp2+ep", 1), ("tp2xdp2+ep", 1), ("tp2xdp2+ep", 2)]
 CASES = [

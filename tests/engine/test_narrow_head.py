@@ -62,13 +62,14 @@ def test_it_changes_no_text_alone_or_on_two_ranks(tmp_path):
 
 
 def test_the_plan_counts_it_only_where_it_runs():
-    def weights(dtype=torch.bfloat16, on_gpu=True, **options):
+    def weights(dtype=torch.bfloat16, on_gpu=True, gib=400, **options):
         settings = Settings(model="m", language_model_only=True, speculative_tokens=3, **options)
         spec = config_for(settings, config_folder("qwen3.5-35b-a3b"))
-        return plan_memory(spec, settings, dtype, 400 * GIB, on_gpu=on_gpu).parts["weights"]
+        return plan_memory(spec, settings, dtype, gib * GIB, on_gpu=on_gpu).parts["weights"]
 
     copy, scratch = 248_320 * 2048 * 4.5 / 8, 128 << 20
     assert weights() - weights(on_gpu=False) == copy + scratch
+    assert weights(gib=72) == weights(on_gpu=False)  # where it would cost context
     split = {"tensor_parallel_size": 2}
     assert weights(**split) - weights(on_gpu=False, **split) == copy / 2 + scratch
     assert weights(torch.float32) == weights(torch.float32, on_gpu=False)

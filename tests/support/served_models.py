@@ -14,5 +14,6 @@ TIGHT_FLAGS = (
     f"--max-num-batched-tokens={STEP_TOKENS}",
     f"--kv-cache-tokens={CACHE_TOKENS}",
 )
-# For tests of the processes around the engine: the quickest start.
-QUICK_FLAGS = ("--device=cpu", "--enforce-eager", "--kv-cache-tokens=65536")
+# For tests of the processes around the engine: the quickest start, and a step for each token.
+EAGER_FLAGS = ("--device=cpu", "--enforce-eager", "--kv-cache-tokens=65536")
+QUICK_FLAGS = (*EAGER_FLAGS, "--speculative-tokens=0")

@@ -56,6 +56,7 @@ class Capacity:
     max_drafts: int = 0
     images: ImageCapacity | None = None
     verify_limit: int = MAX_VERIFY_ROWS
+    fits_narrow_head: bool = True  # an MTP head's own copy of the output projection
 
     @property
     def cache_tokens(self) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 
 import torch
 
@@ -69,15 +70,35 @@ def plan_memory(
     layout = spec.in_step(settings.layout)
     model = declare_model(spec, spec.part(layout), checkpoint)
     weights = model.weight_bytes(dtype.itemsize)
-    if (head := head_to_narrow(model, dtype.itemsize, on_gpu=on_gpu)) is not None:
-        weights += narrow_bytes(head)
     if spec.drafter:
         weights += declare_drafter(spec.drafter, spec.part(layout)).weight_bytes(dtype.itemsize)
+    plan = partial(_with_best_step, spec, settings, dtype, budget, on_gpu, context)
+    memory = plan(weights)
+    if (head := head_to_narrow(model, dtype.itemsize, on_gpu=on_gpu)) is None:
+        return memory
+    # Quicker drafts are worth no context, no sequence and no smaller step.
+    with suppress(StartupError):
+        narrow = plan(weights + narrow_bytes(head))
+        limits = attrgetter("max_model_len", "max_sequences", "max_step_tokens")
+        if limits(narrow.capacity) == limits(memory.capacity):
+            return narrow
+    return replace(memory, capacity=replace(memory.capacity, fits_narrow_head=False))
+
+
+def _with_best_step(
+    spec: ModelSpec,
+    settings: Settings,
+    dtype: torch.dtype,
+    budget: int,
+    on_gpu: bool,
+    context: int,
+    weights: int,
+) -> MemoryPlan:
     plan = partial(_plan, spec, settings, dtype, budget, on_gpu, context, weights)
     if settings.max_num_batched_tokens or not on_gpu:
         return plan(settings.max_num_batched_tokens or 512)
     # Large steps prefill faster, but are not worth a shorter context or fewer sequences.
-    most = _GROUP_STEP_TOKENS // layout.dp
+    most = _GROUP_STEP_TOKENS // spec.in_step(settings.layout).dp
     with suppress(StartupError):
         # Twice as many would prefill a little quicker, but double the streams' wait for a prompt.
         roomy = plan(min(8192, most))

@@ -82,7 +82,9 @@ class Runner:
         if model.vision is not None and capacity.images is not None:
             self.encoder = ImageEncoder(model.vision, capacity.images, self._recorder, self._hidden)
         whole = head_to_narrow(model, like.itemsize, on_gpu=like.is_cuda)
-        self.narrow_head = None if whole is None else NarrowHead(whole)
+        self.narrow_head = (
+            NarrowHead(whole) if whole is not None and capacity.fits_narrow_head else None
+        )
         self.drafter: Drafter | None = None
         self._taps: list[tuple[int, Tensor]] = []
         if draft_model is not None:
