@@ -73,3 +73,14 @@ def test_the_plan_counts_it_only_where_it_runs():
     split = {"tensor_parallel_size": 2}
     assert weights(**split) - weights(on_gpu=False, **split) == copy / 2 + scratch
     assert weights(torch.float32) == weights(torch.float32, on_gpu=False)
+
+
+def test_it_follows_a_changed_projection_and_takes_rows_of_padding():
+    generator = torch.Generator().manual_seed(0)
+    whole, hidden = (torch.randn(rows, 64, generator=generator) for rows in (9000, 200))
+    head = NarrowHead(whole)
+    whole.normal_(generator=generator)[-40:] = 0
+    head.refresh()
+    head(logits := hidden.new_empty((200, 9000)), hidden)
+    assert (logits.argmax(1) == (hidden @ whole.T).argmax(1)).float().mean() > 0.98
+    assert not logits[:, -40:].any()

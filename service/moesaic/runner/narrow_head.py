@@ -40,10 +40,15 @@ class NarrowHead:
 
     def __init__(self, whole: Tensor) -> None:
         """`whole` is [tokens, hidden], and unquantised."""
-        self._whole, self._format, source = whole, FourBit(_SCHEME), _Rows(whole)
-        declared = self._format.declare(source.shape).items()
+        self._whole, self._format = whole, FourBit(_SCHEME)
+        declared = self._format.declare(tuple(whole.shape)).items()
         self.params = {name: torch.empty_like(x, device=whole.device) for name, x in declared}
-        for first in range(0, len(whole), _ROWS_AT_ONCE):
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Round the projection as it now stands. The copy keeps its address, which graphs hold."""
+        source = _Rows(self._whole)
+        for first in range(0, len(self._whole), _ROWS_AT_ONCE):
             rows = Region.of((slice(first, first + _ROWS_AT_ONCE),), source.shape)
             self._format.load(self.params, rows, source, rows)
 
