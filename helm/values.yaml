@@ -19,6 +19,20 @@ head:
   affinity: {}
   annotations: {}
 
+# With settings.router_nodes, HAProxy and the routers have that many pods, and outlive the head.
+routers:
+  resources:
+    requests: {cpu: 2, memory: 4Gi}
+    limits: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {} # by default, they prefer different nodes
+  annotations: {}
+
+# Ray keeps its state in this Redis of yours, so that a new head takes over the running pods.
+redis:
+  address: "" # such as redis:6379
+
 # Ray's autoscaler keeps as many as the groups need, in an update too.
 workers:
   ranksPerPod: 1 # each gets a GPU. NVLink joins only the ranks of one pod.
@@ -59,6 +73,7 @@ storage:
 secrets:
   hubToken: "" # with the entry `token`
   apiKeys: "" # with `clients`, a list split by commas, and `monitor`, for Prometheus and `helm test`
+  redis: "" # with `password`
   tls: "" # of type kubernetes.io/tls, for the ingress
 
 service:
@@ -81,7 +96,7 @@ probes:
 disruptionBudget:
   enabled: true
   minWorkers: null # default: one fewer than `groups` need
-  protectHead: false # losing the head restarts everything, but this blocks its node's drain
+  protectHead: false # without redis, losing the head restarts everything. But this blocks its node's drain
 
 networkPolicy:
   enabled: true

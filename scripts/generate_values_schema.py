@@ -71,6 +71,8 @@ def values() -> Schema:
             pullSecrets=LIST | {"items": TEXT},
         ),
         head=closed(**pod, annotations=TEXTS),
+        routers=closed(**pod, annotations=TEXTS),
+        redis=closed(address=TEXT),
         workers=closed(
             **pod, annotations=TEXTS, ranksPerPod=COUNT, gpuResource=TEXT, runtimeClassName=TEXT
         ),
@@ -84,7 +86,7 @@ def values() -> Schema:
             className=TEXT,
             accessMode={"enum": ["ReadWriteMany", "ReadWriteOnce"]},
         ),
-        secrets=closed(hubToken=TEXT, apiKeys=TEXT, tls=TEXT),
+        secrets=closed(hubToken=TEXT, apiKeys=TEXT, redis=TEXT, tls=TEXT),
         service=closed(
             type={"enum": ["ClusterIP", "NodePort", "LoadBalancer"]},
             httpPort=port,

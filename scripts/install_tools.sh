@@ -6,7 +6,8 @@ cd "$(dirname "$0")/.."
 
 command -v micromamba >/dev/null || { echo "error: Install micromamba first." >&2 && exit 1; }
 micromamba create --quiet --yes --prefix "$PWD/.tools" --override-channels --channel conda-forge \
-    kubernetes-helm kubernetes-server kubernetes-client etcd buildah docker-compose grpcurl otel-tui
+    kubernetes-helm kubernetes-server kubernetes-client etcd buildah docker-compose grpcurl otel-tui \
+    redis-server
 
 mkdir -p .tools/debian/lists/partial
 cd .tools/debian

@@ -63,6 +63,25 @@ moesaic/service: {{ include "moesaic.name" . }}
 {{- end -}}
 {{- end -}}
 
+{{/* How many pods the routers have to themselves. With none, they run on the head. */}}
+{{- define "moesaic.routerPods" -}}
+{{- $settings := include "moesaic.settings" . | fromYaml -}}
+{{- $pods := int ($settings.router_nodes | default 0) -}}
+{{- if and $pods (not .Values.redis.address) -}}
+{{- fail "settings.router_nodes needs redis.address, or a new head would replace every pod" -}}
+{{- end -}}
+{{- if lt (int ($settings.routers | default 1)) $pods -}}
+{{- fail (printf "settings.routers is below settings.router_nodes, at %d" $pods) -}}
+{{- end -}}
+{{- $pods -}}
+{{- end -}}
+
+{{/* Selects the pods that clients reach. */}}
+{{- define "moesaic.proxies" -}}
+{{ include "moesaic.pods" . }}
+{{ ternary "ray.io/node-type: head" "ray.io/group: routers" (eq (include "moesaic.routerPods" .) "0") }}
+{{- end -}}
+
 {{/* toString would write a large number with an exponent. */}}
 {{- define "moesaic.text" -}}
 {{ ternary . (toJson .) (kindIs "string" .) }}
@@ -82,7 +101,7 @@ capabilities:
 {{- end -}}
 
 {{- define "moesaic.serveConfig" -}}
-proxy_location: HeadOnly
+proxy_location: {{ ternary "HeadOnly" "EveryNode" (eq (include "moesaic.routerPods" .) "0") }}
 http_options:
   host: 0.0.0.0
   port: 8000

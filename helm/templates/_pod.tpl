@@ -1,17 +1,18 @@
-{{/* The pod template of the head or of a worker. Takes a list: the root, and whether it is the head. */}}
+{{/* A pod's template. Takes a list: the root, and head, routers or workers. */}}
 {{- define "moesaic.pod" -}}
 {{- $root := first . -}}
-{{- $isHead := last . -}}
+{{- $isHead := eq (last .) "head" -}}
+{{- $hasRanks := eq (last .) "workers" -}}
 {{- $values := $root.Values -}}
-{{- $own := ternary $values.head $values.workers $isHead -}}
+{{- $own := get $values (last .) -}}
 {{- $settings := include "moesaic.settings" $root | fromYaml -}}
 {{- $drain := $settings.drain_timeout | float64 | ceil | int -}}
-{{- $rdma := and (not $isHead) $values.rdma.enabled -}}
-{{- $imex := and (not $isHead) $values.flashinfer.imexClaimTemplate -}}
+{{- $rdma := and $hasRanks $values.rdma.enabled -}}
+{{- $imex := and $hasRanks $values.flashinfer.imexClaimTemplate -}}
 
 {{- $resources := deepCopy ($own.resources | default dict) -}}
 {{- $limits := $resources.limits | default dict -}}
-{{- if and (not $isHead) (eq $settings.device "cuda") -}}
+{{- if and $hasRanks (eq $settings.device "cuda") -}}
 {{- $_ := set $limits $own.gpuResource (int $own.ranksPerPod) -}}
 {{- end -}}
 {{- if $rdma -}}
@@ -25,7 +26,10 @@
 {{- $env := dict "MOESAIC_LOG_FILE" "/proc/1/fd/1" "RAY_USAGE_STATS_ENABLED" "0" "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S" (add $drain 15) -}}
 {{- /* Pods that build the same kernel on a shared volume crash, or mix their files. */ -}}
 {{- $env = merge $env (dict "TRITON_CACHE_DIR" "/builds/triton" "FLASHINFER_WORKSPACE_BASE" "/builds/flashinfer") -}}
-{{- if $isHead -}}
+{{- if and $values.redis.address (not $isHead) -}}
+{{- $_ := set $env "RAY_gcs_rpc_server_reconnect_timeout_s" "86400" -}}
+{{- end -}}
+{{- if not $hasRanks -}}
 {{- $env = merge $env (dict "RAY_SERVE_ENABLE_HA_PROXY" "1" "RAY_SERVE_THROUGHPUT_OPTIMIZED" "1" "RAY_preload_python_modules" "moesaic.cluster.proxy") -}}
 {{- end -}}
 {{- range $more := list $values.env (ternary $values.rdma.env dict $rdma) -}}
@@ -60,6 +64,17 @@ spec:
     {{- toYaml . | nindent 4 }}
   {{- end }}
   {{- end }}
+  {{- if and (eq (last .) "routers") (not $own.affinity) }}
+  affinity:
+    podAntiAffinity:
+      preferredDuringSchedulingIgnoredDuringExecution:
+        - weight: 100
+          podAffinityTerm:
+            topologyKey: kubernetes.io/hostname
+            labelSelector:
+              matchLabels:
+                {{- include "moesaic.proxies" $root | nindent 16 }}
+  {{- end }}
   {{- if $imex }}
   resourceClaims:
     - name: imex
@@ -75,10 +90,12 @@ spec:
           {{- end }}
       resources:
         {{- toYaml $resources | nindent 8 }}
-      {{- if $isHead }}
+      {{- if not $hasRanks }}
       ports:
+        {{- if $isHead }}
         - {name: gcs-server, containerPort: 6379}
         - {name: dashboard, containerPort: 8265}
+        {{- end }}
         - {name: serve, containerPort: 8000}
         - {name: grpc, containerPort: 9000}
       {{- end }}
@@ -95,7 +112,7 @@ spec:
         - name: HF_TOKEN
           valueFrom: {secretKeyRef: {name: {{ quote . }}, key: token}}
         {{- end }}
-        {{- with and $isHead $values.secrets.apiKeys }}
+        {{- with and (not $hasRanks) $values.secrets.apiKeys }}
         - name: CLIENT_KEYS
           valueFrom: {secretKeyRef: {name: {{ quote . }}, key: clients}}
         - name: MONITOR_KEY
@@ -105,7 +122,11 @@ spec:
         {{- end }}
       {{- range $probe, $seconds := dict "startupProbe" $values.probes.startupSeconds "livenessProbe" $values.probes.unresponsiveSeconds "readinessProbe" 30 }}
       {{ $probe }}:
+        {{- if and (eq $probe "readinessProbe") (not $isHead) (not $hasRanks) }}
+        httpGet: {path: /-/healthz, port: serve}
+        {{- else }}
         httpGet: {path: /api/healthz, port: 52365}
+        {{- end }}
         periodSeconds: 5
         timeoutSeconds: 5
         failureThreshold: {{ div (add $seconds 4) 5 }}

@@ -7,6 +7,10 @@
 {{- if $budget.protectHead }}
 {{- $_ := set $least "head" 1 }}
 {{- end }}
+{{- with include "moesaic.routerPods" . | int }}
+{{- $_ := set $least "routers" (sub . 1) }}
+{{- end }}
+{{- $labels := dict "head" "node-type: head" "worker" "group: ranks" "routers" "group: routers" }}
 {{- range $type, $count := ternary $least dict $budget.enabled }}
 ---
 apiVersion: policy/v1
@@ -21,5 +25,5 @@ spec:
   selector:
     matchLabels:
       {{- include "moesaic.pods" $ | nindent 6 }}
-      ray.io/node-type: {{ $type }}
+      ray.io/{{ get $labels $type }}
 {{- end }}

@@ -12,12 +12,17 @@ spec:
   # Any router answers for the whole service, so one target counts everything once.
   selector:
     matchLabels:
-      {{- include "moesaic.pods" . | nindent 6 }}
-      ray.io/node-type: head
+      {{- include "moesaic.proxies" . | nindent 6 }}
   podMetricsEndpoints:
     - port: serve
       path: /metrics
       interval: {{ $monitoring.interval }}
+      {{- if ne (include "moesaic.routerPods" .) "0" }}
+      relabelings: # every pod becomes the same target, which Prometheus scrapes once
+        - targetLabel: __address__
+          replacement: {{ include "moesaic.name" . }}-http.{{ .Release.Namespace }}:{{ int .Values.service.httpPort }}
+        - {action: labeldrop, regex: pod}
+      {{- end }}
       {{- with .Values.secrets.apiKeys }}
       authorization:
         credentials: {name: {{ quote . }}, key: monitor}

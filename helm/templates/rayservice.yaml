@@ -1,5 +1,6 @@
 {{- $pods := include "moesaic.workerPods" . | fromYaml -}}
 {{- $onGpus := eq (include "moesaic.settings" . | fromYaml).device "cuda" -}}
+{{- $routerPods := include "moesaic.routerPods" . | int -}}
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -18,6 +19,14 @@ spec:
     authOptions:
       mode: token
     {{- end }}
+    {{- with .Values.redis.address }}
+    gcsFaultToleranceOptions:
+      redisAddress: {{ quote . }}
+      {{- with $.Values.secrets.redis }}
+      redisPassword:
+        valueFrom: {secretKeyRef: {name: {{ quote . }}, key: password}}
+      {{- end }}
+    {{- end }}
     enableInTreeAutoscaling: true
     autoscalerOptions:
       version: v2
@@ -30,7 +39,7 @@ spec:
         num-gpus: "0"
         object-store-memory: "100000000"
       template:
-        {{- include "moesaic.pod" (list . true) | nindent 8 }}
+        {{- include "moesaic.pod" (list . "head") | nindent 8 }}
     workerGroupSpecs:
       - groupName: ranks
         replicas: {{ $pods.least }}
@@ -42,4 +51,17 @@ spec:
           num-gpus: {{ ternary (int .Values.workers.ranksPerPod) 0 $onGpus | quote }}
           object-store-memory: "100000000"
         template:
-          {{- include "moesaic.pod" (list . false) | nindent 10 }}
+          {{- include "moesaic.pod" (list . "workers") | nindent 10 }}
+      {{- if $routerPods }}
+      - groupName: routers
+        replicas: {{ $routerPods }}
+        minReplicas: 1 # each takes only its share of the routers, so the autoscaler keeps enough
+        maxReplicas: 64
+        rayStartParams:
+          num-cpus: "0"
+          num-gpus: "0"
+          object-store-memory: "100000000"
+          resources: '"{\"router\": 1}"'
+        template:
+          {{- include "moesaic.pod" (list . "routers") | nindent 10 }}
+      {{- end }}

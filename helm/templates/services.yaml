@@ -14,9 +14,8 @@ metadata:
 spec:
   type: {{ $.Values.service.type }}
   selector:
-    {{- include "moesaic.pods" $ | nindent 4 }}
-    ray.io/node-type: head
-    ray.io/serve: "true" # KubeRay sets this once /-/healthz passes, which needs a loaded group
+    {{- include "moesaic.proxies" $ | nindent 4 }}
+    ray.io/serve: "true" # a head gets this once /-/healthz passes, which needs a loaded group
   ports:
     - name: {{ $api }}
       port: {{ get $.Values.service (printf "%sPort" $api) | int }}

@@ -12,6 +12,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from moesaic import cli
 from moesaic.cluster.app import build
+from moesaic.cluster.nodes import router_options
 from moesaic.cluster.preflight import check_model
 from moesaic.core.errors import StartupError
 from moesaic.core.settings import CLUSTER_SETTINGS, Settings
@@ -87,6 +88,7 @@ def test_any_spelling_gives_the_same_settings(path, seed):
         ({"max-groups": 2, "max_groups": 3}, "max_groups: is given twice"),
         ({"groups": True}, "groups: is not an on/off setting"),
         ({"groups": 3, "max_groups": 2}, "max_groups is 2, below groups"),
+        ({"router_nodes": 2}, "routers is 1, below router_nodes"),
         ({"port": 8001}, "Set it in http_options"),
         ({"grpc-port": 9001}, "Set it in grpc_options"),
         ({"model": None}, "model: Field required"),
@@ -96,6 +98,19 @@ def test_any_spelling_gives_the_same_settings(path, seed):
 def test_wrong_args_are_refused_before_anything_is_replaced(args, said):
     with pytest.raises(StartupError, match=said):
         build({"model": "m"} | args)
+
+
+@pytest.mark.parametrize(("routers", "nodes"), [(2, 2), (3, 2), (6, 2), (7, 3), (64, 9), (64, 64)])
+def test_router_nodes_hold_all_routers_and_none_holds_all(routers, nodes):
+    def share(**more):
+        settings = Settings(model="m", routers=routers, router_nodes=nodes, **more)
+        [found] = (each for each in router_options(settings)["resources"].items() if "-" in each[0])
+        return found
+
+    name, size = share()
+    fit = 10_000 // round(size * 10_000)  # Ray counts in ten-thousandths
+    assert fit < routers <= fit * nodes
+    assert share(max_model_len=99)[0] != name, "an update needs room beside the old routers"
 
 
 def test_the_docs_list_every_cluster_setting():

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 from itertools import product
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 import yaml
 
 from moesaic import __version__
+from moesaic.cluster.nodes import ROUTER_RESOURCE
 from moesaic.core.settings import Settings
 from moesaic.host.memory import LIMIT_VARIABLE
 from tests.support.kubernetes import kubernetes
@@ -93,10 +95,11 @@ def test_install_and_upgrade(api, values):
     strictly = ("--dry-run=server", "--validate=strict", where, "-f", "-")
     api.kubectl("apply", *strictly, input=manifest)
     # The CRD checks only a pod's field names. As real pods, they face all the rules.
-    _, head, workers = parts(after)
+    _, head, _ = parts(after)
     level = "privileged" if values.stem == "multi-node" else "restricted"  # only it has RDMA
     api.kubectl("label", "namespace", values.stem, f"pod-security.kubernetes.io/enforce={level}")
-    for pod in (head, workers["template"], render("-f", values)["Pod"][0]):
+    others = [each["template"] for each in after["spec"]["rayClusterConfig"]["workerGroupSpecs"]]
+    for pod in (head, *others, render("-f", values)["Pod"][0]):
         pod["metadata"]["name"] = "pod"
         api.create(pod | {"apiVersion": "v1", "kind": "Pod"}, *strictly[:3])
 
@@ -222,6 +225,8 @@ def test_values_as_people_type_them_render_alike(tmp_path):
         ("settings.groups=2,settings.max_groups=1", "max_groups is 1"),
         ("settings.max_groups=2,settings.max-groups=3", "given twice"),
         ("settings.data_parallel_size=12,workers.ranksPerPod=8", "ranksPerPod is 8"),
+        ("settings.router_nodes=2,settings.routers=2", "redis.address"),
+        ("settings.router_nodes=2,redis.address=redis:6379", "settings.routers is below"),
         ("rdma.enabled=true", "rdma.resources"),
         ("secrets.tls=certificate", "ingress.http.host"),
         ("storage.accessMode=ReadOnlyMany", "accessMode"),
@@ -251,6 +256,26 @@ def test_the_head_starts_as_in_the_cluster_files():
     )
     assert len(wanted) == 3
     assert wanted.items() <= env.items()
+
+
+def test_router_pods_are_guarded_as_the_head_is_and_alone_take_clients():
+    objects = render("-f", CHART / "examples" / "router-pods.yaml")
+    [service] = objects["RayService"]
+    cluster = service["spec"]["rayClusterConfig"]
+    ranks, routers = cluster["workerGroupSpecs"]
+    head_env, ranks_env, routers_env = (
+        {each["name"]: each for each in group["template"]["spec"]["containers"][0]["env"]}
+        for group in (cluster["headGroupSpec"], ranks, routers)
+    )
+    assert "MOESAIC_API_KEYS" in head_env.keys() - ranks_env.keys()
+    assert {name: routers_env[name] for name in head_env} == head_env
+    assert "RAY_gcs_rpc_server_reconnect_timeout_s" in ranks_env.keys() & routers_env.keys()
+    [flag] = shlex.split(routers["rayStartParams"]["resources"])  # KubeRay hands it to a shell
+    assert list(json.loads(flag)) == [ROUTER_RESOURCE]
+    assert yaml.safe_load(service["spec"]["serveConfigV2"])["proxy_location"] == "EveryNode"
+    assert {each["spec"]["selector"]["ray.io/group"] for each in objects["Service"]} == {"routers"}
+    budgets = [each["spec"]["selector"]["matchLabels"] for each in objects["PodDisruptionBudget"]]
+    assert sorted(each["ray.io/group"] for each in budgets) == ["ranks", "routers"]
 
 
 def test_only_the_apis_are_open_to_others():

@@ -7,10 +7,11 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from urllib.request import Request, urlopen
 
+import psutil
 import yaml
 from huggingface_hub.constants import HF_HOME
 
@@ -28,6 +29,11 @@ from tests.support.tools import ROOT
 CLUSTER_FILES = sorted((ROOT / "deploy" / "cluster").iterdir())
 SERVE_FILES = sorted((ROOT / "deploy" / "serve").iterdir())
 KEY = "sk-test-key"
+ROUTER_NODE_VARIABLES = (
+    "RAY_SERVE_ENABLE_HA_PROXY=1 RAY_SERVE_THROUGHPUT_OPTIMIZED=1 "
+    "RAY_preload_python_modules=moesaic.cluster.proxy"
+)
+_PATCHES = "moesaic.cluster.local.serve_patches"
 # What `ray up` would leave on the head. With it Ray asks no cloud, and has no worker to manage.
 _BOOTSTRAP = {
     "cluster_name": "test",
@@ -53,6 +59,13 @@ def start_commands(cluster_file):
     assert stop == also_stop == "ray stop"
     assert "ray stop" not in head + worker
     return head, worker
+
+
+def kill(node):
+    """As when its machine fails: with no drain."""
+    for each in node.processes():
+        with suppress(psutil.NoSuchProcess):
+            each.kill()
 
 
 class RayCluster(Api):
@@ -92,7 +105,7 @@ class RayCluster(Api):
     def start_head(self, *, preload=True, **variables):
         """It has no CPUs to give, so every rank is on a worker."""
         self._env |= variables
-        patched = "moesaic.cluster.proxy," * preload + "moesaic.cluster.local.serve_patches"
+        patched = "moesaic.cluster.proxy," * preload + _PATCHES
         self.head = self._start(
             self._commands[0].replace("moesaic.cluster.proxy", patched),
             f"--port={self._gcs_port} --dashboard-port={self._dashboard_port} --num-cpus=0",
@@ -109,15 +122,35 @@ class RayCluster(Api):
             ray=ray,
         )
 
-    def _start(self, command, *flags, ray="ray"):
+    def add_router_node(self, host, **variables):
+        """Return the node and its two ports, at another loopback address."""
+        (folder := Path(tempfile.mkdtemp(dir=self.folder, prefix=""))).chmod(0o700)
+        ports = Settings(model="m", port=self.port, grpc_port=self.grpc_port)
+        own = _own_paths(folder) | self._stack.enter_context(_own_ports(ports))
+        own = {name: value for name, value in own.items() if "DIRECT_INGRESS" not in name}
+        command = self._commands[1].replace("ray start", f"{ROUTER_NODE_VARIABLES} ray start")
+        agent_port = free_port()
+        node = self._start(
+            command.replace("moesaic.cluster.proxy", f"moesaic.cluster.proxy,{_PATCHES}"),
+            f"--address=127.0.0.1:{self._gcs_port} --num-cpus=0",
+            f"--dashboard-agent-listen-port={agent_port}",
+            shlex.quote('--resources={"router": 1}'),
+            ray=shlex.join(["python", "-c", _RAY_FOR_WORKERS]),
+            **own | {PUBLIC_HOST_VARIABLE: host} | variables,
+        )
+        node.api, node.agent = Api(host, (self.port, self.grpc_port)), Api(ports=(agent_port, 0))
+        node.api.headers = self.headers
+        return node
+
+    def _start(self, command, *flags, ray="ray", **variables):
         """A later flag overrides an earlier one. KubeRay too runs `ray start` with --block."""
         line = (
             f"{command.replace('ray start', f'exec {ray} start')} {' '.join(flags)} --block "
             "--node-ip-address=127.0.0.1 --object-store-memory=90000000 "
             "--min-worker-port=0 --max-worker-port=0"
         )
-        node = self._stack.enter_context(running("bash", "-c", line, env=self._env))
-        self._stack.callback(lambda: [each.kill() for each in node.processes()])  # with no drain
+        node = self._stack.enter_context(running("bash", "-c", line, env=self._env | variables))
+        self._stack.callback(kill, node)
         node.wait_for_line("Ray runtime started")
         return node
 

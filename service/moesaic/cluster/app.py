@@ -12,8 +12,8 @@ from moesaic.checkpoint.hub import locate_model
 from moesaic.checkpoint.revision import of_drafter, pin_model
 from moesaic.cluster.group import Group
 from moesaic.cluster.ingress import Ingress
+from moesaic.cluster.nodes import beside_routers, require_proxies_on_router_nodes, router_options
 from moesaic.cluster.preflight import check_model
-from moesaic.cluster.ray_internals import ON_HEAD
 from moesaic.cluster.scaling import replica_options
 from moesaic.cluster.timing import HEALTH_PERIOD_S, drain_s, stop_s
 from moesaic.cluster.tls_check import require_tls_in_force
@@ -33,6 +33,8 @@ def build(args: Mapping[str, Any]) -> serve.Application:
     for key in sorted(settings.model_fields_set & SERVE_OPTIONS.keys()):
         raise StartupError(f"{key} has no effect among the args. Set it in {SERVE_OPTIONS[key]}.")
     require_tls_in_force()
+    if settings.router_nodes:
+        require_proxies_on_router_nodes()
     settings, folder = locate_target(settings)
     check_model(settings, folder)
     if not Path(settings.model).expanduser().is_dir():  # a group added later gets this commit too
@@ -51,8 +53,6 @@ def bind(settings: Settings, *, local: bool) -> serve.Application:
     settings = settings.model_copy(update={"drain_timeout": drain_s(settings, local=local)})
     settings = pin_model(settings)  # a process that starts later must find the same files
     shared: dict[str, Any] = {
-        # Elsewhere they would keep an idle GPU node alive, or go down with one that is not theirs.
-        "ray_actor_options": ON_HEAD,
         "logging_config": {"enable_access_log": False, "encoding": settings.log_format.upper()},
         "graceful_shutdown_wait_loop_s": 0.05,
         # Outlasts a group's drain, so that the error for what it aborts reaches the client.
@@ -64,6 +64,7 @@ def bind(settings: Settings, *, local: bool) -> serve.Application:
     group = serve.deployment(
         Group,
         name=GROUP,
+        ray_actor_options=beside_routers(settings),
         max_surge_percent=settings.max_surge_percent,
         **replica_options(settings),
         **shared,
@@ -72,6 +73,7 @@ def bind(settings: Settings, *, local: bool) -> serve.Application:
     router = serve.deployment(
         Ingress,
         name=ROUTER,
+        ray_actor_options=router_options(settings),
         num_replicas=settings.routers,
         max_ongoing_requests=_MAX_OPEN_REQUESTS,
         max_surge_percent=100,

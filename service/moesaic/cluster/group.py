@@ -75,6 +75,8 @@ class Group:
         """End all ranks at a fault. Nothing else is sure to free one that is in a collective."""
         fault = await wait_for_fault(self._ranks, limit_s)
         logger.error("%s\nIts group will be replaced.", fault)
+        for rank in self._ranks:  # `ray.kill` does nothing until a lost head is back
+            rank.end.remote()
         self._release()
         return fault
 

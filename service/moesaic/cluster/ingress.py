@@ -15,6 +15,7 @@ from moesaic.cluster import events
 from moesaic.cluster.discovery import ShardWatcher
 from moesaic.cluster.logs import add_request_ids, forward_logs, hide_refusals
 from moesaic.cluster.monitor import monitor_on_cluster
+from moesaic.cluster.nodes import require_the_heads_guards
 from moesaic.cluster.ray_internals import Replicas, follow, limit_grpc_messages
 from moesaic.cluster.shared_ledger import SharedLedger
 from moesaic.cluster.timing import drain_s
@@ -38,11 +39,14 @@ class Ingress(PublicService):
         add_request_ids()
         hide_refusals()
         own = serve.get_replica_context().replica_id
+        application = own.deployment_id.app_name
         if not local:
-            monitor_on_cluster(settings, own.deployment_id.app_name)
+            monitor_on_cluster(settings, application)
         alone = local and settings.routers == 1
-        ledger = Ledger() if alone else SharedLedger(own.deployment_id.app_name)
+        ledger = Ledger() if alone else SharedLedger(application, settings)
         with events.reporting_failure():
+            if settings.router_nodes:
+                await asyncio.to_thread(require_the_heads_guards)
             if not local and named_tls_file():
                 await asyncio.to_thread(require_tls_in_force)
             folder = await asyncio.to_thread(locate_model, settings, with_weights=False)

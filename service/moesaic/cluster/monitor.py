@@ -1,7 +1,8 @@
 """Watches Serve's processes, routers and groups: logs each failure, and kills what is frozen.
 
 Ray and Serve replace a process that has died, but without a word, and wait minutes for one that
-is frozen. A local server's driver runs the monitor, and a cluster has an actor for it.
+is frozen. A local server's driver runs the monitor, and a cluster has an actor for it. Only a
+process on the same node can tell frozen from busy, so each router node has one too.
 """
 
 import asyncio
@@ -15,6 +16,7 @@ from typing import Any
 import psutil
 import ray
 from ray.exceptions import ActorDiedError, RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from moesaic.cluster import connections
 from moesaic.cluster.logs import forward_logs
@@ -44,8 +46,8 @@ class _Watched:
 
 
 class Monitor:
-    def __init__(self, application: str) -> None:
-        self._application = application
+    def __init__(self, application: str, *, logs_deaths: bool = True) -> None:
+        self._application, self._logs_deaths = application, logs_deaths
         self._node = ray.get_runtime_context().get_node_id()
         self._folder = temp_folder()
         self._watched: dict[str, _Watched] = {}
@@ -71,7 +73,7 @@ class Monitor:
         for name, (role, handle) in running_actors(self._application, self._watched).items():
             self._watched[name] = _Watched(role, handle, ask(handle, answer))
         self._watched = {name: each for name, each in self._watched.items() if self._look_at(each)}
-        for role in self._missing_s:
+        for role in self._missing_s if self._logs_deaths else ():
             self._missing_s[role] += _LOOK_S
             if (missing_s := self._missing_s[role]) % _REMINDER_S == _SLOW_START_S:
                 logger.warning("%s has not started in %g s. %s", role, missing_s, self._obstacle())
@@ -128,10 +130,10 @@ class Monitor:
 
     def _lose(self, actor: _Watched) -> None:
         self._missing_s.setdefault(actor.role, 0)
-        if actor.started:
+        if actor.started and self._logs_deaths:
             logger.error("%s has died, and will be replaced.", actor.role)
             self._lost.append(actor.role)
-            actor.started, actor.stall = False, None
+        actor.started, actor.stall = False, None
 
     def _obstacle(self) -> str:
         if self._full:
@@ -150,7 +152,7 @@ class Monitor:
 
 
 def prepare_log(settings: Settings) -> None:
-    """Set up the log of the monitor's process, and warn if the head has too few connections."""
+    """Set up the log of the monitor's process, and warn if its node has too few connections."""
     forward_logs(settings)
     if shortfall := connections.shortfall(settings):
         logger.warning(shortfall)
@@ -159,10 +161,10 @@ def prepare_log(settings: Settings) -> None:
 class MonitorActor:
     """The monitor on a cluster. Nothing owns it, so it ends once its application is gone."""
 
-    def __init__(self, settings: Settings, application: str) -> None:
+    def __init__(self, settings: Settings, application: str, on_head: bool) -> None:
         self._settings = settings
         prepare_log(settings)
-        self._monitor = Monitor(application)
+        self._monitor = Monitor(application, logs_deaths=on_head)
         self._monitor.start(until=threading.Event())
         self._ending = asyncio.get_event_loop().create_task(self._end_when_unused())
 
@@ -178,8 +180,17 @@ class MonitorActor:
 
 
 def monitor_on_cluster(settings: Settings, application: str) -> None:
-    """Start the actor, or give it the settings of an update."""
-    place: dict[str, Any] = {"name": f"moesaic-monitor-{application}", "lifetime": "detached"}
-    kind = ray.remote(MonitorActor).options(get_if_exists=True, max_restarts=-1, **place, **ON_HEAD)
-    actor: Any = kind.remote(settings, application)
-    actor.use.remote(settings)
+    """Start the head's actor and a router node's, or give them the settings of an update."""
+    places = {f"moesaic-monitor-{application}": ON_HEAD}
+    if settings.router_nodes:
+        node = ray.get_runtime_context().get_node_id()
+        here = NodeAffinitySchedulingStrategy(node, soft=False)
+        places[f"moesaic-monitor-{application}-{node}"] = {
+            "num_cpus": 0,
+            "scheduling_strategy": here,
+        }
+    for name, place in places.items():
+        lasting: dict[str, Any] = {"lifetime": "detached", "max_restarts": -1}
+        kind = ray.remote(MonitorActor).options(name=name, get_if_exists=True, **lasting, **place)
+        actor: Any = kind.remote(settings, application, place is ON_HEAD)
+        actor.use.remote(settings)

@@ -1,6 +1,7 @@
-"""Fits Serve's HAProxy to long streams. Name this module in RAY_preload_python_modules on the head.
+"""Fits Serve's HAProxy to long streams, and keeps its controller replacing what is lost.
 
-Ray's workers then import it as they start, which is before they import Serve.
+Name this module in RAY_preload_python_modules on the head and on router nodes. Ray's workers then
+import it as they start, which is before they import Serve.
 """
 
 import os
@@ -27,3 +28,4 @@ keep_complaints()
 allow_all_files()
 # Only now, as Serve reads those values on import.
 import_module("moesaic.cluster.haproxy").install()
+import_module("moesaic.cluster.replacement").install()

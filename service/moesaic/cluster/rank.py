@@ -73,6 +73,9 @@ class Rank:
         if self._server is not None:
             await self._server.stop(grace_s, handover_s=min(HANDOVER_S, grace_s / 2))
 
+    async def end(self) -> None:
+        os._exit(1)
+
     def _load(self, rank_info: RankInfo) -> Shard | None:
         # Imported here, so that torch is loaded in no process but this one.
         from moesaic.engine.engine import Engine

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from ray import _raylet
 from ray._private import node, parameter, state, utils
 
 from moesaic.host.ports import LOOPBACK
@@ -32,6 +33,11 @@ def _wrap(owner: object, name: str, wrapper: Callable[[Any], Any]) -> None:
 
 
 # Nodes and actors
+
+
+def on_every_node(name: str) -> str:
+    """A resource of which every node has 1, without declaring it."""
+    return f"{_raylet.IMPLICIT_RESOURCE_PREFIX}{name}"
 
 
 def usable_cpus() -> float:
@@ -116,6 +122,10 @@ def serves_certificate(actor: object) -> str | None:
     return getattr(getattr(actor, "_http_options", None), "ssl_certfile", None)
 
 
+def proxy_location(controller: Any) -> str:
+    return str(controller.proxy_state_manager.get_proxy_location().value)
+
+
 def keep_serve_on_loopback() -> None:
     from ray.serve._private import default_impl, haproxy, replica
 
@@ -160,6 +170,65 @@ def use_haproxy(api: type, edit_template: Callable[[str], str]) -> None:
 
     _wrap(haproxy, "HAPROXY_CONFIG_TEMPLATE", edit_template)
     _wrap(haproxy, "HAProxyApi", lambda _: api)
+
+
+# Inside Serve's controller
+
+
+class DeploymentView:
+    """What the controller knows of a deployment. A target is a config, with its size."""
+
+    def __init__(self, state: Any) -> None:
+        self.state, self.target = state, state._target_state
+        self.application: str = state._id.app_name
+        self.name: str = state._id.name
+        self.is_healthy: bool = state.curr_status_info.status == "HEALTHY"
+
+    @property
+    def is_ours(self) -> bool:
+        info = self.target.info
+        return bool(info) and b"moesaic.cluster" in info.replica_config.serialized_deployment_def
+
+    @property
+    def is_given_up(self) -> bool:
+        return bool(self.state._terminally_failed())
+
+    def give_up_update(self, reason: str) -> None:
+        if self.target.rolling_update and not self.is_given_up:
+            self.state._replica_failure_count = self.state._failed_to_start_threshold - 1
+            self.state._record_replica_failure(reason)
+
+    def missing(self, target: Any, *, with_starting: bool) -> int:
+        """How many replicas it lacks. Of those that start, only the target's can count."""
+        from ray.serve._private.common import ReplicaState as State
+
+        count = self.state._replicas.count
+        present = count(states=[State.RUNNING, State.RECOVERING, State.PENDING_MIGRATION])
+        if with_starting:
+            present += count(version=target.version, states=[State.STARTING])
+        wanted = min(target.target_num_replicas, self.target.target_num_replicas)
+        return max(int(wanted - present), 0)
+
+    def start(self, target: Any, count: int) -> list[Any]:
+        self.state._target_state, self.state._in_transition = target, True
+        try:
+            return list(self.state._add_upscale_replicas(count))
+        finally:
+            self.state._target_state = self.target
+
+
+def start_more_replicas(more: Callable[[DeploymentView], list[Any]]) -> None:
+    """Ask `more` about each deployment, in each round of the controller's loop."""
+    from ray.serve._private.deployment_state import DeploymentState
+
+    def extended(scale: Any) -> Any:
+        def scale_and_add(state: Any, *args: Any, **named: Any) -> Any:
+            starts, stops = scale(state, *args, **named)
+            return starts + more(DeploymentView(state)), stops
+
+        return scale_and_add
+
+    _wrap(DeploymentState, "scale_deployment_replicas", extended)
 
 
 # A local server's driver

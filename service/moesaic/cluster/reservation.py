@@ -100,7 +100,7 @@ def _no_room(settings: Settings) -> StartupError:
         f"{_shortfall(settings)} No room came in {settings.placement_timeout:g} s "
         "(--placement-timeout). Add nodes, or choose a smaller layout or fewer groups. "
         f"{surge * bool(settings.max_surge_percent)}"
-        "After three such failures, Serve tries again only for a changed config."
+        "After three such failures, an update goes on only with a changed config."
     )
 
 

@@ -1,4 +1,4 @@
-"""The ledger as an actor on the head. It outlives an update, so that no counter is reset by one."""
+"""The ledger as an actor. It outlives an update, so that no counter is reset by one."""
 
 import asyncio
 import os
@@ -7,10 +7,11 @@ from collections.abc import Awaitable
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import ActorUnavailableError, RayError
 
-from moesaic.cluster.ray_internals import ON_HEAD
+from moesaic.cluster.nodes import beside_routers
 from moesaic.core.errors import UnavailableError
+from moesaic.core.settings import Settings
 from moesaic.router.metrics.ledger import Ledger, Report, Totals
 
 _PATIENCE_S = 8.0  # within Prometheus's default limit for a scrape
@@ -38,20 +39,23 @@ class LedgerActor(Ledger):
 class SharedLedger:
     """A router's handle on the ledger's actor, which it starts if there is none."""
 
-    def __init__(self, application: str) -> None:
-        self._name = f"moesaic-ledger-{application}"
-        self._actor: Any = None
+    def __init__(self, application: str, settings: Settings) -> None:
+        name = f"moesaic-ledger-{application}" + "-off-head" * bool(settings.router_nodes)
+        self._options = {"name": name, "lifetime": "detached", **beside_routers(settings)}
+        self._actor: asyncio.Task[Any] | None = None  # one search, which waits for the head
 
     async def record(self, report: Report) -> Totals:
         try:
-            if self._actor is None:
-                self._actor = await asyncio.to_thread(self._find_or_start)
-            totals: Awaitable[Totals] = self._actor.record.remote(report)
-            return await asyncio.wait_for(totals, _PATIENCE_S)
+            async with asyncio.timeout(_PATIENCE_S):
+                if self._actor is None:
+                    self._actor = asyncio.create_task(asyncio.to_thread(self._find_or_start))
+                actor = await asyncio.shield(self._actor)
+                totals: Awaitable[Totals] = actor.record.remote(report)
+                return await totals
         except (RayError, TimeoutError, ValueError) as error:  # the last, if it died in between
-            self._actor = None
+            if not isinstance(error, TimeoutError | ActorUnavailableError):
+                self._actor = None
             raise UnavailableError("The actor that adds up the metrics is not ready.") from error
 
     def _find_or_start(self) -> Any:
-        place: dict[str, Any] = {"name": self._name, "lifetime": "detached", **ON_HEAD}
-        return ray.remote(LedgerActor).options(get_if_exists=True, **place).remote()
+        return ray.remote(LedgerActor).options(get_if_exists=True, **self._options).remote()

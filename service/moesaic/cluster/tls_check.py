@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import ray
 from ray.exceptions import RayError
 
+from moesaic.cluster.nodes import PRELOAD
 from moesaic.cluster.ray_internals import ask, serves_certificate
 from moesaic.cluster.serve_actors import CONTROLLER, PROXY, running_actors
 from moesaic.cluster.tls import check_tls_file, named_tls_file
 from moesaic.core.errors import StartupError
 from moesaic.core.settings import TLS_VARIABLE
 
-_PRELOAD = "moesaic.cluster.proxy"
-_NEEDED = "RAY_SERVE_ENABLE_HA_PROXY=1", f"RAY_preload_python_modules={_PRELOAD}"
+_NEEDED = "RAY_SERVE_ENABLE_HA_PROXY=1", f"RAY_preload_python_modules={PRELOAD}"
 
 
 class _Found(NamedTuple):
@@ -49,13 +49,13 @@ def _inspect(actor: Any) -> _Found:
     file = os.environ.get(TLS_VARIABLE)
     if own := serves_certificate(actor):
         return _Found(own, f"Use {TLS_VARIABLE} in place of the ssl_ keys of http_options.")
-    in_force = os.environ.get("RAY_SERVE_ENABLE_HA_PROXY") == "1", _PRELOAD in sys.modules
+    in_force = os.environ.get("RAY_SERVE_ENABLE_HA_PROXY") == "1", PRELOAD in sys.modules
     lacking = [name for name, has in zip(_NEEDED, in_force, strict=True) if not has]
     if lacking := [TLS_VARIABLE] * (file is None) + lacking:
         return _Found(
             file,
-            f"Start Ray on the head with {' and '.join(lacking)} in its environment, "
-            "and deploy with proxy_location: HeadOnly.",
+            f"Start Ray on the head with {' and '.join(lacking)} in its environment, and likewise "
+            "on any router node.",
         )
     try:
         check_tls_file(Path(named_tls_file() or ""), f"{TLS_VARIABLE}, {file},")

@@ -306,6 +306,13 @@ class SettingFields(BaseModel):
     downscale_delay: float = Field(
         default=600, ge=0, description="Seconds of too little load before a group is removed."
     )
+    router_nodes: int = Field(
+        default=0,
+        ge=0,
+        le=64,
+        description="Spread the routers over this many nodes with the resource `router`, so that "
+        "they outlive the head. With 0 they run on the head.",
+    )
     max_surge_percent: int = Field(
         default=25,
         ge=0,

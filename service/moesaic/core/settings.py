@@ -41,6 +41,7 @@ CLUSTER_SETTINGS = frozenset(
         "upscale_delay",
         "downscale_delay",
         "max_surge_percent",
+        "router_nodes",
     }
 )
 SERVER_SETTINGS = CLUSTER_SETTINGS | {
@@ -166,6 +167,10 @@ class Settings(SettingFields):
     def _bounds_are_in_order(self) -> Self:
         if self.max_groups is not None and self.max_groups < self.groups:
             raise StartupError(f"max_groups is {self.max_groups}, below groups, at {self.groups}.")
+        if self.routers < self.router_nodes:
+            raise StartupError(
+                f"routers is {self.routers}, below router_nodes, at {self.router_nodes}."
+            )
         return self
 
     @property
