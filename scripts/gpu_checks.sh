@@ -189,8 +189,20 @@ deepseek-v4() {
     --max-model-len 131072 --kv-cache-tokens 262144 "${usual[@]}" --work=1:{4000,128000}:128
 }
 
+# Three layers of KDA and one of sparse attention, all with experts, and almost no output head.
+glm-flash() {
+  local kernels="tests/kernels/test_pools.py tests/kernels/test_delta_net.py -k"
+  together "$kernels pools" "$kernels kda" "$kernels steepest" tests/models/test_glm_flash.py \
+    "tests/models/test_families.py -k glm5_next" "tests/gpu/test_family_shapes.py -k glm-5.3-flash"
+  local cut='{"num_hidden_layers": 4, "first_k_dense_replace": 0, "vocab_size": 1024,'
+  cut+=' "layer_types": [], "indexer_types": [], "mlp_layer_types": []}'
+  bench glm-5.3-flash --hf-overrides "$cut" --kv-offloading-size 0 --max-num-seqs 64 \
+    --max-model-len 131072 --kv-cache-tokens 262144 "${usual[@]}" --work=1:{4000,128000}:128
+}
+
 sparse() {
   deepseek-v4
+  glm-flash
 }
 
 launch() {
@@ -254,7 +266,7 @@ features() {
 
 whole="kernels checks layouts groups servers faults accuracy families formats memory hybrids"
 whole+=" bench-dense bench-moe bench-hybrid products speculation drafters picking sparse launch router load attention agents features"
-parts="quick steps deepseek-v4 $whole"
+parts="quick steps deepseek-v4 glm-flash $whole"
 for part in "$@"; do
   [[ " $parts " == *" $part "* ]] || { echo "usage: $0 [PART ...], of: $parts" >&2 && exit 2; }
 done

@@ -17,7 +17,7 @@ _KEYS = {
     "kv_lora_rank": 72,  # so that a row is expanded from 28 queries on
     "qk_nope_head_dim": 16,
     "v_head_dim": 24,
-    "index_topk": 36,
+    "index_topk": 32,
     "index_kpool": 4,
     "index_n_heads": 24,
     "index_head_dim": 16,
@@ -42,6 +42,12 @@ class _TextAlone(torch.nn.Module):
         super().__init__()
         self.config, self.model = config, Glm5NextTextModel(config)
         self.lm_head = torch.nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+
+    @property
+    def exact_weights(self):
+        """A pattern for those that the published FP8 checkpoint leaves in 16 bits."""
+        linear = (n for n, kind in enumerate(self.config.layer_types) if kind == _LINEAR)
+        return "|".join(["indexer", *(rf"layers\.{n}\.self_attn" for n in linear)])
 
     @property
     def device(self):

@@ -44,7 +44,9 @@ SHAPES = {
 }
 
 
-@pytest.fixture(params=SHAPES)
+@pytest.fixture(
+    params=[pytest.param(name, marks=[pytest.mark.slow] * ("kda" in name)) for name in SHAPES]
+)
 def config(request, device):
     names = ("key_heads", "value_heads", "key_dim", "value_dim")
     if (shape := SHAPES[request.param][device.type == "cpu"]) is None:
@@ -268,3 +270,11 @@ def test_steps_keep_exactly_the_accepted_tokens(
             kernels.delta_decode(out, state, projected, weights, inputs, EPS, count > 0)
             assert_near(out, answers, dtype)
             assert_same_states(state, expected, before, lengths | saved, dtype)
+
+
+def test_so_do_those_of_a_narrow_kda(device, dtype, monkeypatch):
+    """The interpreter takes too long over all its cases for every run."""
+    config = KdaSpec(key_heads=1, value_heads=1, key_dim=32, value_dim=32, conv_width=4, floor=-5.0)
+    test_steps_keep_exactly_the_accepted_tokens(
+        config, device, dtype, (1, 0, 0, 1, 0), {1, 2, 4}, monkeypatch
+    )

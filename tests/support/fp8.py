@@ -88,7 +88,7 @@ class QuantizedInputs(TorchFunctionMode):
 
     def __init__(self, model):
         super().__init__()
-        plain = rf"{PLAIN}|kv_b_proj|_hc\.|hc_head"
+        plain = rf"{PLAIN}|kv_b_proj|_hc\.|hc_head|{getattr(model, 'exact_weights', PLAIN)}"
         weights = (
             weight for name, weight in model.named_parameters() if not re.search(plain, name)
         )

@@ -17,7 +17,7 @@ from moesaic.kernels import ops
 from moesaic.kernels.inputs import HostRows, Indexing, Latents, StepInputs
 from moesaic.kernels.reference.latent import MOST_TOKENS
 from moesaic.kernels.tile_plan import CPU_WIDTHS, TilePlanner, Tiles, Widths
-from moesaic.models.spec import LatentSpec
+from moesaic.models.spec import IndexerSpec, LatentSpec
 
 # These bound a prefill's scratch, however long the context.
 _MOST_HEADS_AT_ONCE = 32
@@ -48,7 +48,7 @@ class LatentBackend:
             keys = pages_for(capacity.max_model_len) * PAGE_SIZE // indexer.tokens_per_key
             self._scores = torch.empty((MOST_TOKENS, keys), device=device)
             # Each token's keys, from the last layer that chose.
-            self._chosen = self._scores.new_empty((tokens, indexer.most_seen), dtype=torch.int32)
+            self._chosen = self._scores.new_empty((tokens, _list_width(indexer)), dtype=torch.int32)
             if indexer.pool:
                 self._best_pools = self._chosen.new_empty((tokens, indexer.top_k // indexer.pool))
                 self._ends = self._chosen.new_empty(tokens, dtype=torch.int64)
@@ -240,7 +240,7 @@ def scratch_bytes(
     tokens = capacity.max_step_tokens
     static = 0
     if indexer := spec.indexer:
-        listed = indexer.most_seen + (indexer.top_k // indexer.pool + 2 if indexer.pool else 0)
+        listed = _list_width(indexer) + (indexer.top_k // indexer.pool + 2 if indexer.pool else 0)
         scores = MOST_TOKENS * capacity.max_model_len // indexer.tokens_per_key
         static = 4 * (scores + tokens * listed)
     heads, keys = _heads_at_once(spec), _keys_at_once(capacity, on_gpu)
@@ -250,6 +250,11 @@ def scratch_bytes(
     absorbed = tokens * (spec.head_dim + 2 * spec.rank + spec.value_dim) * itemsize
     queries = tokens if on_gpu else min(tokens, _MOST_ON_CPU)
     return static, heads * max(keys * by_key + queries * by_query, absorbed)
+
+
+def _list_width(indexer: IndexerSpec) -> int:
+    """Return the width of a token's list of keys. Whole pools keep each list aligned alike."""
+    return indexer.top_k + (indexer.pool or 0)
 
 
 def _heads_at_once(spec: LatentSpec) -> int:
