@@ -66,8 +66,7 @@ def test_serving_goes_on_while_the_head_is_down_and_after_it_returns(redis, tiny
             for stream in streams:
                 stream.goes_on(50)
 
-            (cluster.folder / "ray" / "ray_current_cluster").unlink()  # as on a new machine
-            cluster.start_head()
+            cluster.restart_head()
             cluster.wait_for(lambda: len(cluster.replicas("Group", "RUNNING") - groups) == 1)
             cluster.wait_until_quiet()
             assert len(cluster.replicas("Group") & groups) == 1

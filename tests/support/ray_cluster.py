@@ -113,6 +113,16 @@ class RayCluster(Api):
             f"--dashboard-agent-listen-port={self.agent_port}",
         )
 
+    def restart_head(self):
+        (self.folder / "ray" / "ray_current_cluster").unlink()  # as on a new machine
+        self.start_head()
+        # `ray start` finds the old dashboard's address in Redis, so it does not wait for the new.
+        self.wait_for(self._reports)
+
+    def _reports(self):
+        with suppress(OSError):
+            return self.application()
+
     def add_worker(self, cpus):
         address = f"--address=127.0.0.1:{self._gcs_port}"
         ray = shlex.join(["python", "-c", _RAY_FOR_WORKERS])
