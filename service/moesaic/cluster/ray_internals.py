@@ -37,7 +37,7 @@ def _wrap(owner: object, name: str, wrapper: Callable[[Any], Any]) -> None:
 
 def on_every_node(name: str) -> str:
     """A resource of which every node has 1, without declaring it."""
-    return f"{_raylet.IMPLICIT_RESOURCE_PREFIX}{name}"
+    return f"{_raylet.IMPLICIT_RESOURCE_PREFIX}{name}"  # type: ignore[attr-defined]
 
 
 def usable_cpus() -> float:
