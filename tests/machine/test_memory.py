@@ -89,6 +89,15 @@ def test_files_in_the_page_cache_leave_room(machine, folder, limit, usage, prefi
     assert not has_room_for(17 * GIB)
 
 
+def test_memory_that_cannot_be_reserved_leaves_the_tier_empty(machine, caplog):
+    machine({})
+    tier = HostMemory([(2**30, 2**30)], torch.device("cpu"))
+    tier.start_pinning(is_serving=lambda: False)
+    tier.wait()
+    assert tier.ready == (0,)
+    assert "stays empty" in caplog.text
+
+
 def test_the_tier_takes_nothing_of_a_container_that_is_nearly_full(machine, caplog):
     machine({V2 + "memory.max": 100 * GIB, V2 + "memory.current": 90 * GIB})
     tier = HostMemory([(100, 4096)], torch.device("cpu"))

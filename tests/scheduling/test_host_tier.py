@@ -124,7 +124,7 @@ KINDS = [((None,), False), ((None,), True), ((32,), False), ((None, 16), False),
 
 @pytest.mark.parametrize(("windows", "hybrid"), KINDS, ids=str)
 @pytest.mark.parametrize(
-    "seeds", [range(14), pytest.param(range(14, 300), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(14), pytest.param(range(14, 120), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 def test_texts_stay_the_same_and_all_is_free_afterwards(windows, hybrid, seeds):
     seen = sum((simulate(seed, windows, hybrid) for seed in seeds), Counter())

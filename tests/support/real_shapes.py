@@ -64,7 +64,7 @@ def cut_down(name, folder, **changes):
 def loaded(folder, **settings):
     """pytest holds on to what a fixture yields, so the card is freed through a holder."""
     holder = SimpleNamespace(folder=folder)
-    settings = drafts_only_if_named(settings)
+    settings = {"kv_offloading_size": 0} | drafts_only_if_named(settings)
     holder.engine = Engine.load(Settings(model=str(folder), load_format="dummy", **settings))
     try:
         yield holder

@@ -177,7 +177,7 @@ class HostTier:
         """Return how far ahead to look for snapshots to store, or 0 if it is too soon again."""
         if self._states is None:
             return 0
-        most = min(self._states.pool.num_states, self.pools[-1].num_pages * AHEAD_SHARE)
+        most = min(self._states.pool.num_states / 2, self.pools[-1].num_pages * AHEAD_SHARE)
         return ceil(most) if self._states.changes > most // 4 else 0
 
     def _fetch_pages(

@@ -31,7 +31,11 @@ class HostMemory:
         self.ready = (0,) * len(shapes)
         self.growing = True
         self._device, self._may_pin = device, threading.Event()
-        self._maps = [_reserve(rows * size) for rows, size in shapes]
+        try:
+            self._maps = [_reserve(rows * size) for rows, size in shapes]
+        except OSError as error:  # where the kernel does not overcommit
+            logger.warning("The host tier stays empty: %s.", error)
+            self._maps, shapes = [_reserve(1) for _ in shapes], [(0, size) for _, size in shapes]
         self._bytes = [torch.frombuffer(each, dtype=torch.uint8) for each in self._maps]
         self.pools = [
             memory[: rows * size].view(rows, size)

@@ -101,7 +101,7 @@ _ACCEPTED = {
     "each request draws its own seed. For answers that repeat, send `seed` with it.": "seed=",
     "windows stay on. A --max-model-len within the window has the same effect.": """
         disable-sliding-window""",
-    "requests run by `priority`, and then in order of arrival.": "scheduling-policy=",
+    "requests run by `priority`, then mostly in order of arrival.": "scheduling-policy=",
     "a message's parts are passed in the form that the template takes.": """
         chat-template-content-format=""",
     "there are no pages of docs, and /openapi.json needs a key like any route.": """
