@@ -11,6 +11,7 @@ from moesaic.core.step import GraphMode
 from moesaic.engine.engine import Engine
 from moesaic.scheduling import shared_prefixes
 from tests.support.checkpoints import save_tiny_checkpoint, tiny_model
+from tests.support.drafters import Design, Drafter
 from tests.support.engines import (
     assert_matches,
     assert_no_late_compiles,
@@ -51,6 +52,8 @@ def watching(engine):
         ("gpt_oss", {}),  # windows and sinks
         ("deepseek_v3", {}),
         pytest.param("deepseek_v32", {}, marks=pytest.mark.slow),
+        pytest.param("glm5_next", {}, marks=pytest.mark.slow),
+        pytest.param("deepseek_v4", {}, marks=pytest.mark.slow),
         pytest.param("gemma4_small", {}, marks=pytest.mark.slow),
         pytest.param("qwen3_5_moe", {}, marks=pytest.mark.slow),
     ],
@@ -66,6 +69,21 @@ def test_nested_prefixes_in_graphs_match_transformers(tmp_path, device_type, fam
     steps = [call.args[:2] for call in launch.call_args_list]
     replayed = [plan for plan, shape in steps if shape.mode is GraphMode.DECODE]
     assert any(len(plan.prefixes) > 1 and plan.drafts >= len(settings) for plan in replayed)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # speculators'
+@pytest.mark.parametrize("method", ["eagle3", "dflash"])
+def test_a_separate_drafter_runs_beside_shared_prefixes(tmp_path, device_type, method):
+    model, prompts = tiny_model("llama"), questions(6)
+    folder = save_tiny_checkpoint("llama", tmp_path / "target")
+    drafter = Drafter(Design(method), model).save(tmp_path / "drafter")
+    engine = tiny_engine(folder, device_type, speculative_model=drafter, **LIMITS, **DRAFTS)
+    with watching(engine) as launch:
+        assert_matches(model, prompts, generate(engine, prompts, 12))
+    assert_no_late_compiles(engine)
+    shapes = [call.args[1].draft_shape for call in launch.call_args_list]
+    assert any(shape and shape.shares and shape.mode is GraphMode.DECODE for shape in shapes)
 
 
 @pytest.mark.parametrize("seed", range(2))
