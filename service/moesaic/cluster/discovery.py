@@ -2,12 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from moesaic.checkpoint.revision import differing, pinned_files
-from moesaic.cluster.ray_internals import Replicas
 from moesaic.core.errors import UnavailableError
 from moesaic.core.settings import Settings
 from moesaic.core.shard import ShardKey
@@ -15,6 +14,8 @@ from moesaic.router.router import Router
 from moesaic.rpc.shard_client import ShardClient
 
 logger = logging.getLogger(__name__)
+
+Groups = Mapping[str, Mapping[str, Any]]  # the `group_metadata` of each, by its name
 
 _RECONNECT_S = 1.0
 _OF_THE_MODEL = (
@@ -60,9 +61,9 @@ class ShardWatcher:
         self._config, self._inputs = settings.model_dump_json(), _inputs(settings)
         self._links: dict[ShardKey, asyncio.Task[None]] = {}
         self._reached: set[ShardKey] = set()
-        self._groups: Replicas = {}
+        self._groups: Groups = {}
 
-    def update(self, groups: Replicas) -> None:
+    def update(self, groups: Groups) -> None:
         for group in groups.keys() - self._groups.keys():
             if differences := differing(self._inputs, groups[group]["takes"]):
                 logger.info("This router leaves out a group that differs in %s.", differences)

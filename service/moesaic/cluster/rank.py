@@ -1,24 +1,16 @@
 """A rank: the actor that holds one device and runs its part of the model on it."""
 
-import asyncio
-import logging
 import os
-import socket
 from typing import NamedTuple
 
-import psutil
 import ray
 
 from moesaic.cluster.logs import forward_logs
+from moesaic.cluster.rank_host import RankHost, share_cores
 from moesaic.cluster.ray_internals import usable_cpus
-from moesaic.cluster.timing import HANDOVER_S
-from moesaic.core.heartbeat import Heartbeat, Reading
 from moesaic.core.rank_info import RankInfo
 from moesaic.core.settings import Settings
-from moesaic.core.shard import Shard, ShardStats
-from moesaic.host.heap import keep_collections_out_of_steps
 from moesaic.parallel.links import listen
-from moesaic.rpc.shard_server import ShardServer
 
 
 class Site(NamedTuple):
@@ -30,14 +22,10 @@ class Site(NamedTuple):
     pid: int
 
 
-class Rank:
+class Rank(RankHost):
     def __init__(self, settings: Settings) -> None:
         forward_logs(settings)
-        self._settings = settings
-        self._store_socket: socket.socket | None = None
-        self._heartbeat = Heartbeat()
-        self._shard: Shard | None = None
-        self._server: ShardServer | None = None
+        super().__init__(settings)
 
     async def site(self) -> Site:
         host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
@@ -52,52 +40,5 @@ class Rank:
     async def start(self, rank_info: RankInfo, visible_gpus: str, shard_secret: str) -> str | None:
         """Load the model. A shard's first rank returns the shard's gRPC address."""
         os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus
-        _share_all_cores(rank_info.ranks_on_node, on_gpu=bool(visible_gpus))
-        if rank_info.rank:  # they would all say the same
-            logging.getLogger("moesaic").setLevel(logging.ERROR)
-        if (shard := await asyncio.to_thread(self._load, rank_info)) is None:
-            return None
-        self._shard, self._server = shard, ShardServer(shard, shard_secret)
-        return await self._server.start(rank_info.host)
-
-    async def heartbeat(self) -> Reading:
-        return self._heartbeat.read()
-
-    async def load(self) -> tuple[ShardStats, int]:
-        """On a shard's first rank: its statistics, and the most sequences that it can run."""
-        assert self._shard is not None
-        return self._shard.stats, self._shard.info.max_num_seqs
-
-    async def drain(self, grace_s: float) -> None:
-        """Let open sequences run for up to `grace_s`, then abort the rest."""
-        if self._server is not None:
-            await self._server.stop(grace_s, handover_s=min(HANDOVER_S, grace_s / 2))
-
-    async def end(self) -> None:
-        os._exit(1)
-
-    def _load(self, rank_info: RankInfo) -> Shard | None:
-        # Imported here, so that torch is loaded in no process but this one.
-        from moesaic.engine.engine import Engine
-        from moesaic.engine.loop import EngineLoop, follow
-        from moesaic.engine.startup import start_rank
-
-        rank = start_rank(self._settings, rank_info, self._store_socket)
-        self._heartbeat = rank.topology.heartbeat
-        keep_collections_out_of_steps()
-        if rank.topology.links.leader is not None:
-            follow(rank)
-            return None
-        return EngineLoop(Engine.on(rank, self._settings))
-
-
-def _share_all_cores(ranks: int, *, on_gpu: bool) -> None:
-    """Undo the single thread that Ray gives an actor. Torch reads this when it is imported."""
-    if os.environ.get("OMP_NUM_THREADS", "1") == "1":
-        allowed = min(usable_cpus(), len(os.sched_getaffinity(0)))  # by container and by taskset
-        cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
-        os.environ["OMP_NUM_THREADS"] = str(max(1, int(cores) // ranks))
-    # The router needs those cores too, and threads that spin would fight it for them.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    if on_gpu:  # half a millisecond, so that they stay awake between the copies that load weights
-        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+        share_cores(usable_cpus(), rank_info.ranks_on_node, on_gpu=bool(visible_gpus))
+        return await self.serve(rank_info, shard_secret)
