@@ -215,6 +215,18 @@ def test_with_15_drafts_plain_steps_still_stream_their_states(capability):
     assert_sound(variants, capability)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [90, 80])
+def test_experts_that_loop_over_their_tiles_are_built_rightly(capability):
+    launches = (f"spread_experts:{bits}:32:256:4096" for bits in (4, 8, 16))
+    variants = compile_with("lone_launches", capability, *launches)
+    assert_sound(variants, capability)
+    assert {"grouped", "_multiply", "_project"} <= {each["name"] for each in variants}
+    for each in variants:
+        waits, products = each["waits"]
+        assert capability != 90 or each["name"] != "grouped" or waits < products, each
+
+
 EVERY_TILE = "1:8:16:32:64:256:512"
 
 

@@ -7,7 +7,7 @@ from moesaic.kernels.expert_inputs import SWIGLU_ONLY
 from moesaic.kernels.reference import experts as reference
 from moesaic.kernels.reference import fp8 as reference_fp8
 from moesaic.kernels.reference import routing as reference_routing
-from moesaic.kernels.triton import experts, routing, vectors
+from moesaic.kernels.triton import experts, fp8, routing, tiles, vectors
 from moesaic.models.spec import RoutingSpec
 from tests.support.steps import assert_near
 
@@ -68,6 +68,45 @@ def test_experts_match_the_reference(device, dtype, tokens, skewed):
     experts.run_experts(actual, x, ids, weights, gate_up, down)
     reference.run_experts(expected, x.float(), ids, weights, gate_up.float(), down.float())
     assert_near(actual, expected)
+
+
+@pytest.mark.parametrize("crowded", [False, True], ids=["even", "crowded"])
+@pytest.mark.parametrize("in_fp8", [False, True], ids=["16 bits", "fp8"])
+def test_rows_that_no_peer_sent_are_neither_read_nor_written(
+    device, dtype, as_on_hopper, in_fp8, crowded
+):
+    """Crowded, a rank gets several times its share, so its programs take several tiles each."""
+    count, top_k, spread, tokens, hidden, inner = 8, 8, 32, 256, 7168, 2048
+    if device.type == "cpu":
+        count, top_k, spread, tokens, hidden, inner = 2, 2, 16, 100, 128, 128
+    stacks = [
+        torch.randn(count, *size) / size[1] ** 0.5
+        for size in ((2 * inner, hidden), (hidden, inner))
+    ]
+    stacks = [reference_fp8.to_fp8(each, 128) if in_fp8 else each.to(dtype) for each in stacks]
+    x, (weights, ids) = (
+        torch.randn(tokens, hidden, dtype=dtype),
+        torch.rand(tokens, count).topk(top_k),
+    )
+    ids = torch.where(torch.rand(ids.shape) < (0.7 if crowded else 1 / spread), ids, -1).int()
+    x[unsent := (ids < 0).all(1)] = torch.nan
+
+    def run(spread):
+        out = torch.full_like(x, 7)
+        if in_fp8:
+            fp8.run_fp8_experts(out, x, None, ids, weights, *stacks, spread, tilings=tilings)
+        else:
+            experts.run_experts(out, x, ids, weights, *stacks, spread, tilings=tilings)
+        return out
+
+    tilings = tiles.choose_tilings(8, stacks[1].values if in_fp8 else stacks[1])
+    rows = tilings[0].rows
+    needed = sum(-(-int((ids == each).sum()) // rows) for each in range(count))
+    assert (needed > experts.row_tiles_to_launch(ids.numel(), count, rows, spread)) == crowded
+    actual, expected = run(spread), run(1)
+    assert unsent.any()
+    assert (actual[unsent] == 7).all()
+    assert torch.equal(actual[~unsent], expected[~unsent])
 
 
 def test_one_token_may_have_more_experts_than_a_program_reads_at_once(device, dtype):

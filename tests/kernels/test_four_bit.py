@@ -126,3 +126,16 @@ def test_experts(scheme, dtype, hidden, inner, activation, biased, hopper):
             torch.randn(tokens, hidden).to(dtype),
             hidden,
         )
+
+
+@pytest.mark.parametrize("share", [1 / 32, 0.7], ids=["even", "crowded"])
+def test_rows_that_no_peer_sent_are_not_written(share):
+    """Crowded, a rank gets many times its share, so its programs take several tiles each."""
+    stacks = random_matrix(MXFP4, 8, 4096, 4096), random_matrix(MXFP4, 8, 4096, 2048)
+    x, (weights, ids) = torch.randn(4096, 4096).to(BF16), torch.rand(4096, 8).topk(6)
+    ids = torch.where(torch.rand(ids.shape) < share, ids, -1).int()
+    actual, expected, sent = torch.full_like(x, 7), torch.empty(x.shape), (ids >= 0).any(1)
+    four_bit.run_four_bit_experts(actual, x, ids, weights, *stacks, 32)
+    reference.run_four_bit_experts(expected, x.float(), ids, weights, *stacks)
+    assert relative_error(actual[sent], expected[sent]) < ERROR[BF16]
+    assert (actual[~sent] == 7).all()

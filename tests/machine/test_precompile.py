@@ -13,6 +13,7 @@ from tests.support.checkpoints import save_tiny_checkpoint
 # In a fresh process, since FlashInfer keeps what it has loaded.
 START = """
 import sys
+from flashinfer.comm.trtllm_ar import get_trtllm_comm_module
 from flashinfer.jit import jit_spec_registry
 from moesaic.core.settings import Settings
 from moesaic.engine.engine import Engine
@@ -23,6 +24,7 @@ import torch
 Engine.load(Settings(model=sys.argv[1], enforce_eager=True, max_num_seqs=1, kv_cache_tokens=256,
                      max_num_batched_tokens=16, gpu_memory_utilization=0.1))
 kernels.get_nvlink_one_sided_alltoall_module()  # a rank would, if the card had NVLink
+get_trtllm_comm_module()
 asked = set(jit_spec_registry.get_all_specs())
 modules = list_modules(torch.cuda.get_device_capability(), ["bfloat16"], [64])
 listed = {each.name for each in modules}
@@ -64,5 +66,5 @@ def test_a_rank_starts_on_what_was_built_without_a_gpu(tmp_path, monkeypatch):
     model = save_tiny_checkpoint("llama", tmp_path / "model", head_dim=64)
     no_compiler = os.environ | {"FLASHINFER_DISABLE_JIT": "1"}
     loaded = tools.run(sys.executable, "-c", START, model, env=no_compiler).splitlines()[-1].split()
-    assert len(loaded) == 2
+    assert len(loaded) == 3
     assert all(path.startswith(str(folder)) for path in loaded)

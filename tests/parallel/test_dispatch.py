@@ -7,7 +7,7 @@ import torch
 
 from moesaic.core.step import GraphMode, StepPlan, StepShape
 from moesaic.layers import moe
-from moesaic.parallel.collective_dispatch import MAX_FIXED_R
+from moesaic.parallel.dispatch import MAX_FIXED_R
 from tests.support import fake_flashinfer
 from tests.support.checkpoints import save_tiny_checkpoint, tiny_model
 from tests.support.engines import prefill_plan, random_prompts, tiny_engine

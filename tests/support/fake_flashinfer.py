@@ -1,18 +1,22 @@
-"""Stands in for FlashInfer's all-to-all on the CPU, so that the code around it runs in CI.
+"""Stands in for FlashInfer's exchanges on the CPU, so that the code around them runs in CI.
 
 It keeps the documented contract, and fills with NaN all that the contract leaves undefined.
 """
 
 import sys
+import traceback
+from collections import Counter
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
 from moesaic import kernels
 from moesaic.kernels.token_formats import Fp8Tokens
-from moesaic.parallel import choice
+from moesaic.parallel import choice, fused_sums
 
 
 class Exchange:
@@ -59,6 +63,57 @@ class Exchange:
             sums[source, rows] = by_source[source, : len(rows)]
         dist.all_reduce(sums, group=self._ranks)
         output.copy_(sums[self._ranks.rank(), : len(output)])
+
+
+class AllReduce:
+    """With a `fault`, it goes wrong on this rank alone."""
+
+    def __init__(self, fault, ranks, like, max_tokens):
+        if fault == "open":
+            raise RuntimeError("no link")
+        self._fault, self._ranks, self._like, self._max_tokens = fault, ranks, like, max_tokens
+        self._waits = fault in ("waits", "stuck")
+        self.calls = Counter()
+
+    def all_reduce(self, tensor):
+        self.calls["plain"] += 1
+        tensor.copy_(self._sum(tensor))
+
+    def add_rms_norm(self, out, total, residual, addend, gain, eps):
+        self.calls["fused"] += 1
+        assert all(each.is_contiguous() for each in (out, total, residual, gain))
+        assert {each.dtype for each in (out, total, residual, gain)} == {addend.dtype}
+        assert out.shape == total.shape == residual.shape == addend.shape
+        total.copy_(residual + self._sum(addend))
+        out.copy_(F.rms_norm(total, gain.shape, None if self._fault == "gain" else gain, eps))
+
+    def _sum(self, addend):
+        assert (addend.dtype, addend.shape[1:]) == (self._like.dtype, self._like.shape[1:])
+        assert addend.is_contiguous()
+        assert 0 < len(addend) <= self._max_tokens
+        dist.all_reduce(total := addend.clone(), group=self._ranks)
+        replays = any(frame.name == "_replay" for frame in traceback.extract_stack(limit=8))
+        return addend if self._fault == "graph" and replays else total
+
+    def launch_aside(self, launch):
+        launch()
+        return lambda: not self._waits
+
+    def release(self):
+        self._waits = self._fault == "stuck"
+
+
+def install_all_reduce(index, fault=None):
+    """Rank 1 has the `fault`. Steps of more than 24 tokens are too large."""
+    if fault in ("open", "waits", "stuck"):
+        fused_sums.TIME_LIMIT_S = 3
+    fault = fault if index == 1 else None
+    load = mock.Mock(side_effect=RuntimeError("no link") if fault == "load" else None)
+    fake = SimpleNamespace(load_all_reduce=load, AllReduce=partial(AllReduce, fault))
+    fake.count_modules = lambda: 0
+    kernels.flashinfer = sys.modules["moesaic.kernels.flashinfer"] = fake
+    fused_sums._foreseen_obstacle = lambda *_: None
+    fused_sums.most_fused_tokens = lambda *_: 24
 
 
 def install(index, failing_stage=None):

@@ -16,7 +16,7 @@ from moesaic.core.step import Capacity, GraphMode, PageGroup, StepPlan, StepShap
 from moesaic.kernels import cards
 from moesaic.kernels.compressed_inputs import CompressedCache, IndexQueries, Paged, Pooling
 from moesaic.kernels.delta_inputs import Chunks, DeltaWeights, new_state
-from moesaic.kernels.inputs import FP8, BlockMask, KvCache, StepInputs
+from moesaic.kernels.inputs import FP8, BlockMask, Fp8Matrix, KvCache, StepInputs
 from moesaic.kernels.move_inputs import PageParts
 from moesaic.kernels.stream_inputs import Mixer
 from moesaic.kernels.text_inputs import Texts
@@ -27,7 +27,9 @@ from moesaic.kernels.triton.compressed import cache_shared_keys, compress, shelv
 from moesaic.kernels.triton.compressed_attention import compressed_attention
 from moesaic.kernels.triton.delta_decode import delta_decode
 from moesaic.kernels.triton.delta_prefill import delta_prefill
+from moesaic.kernels.triton.experts import run_experts
 from moesaic.kernels.triton.four_bit import four_bit_linear, run_four_bit_experts
+from moesaic.kernels.triton.fp8 import run_fp8_experts
 from moesaic.kernels.triton.indexer import choose_keys
 from moesaic.kernels.triton.latent import expanded_attention
 from moesaic.kernels.triton.logits import rescore_best
@@ -230,6 +232,28 @@ def four_bit(scheme, depth, *counts):
         x, ids = halves(tokens, depth), torch.zeros(tokens, 4, dtype=torch.int32)
         four_bit_linear(halves(tokens, 2048), x, dense, None, SWIGLU)
         run_four_bit_experts(x, x, ids, ids.float(), *stacks)
+
+
+def spread_experts(bits, spread, *counts):
+    """Launch a rank's 8 experts, of DeepSeek-V4-Flash's size, for these numbers of rows."""
+    shapes = (8, 4096, 4096), (8, 4096, 2048)
+    for tokens in counts:
+        x, ids = halves(tokens, 4096), torch.zeros(tokens, 6, dtype=torch.int32)
+        if bits == 16:
+            run_experts(x, x, ids, ids.float(), *(halves(*each) for each in shapes), spread)
+        elif bits == 8:
+            stacks = [
+                Fp8Matrix(torch.empty(n, h, w, dtype=FP8), torch.empty(n, h // 128, w // 128), 128)
+                for n, h, w in shapes
+            ]
+            run_fp8_experts(x, x, None, ids, ids.float(), *stacks, spread)
+        else:
+            format = FourBit(MXFP4)
+            stacks = [
+                format.matrix({name: torch.empty_like(each, device="cpu") for name, each in params})
+                for params in (format.declare(shape).items() for shape in shapes)
+            ]
+            run_four_bit_experts(x, x, ids, ids.float(), *stacks, spread)
 
 
 def picks(vocab, drafts, window):

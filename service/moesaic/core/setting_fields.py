@@ -263,6 +263,9 @@ class SettingFields(BaseModel):
         default="auto",
         description="How tokens reach their experts. auto takes FlashInfer where it can start.",
     )
+    disable_custom_all_reduce: bool = Field(
+        default=False, description="Sum a shard's results through NCCL alone, never FlashInfer."
+    )
     enable_eplb: bool = Field(
         default=False, description="Move and copy experts, to balance the ranks' load."
     )

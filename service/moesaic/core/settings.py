@@ -73,6 +73,7 @@ GROUP_SETTINGS = frozenset(
         "enable_expert_parallel",
         "groups",
         "all2all_backend",
+        "disable_custom_all_reduce",
         "enable_eplb",
         "num_redundant_experts",
         "eplb_step_interval",

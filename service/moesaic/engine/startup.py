@@ -29,7 +29,8 @@ from moesaic.kernels.backends import CompileCounter, require_fp8, require_kernel
 from moesaic.layers.decoder import Decoder
 from moesaic.layers.linear import Matrix
 from moesaic.models.spec import ModelSpec
-from moesaic.parallel.choice import choose_dispatcher
+from moesaic.parallel.choice import StandIns, choose_dispatcher
+from moesaic.parallel.fused_sums import start_fused_sums
 from moesaic.parallel.placement import Placement
 from moesaic.parallel.topology import Topology, join
 from moesaic.quant.formats import token_format
@@ -48,6 +49,7 @@ def start_rank(
     rank_info: RankInfo = ALONE,
     store_socket: socket.socket | None = None,
     runner_type: type[Runner] = Runner,
+    stand_ins: StandIns | None = None,
 ) -> ReadyRank:
     """Join the group, plan the memory, load the model and warm it up.
 
@@ -69,7 +71,7 @@ def start_rank(
             spec.architecture,
             ", ".join(spec.unknown_keys),
         )
-    if len(rank_info.nodes) != settings.layout.size:
+    if stand_ins is None and len(rank_info.nodes) != settings.layout.size:
         raise StartupError(f"{settings.layout} needs a group of ranks. `moesaic serve` starts one.")
     device = choose_device(settings, rank_info.device_index)
     dtype = choose_dtype(settings, spec, device)
@@ -83,7 +85,10 @@ def start_rank(
     host_bytes = tier_bytes(settings, rank_info.ranks_on_node, on_gpu=on_gpu)
     budget -= 0 if on_gpu else host_bytes
     layout = spec.in_step(settings.layout)
-    topology = join(rank_info, layout, device, store_socket, settings.startup_timeout)
+    if stand_ins is None:
+        topology = join(rank_info, layout, device, store_socket, settings.startup_timeout)
+    else:
+        topology = stand_ins.topology(layout)
     # Ranks must have the same buckets and limits, so the poorest sets the plan.
     budget = min(topology.share("budget", budget))
     host_bytes = min(topology.share("host tier", host_bytes))
@@ -138,6 +143,7 @@ def start_rank(
             vocabulary,
             revision,
             runner_type,
+            stand_ins,
         )
     except torch.OutOfMemoryError:
         raise StartupError(
@@ -181,6 +187,7 @@ def _make_ready(
     vocabulary: GrammarVocabulary | None,
     revision: str,
     runner_type: type[Runner],
+    stand_ins: StandIns | None,
 ) -> ReadyRank:
     moe, like, layout = model.spec.moe, model.embedding, topology.layout
     compiles = CompileCounter(like.device)
@@ -191,9 +198,13 @@ def _make_ready(
     formats = (each.experts.down.format for each in model.each_moe())
     routed = like.new_empty((0, model.spec.routed_size))
     tokens = token_format(formats, routed, moe.routing.top_k if moe else 0)
-    dispatcher = choose_dispatcher(
-        settings.all2all_backend, topology, placement, memory.capacity.max_step_tokens, tokens
-    )
+    most = memory.capacity.max_step_tokens
+    if stand_ins is None:
+        dispatcher = choose_dispatcher(settings.all2all_backend, topology, placement, most, tokens)
+        start_fused_sums(topology, like[:0], most, wanted=not settings.disable_custom_all_reduce)
+    else:
+        experts = moe.routing.experts if moe else 0
+        dispatcher = stand_ins.dispatcher(topology, placement, most, tokens, experts)
     drafter = loaded_drafter(model, settings)
     runner = runner_type(model, memory.capacity, real_tokens, topology.shard, dispatcher, drafter)
     copier = start_tier(runner, settings, host_bytes)

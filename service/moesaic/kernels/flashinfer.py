@@ -1,11 +1,14 @@
-"""The bindings to FlashInfer: attention for prefill, and the all-to-all."""
+"""The bindings to FlashInfer: attention for prefill, the all-to-all and the all-reduce."""
 
+import ctypes
 import math
 import os
 import shutil
 import sysconfig
+from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import flashinfer
@@ -27,6 +30,7 @@ from moesaic.kernels.prompt_routes import most_gathered, moves_to_gather, worth_
 from moesaic.kernels.token_formats import Fp8Tokens, TokenFormat
 from moesaic.models.spec import AttentionSpec, LatentSpec
 
+ALL_REDUCE_CAPABILITY = (9, 0)
 _WORKSPACE_BYTES = 32 << 20
 _LONGEST_TIMEOUT = timedelta(days=1)  # that the all-to-all takes
 
@@ -209,11 +213,9 @@ def attention_backend(capability: tuple[int, int]) -> str:
 
 def build_all_to_all() -> None:
     """Raise if this rank cannot use the all-to-all. It waits for no other rank."""
-    from flashinfer.comm.mnnvl import MnnvlMemory
     from flashinfer.moe_ep.backends.split.comm.nvlink_one_sided import kernels
 
-    if not MnnvlMemory.supports_mnnvl():
-        raise RuntimeError("its GPU has no NVLink, or not all its links are up")
+    _require_nvlink()
     _prepare_to_load(torch.device("cuda"))
     kernels.get_nvlink_one_sided_alltoall_module()
 
@@ -239,6 +241,80 @@ def open_all_to_all(
         moe_ep.MoEEpCommParams(physical_experts, top_k, max_r, like.shape[1], **types),
         moe_ep.NVLinkOneSidedConfig(timeout_sec=seconds, comm_backend=handles),
     )
+
+
+def load_all_reduce(device: torch.device) -> None:
+    """Raise if this rank cannot use the all-reduce. It waits for no other rank."""
+    from flashinfer.comm.trtllm_ar import get_trtllm_comm_module
+    from flashinfer.jit.comm import gen_trtllm_comm_module
+
+    _require_nvlink()
+    if (capability := torch.cuda.get_device_capability(device)) < ALL_REDUCE_CAPABILITY:
+        raise RuntimeError("it needs Hopper or a later card")
+    _prepare_to_load(device)
+    if not place_of(gen_trtllm_comm_module(), prebuilt_folder(capability)).exists():
+        raise RuntimeError("`moesaic precompile` has not built it")
+    get_trtllm_comm_module()
+
+
+class AllReduce:
+    """The one-shot all-reduce: each rank writes its part to all, and sums them in rank order."""
+
+    def __init__(self, ranks: ProcessGroup, like: Tensor, max_tokens: int) -> None:
+        from flashinfer import comm
+        from flashinfer.comm.comm_backend import TorchDistBackend
+
+        self._comm = comm
+        self._workspace = comm.create_allreduce_fusion_workspace(
+            backend="trtllm",  # the others need NVLink's multicast
+            world_size=ranks.size(),
+            rank=ranks.rank(),
+            max_token_num=max_tokens,
+            hidden_dim=like.shape[1],
+            dtype=like.dtype,
+            comm_backend=TorchDistBackend(ranks),
+            group=ranks,
+        )
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        self._launch(tensor, self._comm.AllReduceFusionPattern.kAllReduce, output=tensor)
+
+    def add_rms_norm(
+        self, out: Tensor, total: Tensor, residual: Tensor, addend: Tensor, gain: Tensor, eps: float
+    ) -> None:
+        pattern = self._comm.AllReduceFusionPattern.kARResidualRMSNorm
+        tensors = {"norm_out": out, "residual_out": total, "residual_in": residual}
+        self._launch(addend, pattern, **tensors, rms_gamma=gain, rms_eps=eps)
+
+    def _launch(self, addend: Tensor, pattern: int, **arguments: Any) -> None:
+        how = {"launch_with_pdl": True, "use_oneshot": True, "fp32_acc": True}
+        self._comm.allreduce_fusion(addend, self._workspace, pattern, **how, **arguments)
+
+    def launch_aside(self, launch: Callable[[], None]) -> Callable[[], bool]:
+        """Launch on a stream that no other waits for. Return the test of whether it is done."""
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            launch()
+        return stream.query
+
+    def release(self) -> None:
+        """End a kernel that waits for a peer, by writing zeros where that peer's part should be."""
+        from flashinfer.comm.cuda_ipc import cudart
+
+        workspace = self._workspace
+        inbox = ctypes.c_void_p(workspace.ipc_handles[2][workspace.rank])
+        cudart.cudaMemset(inbox, 0, workspace.metadata["lamport_buffer_size"])
+
+
+def _require_nvlink() -> None:
+    from flashinfer.comm.mnnvl import MnnvlMemory
+
+    if not MnnvlMemory.supports_mnnvl():
+        raise RuntimeError("its GPU has no NVLink, or not all its links are up")
+
+
+def place_of(module: Any, folder: Path) -> Path:
+    return Path(folder, module.name, module.jit_library_path.name)
 
 
 def count_modules() -> int:

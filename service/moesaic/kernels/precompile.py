@@ -15,7 +15,12 @@ from flashinfer.jit import build_jit_specs, comm
 from flashinfer.jit.attention import modules as attention
 
 from moesaic.host.kernel_cache import LATENT_DIMS, LATENT_HEAD_DIM, prebuilt_folder
-from moesaic.kernels.flashinfer import attention_backend, put_ninja_on_path
+from moesaic.kernels.flashinfer import (
+    ALL_REDUCE_CAPABILITY,
+    attention_backend,
+    place_of,
+    put_ninja_on_path,
+)
 from moesaic.kernels.inputs import FP8
 
 # No position encoding, window, logit cap, 16-bit reduction or scales.
@@ -30,6 +35,8 @@ def list_modules(
     fp8_cache: bool = False,
 ) -> list[Any]:
     modules = [comm.gen_nvlink_one_sided_alltoall_module()]
+    if capability >= ALL_REDUCE_CAPABILITY:
+        modules.append(comm.gen_trtllm_comm_module())
     for name, size in product(dtypes, head_dims):
         list_for = _latent_modules if size == LATENT_HEAD_DIM else _paged_modules
         modules += list_for(capability, getattr(torch, name), size, fp8_cache)
@@ -40,11 +47,7 @@ def is_attention_built(
     capability: tuple[int, int], dtype: torch.dtype, head_dim: int, fp8_cache: bool
 ) -> bool:
     [module] = _paged_modules(capability, dtype, head_dim, fp8_cache)
-    return _place_of(module, prebuilt_folder(capability)).exists()
-
-
-def _place_of(module: Any, folder: Path) -> Path:
-    return Path(folder, module.name, module.jit_library_path.name)
+    return place_of(module, prebuilt_folder(capability)).exists()
 
 
 def _paged_modules(
@@ -72,7 +75,7 @@ def build(modules: list[Any], folder: Path) -> None:
     put_ninja_on_path()
     build_jit_specs(modules, verbose=False, skip_prebuilt=False)
     for module in modules:
-        target = _place_of(module, folder)
+        target = place_of(module, folder)
         target.parent.mkdir(parents=True, exist_ok=True)
         # No rank may load half a file, and other nodes may be writing to this folder too.
         partial = target.with_suffix(f".{uuid4().hex}")

@@ -7,7 +7,7 @@ from moesaic.kernels import ops
 from moesaic.layers.context import StepContext
 from moesaic.layers.linear import Linear, gains, parameter
 from moesaic.models.spec import AttentionSpec, ModelSpec, QkNorm, first_after_caches
-from moesaic.parallel.collectives import Collectives
+from moesaic.parallel.collectives import Collectives, Unsummed
 
 
 class Attention(nn.Module):
@@ -28,7 +28,7 @@ class Attention(nn.Module):
         self.sinks = parameter(spec.heads, float32=True) if spec.sinks else None
         self.out = Linear(spec.query_size, model.hidden_size, bias=spec.out_bias)
 
-    def forward(self, x: Tensor, ctx: StepContext) -> Tensor:
+    def forward(self, x: Tensor, ctx: StepContext) -> Tensor | Unsummed:
         projected, pages = self.remember(x, ctx), ctx.caches.keys_and_values[self.layer]
         if self._is_last and ctx.last_tokens is not None:
             attended = pages.attend_for(ctx.last_tokens, self.layer, self.sinks, len(x))
@@ -36,7 +36,7 @@ class Attention(nn.Module):
             attended = pages.attend(self.layer, self.sinks, len(x), ctx.shape.mode, ctx.graph_break)
         if self.spec.gated:
             ops.sigmoid_gate(attended, attended, projected[:, -attended.shape[1] :])
-        return ctx.shard.all_reduce(self.out(attended))
+        return ctx.shard.to_sum(self.out(attended))
 
     def remember(self, x: Tensor, ctx: StepContext) -> Tensor:
         """Cache the tokens' keys and values, and return all their projections."""

@@ -7,6 +7,7 @@ from moesaic.kernels.compressed_inputs import Pooling
 from moesaic.layers.context import StepContext
 from moesaic.layers.linear import ExactLinear, Linear, parameter
 from moesaic.models.spec import CompressedSpec, ModelSpec
+from moesaic.parallel.collectives import Unsummed
 
 
 class Compressor(nn.Module):
@@ -40,7 +41,7 @@ class CompressedAttention(nn.Module):
         self.group_down = parameter(spec.groups, spec.group_rank, inputs)
         self.out = Linear(spec.groups * spec.group_rank, hidden)
 
-    def forward(self, x: Tensor, ctx: StepContext) -> Tensor:
+    def forward(self, x: Tensor, ctx: StepContext) -> Tensor | Unsummed:
         pages, tokens, (query, key) = ctx.caches.compressed[self.layer], len(x), self._project(x)
         ops.rms_norm(normed := query.new_empty(query.shape), query, self.query_norm, self._eps)
         asked = self.query_up(normed, pages.asked[:tokens])
@@ -50,7 +51,7 @@ class CompressedAttention(nn.Module):
         attended = pages.attend(self.layer, self.sinks, poolings, *step)
         grouped = x.new_empty((tokens, *self.group_down.shape[:2]))
         ops.linear_by_head(grouped, attended.view(tokens, self.spec.groups, -1), self.group_down.mT)
-        return ctx.shard.all_reduce(self.out(grouped.flatten(1)))
+        return ctx.shard.to_sum(self.out(grouped.flatten(1)))
 
     def remember(self, x: Tensor, ctx: StepContext) -> None:
         """Cache the tokens' keys, which is all that a layer without entries keeps."""

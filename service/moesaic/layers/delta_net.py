@@ -6,6 +6,7 @@ from moesaic.kernels.delta_inputs import DeltaWeights
 from moesaic.layers.context import StepContext
 from moesaic.layers.linear import ExactLinear, Linear, parameter
 from moesaic.models.spec import DeltaNetSpec
+from moesaic.parallel.collectives import Unsummed
 
 
 class DeltaNet(nn.Module):
@@ -24,7 +25,7 @@ class DeltaNet(nn.Module):
         self.norm = parameter(spec.value_dim, float32=True)
         self.out = Linear(spec.value_size, hidden)
 
-    def forward(self, x: Tensor, ctx: StepContext) -> Tensor:
+    def forward(self, x: Tensor, ctx: StepContext) -> Tensor | Unsummed:
         states = ctx.caches.recurrent[self.layer]
         projected = states.projected[: len(x)]
         self.projection(x, projected[:, : self._width])
@@ -32,4 +33,4 @@ class DeltaNet(nn.Module):
             self.gates(x, projected[:, self._width :])
         weights = DeltaWeights(self.conv, self.log_decay_rate, self.decay_bias, self.norm)
         results = states.run(self.layer, len(x), weights, ctx.shape.mode, ctx.graph_break)
-        return ctx.shard.all_reduce(self.out(results))
+        return ctx.shard.to_sum(self.out(results))

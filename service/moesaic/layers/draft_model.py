@@ -15,7 +15,7 @@ from moesaic.layers.decoder import Decoder, look_up
 from moesaic.layers.linear import Linear, parameter
 from moesaic.layers.rotary import rotary_table
 from moesaic.models.spec import DrafterSpec, Part
-from moesaic.parallel.collectives import Collectives
+from moesaic.parallel.collectives import Collectives, summed
 
 Attend = Callable[[Attention, Tensor], Tensor]  # from a layer's projections to its heads' results
 
@@ -108,6 +108,6 @@ class DraftModel(Decoder):
             if isinstance(op := each.op, Attention):
                 update = ctx.shard.all_reduce(op.out(attend(op, op.qkv(x)).flatten(1)))
             else:
-                update = op(x, ctx)
+                update = summed(op(x, ctx))
             ops.add_rms_norm(out, stream, stream, update, 1.0, norm, self.spec.norm.eps)
             x = out

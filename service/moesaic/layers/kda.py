@@ -7,6 +7,7 @@ from moesaic.kernels.delta_inputs import DeltaWeights
 from moesaic.layers.context import StepContext
 from moesaic.layers.linear import ExactLinear, Linear, parameter
 from moesaic.models.spec import KdaSpec
+from moesaic.parallel.collectives import Unsummed
 
 
 class Kda(nn.Module):
@@ -24,7 +25,7 @@ class Kda(nn.Module):
         self.norm = parameter(spec.value_dim, float32=True)
         self.out = Linear(spec.value_size, hidden)
 
-    def forward(self, x: Tensor, ctx: StepContext) -> Tensor:
+    def forward(self, x: Tensor, ctx: StepContext) -> Tensor | Unsummed:
         spec, states = self.spec, ctx.caches.recurrent[self.layer]
         sizes = [spec.channels, 2 * spec.value_size, spec.narrow_size]
         channels, wide, narrow = states.projected[: len(x)].split(sizes, 1)
@@ -36,4 +37,4 @@ class Kda(nn.Module):
             self.conv, self.log_decay_rate, self.decay_bias, self.norm, floor=spec.floor
         )
         results = states.run(self.layer, len(x), weights, ctx.shape.mode, ctx.graph_break)
-        return ctx.shard.all_reduce(self.out(results))
+        return ctx.shard.to_sum(self.out(results))

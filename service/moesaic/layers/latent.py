@@ -9,6 +9,7 @@ from moesaic.layers.context import StepContext
 from moesaic.layers.linear import ExactLinear, Linear, parameter
 from moesaic.layers.pages import LatentPages
 from moesaic.models.spec import IndexerSpec, LatentSpec
+from moesaic.parallel.collectives import Unsummed
 
 
 class Indexer(nn.Module):
@@ -68,11 +69,11 @@ class LatentAttention(nn.Module):
         if own := spec.own_indexer:
             self.indexer = (PoolingIndexer if own.pool else Indexer)(own, hidden, rank)
 
-    def forward(self, x: Tensor, ctx: StepContext) -> Tensor:
+    def forward(self, x: Tensor, ctx: StepContext) -> Tensor | Unsummed:
         self.remember(x, ctx)
         pages = ctx.caches.latents[self.layer]
         attended = pages.attend(self.layer, self.expansion, len(x), ctx.shape.mode, ctx.graph_break)
-        return ctx.shard.all_reduce(self.out(attended))
+        return ctx.shard.to_sum(self.out(attended))
 
     def remember(self, x: Tensor, ctx: StepContext) -> None:
         """Cache the tokens' latents."""

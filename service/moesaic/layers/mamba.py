@@ -9,7 +9,7 @@ from moesaic.kernels.delta_inputs import DeltaWeights
 from moesaic.layers.context import StepContext
 from moesaic.layers.linear import Linear, parameter
 from moesaic.models.spec import Mamba2Spec, ModelSpec
-from moesaic.parallel.collectives import Collectives
+from moesaic.parallel.collectives import Collectives, Unsummed
 
 
 class Mamba2(nn.Module):
@@ -27,7 +27,7 @@ class Mamba2(nn.Module):
         self.out = Linear(spec.value_size, model.hidden_size)
         self._gate = slice(spec.channels, spec.channels + spec.value_size)
 
-    def forward(self, x: Tensor, ctx: StepContext) -> Tensor:
+    def forward(self, x: Tensor, ctx: StepContext) -> Tensor | Unsummed:
         states = ctx.caches.recurrent[self.layer]
         gate = self.projection(x, states.projected[: len(x)])[:, self._gate]
         weights = DeltaWeights(
@@ -40,7 +40,7 @@ class Mamba2(nn.Module):
             )
         else:
             normed = self._norm_across_ranks(results, gate, ctx.shard)
-        return ctx.shard.all_reduce(self.out(normed))
+        return ctx.shard.to_sum(self.out(normed))
 
     def _norm_across_ranks(self, x: Tensor, gate: Tensor, shard: Collectives) -> Tensor:
         """Norm this rank's part of a group, whose other heads are on its neighbours."""

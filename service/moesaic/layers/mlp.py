@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from moesaic.layers.context import StepContext
 from moesaic.layers.linear import Linear
 from moesaic.models.spec import MlpSpec
+from moesaic.parallel.collectives import Unsummed
 
 
 class Mlp(nn.Module):
@@ -17,5 +18,10 @@ class Mlp(nn.Module):
         )
         self.down = Linear(spec.width, hidden, bias=spec.down_bias)
 
-    def forward(self, x: Tensor, ctx: StepContext) -> Tensor:
-        return ctx.shard.all_reduce(self.down(self.gate_up.activated(x, self.activation)))
+    def forward(self, x: Tensor, ctx: StepContext) -> Tensor | Unsummed:
+        return ctx.shard.to_sum(self.addend(x))
+
+    def addend(self, x: Tensor) -> Tensor:
+        """Return what this rank's columns add to the result."""
+        out: Tensor = self.down(self.gate_up.activated(x, self.activation))
+        return out

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import cache, partial
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from moesaic.layers.context import StepContext
 from moesaic.layers.linear import ExactLinear, Linear, Matrix, parameter
 from moesaic.layers.mlp import Mlp
 from moesaic.models.spec import ModelSpec, MoeSpec, RoutingSpec
+from moesaic.parallel.collectives import Unsummed
 from moesaic.parallel.dispatch import RoutedTokens
 
 # Scratch grows with the rows received, and a large group's are mostly other ranks' work.
@@ -77,22 +79,27 @@ class MixtureOfExperts(nn.Module):
         self.shared = Mlp(spec.shared, hidden) if spec.shared else None
         self.shared_gate = parameter(1, hidden) if spec.shared and spec.shared_gate else None
 
-    def forward(self, x: Tensor, ctx: StepContext, routed: RoutedTokens | None = None) -> Tensor:
-        routed = routed or self.router(x, ctx)
+    def forward(
+        self, x: Tensor, ctx: StepContext, routed: RoutedTokens | None = None
+    ) -> Tensor | Unsummed:
+        routed, dispatcher = routed or self.router(x, ctx), ctx.dispatcher
         if self.to_latent is not None:
             routed = routed._replace(hidden=self.to_latent(x))
-        work = ctx.dispatcher.dispatch(self.layer, routed, ctx.shape, ctx.graph_break)
+        # It runs once: while the tokens travel if it can, and otherwise at the end.
+        shared = None if self.shared is None else cache(partial(self.shared.addend, x))
+        work = dispatcher.dispatch(self.layer, routed, ctx.shape, ctx.graph_break, shared)
         for results, tokens in _in_chunks(work.results, work.tokens):
             self.experts(results, tokens, work.spread)
-        out = ctx.dispatcher.combine(work.results, len(x), ctx.shape, ctx.graph_break)
+        combine = dispatcher.combine if shared is None else dispatcher.combine_as_addend
+        result = combine(work.results, len(x), ctx.shape, ctx.graph_break)
+        out = result.addend if isinstance(result, Unsummed) else result
         if self.from_latent is not None:
             out = self.from_latent(out)
-        if self.shared is None:
-            return out
-        if self.shared_gate is None:
-            return out.add_(self.shared(x, ctx))
-        ops.add_gated(out, self.shared(x, ctx), x, self.shared_gate)
-        return out
+        if shared is not None and self.shared_gate is not None:
+            ops.add_gated(out, shared(), x, self.shared_gate)
+        elif shared is not None:
+            out.add_(shared())
+        return ctx.shard.to_sum(out) if isinstance(result, Unsummed) else out
 
 
 def _in_chunks(results: Tensor, tokens: RoutedTokens) -> Iterable[tuple[Tensor, RoutedTokens]]:

@@ -6,8 +6,11 @@ import torch
 from torch import Tensor
 
 from moesaic.kernels import ops
+from moesaic.parallel import collectives
+from moesaic.parallel.collectives import Unsummed
 
 Tensors = Tensor | tuple[Tensor, ...]  # several, for sublayers side by side
+Update = Tensors | Unsummed
 
 
 class Closing(NamedTuple):
@@ -35,10 +38,17 @@ class Residual:
         ops.rms_norm(self._normed, x, pre_norm, self._eps)
         return self._normed
 
-    def between(self, update: Tensors, closing: Closing | None, pre_norm: Tensors | None) -> Tensor:
+    def between(self, update: Update, closing: Closing | None, pre_norm: Tensors | None) -> Tensor:
         """Add one sublayer's result, and return the next one's input, or a stack of its inputs."""
         stream, self._stream = self._stream, self._summed
         normed, summed, scale = self._normed, self._summed, self._scale
+        if isinstance(update, Unsummed):
+            if closing is None and scale == 1 and isinstance(pre_norm, Tensor):
+                update.ranks.add_rms_norm(
+                    normed, summed, stream, update.addend, pre_norm, self._eps
+                )
+                return normed
+            update = collectives.summed(update)
         if closing is not None:
             if isinstance(pre_norm, tuple):
                 normed = summed.new_empty((len(pre_norm), *summed.shape))
@@ -64,7 +74,7 @@ class Residual:
         self._normed = torch.empty_like(self._stream)
         return x.index_select(-2, tokens)
 
-    def leave(self, update: Tensors, closing: Closing | None, final_norm: Tensor) -> None:
+    def leave(self, update: Update, closing: Closing | None, final_norm: Tensor) -> None:
         """Add the last sublayer's result, and write the hidden states."""
         hidden = self.between(update, closing, final_norm)
         if self._kept is not None:

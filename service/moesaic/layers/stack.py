@@ -36,6 +36,7 @@ from moesaic.models.spec import (
     Sublayer,
     first_after_caches,
 )
+from moesaic.parallel.collectives import summed
 
 OpModule = (
     Attention
@@ -91,7 +92,7 @@ class _SideBySide(NamedTuple):
         (first, second, chosen_by), experts = inputs.unbind(), self.experts.op
         assert isinstance(experts, MixtureOfExperts)
         routed = experts.router(chosen_by, ctx)._replace(hidden=second)
-        return self.first.op(first, ctx), experts(second, ctx, routed)
+        return summed(self.first.op(first, ctx)), summed(experts(second, ctx, routed))
 
 
 def _all(*norms: Tensor | None) -> tuple[Tensor, ...]:
@@ -139,7 +140,7 @@ class _WithImageFeatures(NamedTuple):
         assert self.sublayer.closing is None, "the features would be normed"
 
     def op(self, x: Tensor, ctx: StepContext) -> Tensor:
-        update: Tensor = self.sublayer.op(x, ctx)
+        update = summed(self.sublayer.op(x, ctx))
         if ctx.image_features is None or ctx.shape.mode is GraphMode.DECODE:
             return update
         features = ctx.image_features[self.sublayer.spec.layer]

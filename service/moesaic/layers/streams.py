@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from moesaic.kernels import ops
 from moesaic.kernels.stream_inputs import Mixer
 from moesaic.layers.linear import parameter
-from moesaic.layers.residual import Closing, Residual, Tensors
+from moesaic.layers.residual import Closing, Residual, Tensors, Update
 from moesaic.models.spec import SHARES, STREAMS, StreamsSpec
+from moesaic.parallel.collectives import summed
 
 
 class StreamMixer(nn.Module):
@@ -46,10 +47,10 @@ class StreamResidual(Residual):
         """`x` has each stream's start, or one for them all."""
         return self._mix(x.view(len(x), -1, x.shape[-1]).expand_as(self._stream), None, pre_norm)
 
-    def between(self, update: Tensors, closing: Closing | None, pre_norm: Tensors | None) -> Tensor:
+    def between(self, update: Update, closing: Closing | None, pre_norm: Tensors | None) -> Tensor:
         assert closing is None, "streams take no post-norm"
-        assert isinstance(update, Tensor)
-        return self._mix(self._stream, update, pre_norm)
+        assert not isinstance(update, tuple)
+        return self._mix(self._stream, summed(update), pre_norm)
 
     def keep_only(self, tokens: Tensor, x: Tensor) -> Tensor:
         self._kept, self._stream, self._shares = tokens, self._stream[tokens], self._shares[tokens]

@@ -1,11 +1,13 @@
 """Chooses a group's dispatcher. All its ranks come to the same one."""
 
 import logging
+from typing import Protocol
 
 import torch.distributed as dist
 from torch import Tensor
 
 from moesaic.core.errors import StartupError
+from moesaic.core.layout import Layout
 from moesaic.kernels.token_formats import TokenFormat
 from moesaic.parallel.collective_dispatch import CollectiveDispatcher
 from moesaic.parallel.dispatch import Dispatcher, LocalDispatcher
@@ -19,6 +21,21 @@ _HANDLES = (
     "If that is about handles to GPU memory: ranks pass them through sockets in the temporary "
     "folder, so run a node's ranks in one container"
 )
+
+
+class StandIns(Protocol):
+    """Plays a rank's peers, for `moesaic bench --rehearse`. No setting leads a server here."""
+
+    def topology(self, layout: Layout) -> Topology: ...
+
+    def dispatcher(
+        self,
+        topology: Topology,
+        placement: Placement | None,
+        max_tokens: int,
+        tokens: TokenFormat,
+        experts: int,
+    ) -> Dispatcher: ...
 
 
 def choose_dispatcher(
@@ -67,30 +84,25 @@ def _start_flashinfer(
     topology: Topology, placement: Placement, tokens: TokenFormat, max_r: int
 ) -> FlashInferDispatcher | str:
     """Return the dispatcher, or why some rank could not start it."""
-
-    def first_problem(stage: str, error: Exception | None) -> str | None:
-        said = topology.share(stage, error and f"{type(error).__name__}: {str(error)[-500:]}")
-        problems = (
-            f"FlashInfer failed on rank {n} ({text})" for n, text in enumerate(said) if text
-        )
-        return next(problems, None)
+    exchanges = []
 
     # What one rank can fail at alone comes first, or the others would wait for it in the second.
-    failure = None
-    try:
+    def build() -> None:
         from moesaic.kernels import flashinfer
 
         flashinfer.build_all_to_all()
-    except Exception as error:
-        failure = error
-    if problem := first_problem("all-to-all built", failure):
-        return problem
-    bootstrap = dist.new_group(backend="gloo", timeout=topology.patience)
-    physical = topology.world.size * placement.experts_per_rank
-    try:
-        exchange = flashinfer.open_all_to_all(bootstrap, physical, tokens, max_r, topology.patience)
-    except Exception as error:
-        failure = error
-    if problem := first_problem("all-to-all open", failure):
-        return f"{problem}. {_HANDLES}"
-    return FlashInferDispatcher(topology, placement, tokens, exchange)
+
+    def connect() -> None:
+        from moesaic.kernels import flashinfer
+
+        ranks = dist.new_group(backend="gloo", timeout=topology.patience)
+        physical = topology.world.size * placement.experts_per_rank
+        exchanges.append(
+            flashinfer.open_all_to_all(ranks, physical, tokens, max_r, topology.patience)
+        )
+
+    if problem := topology.first_failure("all-to-all built", build):
+        return f"FlashInfer {problem}"
+    if problem := topology.first_failure("all-to-all open", connect):
+        return f"FlashInfer {problem}. {_HANDLES}"
+    return FlashInferDispatcher(topology, placement, tokens, *exchanges)

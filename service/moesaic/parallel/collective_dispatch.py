@@ -6,16 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moesaic.graphs.buckets import MAX_DECODE_BUCKET
 from moesaic.graphs.recorder import GraphBreak
 from moesaic.kernels.token_formats import TokenFormat
-from moesaic.parallel.dispatch import AllToAllDispatcher, RoutedTokens
+from moesaic.parallel.dispatch import MAX_FIXED_R, AllToAllDispatcher, RoutedTokens
 from moesaic.parallel.placement import Placement
 from moesaic.parallel.topology import Topology
-
-# R is the most rows that a rank sends in a step. Up to this R, messages have a fixed size and fit
-# in a graph, as they must in a decode graph, which has no breaks.
-MAX_FIXED_R = MAX_DECODE_BUCKET
 
 
 class CollectiveDispatcher(AllToAllDispatcher):
@@ -51,7 +46,10 @@ class CollectiveDispatcher(AllToAllDispatcher):
             self._world.require_same("R", r)
         count, rows = len(tokens.hidden), self._world.size * r
         if r <= MAX_FIXED_R:
-            return self._send_to_all(tokens, r), self._room_for(rows)
+            results = self._room_for(rows)
+            if self._placement is not None:  # all rows are summed, and the experts skip most
+                results.zero_()
+            return self._send_to_all(tokens, r), results
         for buffer, tensor in zip(self._outbox.tensors, tokens.tensors, strict=True):
             buffer[:count].copy_(tensor)
         self._outbox.expert_ids[count:r].fill_(-1)

@@ -1,17 +1,25 @@
 """Sends tokens to their experts, and brings the results back."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from moesaic.core.step import StepShape
+from moesaic.graphs.buckets import MAX_DECODE_BUCKET
 from moesaic.graphs.recorder import GraphBreak
 from moesaic.kernels.token_formats import TokenFormat
-from moesaic.parallel.collectives import Collectives
+from moesaic.parallel.collectives import Collectives, Unsummed
 from moesaic.parallel.placement import Placement
+from moesaic.parallel.side_stream import SideStream
 from moesaic.parallel.topology import Topology
+
+# R is the most rows that a rank sends in a step. Up to this R, messages have a fixed size and fit
+# in a graph, as they must in a decode graph, which has no breaks.
+MAX_FIXED_R = MAX_DECODE_BUCKET
 
 
 class RoutedTokens(NamedTuple):
@@ -36,7 +44,8 @@ class ExpertWork(NamedTuple):
 
     tokens: RoutedTokens  # with this rank's local ids for its experts
     results: Tensor  # [tokens, hidden], for the experts to write
-    spread: int = 1  # one in this many ids is real, if routing is even
+    # One in this many ids is real, if routing is even. Above 1, rows with none get no result.
+    spread: int = 1
 
 
 class Dispatcher(Protocol):
@@ -46,14 +55,27 @@ class Dispatcher(Protocol):
     """
 
     def dispatch(
-        self, layer: int, tokens: RoutedTokens, shape: StepShape, graph_break: GraphBreak
+        self,
+        layer: int,
+        tokens: RoutedTokens,
+        shape: StepShape,
+        graph_break: GraphBreak,
+        meanwhile: Callable[[], object] | None = None,
     ) -> ExpertWork:
-        """Take all the shard's tokens, and return those that this rank's experts compute."""
+        """Take all the shard's tokens, and return those that this rank's experts compute.
+
+        It calls `meanwhile` if that can run while they travel.
+        """
 
     def combine(
         self, results: Tensor, num_tokens: int, shape: StepShape, graph_break: GraphBreak
-    ) -> Tensor:
+    ) -> Tensor | Unsummed:
         """Return, for each of the shard's tokens, the sum of its experts' results."""
+
+    def combine_as_addend(
+        self, results: Tensor, num_tokens: int, shape: StepShape, graph_break: GraphBreak
+    ) -> Tensor | Unsummed:
+        """Likewise, but always leave the shard's exchange to an all-reduce that follows anyway."""
 
 
 class LocalDispatcher:
@@ -63,14 +85,21 @@ class LocalDispatcher:
         self._shard = shard
 
     def dispatch(
-        self, layer: int, tokens: RoutedTokens, shape: StepShape, graph_break: GraphBreak
+        self,
+        layer: int,
+        tokens: RoutedTokens,
+        shape: StepShape,
+        graph_break: GraphBreak,
+        meanwhile: Callable[[], object] | None = None,
     ) -> ExpertWork:
         return ExpertWork(tokens, torch.empty_like(tokens.hidden))
 
     def combine(
         self, results: Tensor, num_tokens: int, shape: StepShape, graph_break: GraphBreak
-    ) -> Tensor:
-        return self._shard.all_reduce(results)
+    ) -> Tensor | Unsummed:
+        return self._shard.to_sum(results)
+
+    combine_as_addend = combine
 
 
 class AllToAllDispatcher(ABC):
@@ -86,8 +115,22 @@ class AllToAllDispatcher(ABC):
         """Without a placement, every rank holds a slice of every expert."""
         self._layout, self._world, self._shard = topology.layout, topology.world, topology.shard
         self._placement, self._format = placement, tokens
+        self._side = SideStream(tokens.like.device)
 
     def dispatch(
+        self,
+        layer: int,
+        tokens: RoutedTokens,
+        shape: StepShape,
+        graph_break: GraphBreak,
+        meanwhile: Callable[[], object] | None = None,
+    ) -> ExpertWork:
+        exchange = partial(self._dispatch, layer, tokens, shape, graph_break)
+        if meanwhile is None or self._tokens_per_rank(shape) > MAX_FIXED_R:  # which breaks graphs
+            return exchange()
+        return self._side.overlap(exchange, meanwhile)
+
+    def _dispatch(
         self, layer: int, tokens: RoutedTokens, shape: StepShape, graph_break: GraphBreak
     ) -> ExpertWork:
         own = self._own_part(len(tokens.hidden))
@@ -114,6 +157,18 @@ class AllToAllDispatcher(ABC):
         whole = part.new_empty((self._shard.size * part_size, part.shape[1]))
         self._shard.all_gather(whole, part)
         return whole[:num_tokens]
+
+    def combine_as_addend(
+        self, results: Tensor, num_tokens: int, shape: StepShape, graph_break: GraphBreak
+    ) -> Tensor | Unsummed:
+        if self._shard.size == 1:
+            return self.combine(results, num_tokens, shape, graph_break)
+        own, r = self._own_part(num_tokens), self._tokens_per_rank(shape)
+        sent = own.stop - own.start
+        part = self._bring_back(results, sent, r, graph_break)
+        addend = part.new_zeros((num_tokens, part.shape[1]))
+        addend[own].copy_(part[:sent])
+        return self._shard.to_sum(addend)
 
     def _tokens_per_rank(self, shape: StepShape) -> int:
         """Return R, from the bucket in a capture, and from the largest shard in an eager step."""

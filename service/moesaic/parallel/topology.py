@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -44,6 +44,16 @@ class Topology:
     def share(self, topic: str, value: Any) -> list[Any]:
         """At start-up, return what each rank of the group says. A topic is used once."""
         return _share(self.store, self.rank_info, topic, value) if self.store else [value]
+
+    def first_failure(self, topic: str, attempt: Callable[[], None]) -> str | None:
+        """Make an attempt that every rank makes, and return on all of them how one failed."""
+        failure = None
+        try:
+            attempt()
+        except Exception as error:
+            failure = f"{type(error).__name__}: {str(error)[-500:]}"
+        said = enumerate(self.share(topic, failure))
+        return next((f"failed on rank {rank} ({text})" for rank, text in said if text), None)
 
 
 def join(

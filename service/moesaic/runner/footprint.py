@@ -18,6 +18,7 @@ from moesaic.models.spec import (
     ModelSpec,
     Part,
 )
+from moesaic.parallel.collectives import most_fused_tokens
 from moesaic.runner.text_drafter import REPLY_BYTES
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -120,8 +121,10 @@ def fixed_parts(
         parts["CUDA runtime"] = CUDA_RUNTIME_BYTES
         if layout.size > 1:
             communicators = 2 if layout.tp > 1 and layout.dp > 1 else 1
-            peers = layout.size - 1 if layout.sends_tokens else 0
+            peers = (layout.size if layout.sends_tokens else layout.tp) - 1
             parts["NCCL"] = communicators * _NCCL_BYTES + peers * _NCCL_BYTES_PER_PEER
+            # The fused all-reduce has four buffers, each with room for every rank's part.
+            parts["NCCL"] += 4 * layout.tp * most_fused_tokens(layout.tp, hidden) * hidden * 2
         if shapes := buckets.shapes:
             pool = activations(shapes[0].num_tokens, max(buckets.decode + buckets.verify), 2)
             drafting = len(buckets.draft) + len(buckets.sharing_draft)

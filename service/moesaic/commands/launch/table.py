@@ -123,7 +123,7 @@ _ACCEPTED = {
         fault-tolerance-config= master-addr= master-port= worker-use-ray""",
     TUNING: """
         attention-backend= attention-config= compilation-config= cuda-graph-sizes=+
-        cudagraph-capture-sizes=+ disable-cascade-attn disable-custom-all-reduce
+        cudagraph-capture-sizes=+ disable-cascade-attn
         enable-flashinfer-autotune gdn-prefill-backend= guided-decoding-backend= ir-op-priority=
         kernel-config= linear-backend= max-cudagraph-capture-size= max-seq-len-to-capture=
         model-impl= moe-backend= monokernel optimization-level= performance-mode=

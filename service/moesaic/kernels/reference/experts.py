@@ -21,7 +21,8 @@ def run_experts(
     """Sum each token's experts by weight. A token names an expert at most once.
 
     `gate_up` is [experts, projections * inner, hidden] and `down` is [experts, hidden, inner].
-    `spread` is a hint for tile sizes: about one id in that many is not -1.
+    `spread` is a hint for tile sizes: about one id in that many is not -1. Above 1, a token
+    that names no expert may keep what `out` held.
     """
     total = torch.zeros_like(out, dtype=torch.float32)
     for expert in expert_ids[expert_ids >= 0].unique().tolist():
@@ -30,7 +31,7 @@ def run_experts(
         product = F.linear(x[tokens], gate_up[expert], gate_up_bias)
         result = F.linear(activated(product, extras.activation), down[expert], down_bias)
         total.index_add_(0, tokens, result.float() * weights[tokens, choices, None])
-    out.copy_(total)
+    out.copy_(total if spread == 1 else torch.where((expert_ids >= 0).any(1, True), total, out))
 
 
 def biases_of(extras: ExpertExtras, experts: int | Tensor) -> ExpertExtras:

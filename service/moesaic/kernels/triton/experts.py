@@ -15,6 +15,8 @@ from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
 from moesaic.kernels.triton.tiles import choose_tilings, multiplies_pairs_alone
 from moesaic.kernels.tuned_tiles import ExpertTiles, TileSizes
 
+_HEADROOM = 2  # times an even share of the pairs, before a program takes a second tile
+
 
 @overlapping
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -48,6 +50,21 @@ def most_row_tiles(pairs: int, experts: int, rows: int) -> int:
     return min(pairs, pairs // rows + experts)
 
 
+def row_tiles_to_launch(pairs: int, experts: int, rows: int, spread: int) -> int:
+    """Return how many tiles of rows get programs. With a spread they loop, so any number will do.
+
+    A rank of a large group has room for far more pairs than it receives. Even programs that find
+    no tile must take turns for a processor's shared memory.
+    """
+    return most_row_tiles(min(pairs, -(-pairs * _HEADROOM // spread)), experts, rows)
+
+
+@triton.jit
+def count_tiles(counts, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr):
+    experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    return tl.sum(tl.cdiv(tl.load(counts + experts, experts < EXPERTS, 0), BLOCK_M))
+
+
 @triton.jit
 def grouped_tile(tile, members, counts, capacity, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr):
     """Return the expert of a tile of rows (-1 past the last), its pairs, and which are real."""
@@ -69,9 +86,9 @@ def find_tile(tile, counts, experts, EXPERTS: tl.constexpr, BLOCK_M: tl.constexp
     return tl.where(expert < EXPERTS, expert, -1), place, count
 
 
-@overlapping
-@triton.jit(do_not_specialize=["capacity"])
-def _project(
+@triton.jit
+def _project_tile(
+    program,
     out,
     x,
     matrices,
@@ -88,19 +105,20 @@ def _project(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    LOOPS: tl.constexpr,
 ):
     """Run a tile of the gate and up product, or with `pair_weights`, of the down product."""
-    wait_for_earlier()
     FIRST: tl.constexpr = pair_weights is None
     GATED: tl.constexpr = FIRST and ACTIVATION.gated
     HEIGHT: tl.constexpr = 2 * N if GATED else N
     COLUMN_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
-    tile = tl.program_id(0) // COLUMN_TILES
+    tile = program // COLUMN_TILES
     expert, pairs, real = grouped_tile(tile, members, counts, capacity, EXPERTS, BLOCK_M)
-    if expert < 0:
-        return
+    if not LOOPS:  # noqa: SIM102
+        if expert < 0:
+            return
 
-    columns = tl.program_id(0) % COLUMN_TILES * BLOCK_N + tl.arange(0, BLOCK_N)
+    columns = program % COLUMN_TILES * BLOCK_N + tl.arange(0, BLOCK_N)
     depth = tl.arange(0, BLOCK_K)
     left = x + (pairs // TOP_K if FIRST else pairs).to(tl.int64)[:, None] * K + depth[None, :]
     right = matrices + expert.to(tl.int64) * (HEIGHT * K)
@@ -129,10 +147,58 @@ def _project(
 
 
 @overlapping
+@triton.jit(do_not_specialize=["capacity"])
+def _project(
+    out,
+    x,
+    matrices,
+    bias,
+    pair_weights,
+    members,
+    counts,
+    capacity,
+    ACTIVATION: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    LOOPS: tl.constexpr,
+):
+    wait_for_earlier()
+    if LOOPS:
+        programs = count_tiles(counts, EXPERTS, BLOCK_M) * ((N + BLOCK_N - 1) // BLOCK_N)
+        for program in range(tl.program_id(0), programs, tl.num_programs(0)):
+            _project_tile(
+                program, out, x, matrices, bias, pair_weights, members, counts, capacity,
+                ACTIVATION, EXPERTS, TOP_K, N, K, BLOCK_M, BLOCK_N, BLOCK_K, LOOPS,
+            )  # fmt: skip
+    else:
+        _project_tile(
+            tl.program_id(0), out, x, matrices, bias, pair_weights, members, counts, capacity,
+            ACTIVATION, EXPERTS, TOP_K, N, K, BLOCK_M, BLOCK_N, BLOCK_K, LOOPS,
+        )  # fmt: skip
+
+
+@overlapping
 @triton.jit
-def _sum_pairs(out, results, expert_ids, TOP_K: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr):
+def _sum_pairs(
+    out,
+    results,
+    expert_ids,
+    TOP_K: tl.constexpr,
+    N: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SKIPS: tl.constexpr,
+):
     wait_for_earlier()
     token = tl.program_id(0).to(tl.int64)
+    if SKIPS:
+        choices = tl.arange(0, triton.next_power_of_2(TOP_K))
+        if tl.max(tl.load(expert_ids + token * TOP_K + choices, choices < TOP_K, -1)) < 0:
+            return
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for choice in tl.static_range(TOP_K):
@@ -142,9 +208,13 @@ def _sum_pairs(out, results, expert_ids, TOP_K: tl.constexpr, N: tl.constexpr, B
     tl.store(out + token * N + columns, total, columns < N)
 
 
-def sum_pairs(out: Tensor, results: Tensor, expert_ids: Tensor) -> None:
+def sum_pairs(out: Tensor, results: Tensor, expert_ids: Tensor, spread: int) -> None:
+    """With a spread, most rows have no pair. They get few programs, and are not written."""
     (tokens, hidden), top_k = out.shape, expert_ids.shape[1]
-    _sum_pairs[(tokens, triton.cdiv(hidden, 1024))](out, results, expert_ids, top_k, hidden, 1024)
+    block = 1024 if spread == 1 else min(triton.next_power_of_2(hidden), 4096)
+    _sum_pairs[(tokens, triton.cdiv(hidden, block))](
+        out, results, expert_ids, top_k, hidden, block, spread > 1
+    )
 
 
 def run_experts(
@@ -173,15 +243,16 @@ def run_experts(
         tiling = tiling._replace(
             columns=min(tiling.columns, max(1 << (width - 1).bit_length(), 64))
         )
-        row_tiles = most_row_tiles(pairs, experts, tiling.rows)
+        row_tiles = row_tiles_to_launch(pairs, experts, tiling.rows, spread)
         target = torch.empty((pairs, width), dtype=x.dtype, device=x.device)
         _project[(row_tiles * triton.cdiv(width, tiling.columns),)](
             *(target, source, matrices, bias, scales, members, counts, tokens, extras.activation),
             *(experts, top_k, width, source.shape[1], tiling.rows, tiling.columns, tiling.depth),
+            spread > 1,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )
         return target
 
     results = project(project(x, gate_up, None, gate_up_tiling), down, weights, down_tiling)
-    sum_pairs(out, results, expert_ids)
+    sum_pairs(out, results, expert_ids, spread)

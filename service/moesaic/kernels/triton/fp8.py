@@ -17,7 +17,13 @@ from moesaic.kernels.inputs import FP8, FP8_MAX, Fp8Matrix, room_for_fp8
 from moesaic.kernels.reference.fp8 import LEAST_SCALE
 from moesaic.kernels.triton import dense, narrow_experts, streamed, vectors
 from moesaic.kernels.triton.activation import activated
-from moesaic.kernels.triton.experts import group_pairs, grouped_tile, most_row_tiles, sum_pairs
+from moesaic.kernels.triton.experts import (
+    count_tiles,
+    group_pairs,
+    grouped_tile,
+    row_tiles_to_launch,
+    sum_pairs,
+)
 from moesaic.kernels.triton.few_tiles import choose_stream_tiling, multiplies_as_vectors
 from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
 from moesaic.kernels.triton.tiles import (
@@ -92,6 +98,43 @@ def _quantized(x: Tensor) -> tuple[Tensor, Tensor | None]:
     return values, scales
 
 
+@overlapping
+@triton.jit(do_not_specialize=["tokens"])
+def _quantize_pairs(
+    values,
+    scales,
+    x,
+    members,
+    counts,
+    tokens,
+    EXPERTS: tl.constexpr,
+    K: tl.constexpr,
+    ROWS: tl.constexpr,
+):
+    wait_for_earlier()
+    block = tl.program_id(1)
+    columns = block * _BLOCK + tl.arange(0, _BLOCK)[None, :]
+    for tile in range(tl.program_id(0), count_tiles(counts, EXPERTS, ROWS), tl.num_programs(0)):
+        _, pairs, real = grouped_tile(tile, members, counts, tokens, EXPERTS, ROWS)
+        pairs, inside = pairs.to(tl.int64)[:, None], real[:, None] & (columns < K)
+        exact = tl.load(x + pairs * K + columns, inside, 0.0).to(tl.float32)
+        scale = _scale_of(exact, 1)
+        tl.store(values + pairs * K + columns, exact / scale, inside)
+        tl.store(scales + pairs * tl.num_programs(1) + block, scale, real[:, None])
+
+
+def _quantized_pairs(
+    x: Tensor, members: Tensor, counts: Tensor, spread: int
+) -> tuple[Tensor, Tensor]:
+    """Quantise only the rows of pairs that have an expert here."""
+    (values, scales), (experts, tokens) = room_for_fp8(len(x), x), members.shape
+    grid = row_tiles_to_launch(len(x), experts, _BLOCKS_AT_ONCE, spread), scales.shape[1]
+    _quantize_pairs[grid](
+        values, scales, x, members, counts, tokens, experts, x.shape[1], _BLOCKS_AT_ONCE
+    )
+    return values, scales
+
+
 def _quantized_by_column(x: Tensor, blocks: int) -> tuple[Tensor, Tensor]:
     """Return the inputs with the scales of one block of all their rows adjacent."""
     values = x.new_empty(x.shape, dtype=FP8)
@@ -112,9 +155,9 @@ def _add_block(sums, x, x_scales, weights, scales, TRANSPOSED: tl.constexpr):
         return sums + tl.dot(left, right, input_precision="ieee") * factors
 
 
-@overlapping
-@triton.jit(do_not_specialize=["tokens"])
-def _multiply(
+@triton.jit
+def _multiply_tile(
+    program,
     out,
     quantized,
     x,
@@ -135,13 +178,13 @@ def _multiply(
     FORM: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    LOOPS: tl.constexpr,
 ):
     """Run a tile of a linear layer, or with `members`, of either product of `experts._project`.
 
     With `quantized`, the result goes there and `out` only gives its type. `tiles`, if given,
     describes the matrices to Hopper's tensor memory accelerator.
     """
-    wait_for_earlier()
     # The tile's axes. Hopper's FP8 instructions need 64 along the first, and 8 along the other.
     ROWS: tl.constexpr = 1 if BLOCK_M < 64 else 0
     COLUMNS: tl.constexpr = 1 - ROWS
@@ -153,15 +196,16 @@ def _multiply(
     GROUP: tl.constexpr = 1 if FORM.by_row else FORM.group
     ACROSS: tl.constexpr = 1 if FORM.by_row else BLOCKS  # the scales of a row
     COLUMN_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
-    tile, first_column = tl.program_id(0) // COLUMN_TILES, tl.program_id(0) % COLUMN_TILES * BLOCK_N
+    tile, first_column = program // COLUMN_TILES, program % COLUMN_TILES * BLOCK_N
     if members is None:
         rows = tile * BLOCK_M + tl.arange(0, BLOCK_M)
         real = rows < tokens
         rows, top = tl.where(real, rows, 0), first_column
     else:
         expert, rows, real = grouped_tile(tile, members, counts, tokens, EXPERTS, BLOCK_M)
-        if expert < 0:
-            return
+        if not LOOPS:  # noqa: SIM102
+            if expert < 0:
+                return
         matrices += expert.to(tl.int64) * (HEIGHT * K)
         top = expert * HEIGHT + first_column
         scales += expert * ((HEIGHT + GROUP - 1) // GROUP * ACROSS)
@@ -220,6 +264,48 @@ def _multiply(
         tl.store(quantized[1] + rows * COLUMN_TILES + first_column // _BLOCK, scale, real)
 
 
+@overlapping
+@triton.jit(do_not_specialize=["tokens"])
+def _multiply(
+    out,
+    quantized,
+    x,
+    x_scales,
+    matrices,
+    tiles,
+    scales,
+    bias,
+    pair_weights,
+    members,
+    counts,
+    tokens,
+    ACTIVATION: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    N: tl.constexpr,
+    FORM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    LOOPS: tl.constexpr,
+):
+    wait_for_earlier()
+    if LOOPS:
+        programs = count_tiles(counts, EXPERTS, BLOCK_M) * ((N + BLOCK_N - 1) // BLOCK_N)
+        for program in range(tl.program_id(0), programs, tl.num_programs(0)):
+            _multiply_tile(
+                program, out, quantized, x, x_scales, matrices, tiles, scales, bias, pair_weights,
+                members, counts, tokens, ACTIVATION, OUT_STRIDE, EXPERTS, TOP_K, N, FORM, BLOCK_M,
+                BLOCK_N, LOOPS,
+            )  # fmt: skip
+    else:
+        _multiply_tile(
+            tl.program_id(0), out, quantized, x, x_scales, matrices, tiles, scales, bias,
+            pair_weights, members, counts, tokens, ACTIVATION, OUT_STRIDE, EXPERTS, TOP_K, N, FORM,
+            BLOCK_M, BLOCK_N, LOOPS,
+        )  # fmt: skip
+
+
 def _multiply_in_cublas(out: Tensor, x: Tensor, weight: Fp8Matrix, bias: Tensor | None) -> None:
     blocks = weight.scales.shape[1]
     (values, x_scales), matrix = _quantized_by_column(x, blocks), weight.values.T
@@ -272,7 +358,7 @@ def fp8_linear(
         _multiply[(triton.cdiv(tokens, tiling.rows) * triton.cdiv(width, tiling.columns),)](
             *(out, None, *_quantized(x), values, _described(values, tiling), scales, bias),
             *(None, None, None, tokens, None, out.stride(0), 1, 1, width, form),
-            *(tiling.rows, tiling.columns),
+            *(tiling.rows, tiling.columns, False),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )
@@ -310,11 +396,11 @@ def run_fp8_experts(
         width, bias = (inner, gate_up_bias) if shares is None else (hidden, down_bias)
         values, scales, form = parts(matrix)
         target = out.new_empty((pairs, width)) if quantized is None else out
-        row_tiles = most_row_tiles(pairs, experts, tiling.rows)
+        row_tiles = row_tiles_to_launch(pairs, experts, tiling.rows, spread)
         _multiply[(row_tiles * triton.cdiv(width, tiling.columns),)](
             *(target, quantized, *source, values, _described(values, tiling), scales, bias, shares),
             *(*groups, tokens, activation, width, experts, top_k, width, form),
-            *(tiling.rows, tiling.columns),
+            *(tiling.rows, tiling.columns, spread > 1),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )
@@ -326,7 +412,10 @@ def run_fp8_experts(
             gated = room_for_fp8(pairs, down.values[0])
             project(source, gate_up, None, tiling, gated)
             return gated
-        return _quantized(project(source, gate_up, None, tiling))
+        exact = project(source, gate_up, None, tiling)
+        if spread == 1 or source[1] is None:
+            return _quantized(exact)
+        return _quantized_pairs(exact, *groups, spread)
 
     first, second = tilings or choose_tilings(pairs_per_expert, down.values)
     if holds_narrow_inputs(pairs_per_expert, down):
@@ -334,4 +423,4 @@ def run_fp8_experts(
         narrow_experts.project_down(results, *gate(first), down, down_bias, weights, *groups)
     else:
         results = project(gate(first), down, weights, second)
-    sum_pairs(out, results, expert_ids)
+    sum_pairs(out, results, expert_ids, spread)

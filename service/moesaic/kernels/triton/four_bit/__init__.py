@@ -73,7 +73,7 @@ def run_four_bit_experts(
             kernel = products.paired
         else:
             tiles = shapes.choose_grouped(problem, pairs_per_expert, x.device)
-            programs = experts.most_row_tiles(pairs, count, tiles.tokens)
+            programs = experts.row_tiles_to_launch(pairs, count, tiles.tokens, spread)
             programs *= ceil(problem.height / tiles.rows)
             kernel, routing = (
                 products.grouped,
@@ -81,11 +81,12 @@ def run_four_bit_experts(
             )
         kernel[(programs,)](
             *(target, source, tensors, *routing, top_k, activation, problem, tiles),
+            *(() if paired else (spread > 1,)),
             num_warps=tiles.warps,
             maxnreg=tiles.registers,
         )
     if not paired:
-        experts.sum_pairs(out, results, expert_ids)
+        experts.sum_pairs(out, results, expert_ids, spread)
 
 
 def _problem(matrix: FourBitMatrix, activation: Activation | None) -> Problem:

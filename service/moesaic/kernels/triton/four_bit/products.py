@@ -135,6 +135,27 @@ def _project_pairs(
     _store(out + pairs.to(gl.int64) * P.columns, real, sums, first, ACTIVATION, P)
 
 
+@gluon.jit
+def _project_tile(
+    out,
+    x,
+    tensors,
+    pair_weights,
+    found,
+    column,
+    NARROW: gl.constexpr,
+    TOP_K: gl.constexpr,
+    ACTIVATION: gl.constexpr,
+    P: gl.constexpr,
+    T: gl.constexpr,
+):
+    first = column * (T.rows // (1 + P.gated))
+    if NARROW is not None and found[2] <= NARROW.tokens:
+        _project_pairs(out, x, tensors, pair_weights, found, first, TOP_K, ACTIVATION, P, NARROW)
+    else:
+        _project_pairs(out, x, tensors, pair_weights, found, first, TOP_K, ACTIVATION, P, T)
+
+
 @overlapping
 @gluon.jit(do_not_specialize=["capacity"])
 def grouped(
@@ -151,6 +172,7 @@ def grouped(
     ACTIVATION: gl.constexpr,
     P: gl.constexpr,
     T: gl.constexpr,
+    LOOPS: gl.constexpr,
 ):
     """Run a tile of the experts' first product, or with `pair_weights`, of their second.
 
@@ -160,16 +182,35 @@ def grouped(
     COLUMN_TILES: gl.constexpr = (P.height + T.rows - 1) // T.rows
     PADDED: gl.constexpr = max(triton.next_power_of_2(EXPERTS), 32)
     IN_EACH_WARP: gl.constexpr = gl.BlockedLayout([PADDED // 32], [32], [T.warps], [0])
-    tile, experts = gl.program_id(0) // COLUMN_TILES, gl.arange(0, PADDED, IN_EACH_WARP)
-    expert, place, count = find_tile(tile, counts, experts, EXPERTS, T.tokens)
-    if expert < 0:
-        return
-    first = gl.program_id(0) % COLUMN_TILES * (T.rows // (1 + P.gated))
-    found = (expert, members + expert * capacity + place, count)
-    if NARROW is not None and count <= NARROW.tokens:
-        _project_pairs(out, x, tensors, pair_weights, found, first, TOP_K, ACTIVATION, P, NARROW)
+    experts = gl.arange(0, PADDED, IN_EACH_WARP)
+    if LOOPS:
+        tiles = gl.sum((gl.load(counts + experts, experts < EXPERTS, 0) + T.tokens - 1) // T.tokens)
+        for program in range(gl.program_id(0), tiles * COLUMN_TILES, gl.num_programs(0)):
+            expert, place, count = find_tile(
+                program // COLUMN_TILES, counts, experts, EXPERTS, T.tokens
+            )
+            found = (expert, members + expert * capacity + place, count)
+            _project_tile(
+                out,
+                x,
+                tensors,
+                pair_weights,
+                found,
+                program % COLUMN_TILES,
+                NARROW,
+                TOP_K,
+                ACTIVATION,
+                P,
+                T,
+            )
+            gl.thread_barrier()  # the next tile takes over this one's shared memory
     else:
-        _project_pairs(out, x, tensors, pair_weights, found, first, TOP_K, ACTIVATION, P, T)
+        tile, column = gl.program_id(0) // COLUMN_TILES, gl.program_id(0) % COLUMN_TILES
+        expert, place, count = find_tile(tile, counts, experts, EXPERTS, T.tokens)
+        if expert < 0:
+            return
+        found = (expert, members + expert * capacity + place, count)
+        _project_tile(out, x, tensors, pair_weights, found, column, NARROW, TOP_K, ACTIVATION, P, T)
 
 
 @overlapping
