@@ -15,8 +15,10 @@ import torch
 from moesaic.core.heartbeat import Heartbeat
 from moesaic.core.rank_info import RankInfo
 from moesaic.core.settings import Settings
+from moesaic.core.step import GraphMode
 from moesaic.engine.loop import follow
 from moesaic.engine.startup import start_rank
+from moesaic.parallel.collectives import Collectives
 from moesaic.parallel.links import listen
 from tests.support.engines import drafts_only_if_named
 
@@ -126,6 +128,25 @@ def _replies(pipes, watched=None):
     return [replies[pipe] for pipe in pipes]
 
 
+def _return_every_rows_logits(rank):
+    """A rank has the logits of the rows that it samples, and tests compare them all."""
+    runner, launch = rank.runner, rank.runner.launch
+    uncounted = Collectives(rank.topology.shard._group)
+
+    @torch.inference_mode()
+    def launch_and_gather(plan, shape, masks=None):
+        output = launch(plan, shape, masks)
+        rows = shape.num_tokens if shape.mode is GraphMode.DECODE else plan.num_rows
+        if not (plan.num_rows and runner._sampler._is_shared(rows)):
+            return output
+        logits = torch.zeros_like(output.logits)
+        for _, own in runner._sampler._blocks(rows):
+            logits[own] = output.logits[own]
+        return output._replace(logits=uncounted.all_reduce(logits))
+
+    runner.launch = launch_and_gather
+
+
 def _be_rank(pipe, settings, rank_info, store, shares_card, set_up):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", RES_OPTIONS="attempts:0")
     torch.set_num_threads(1)
@@ -144,6 +165,7 @@ def _be_rank(pipe, settings, rank_info, store, shares_card, set_up):
         if set_up:
             set_up(rank_info.rank)
         rank = start_rank(settings, rank_info, store)
+        _return_every_rows_logits(rank)
         if rank.topology.links.leader:
             follow(rank)
         reply = logs

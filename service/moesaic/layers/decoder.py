@@ -1,6 +1,6 @@
 """The one decoder. It is built from a family's `ModelSpec`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Self
 
@@ -87,17 +87,31 @@ class Decoder(nn.Module):
         self.stack(out, embeddings, ctx)
 
     def project(
-        self, logits: Tensor, hidden: Tensor, shard: Collectives, product: Product | None = None
+        self,
+        logits: Tensor,
+        hidden: Tensor,
+        shard: Collectives,
+        product: Product | None = None,
+        shares: Sequence[slice] | None = None,
     ) -> None:
-        """Write [rows, padded_vocab_size] logits. The sampler applies `logit_scale`."""
+        """Write [rows, padded_vocab_size] logits. The sampler applies `logit_scale`.
+
+        With `shares`, each rank gets only its own of those rows.
+        """
         if shard.size == 1:
             self._own_logits(logits, hidden, product)
             return
-        rows, width = len(hidden), len(self.vocab)
-        own, parts = logits.new_empty((rows, width)), logits.new_empty((shard.size * rows, width))
-        self._own_logits(own, hidden, product)
-        shard.all_gather(parts, own)
-        logits.view(rows, -1, width).copy_(parts.view(-1, rows, width).transpose(0, 1))
+        width = len(self.vocab)
+        self._own_logits(own := logits.new_empty((len(hidden), width)), hidden, product)
+        logits = logits if shares is None else logits[shares[shard.rank]]
+        rows = len(logits)
+        parts = logits.new_empty((shard.size * rows, width))
+        if shares is None:
+            shard.all_gather(parts, own)
+        else:
+            shard.deal(parts, own, [share.stop - share.start for share in shares])
+        by_rank = parts.view(shard.size, rows, width)
+        logits.view(rows, shard.size, width).copy_(by_rank.transpose(0, 1))
 
     def _own_logits(self, out: Tensor, hidden: Tensor, product: Product | None) -> None:
         if product is not None:

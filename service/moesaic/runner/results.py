@@ -8,13 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from moesaic.core.sequence import LOWEST_LOGPROB, MAX_TOP_LOGPROBS, TokenLogprobs
+from moesaic.core.sequence import LOWEST_LOGPROB, TokenLogprobs
 from moesaic.core.step import StepResult
 from moesaic.kernels.reference.sampling import finite
 from moesaic.runner.host_copies import HostCopies
 from moesaic.runner.slots import NO_LOGPROBS
-
-_ROWS_AT_ONCE = 256  # whose logits are copied to float32
 
 
 class Logprobs(NamedTuple):
@@ -45,8 +43,7 @@ class PendingResult:
     def __init__(
         self,
         by_row: Tensor,
-        logits: Tensor,
-        scale: float,
+        logprobs: Logprobs | None,
         wanted: NDArray[np.int64],
         scores: Sequence[Logprobs] = (),
     ) -> None:
@@ -54,11 +51,9 @@ class PendingResult:
 
         `wanted` is each row's number of top logprobs, or NO_LOGPROBS.
         """
-        self._wanted, self._any_wanted = wanted, bool((wanted != NO_LOGPROBS).any())
-        if self._any_wanted:
-            blocks = zip(logits.split(_ROWS_AT_ONCE), by_row[0].split(_ROWS_AT_ONCE), strict=True)
-            parts = [Logprobs.of(rows, scale, tokens, MAX_TOP_LOGPROBS) for rows, tokens in blocks]
-            scores = [*scores, Logprobs.joined(parts)]
+        self._wanted, self._any_wanted = wanted, logprobs is not None
+        if logprobs is not None:
+            scores = [*scores, logprobs]
         self._copies = HostCopies(by_row, *(column for each in scores for column in each))
 
     @property

@@ -22,14 +22,15 @@ from moesaic.layers.decoder import Decoder, Product
 from moesaic.layers.draft_model import DraftModel
 from moesaic.parallel.collectives import Collectives
 from moesaic.parallel.dispatch import Dispatcher
-from moesaic.runner.buffers import StepBuffers, rows_of
+from moesaic.runner.buffers import StepBuffers
 from moesaic.runner.drafters import Drafter, HeadDrafter, Pass
 from moesaic.runner.host_copies import HostCopies, upload
 from moesaic.runner.image_encoder import ImageEncoder
 from moesaic.runner.model_drafters import model_drafter
 from moesaic.runner.narrow_head import NarrowHead, head_to_narrow
 from moesaic.runner.results import Logprobs, PendingResult
-from moesaic.runner.slots import Slots
+from moesaic.runner.sampler import Sampler
+from moesaic.runner.slots import NO_LOGPROBS, Slots
 from moesaic.runner.text_drafter import TextDrafter
 
 # Called with the model already queued, for the masks of the plan's guided rows. It is given a call
@@ -44,7 +45,9 @@ class StepOutput(NamedTuple):
     # [tokens, hidden], after the final norm. Past the largest graph's size, it may be
     # valid only at each row's last token.
     hidden: Tensor
-    logits: Tensor  # [rows, real tokens], of each row's last token, before `logit_scale`
+    # [rows, real tokens], of each row's last token, before `logit_scale`. A rank has only the
+    # rows that it sampled.
+    logits: Tensor
     result: PendingResult
 
 
@@ -75,6 +78,9 @@ class Runner:
         self._hidden = like.new_empty((capacity.max_step_tokens, spec.hidden_size))
         vocab = model.part.padded_vocab_size(spec.vocab_size)
         self._logits = like.new_empty((capacity.max_rows, vocab))
+        self._sampler = Sampler(
+            model, shard, self.slots.state, self._logits, real_tokens, capacity.sampled_at_once
+        )
         # Each row's token and its text drafts' strength, which one copy takes to the host.
         self._by_row = like.new_zeros((2, capacity.max_rows), dtype=torch.int64)
         self._sampled: Tensor = self._by_row[0]
@@ -132,11 +138,13 @@ class Runner:
             # How many rows there are is no part of the shape, so no graph can hold this.
             self._finish(self._hidden.index_select(0, inputs.query_ends - 1), inputs, call_now)
 
-        rows, tokens = plan.num_rows, plan.num_tokens
+        rows, tokens, logprobs = plan.num_rows, plan.num_tokens, None
         logits = self._logits[:rows, : self.real_tokens]
-        scale, wanted = self.model.spec.logit_scale, self.slots.logprobs[plan.slots]
+        if ((wanted := self.slots.logprobs[plan.slots]) != NO_LOGPROBS).any() and not capture:
+            sampled = shape.num_tokens if shape.mode is GraphMode.DECODE else rows
+            logprobs = self._sampler.logprobs(self._sampled[:rows], sampled)
         by_row = self._by_row[: 1 + isinstance(self.drafter, TextDrafter), :rows]
-        result = PendingResult(by_row, logits, scale, wanted, scores)
+        result = PendingResult(by_row, logprobs, wanted, scores)
         return StepOutput(inputs.embeddings[:tokens], self._hidden[:tokens], logits, result)
 
     def _follow(self, plan: StepPlan) -> None:
@@ -233,24 +241,11 @@ class Runner:
         return place
 
     def _score(self, score: Score) -> Logprobs:
-        """Return prompt logprobs, a few rows at a time: a chunk's logits are in no memory plan."""
         targets = self._sampled.new_empty(len(score.targets))
         upload(targets, np.array(score.targets, np.int64))
         hidden = self._hidden[score.step_token :][: len(targets)]
-        size = self.capacity.sampled_at_once
-        scale, parts = self.model.spec.logit_scale, []
-        for rows, tokens in zip(hidden.split(size), targets.split(size), strict=True):
-            self.model.project(logits := self._logits[: len(rows)], rows, self._shard)
-            parts.append(Logprobs.of(logits[:, : self.real_tokens], scale, tokens, score.top))
-        return Logprobs.joined(parts)
+        return self._sampler.score(hidden, targets, score.top)
 
     def _sample(self, hidden: Tensor, inputs: StepInputs, product: Product | None = None) -> Tensor:
-        logits, sampled = self._logits[: len(hidden)], self._sampled[: len(hidden)]
-        scale, state = self.model.spec.logit_scale, self.slots.state
-        size = self.capacity.sampled_at_once
-        for first in range(0, len(hidden), size):
-            rows = slice(first, first + size)
-            own = inputs if len(hidden) <= size else rows_of(inputs, rows)
-            self.model.project(logits[rows], hidden[rows], self._shard, product)
-            ops.sample(sampled[rows], logits[rows, : self.real_tokens], scale, own, state)
+        self._sampler.sample(sampled := self._sampled[: len(hidden)], hidden, inputs, product)
         return sampled
