@@ -264,8 +264,40 @@ features() {
   script bench_grammars "$MODEL_CONFIGS/llama-3.1-8b"
 }
 
+# One rank of a layout, with its links modelled.
+rehearse() {
+  bench "$1" --rehearse --rounds 1 --max-model-len 4096 --ceilings 4.2 790 "${@:2}"
+}
+
+wide=(--data-parallel-size 32 --enable-expert-parallel --max-num-batched-tokens 2048)
+narrow=(--tensor-parallel-size 8 --max-num-batched-tokens 512 --max-num-seqs 32 --work={1,32}:1968:64)
+
+ranks() {
+  is_h200 || return 0
+  rehearse deepseek-v3 "${wide[@]}" --work={128,256}:1968:64
+  rehearse deepseek-v3 "${narrow[@]}"
+  together "tests/parallel/test_sums.py" "tests/bench/test_rehearsal.py" \
+    "$(echo tests/kernels/test_{experts,four_bit}.py) -k no_peer"
+}
+
+ranks-wide() {
+  is_h200 || return 0
+  local wide=("${wide[@]}" --max-num-seqs 128 --work 128:1968:160)
+  rehearse deepseek-v4-flash "${wide[@]}"
+  rehearse glm-5.3-fp8 "${wide[@]}"
+  rehearse qwen3.5-397b-a17b --quantization fp8 "${wide[@]}"
+}
+
+ranks-tp8() {
+  is_h200 || return 0
+  rehearse deepseek-v4-flash "${narrow[@]}"
+  rehearse glm-5.3-fp8 "${narrow[@]}"
+  rehearse qwen3.5-397b-a17b --quantization fp8 "${narrow[@]}"
+}
+
 whole="kernels checks layouts groups servers faults accuracy families formats memory hybrids"
 whole+=" bench-dense bench-moe bench-hybrid products speculation drafters picking sparse launch router load attention agents features"
+whole+=" ranks ranks-wide ranks-tp8"
 parts="quick steps deepseek-v4 glm-flash $whole"
 for part in "$@"; do
   [[ " $parts " == *" $part "* ]] || { echo "usage: $0 [PART ...], of: $parts" >&2 && exit 2; }

@@ -1,14 +1,18 @@
 import json
 import random
 import shlex
+from collections import Counter
 
 import pytest
+import torch.distributed as dist
 
 from moesaic import cli
-from moesaic.bench.layouts import all_to_all_bytes
+from moesaic.bench.exchanges import Exchange, Group, Kind
 from moesaic.checkpoint.config import read_config
 from moesaic.commands.flags import settings_from_flags
 from moesaic.core.layout import Layout
+from moesaic.parallel import collectives
+from tests.support import ranks as rank_support
 from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.engines import prefill_plan
 from tests.support.rank_jobs import run_plans, weights
@@ -40,8 +44,79 @@ def test_weights_and_bytes_sent_are_those_of_real_ranks(capsys, folder):
 def test_flashinfers_bytes_match_a_simulation_of_even_routing(folder):
     rng, tokens = random.Random(0), 20000
     trips = sum(len({e // 2 for e in rng.sample(range(6), 2)} - {0}) for _ in range(tokens))
-    modelled = all_to_all_bytes(read_config(folder), Layout(1, 3, True), tokens, 2, 8)
+    modelled = Group(read_config(folder), Layout(1, 3, True), 2, 8).all_to_all_bytes(tokens)
     assert modelled == pytest.approx(2 * trips * (2 * 64 * 2 + 2 * 8), rel=0.02)
+
+
+CALLS = Counter()  # in a rank's process
+
+
+def note_torchs_calls(_index):
+    def noting(kind, call, size_of):
+        def noted(*tensors, group, **options):
+            CALLS[Exchange(kind, group.size(), size_of(group.size(), *tensors))] += 1
+            return call(*tensors, group=group, **options)
+
+        return noted
+
+    dist.all_reduce = noting(Kind.ALL_REDUCE, dist.all_reduce, lambda _, tensor: tensor.nbytes)
+    dist.all_to_all_single = noting(
+        Kind.ALL_TO_ALL, dist.all_to_all_single, lambda ranks, out, _: out.nbytes / ranks
+    )
+    collectives._all_gather = noting(
+        Kind.ALL_GATHER, collectives._all_gather, lambda _, out, part: part.nbytes
+    )
+    collectives._reduce_scatter = noting(
+        Kind.REDUCE_SCATTER, collectives._reduce_scatter, lambda _, part, whole: part.nbytes
+    )
+    rank_support._return_every_rows_logits = lambda _: None  # which only tests do
+    collectives.Collectives.require_same = lambda *_: None  # which only the CPU calls
+
+
+def calls_in_a_decode_step(rank, rows):
+    run_plans(rank, [(prefill_plan([[1]] * rows), False)])
+    CALLS.clear()
+    run_plans(rank, [(prefill_plan([], decodes=rows), False)])
+    return CALLS
+
+
+def slow(*case):
+    return pytest.param(*case, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("deepseek_v3", "tp2"),
+        ("qwen3_5_moe", "tp2+ep"),
+        slow("qwen3_moe", "tp2xdp2+ep"),  # no shared expert
+        slow("deepseek_v3", "dp2"),
+        slow("olmo2", "tp2"),  # a norm over all heads
+        slow("nemotron_h", "tp4"),  # a norm over ranks
+        slow("gemma4", "tp2"),
+        slow("deepseek_v4", "tp2+ep"),
+    ],
+)
+def test_the_exchanges_counted_are_those_that_real_ranks_ask_of_torch(tmp_path, family, layout):
+    folder = save_tiny_checkpoint(family, tmp_path)
+    options = {"max_num_seqs": 16, "max_num_batched_tokens": 16, "language_model_only": True}
+    with start_ranks(folder, layout, set_up=note_torchs_calls, **options) as ranks:
+        group = Group(read_config(folder), ranks.layout, 4, 8)
+        for rows in (4, 16):
+            calls = ranks.on_leaders(calls_in_a_decode_step, [rows] * ranks.layout.dp)
+            assert calls[0] == group.exchanges(rows)
+
+
+def test_deepseek_v3_sums_once_a_sublayer_and_pays_for_the_network_between_nodes():
+    spec = read_config(config_folder("deepseek-v3"))
+    hidden = Exchange(Kind.ALL_REDUCE, 8, 2 * 7168)
+    assert Group(spec, Layout(8), 2, 8, fuses_sums=False).exchanges(1)[hidden] == 2 * 61 + 1
+    assert hidden.seconds(8) == pytest.approx(15e-6, rel=0.01)
+    # A rank sends each of 24 peers on other nodes an FP8 token, and takes back a 16-bit result.
+    group = Group(spec, Layout(1, 32, True), 2, 8, all2all_backend="collective")
+    on_the_wire = 58 * 24 * 128 * (7168 + 56 * 4 + 64 + 2 * 7168) / 50e9
+    assert on_the_wire < group.seconds(group.exchanges(128)) < 1.1 * on_the_wire
+    assert on_the_wire / 8 < group.seconds(group.exchanges(128), forwards=True) < on_the_wire / 4
 
 
 def test_only_layouts_that_fit_are_listed(capsys):

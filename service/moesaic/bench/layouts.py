@@ -7,19 +7,15 @@ from typing import NamedTuple
 import torch
 
 from moesaic.bench import floors
-from moesaic.bench.schemes import token_bytes
+from moesaic.bench.exchanges import Group
 from moesaic.bench.workload import Workload
 from moesaic.checkpoint.config import model_to_run, with_precisions
 from moesaic.core.errors import StartupError
 from moesaic.core.layout import Layout
 from moesaic.core.settings import Settings
 from moesaic.models.spec import ModelSpec
-from moesaic.runner.footprint import GIB, routing_bytes
+from moesaic.runner.footprint import GIB
 from moesaic.runner.memory import MemoryPlan, plan_memory
-
-# Published for NVLink 4, one way. A node's 400 Gb/s adapters, one a GPU, add up to about as much.
-_LINK_BYTES_PER_S = 450e9
-_EXCHANGE_S_IN_NODE, _EXCHANGE_S_ACROSS_NODES = 5e-6, 25e-6  # assumed
 
 
 class Machines(NamedTuple):
@@ -40,6 +36,8 @@ class Estimate(NamedTuple):
     cache_tokens: int  # over all shards
     context: int
     all_to_all_bytes: int  # that a rank sends in a decode step
+    exchanges: int  # likewise
+    link_ms: float  # their time, which the floor includes
     step_floor_ms: float | None  # None if the streams cannot all run at once
     flags: str
 
@@ -99,9 +97,11 @@ def _estimate(
     held = min(length, capacity.page_groups[0].window or length)
     runs = own.streams <= min(capacity.max_sequences, cache_tokens // held)
     runs &= length <= capacity.max_model_len
-    sent = all_to_all_bytes(spec, layout, own.streams, itemsize, machines.gpus_per_node)
-    seconds = _device_seconds(spec, layout, own, itemsize, machines.ceilings)
-    seconds += _link_seconds(spec, layout, own.streams, itemsize, sent, machines.gpus_per_node)
+    group = Group(spec, layout, itemsize, machines.gpus_per_node)
+    rows = memory.buckets.shape_for(own.streams, decode_only=True).num_tokens
+    exchanges = group.exchanges(rows)
+    link_s = group.seconds(exchanges)
+    seconds = link_s + device_seconds(spec, layout, own, itemsize, machines.ceilings)
     sizes = {"tensor-parallel-size": layout.tp, "data-parallel-size": layout.dp}
     flags = [f"--{name} {n}" for name, n in (sizes | {"groups": settings.groups}).items() if n > 1]
     return Estimate(
@@ -112,31 +112,18 @@ def _estimate(
         memory_gib=sum(memory.parts.values()) / GIB,
         cache_tokens=cache_tokens * shards,
         context=capacity.max_model_len,
-        all_to_all_bytes=round(sent),
+        all_to_all_bytes=round(group.all_to_all_bytes(rows)),
+        exchanges=exchanges.total(),
+        link_ms=1e3 * link_s,
         step_floor_ms=1e3 * seconds if runs else None,
         flags=" ".join(flags + ["--enable-expert-parallel"] * layout.spreads_experts),
     )
 
 
-def all_to_all_bytes(
-    spec: ModelSpec, layout: Layout, shard_tokens: int, itemsize: int, gpus_per_node: int
-) -> float:
-    """Count the tokens and results that a rank sends in a decode step, with even routing."""
-    if spec.moe is None or not layout.sends_tokens:
-        return 0
-    experts, top_k = spec.moe.routing.experts, spec.moe.routing.top_k
-    share = 1.0  # of its tokens, that go to one other rank: all, in a message of fixed size
-    if layout.spreads_experts and layout.size <= gpus_per_node:
-        elsewhere = experts * (1 - 1 / layout.size)
-        share -= math.prod(max(elsewhere - n, 0) / (experts - n) for n in range(top_k))
-    trips = layout.tokens_per_rank(shard_tokens) * (layout.size - 1) * share
-    there = token_bytes(spec, itemsize) + routing_bytes(spec)
-    return len(spec.moe_layers) * trips * (there + spec.routed_size * itemsize)
-
-
-def _device_seconds(
+def device_seconds(
     spec: ModelSpec, layout: Layout, work: Workload, itemsize: int, ceilings: floors.Ceilings
 ) -> float:
+    """Return the floor of a rank's own work in a decode step. `work` is its shard's."""
     part = spec.part(layout)
     read = computed = 0.0  # of this rank's experts: in a step, and for each of its shard's tokens
     if moe := spec.moe:
@@ -146,18 +133,3 @@ def _device_seconds(
     flops = work.streams * floors.decode_flops(spec, part, computed)
     reading_s = floors.decode_bytes(spec, work, itemsize, read, part) / ceilings.copy_bytes_per_s
     return max(reading_s, flops / ceilings.matmul_flops)
-
-
-def _link_seconds(
-    spec: ModelSpec, layout: Layout, tokens: int, itemsize: int, sent: float, gpus_per_node: int
-) -> float:
-    def exchanges_s(count: int, ranks: int) -> float:
-        each = _EXCHANGE_S_IN_NODE if ranks <= gpus_per_node else _EXCHANGE_S_ACROSS_NODES
-        return count * each * (ranks > 1)
-
-    routed = len(spec.moe_layers) if layout.sends_tokens else 0
-    sums = len(spec.sublayers) - routed + 1  # the embedding's too
-    columns = 2 * sums * spec.hidden_size + routed * spec.routed_size + spec.vocab_size
-    in_shard = tokens * columns * itemsize * (1 - 1 / layout.tp)
-    waits = exchanges_s(sums + routed + 1, layout.tp) + exchanges_s(2 * routed, layout.size)
-    return waits + (sent + in_shard) / _LINK_BYTES_PER_S

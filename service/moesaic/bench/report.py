@@ -31,7 +31,7 @@ def bench_engine(
     ceilings: Ceilings | None,
     forced_tokens: float | None = None,
 ) -> Report:
-    spec, device, dtype = _describe(settings)
+    spec, device, dtype = describe(settings)
     ceilings = ceilings or floors.measure_ceilings(device, dtype)  # while there is room
     engine = engine_driver.load_engine(settings, forced_tokens)
     spec, rows = replace(spec, runs_draft=engine.rank.runner.model.spec.runs_draft), []
@@ -67,7 +67,7 @@ def bench_server(
     rounds: int,
     ceilings: Ceilings | None,
 ) -> Report:
-    spec, device, dtype = _describe(settings)
+    spec, device, dtype = describe(settings)
     run_round = partial(server_driver.run_round, url, headers, settings.model_name)
     timings = [
         measure(partial(run_round, sampling=work.sampling), work, spec.vocab_size, rounds)
@@ -86,7 +86,7 @@ def bench_server(
     return {"model": settings.model, "url": url, **_ceiling_figures(ceilings), "workloads": rows}
 
 
-def _describe(settings: Settings) -> tuple[ModelSpec, torch.device, torch.dtype]:
+def describe(settings: Settings) -> tuple[ModelSpec, torch.device, torch.dtype]:
     settings, folder = locate_target(settings)
     published = read_config(folder, settings.hf_overrides, language_model_only=True)
     spec = replace(with_precisions(published, settings), runs_draft=settings.asked_drafter == "mtp")

@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import json
 import logging
+from typing import TYPE_CHECKING
 
 from moesaic.bench.chats import run_chats
 from moesaic.bench.table import Report, as_table
@@ -14,6 +15,11 @@ from moesaic.core.errors import StartupError
 from moesaic.core.settings import GROUP_SETTINGS, SERVER_SETTINGS, Settings
 from moesaic.core.step import MAX_DRAFTS
 from moesaic.router.api.keys import CLIENT_KEY_VARIABLE, client_headers
+
+if TYPE_CHECKING:
+    from moesaic.bench.floors import Ceilings
+
+_USUAL_WORK = (Workload(1, 1024, 128), Workload(64, 1024, 128))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +46,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--url", help="Measure the server at this address, not an engine.")
     parser.add_argument(
         "--engine", action="store_true", help="Run chats on a bare engine, and start no server."
+    )
+    parser.add_argument(
+        "--rehearse",
+        action="store_true",
+        help="Time one rank of the layout that the settings give, with stand-ins for its peers, "
+        "and model its links. --work is then one shard's.",
+    )
+    parser.add_argument(
+        "--gpus-per-node", type=count, metavar="N", help="For --rehearse's links. Default: 8."
     )
     parser.add_argument(
         "--ceilings",
@@ -73,7 +88,11 @@ def run(args: argparse.Namespace) -> int:
         raise StartupError("--engine starts no server, so it takes neither --url nor --faults.")
     if args.url and "://" not in args.url:
         args.url = f"http://{args.url}"
-    if any(not isinstance(work, Workload) for work in args.work or ()):
+    if args.gpus_per_node and not args.rehearse:
+        raise StartupError("--gpus-per-node needs --rehearse.")
+    if args.rehearse:
+        figures = _rehearsed(args)
+    elif any(not isinstance(work, Workload) for work in args.work or ()):
         figures = asyncio.run(_with_chats(args))
     else:
         figures = _with_faults(args) if args.faults else _for_speed(args)
@@ -111,23 +130,42 @@ def _with_faults(args: argparse.Namespace) -> Report:
     return faults.bench_faults(settings, work, args.faults)
 
 
+def _rehearsed(args: argparse.Namespace) -> Report:
+    settings, workloads = settings_from_flags(args), args.work or _USUAL_WORK
+    if args.url or args.faults or args.engine or settings.groups > 1:
+        raise StartupError("--rehearse runs one rank: no --url, --faults, --engine or --groups.")
+    if not all(isinstance(work, Workload) and work.output_len > 1 for work in workloads):
+        raise StartupError("--rehearse times decode steps: give --work streams with an OUT over 1.")
+    if settings.speculative_model and settings.asked_drafter:
+        raise StartupError("--rehearse cannot count the exchanges of a --speculative-model.")
+    from moesaic.bench import floors, rehearsal, report
+
+    ceilings = _ceilings(args) or floors.measure_ceilings(*report.describe(settings)[1:])
+    return rehearsal.rehearse(
+        settings, workloads, args.rounds, ceilings, args.gpus_per_node or 8, args.force_tokens
+    )
+
+
+def _ceilings(args: argparse.Namespace) -> "Ceilings | None":
+    from moesaic.bench.floors import Ceilings
+
+    return args.ceilings and Ceilings(*(1e12 * rate for rate in args.ceilings))
+
+
 def _one_ranks_settings(args: argparse.Namespace) -> Settings:
     for name in sorted(GROUP_SETTINGS & vars(args).keys()):
         raise StartupError(
-            f"--{name.replace('_', '-')} needs --faults. To time a group, serve it and pass --url."
+            f"--{name.replace('_', '-')} needs --faults. To time a group, serve it and pass --url. "
+            "To time one of its ranks, pass --rehearse."
         )
     return settings_from_flags(args)
 
 
 def _for_speed(args: argparse.Namespace) -> Report:
     settings = _one_ranks_settings(args)
-    from moesaic.bench import floors, report  # torch is slow to import, and --help needs none
+    from moesaic.bench import report  # torch is slow to import, and --help needs none
 
-    workloads = args.work or [Workload(1, 1024, 128), Workload(64, 1024, 128)]
-    ceilings = None
-    if args.ceilings:
-        terabytes, teraflops = args.ceilings
-        ceilings = floors.Ceilings(1e12 * terabytes, 1e12 * teraflops)
+    workloads, ceilings = args.work or _USUAL_WORK, _ceilings(args)
     if not args.url:
         return report.bench_engine(settings, workloads, args.rounds, ceilings, args.force_tokens)
     return report.bench_server(

@@ -47,6 +47,8 @@ _COLUMNS: "dict[str, Callable[[Estimate], str]]" = {
     "cache tokens": lambda each: f"{each.cache_tokens:,}",
     "context": lambda each: f"{each.context:,}",
     "all-to-all MB": lambda each: f"{each.all_to_all_bytes / 1e6:.1f}",
+    "exchanges": lambda each: str(each.exchanges),
+    "links ms": lambda each: f"{each.link_ms:.2f}",
     "floor ms": lambda each: f"{each.step_floor_ms:.2f}" if each.step_floor_ms else "-",
 }
 
@@ -102,9 +104,10 @@ def run(args: argparse.Namespace) -> int:
     print(f"{settings.model} on {args.gpus} x {args.gpu.upper()}. Modelled, not measured.\n")
     print(_table(estimates))
     print(
-        "\nMemory and all-to-all are a rank's. Cache tokens are over all GPUs. The all-to-all and\n"
-        f"the floor are a decode step's, with {work.streams} streams of {work.input_len} tokens in "
-        f"and {work.output_len} out;\na dash means that they cannot all run at once."
+        "\nMemory and exchanges are a rank's. Cache tokens are over all GPUs. The last four\n"
+        f"columns are a decode step's, with {work.streams} streams of {work.input_len} tokens in "
+        f"and {work.output_len} out.\n"
+        "The floor includes the links, and a dash means that the streams cannot all run at once."
     )
     print("\nThe first: moesaic serve", shlex.join([named, *_flags(args, estimates[0])]))
     return 0

@@ -87,6 +87,9 @@ class AttentionSpec(OpSpec):
             return ()
         return (PageSpec(shape=(self.kv_heads, self.head_dim), window=self.window),) * 2
 
+    def inner_sums(self, tp: int) -> int:
+        return 2 * (self.qk_norm is QkNorm.ALL_HEADS)
+
     def cost(self, usage: Usage) -> Cost:
         seen = min(usage.context, self.window or usage.context)
         return Cost(

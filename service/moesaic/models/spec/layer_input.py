@@ -12,6 +12,7 @@ class LayerInputSpec(OpSpec):
     """`down(gelu(gate(x)) * the layer's input)`. It is small, so every rank runs all of it."""
 
     MODULE = ""
+    REPLICATED = True
 
     width: int
     vocab_size: int  # of the table that all layers' inputs come from

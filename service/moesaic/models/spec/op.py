@@ -77,6 +77,7 @@ class OpSpec(ABC):
     """An operation on the hidden states, such as attention or an MLP."""
 
     MODULE: ClassVar[str]  # what transformers usually calls it, within a layer
+    REPLICATED: ClassVar[bool] = False  # every rank computes it whole, so no sum follows it
 
     @abstractmethod
     def shard(self, part: Part) -> Self:
@@ -88,6 +89,10 @@ class OpSpec(ABC):
     def caches(self, max_drafts: int = 0) -> tuple[PageSpec | StateSpec, ...]:
         """Return what it keeps of earlier tokens."""
         return ()
+
+    def inner_sums(self, tp: int) -> int:
+        """Return the floats for each token that a shard's ranks sum within it, in one exchange."""
+        return 0
 
     def head_split(self) -> HeadSplit | None:
         return None

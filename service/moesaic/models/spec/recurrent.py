@@ -154,6 +154,9 @@ class Mamba2Spec(RecurrentSpec):
     def shard(self, part: Part) -> Self:
         return replace(super().shard(part), group_ranks=max(part.layout.tp // self.key_heads, 1))
 
+    def inner_sums(self, tp: int) -> int:
+        return tp // self.group_ranks if self.group_ranks > 1 else 0
+
     def head_split(self) -> HeadSplit:
         return self._split(f"{self.value_heads} Mamba heads in {self.key_heads} groups")
 
