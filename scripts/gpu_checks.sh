@@ -32,11 +32,13 @@ unbuilt() {
 }
 
 # Random weights repeat themselves, so drafts from text would flatter them.
+# Only chats need the host tier, whose pinning would add half a minute to each run.
 bench() {
-  local plain=--speculative-tokens=0
-  [[ $* != *--speculative-* ]] || plain=''
+  local plain=()
+  [[ $* == *--speculative-* ]] || plain+=(--speculative-tokens=0)
+  [[ $* == *agents:* ]] || plain+=(--kv-offloading-size=0)
   "$python" -m moesaic bench "$MODEL_CONFIGS/$1" --load-format dummy --language-model-only \
-    $plain "${@:2}"
+    "${plain[@]}" "${@:2}"
 }
 
 script() {
@@ -139,12 +141,11 @@ bench-hybrid() {
 # A step's time is inter_token_ms_p50. Steps with drafts yield a forced 3.0 tokens.
 speculation() {
   check tests/engine/test_narrow_head.py tests/bench/test_bench.py
-  local small=(qwen3-30b-a3b --kv-cache-tokens 16384 --kv-offloading-size 0 --max-num-seqs 8)
+  local small=(qwen3-30b-a3b --kv-cache-tokens 16384 --max-num-seqs 8)
   bench "${small[@]}" --work=1:1024:256{,:chat}
   bench "${small[@]}" --work=1:1024:256:chat --speculative-method ngram --force-tokens 1
   is_h200 || return 0
   local model=(qwen3.5-35b-a3b --max-num-seqs 64 --max-model-len 32768 --rounds 2)
-  model+=(--kv-offloading-size 0)
   local work=(--work={1,8,64}:1024:384:chat --work={1:1024,8:1024,1:30000}:384)
   bench "${model[@]}" "${work[@]}"
   bench "${model[@]}" "${work[@]}" --speculative-tokens 3 --no-adaptive-speculation --force-tokens 3.0
@@ -155,7 +156,7 @@ speculation() {
 drafters() {
   together "tests/engine/test_drafters.py tests/kernels/test_block_attention.py" tests/parallel/test_drafters.py
   local forced=(--max-num-seqs 64 --max-model-len 32768 --rounds 2 --no-adaptive-speculation)
-  forced+=(--kv-offloading-size 0 --work={1,8,64}:1024:256 --work=1:30000:256)
+  forced+=(--work={1,8,64}:1024:256 --work=1:30000:256)
   bench qwen3-30b-a3b "${forced[@]}" --kv-cache-tokens 98304 --force-tokens 3 \
     --speculative-model "$MODEL_CONFIGS/eagle3-qwen3-30b-a3b"
   is_h200 || return 0
@@ -185,7 +186,7 @@ deepseek-v4() {
     tests/e2e/test_deepseek_v4.py
   check tests/gpu/test_family_shapes.py -k deepseek-v4
   local cut='{"num_hidden_layers": 4, "compress_ratios": [4, 128, 4, 128, 0], "num_hash_layers": 1, "vocab_size": 1024}'
-  bench deepseek-v4-flash --hf-overrides "$cut" --kv-offloading-size 0 --max-num-seqs 64 \
+  bench deepseek-v4-flash --hf-overrides "$cut" --max-num-seqs 64 \
     --max-model-len 131072 --kv-cache-tokens 262144 "${usual[@]}" --work=1:{4000,128000}:128
 }
 
@@ -196,7 +197,7 @@ glm-flash() {
     "tests/models/test_families.py -k glm5_next" "tests/gpu/test_family_shapes.py -k glm-5.3-flash"
   local cut='{"num_hidden_layers": 4, "first_k_dense_replace": 0, "vocab_size": 1024,'
   cut+=' "layer_types": [], "indexer_types": [], "mlp_layer_types": []}'
-  bench glm-5.3-flash --hf-overrides "$cut" --kv-offloading-size 0 --max-num-seqs 64 \
+  bench glm-5.3-flash --hf-overrides "$cut" --max-num-seqs 64 \
     --max-model-len 131072 --kv-cache-tokens 262144 "${usual[@]}" --work=1:{4000,128000}:128
 }
 
@@ -228,32 +229,38 @@ load() {
     --work agents:32:2048:32768
 }
 
-# Without drafts, since the loops that random weights write would flatter them.
 attention() {
   together tests/kernels/test_{tiled,prompt_routes}.py tests/engine/test_shared_prefixes.py
   script bench_attention
+}
+
+long-contexts() {
+  local shared=(--max-model-len 32768 --work 64:16640:128:shared=16384)
+  local prefills=(--work 1:30000:1 --work 8:8192:1)
+  bench llama-3.1-8b "${shared[@]}"
   is_h200 || return 0
-  # Beside the prefills of `agents`: with steps twice as large, and with an FP8 cache.
-  local long=(qwen3-30b-a3b --speculative-tokens 0 --kv-offloading-size 0 --max-model-len 32768)
-  long+=(--work 1:30000:1 --work 8:8192:1)
-  bench "${long[@]}" --max-num-batched-tokens 16384
-  bench "${long[@]}" --kv-cache-dtype fp8
+  bench qwen3-30b-a3b "${shared[@]}" "${prefills[@]}"
+  bench qwen3-30b-a3b "${prefills[@]}" --max-model-len 32768 --max-num-batched-tokens 16384
+  bench qwen3-30b-a3b "${prefills[@]}" --max-model-len 32768 --kv-cache-dtype fp8
+}
+
+tier() {
+  together tests/kernels/test_moves.py tests/{engine,parallel}/test_host_tier.py
+  script bench_host_tier
+  for gib in 0 16; do # what it costs streams that keep evicting, and never hit
+    bench llama-3.1-8b --kv-cache-tokens 65536 --kv-offloading-size $gib --work={32:1024:128,8:4096:1}
+  done
 }
 
 agents() {
-  script bench_host_tier
+  script bench_long_chats "${GRANITE_FILES:-ibm-granite/granite-3.1-1b-a400m-instruct}" \
+    "$MODEL_CONFIGS/chat-templates/qwen3.jinja"
   is_h200 || return 0
-  local shared=64:16640:128:shared=16384
-  local plain=(--speculative-tokens 0 --max-model-len 32768 --kv-offloading-size 0)
-  local chats=(--speculative-tokens 0 --kv-cache-tokens 262144 --max-model-len 81920)
+  local chats=(--kv-cache-tokens 262144 --max-model-len 81920)
   chats+=(--hf-overrides '{"max_position_embeddings": 81920}')
   "$python" -c "import ray.serve" 2>/dev/null || chats+=(--engine)
   bench qwen3-30b-a3b "${chats[@]}" --work agents:24:14000:19000 \
     --work agents:24:14000:19000:pause=2 --work evicted:80000:256
-  bench qwen3-30b-a3b "${plain[@]}" --work $shared --work 1:30000:1 --work 8:8192:1
-  bench llama-3.1-8b "${plain[@]}" --work $shared
-  script bench_long_chats "${GRANITE_FILES:-ibm-granite/granite-3.1-1b-a400m-instruct}" \
-    "$MODEL_CONFIGS/chat-templates/qwen3.jinja"
 }
 
 features() {
@@ -296,7 +303,7 @@ ranks-tp8() {
 }
 
 whole="kernels checks layouts groups servers faults accuracy families formats memory hybrids"
-whole+=" bench-dense bench-moe bench-hybrid products speculation drafters picking sparse launch router load attention agents features"
+whole+=" bench-dense bench-moe bench-hybrid products speculation drafters picking sparse launch router load attention long-contexts tier agents features"
 whole+=" ranks ranks-wide ranks-tp8"
 parts="quick steps deepseek-v4 glm-flash $whole"
 for part in "$@"; do
