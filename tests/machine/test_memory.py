@@ -46,7 +46,9 @@ def size(ranks=1, on_gpu=True, **settings):
     [
         ({V2 + "memory.max": "max"}, 1, 64),  # seven other containers may do the same
         ({V1 + "memory.limit_in_bytes": 9223372036854771712}, 8, 64),
-        ({V2 + "memory.max": 200 * GIB}, 1, 100),
+        ({V2 + "memory.max": 120 * GIB}, 1, 60),
+        ({V2 + "memory.max": 900 * GIB}, 1, 64),  # and each may have such a limit
+        ({V1 + "memory.stat": f"cache 0\nhierarchical_memory_limit {40 * GIB}"}, 1, 20),
         ({V2 + "memory.max": 200 * GIB}, 4, 25),  # other groups may come to the other three
         ({V2 + "memory.max": 200 * GIB, V2 + "memory.high": 100 * GIB}, 1, 50),
         ({V1 + "memory.limit_in_bytes": 16 * GIB, "proc/self/cgroup": "4:memory:/docker/x"}, 1, 4),
@@ -64,6 +66,20 @@ def test_the_default_follows_a_stated_limit_and_the_ranks(machine, monkeypatch):
     monkeypatch.setenv(LIMIT_VARIABLE, str(96 * GIB))
     assert (size(), size(ranks=2)) == (48, 24)
     assert size(on_gpu=False) == size(enable_prefix_caching=False) == 0
+
+
+@pytest.mark.parametrize("limit", [16, 30, 100, 256, 5000])
+@pytest.mark.parametrize("gpus", [1, 2, 8])
+@pytest.mark.parametrize("utilization", [0.9, 0.45, 0.1])
+def test_groups_on_all_the_gpus_leave_half_of_the_container_and_of_the_machine(
+    machine, limit, gpus, utilization
+):
+    machine({V2 + "memory.max": limit * GIB}, gpus)
+    ranks = gpus * int(1 / utilization)
+    for in_a_group in (1, gpus):
+        taken = ranks * size(in_a_group, gpu_memory_utilization=utilization)
+        assert taken <= min(limit / 2, max(limit - 12 * ranks, 0))
+        assert taken * 8 / gpus <= 1024 / 2
 
 
 def test_a_size_is_for_a_shard_and_must_fit_the_node(machine):

@@ -4,7 +4,7 @@ import logging
 
 from moesaic.core.errors import StartupError
 from moesaic.core.settings import Settings
-from moesaic.host.memory import GIB, MOST_USE, spare_for_each_gpu, total_memory
+from moesaic.host.memory import GIB, MOST_USE, spare_for_each_rank, total_memory
 from moesaic.runner.copier import Copier, pools_of
 from moesaic.runner.runner import Runner
 
@@ -16,7 +16,8 @@ _MOST_TIMES_THE_CACHE = 8  # by default
 def tier_bytes(settings: Settings, ranks_on_node: int, *, on_gpu: bool) -> int:
     """Return the most that a rank may take, or raise if the size that was asked for cannot fit."""
     if (size := settings.kv_offloading_size) is None:
-        return spare_for_each_gpu(ranks_on_node) if on_gpu and settings.enable_prefix_caching else 0
+        wanted = on_gpu and settings.enable_prefix_caching
+        return spare_for_each_rank(ranks_on_node, settings.gpu_memory_utilization) if wanted else 0
     nbytes, total = int(size * GIB / settings.tensor_parallel_size), total_memory()
     if nbytes * ranks_on_node > MOST_USE * total:
         raise StartupError(

@@ -12,8 +12,9 @@ GIB = 2**30
 # For a limit that no cgroup states, such as a pod's request.
 LIMIT_VARIABLE = "MOESAIC_MEMORY_BYTES"
 _ROOT = Path("/")
-_SERVICE_BYTES = 12 * GIB  # for each GPU: its rank, and a share of Ray and the routers
+_SERVICE_BYTES = 12 * GIB  # for a rank itself, and its share of Ray and the routers
 MOST_USE = 0.85  # Ray's memory monitor starts killing at 0.95
+_NO_LIMIT = 2**62
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 
 
@@ -30,18 +31,19 @@ def container_limits() -> Iterator[Limit]:
             _, controllers, place = line.split(":", 2)
             own[controllers] = place
     for controller, limits, usage, prefix in (
-        ("", ("memory.max", "memory.high"), "memory.current", ""),
-        ("memory", ("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_"),
+        ("", ("max", "high"), "current", ""),
+        # The second is the least of its ancestors', which a container cannot see.
+        ("memory", ("limit_in_bytes", "hierarchical_memory_limit"), "usage_in_bytes", "total_"),
     ):
         # A container may have its own cgroup at the root, whatever its path says.
         path = Path(own.get(controller, "").lstrip("/"))
         for folder in (
             _ROOT / "sys/fs/cgroup" / controller / each for each in (path, *path.parents)
         ):
-            for name in limits:
-                with suppress(OSError, ValueError):  # absent, or "max"
-                    if (total := int((folder / name).read_text())) < 2**62:
-                        yield Limit(total, _used(folder, usage, prefix))
+            numbers = _numbers_in(folder, (*limits, usage))
+            files = sum(numbers.get(f"{prefix}{kind}_file", 0) for kind in ("active", "inactive"))
+            if (total := min(numbers.get(name, _NO_LIMIT) for name in limits)) < _NO_LIMIT:
+                yield Limit(total, numbers.get(usage, 0) - files)
 
 
 def total_memory() -> int:
@@ -55,27 +57,32 @@ def has_room_for(nbytes: int) -> bool:
     return all(used + nbytes <= MOST_USE * total for total, used in limits)
 
 
-def spare_for_each_gpu(ranks: int) -> int:
-    """Return what a rank may pin unasked, if a rank on every other GPU does the same.
+def spare_for_each_rank(ranks: int, gpu_share: float) -> int:
+    """Return what a rank may pin unasked, if all that could fit on this node's GPUs do the same.
 
-    `ranks` of its own group are on this node. Other groups, and other containers, may come later.
+    `ranks` of its own group are here. Other groups, and other containers, may come later.
     """
-    gpus = max(len(list(_ROOT.glob("dev/nvidia[0-9]*"))), ranks)
+    on_a_gpu = int(1 / gpu_share)
+    inside = max(len(list(_ROOT.glob("dev/nvidia[0-9]*"))) * on_a_gpu, ranks)
     limits = [each.total for each in container_limits()]
     if (stated := os.environ.get(LIMIT_VARIABLE, "")).isdecimal() and int(stated):
         limits.append(int(stated))
-    machine = psutil.virtual_memory().total
-    share = min(*limits, machine) // gpus if limits else machine // max(gpus, _machines_gpus())
+    # A limit reserves nothing: those of all containers may add up to more than the machine has.
+    of_machine = psutil.virtual_memory().total // max(inside, _machines_gpus() * on_a_gpu)
+    share = min([of_machine, *(limit // inside for limit in limits)])
     return max(min(share // 2, share - _SERVICE_BYTES), 0)
 
 
-def _used(folder: Path, usage: str, prefix: str) -> int:
-    used = 0
+def _numbers_in(cgroup: Path, files: tuple[str, ...]) -> dict[str, int]:
+    """Return its statistics, and the number in each of these files that has one."""
+    numbers = {}
     with suppress(OSError):
-        used = int((folder / usage).read_text())
-        stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-        used -= sum(int(stats.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
-    return used
+        lines = (cgroup / "memory.stat").read_text().splitlines()
+        numbers = {name: int(value) for name, value in map(str.split, lines)}
+    for name in files:
+        with suppress(OSError, ValueError):  # absent, or "max"
+            numbers[name] = int((cgroup / f"memory.{name}").read_text())
+    return numbers
 
 
 def _machines_gpus() -> int:

@@ -98,8 +98,8 @@ def _reserve(nbytes: int) -> mmap.mmap:
     """Map memory that costs nothing until it is touched. torch's would round up to a power of 2."""
     size = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    # Huge pages pin sooner. Users' contexts belong in no core dump.
-    for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_DONTDUMP):
+    # Huge pages pin sooner. Users' contexts belong in no core dump. A fork would copy pinned pages.
+    for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_DONTDUMP, mmap.MADV_DONTFORK):
         with suppress(OSError):
             memory.madvise(advice)
     return memory
