@@ -131,6 +131,39 @@ def test_an_fp8_cache_without_scales_neither_clips_nor_underflows(
     assert (ours - exact).std(1).median() < 1.2 * (rounded - exact).std(1).median()
 
 
+def fitted_scales(rank, _):
+    return rank.runner.caches.paged[0].scales
+
+
+@pytest.mark.slow
+def test_each_rank_fits_scales_to_its_own_heads_and_shards_agree(tmp_path):
+    """The model computes the same, but the first rank's keys are huge and its values tiny."""
+    model, path = tiny_model("llama"), save_tiny_checkpoint("llama", tmp_path) / "model.safetensors"
+    factors = {"k_proj": 2**12, "q_proj": 2**-12, "v_proj": 2**-14, "o_proj": 2**14}
+    tensors = load_file(path)
+    for name, x in tensors.items():
+        if (part := name.split(".")[-2]) in factors and "o_proj.bias" not in name:
+            x.chunk(2, int(part == "o_proj"))[0].mul_(factors[part])
+    save_file(tensors, path)
+    [prompt] = random_prompts([70])
+    with start_ranks(tmp_path, "tp2xdp2", kv_cache_dtype="fp8", **LIMITS) as ranks:
+        scales = ranks.on_all(fitted_scales)
+        [result], _ = ranks.on_leaders(run_turns, [[[greedy("0", prompt, 24)]]] * 2)
+    assert scales[:2] == scales[2:]
+    assert scales[0][0].keys > 2**8 * scales[1][0].keys
+    exact = reference_logits(model, prompt, result.token_ids)
+    rounded = through_an_fp8_cache(model)(prompt, result.token_ids)
+    ours = torch.stack(result.logits)
+    assert (ours - exact).std(1).median() < 1.2 * (rounded - exact).std(1).median()
+
+
+def test_no_scales_are_fitted_to_random_weights(tmp_path):
+    folder = save_tiny_checkpoint("llama", tmp_path)
+    engine = tiny_engine(folder, kv_cache_dtype="fp8", load_format="dummy", enforce_eager=True)
+    [pages] = engine.rank.runner.caches.paged
+    assert set(pages.scales) == {(1, 1)}
+
+
 def with_scales(family, folder):
     """Return a tiny model, and its scales by layer. The least of them make its cache clip."""
     model, path = tiny_model(family), save_tiny_checkpoint(family, folder) / "model.safetensors"

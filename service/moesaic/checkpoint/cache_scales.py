@@ -44,6 +44,12 @@ def with_cache_scales(spec: ModelSpec, checkpoint: Checkpoint) -> ModelSpec:
     return replace(spec, cache_scales=tuple(map(scales.get, range(spec.num_layers + 1))))
 
 
+def with_scales_of_one(spec: ModelSpec) -> ModelSpec:
+    """Keep an FP8 cache's scales from being fitted at start."""
+    ones = (CacheScales(1.0, 1.0),) * (spec.num_layers + 1)
+    return replace(spec, cache_scales=ones) if spec.fp8_cache else spec
+
+
 def _cached_layers(spec: ModelSpec) -> Iterator[tuple[int, list[str], str]]:
     """Yield each one's number, its module's possible names, and the scales that it needs."""
     for each in spec.running_sublayers:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from moesaic.checkpoint.cache_scales import with_cache_scales
+from moesaic.checkpoint.cache_scales import with_cache_scales, with_scales_of_one
 from moesaic.checkpoint.config import config_for, read_config
 from moesaic.checkpoint.declaration import declare_model
 from moesaic.checkpoint.drafter import locate_target
@@ -122,6 +122,8 @@ def start_rank(
                 if (exact := plan(spec, settings, checkpoint=checkpoint)) != memory:
                     memory = exact
                     logger.info("Memory plan, by the tensors in the checkpoint: %s", memory)
+            else:  # scales that suit random weights could clip those of a later update
+                spec = with_scales_of_one(spec)
             if settings.drafts_by_default:
                 plan = partial(plan, checkpoint=checkpoint)
                 spec, memory = with_default_drafts(
