@@ -1,6 +1,8 @@
 """A hit on the host gives what a hit on the device gives, for every kind of cache."""
 
+import random
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
@@ -160,6 +162,42 @@ def test_texts_stay_the_same_under_cancels_preemption_and_failures(
     assert texts == expected
     assert stats.used_pages == stats.copying == 0
     assert min(stats.host_hit_tokens, stats.failed_copies, stats.preemptions) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3_5_moe", {"speculative_tokens": 2, "state_slots": 6}),
+        ("gemma4", NGRAMS | {"max_num_batched_tokens": 96}),
+    ],
+    ids=["hybrid", "windows"],
+)
+def test_so_do_those_with_images_drafts_and_salts(tmp_path, monkeypatch, family, options):
+    save_vision_checkpoint(family, tmp_path)
+    chats = [[[picture(60, 60, n), "What is this? " * 3]] for n in range(6)]
+    originals = [request_for(tmp_path, chat, "", 30, TEXT_ONLY) for chat in chats]
+    plain = tiny_engine(tmp_path, enforce_eager=True)
+    expected = [run_all(plain, [each])[0].token_ids for each in originals]
+    rank = rank_with_tier(tmp_path, "cpu", enforce_eager=True, **options)
+    disturb_copies(1, monkeypatch.setattr)
+    engine, rng, texts = Engine(rank, adaptive_speculation=False), random.Random(0), {}
+    scheduler, cancelled = engine.scheduler, set()
+    while len(texts) < 60 or engine.has_work:
+        if len(texts) < 60 and not scheduler.waiting:
+            name, salt = f"{rng.randrange(6)} {len(texts)}", b"salt" * (rng.random() < 0.2)
+            engine.add([replace(originals[int(name[0])], id=name, cache_salt=salt)])
+            texts[name] = []
+        for update in engine.step():
+            texts[update.id] += update.token_ids
+        if scheduler.copying and rng.random() < 0.05:
+            cancelled.add(name := scheduler.copying[0].request.id)
+            engine.abort([name])
+    for name, text in texts.items():
+        assert text == expected[int(name[0])][: len(text) if name in cancelled else None]
+    stats = engine.stats()
+    assert stats.used_pages == stats.used_states == stats.copying == 0
+    assert min(stats.host_hit_tokens, stats.failed_copies, stats.preemptions, len(cancelled)) > 0
 
 
 @pytest.mark.parametrize("pieces", [0, 5])
