@@ -8,47 +8,34 @@ from contextlib import ExitStack, closing
 import pytest
 
 from tests.support.faults import ROUTER
-from tests.support.ray_cluster import KEY, ROOT, kill, ray_cluster
+from tests.support.ray_cluster import (
+    KEY,
+    ROOT,
+    ROUTER_HOSTS,
+    kill,
+    ray_cluster,
+    ray_cluster_with_redis,
+)
 from tests.support.served_models import SMOL
-from tests.support.server import free_port, running
-from tests.support.tools import tool
 from tests.support.traffic import LongStream, traffic
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 CPU_CONFIG = (ROOT / "deploy" / "serve" / "cpu.yaml").read_text()
 SPREAD_CONFIG = (ROOT / "deploy" / "serve" / "router-nodes.yaml").read_text()
-HOSTS = "127.0.0.2", "127.0.0.3"
 RANK = "ray::Rank"
 
 
-@pytest.fixture
-def redis(tmp_path):
-    port = free_port()
-    flags = "--bind", "127.0.0.1", "--port", port, "--dir", tmp_path, "--save", ""
-    with running(tool("redis-server"), *flags) as server:
-        server.wait_for_line("Ready to accept connections")
-        yield f"127.0.0.1:{port}"
-
-
-def answers(api):
-    try:
-        return api.request("POST", "/v1/completions", {"prompt": [1], "max_tokens": 1})[0] == 200
-    except OSError:
-        return False
-
-
-def test_serving_goes_on_while_the_head_is_down_and_after_it_returns(redis, tiny):
+def test_serving_goes_on_while_the_head_is_down_and_after_it_returns(tiny, tmp_path):
     tiny = tiny | {"device": "cpu", "max_num_seqs": 16, "step_timeout": 20}
-    patient = {"RAY_gcs_rpc_server_reconnect_timeout_s": "86400"}
-    with ray_cluster(RAY_REDIS_ADDRESS=redis, **patient) as cluster, ExitStack() as stack:
+    with ray_cluster_with_redis(tmp_path) as cluster, ExitStack() as stack:
         workers = [cluster.add_worker(cpus=1) for _ in range(2)]
-        first, second = nodes = [cluster.add_router_node(host) for host in HOSTS]
+        first, second = nodes = [cluster.add_router_node(host) for host in ROUTER_HOSTS]
         cluster.deploy(SPREAD_CONFIG, **tiny)
         cluster.wait_until_quiet()
         for node in nodes:
             assert len(node.processes_named(ROUTER)) == 1
-            cluster.wait_for(lambda node=node: answers(node.api))
+            cluster.wait_for(node.api.answers)
         groups, routers = cluster.replicas("Group"), cluster.replicas("Router")
         with traffic(first.api, SMOL, KEY) as load, traffic(second.api, SMOL, KEY) as other:
             streams = [stack.enter_context(closing(LongStream(n.api, 65000))) for n in nodes]
@@ -84,11 +71,11 @@ def test_serving_goes_on_while_the_head_is_down_and_after_it_returns(redis, tiny
 
         kill(second)
         cluster.wait_for(lambda: len(cluster.replicas("Router", "RUNNING")) == 1)
-        cluster.wait_for(lambda: answers(first.api))
-        third = cluster.add_router_node(HOSTS[1])
+        cluster.wait_for(first.api.answers)
+        third = cluster.add_router_node(ROUTER_HOSTS[1])
         cluster.wait_until_quiet()
         assert [len(node.processes_named(ROUTER)) for node in (first, third)] == [1, 1]
-        cluster.wait_for(lambda: answers(third.api))
+        cluster.wait_for(third.api.answers)
 
 
 def shards(api):
@@ -106,12 +93,12 @@ def test_a_router_node_without_the_heads_keys_serves_nobody(tiny, tmp_path):
     with ray_cluster() as cluster:
         cluster.add_worker(cpus=1)
         shutil.copytree(ROOT / "deploy", tmp_path / "moesaic" / "deploy")  # with no .env
-        node = cluster.add_router_node(HOSTS[0], HOME=str(tmp_path))
+        node = cluster.add_router_node(ROUTER_HOSTS[0], HOME=str(tmp_path))
         cluster.deploy(SPREAD_CONFIG, **tiny, device="cpu", groups=1, routers=1, router_nodes=1)
         cluster.wait_for_outcome("DEPLOY_FAILED")
         said = "differs from the head in MOESAIC_API_KEYS and VLLM_API_KEY"
         assert said in str(cluster.application())
-        assert not answers(node.api)
+        assert not node.api.answers()
 
 
 def test_what_dies_after_three_failed_starts_is_replaced(tiny):
@@ -121,7 +108,7 @@ def test_what_dies_after_three_failed_starts_is_replaced(tiny):
         cluster.wait_for_outcome("DEPLOY_FAILED")  # for want of a worker
         worker = cluster.add_worker(cpus=1)
         cluster.wait_for(lambda: cluster.application()["status"] == "RUNNING")
-        cluster.wait_for(lambda: answers(cluster))
+        cluster.wait_for(cluster.answers)
 
         cluster.deploy(CPU_CONFIG, **tiny, tensor_parallel_size=2)  # which never has room
         cluster.wait_for_outcome("DEPLOY_FAILED")
@@ -133,7 +120,7 @@ def test_what_dies_after_three_failed_starts_is_replaced(tiny):
             for each in victims():
                 each.kill()
             cluster.wait_for(lambda kind=kind, old=old: cluster.replicas(kind, "RUNNING") - old)
-            cluster.wait_for(lambda: answers(cluster))
+            cluster.wait_for(cluster.answers)
         assert cluster.application()["status"] == "DEPLOY_FAILED"
 
         cluster.deploy(CPU_CONFIG, **tiny, max_model_len=999, max_surge_percent=0)

@@ -24,11 +24,12 @@ from moesaic.cluster.local.environment import (
 )
 from moesaic.core.settings import Settings
 from tests.support.server import Api, free_port, running, wait_until
-from tests.support.tools import ROOT
+from tests.support.tools import ROOT, tool
 
 CLUSTER_FILES = sorted((ROOT / "deploy" / "cluster").iterdir())
 SERVE_FILES = sorted((ROOT / "deploy" / "serve").iterdir())
 KEY = "sk-test-key"
+ROUTER_HOSTS = "127.0.0.2", "127.0.0.3"
 ROUTER_NODE_VARIABLES = (
     "RAY_SERVE_ENABLE_HA_PROXY=1 RAY_SERVE_THROUGHPUT_OPTIMIZED=1 "
     "RAY_preload_python_modules=moesaic.cluster.proxy"
@@ -132,7 +133,7 @@ class RayCluster(Api):
             ray=ray,
         )
 
-    def add_router_node(self, host, **variables):
+    def add_router_node(self, host, *preloaded, **variables):
         """Return the node and its two ports, at another loopback address."""
         (folder := Path(tempfile.mkdtemp(dir=self.folder, prefix=""))).chmod(0o700)
         ports = Settings(model="m", port=self.port, grpc_port=self.grpc_port)
@@ -140,8 +141,9 @@ class RayCluster(Api):
         own = {name: value for name, value in own.items() if "DIRECT_INGRESS" not in name}
         command = self._commands[1].replace("ray start", f"{ROUTER_NODE_VARIABLES} ray start")
         agent_port = free_port()
+        modules = ",".join(["moesaic.cluster.proxy", _PATCHES, *preloaded])
         node = self._start(
-            command.replace("moesaic.cluster.proxy", f"moesaic.cluster.proxy,{_PATCHES}"),
+            command.replace("moesaic.cluster.proxy", modules),
             f"--address=127.0.0.1:{self._gcs_port} --num-cpus=0",
             f"--dashboard-agent-listen-port={agent_port}",
             shlex.quote('--resources={"router": 1}'),
@@ -221,3 +223,15 @@ def ray_cluster(**head):
         cluster = RayCluster(Path(folder), stack)
         cluster.start_head(**head)
         yield cluster
+
+
+@contextmanager
+def ray_cluster_with_redis(folder):
+    """Its nodes outlive their head."""
+    port = free_port()
+    flags = "--bind", "127.0.0.1", "--port", port, "--dir", folder, "--save", ""
+    patient = {"RAY_gcs_rpc_server_reconnect_timeout_s": "86400"}
+    with running(tool("redis-server"), *flags) as redis:
+        redis.wait_for_line("Ready to accept connections")
+        with ray_cluster(RAY_REDIS_ADDRESS=f"127.0.0.1:{port}", **patient) as cluster:
+            yield cluster

@@ -79,6 +79,11 @@ class Api:
     def is_healthy(self):
         return self.request("GET", "/health")[0] == 200
 
+    def answers(self):
+        body = {"prompt": [1], "max_tokens": 1}
+        with suppress(OSError, http.client.HTTPException):
+            return self.request("POST", "/v1/completions", body)[0] == 200
+
     def metrics(self):
         status, text = self.request("GET", "/metrics")
         assert status == 200, text
