@@ -184,6 +184,7 @@ async def soak(arguments):
         assert not streams.wrong + run.unexcused()
         await until(run.is_free)
         continued = await asyncio.to_thread(run.nodes[0].api.metric, "moesaic_continuations_total")
+    await until(lambda: not relay.links)
     return {
         "faults": {kind: len(each) for kind, each in seconds.items()},
         "whole": streams.whole.total(),

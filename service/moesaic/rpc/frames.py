@@ -26,10 +26,10 @@ PATCH_FRAME_BYTES = 2**20
 # passes and a vanished one does not.
 CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.keepalive_time_ms", 5_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),  # `keepalive_timeout_ms` would leave it at 60 s
     ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    ("grpc.http2.min_ping_interval_without_data_ms", 2_000),
 )
 
 
