@@ -23,6 +23,7 @@ from starlette.types import Message
 
 from moesaic.bench.table import Report, as_table
 from moesaic.checkpoint.hub import locate_model
+from moesaic.core.control import ServerState
 from moesaic.core.sequence import FinishReason, SequenceRequest, SequenceUpdate
 from moesaic.core.settings import Settings
 from moesaic.core.shard import ShardInfo, ShardKey
@@ -132,6 +133,7 @@ class InstantShard:
     """As much of a `ShardConnection` as a request that succeeds will use."""
 
     info = ShardInfo("Any", 2**20, 2**18, 256, 2**22, (0,), "bfloat16", "cpu")
+    state = ServerState()
     load, others_load, accepting, prompt_tokens = 0, 0, True, 0
 
     def __init__(self) -> None:

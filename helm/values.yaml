@@ -74,6 +74,7 @@ secrets:
   hubToken: "" # with the entry `token`
   apiKeys: "" # with `clients`, a list split by commas, and `monitor`, for Prometheus and `helm test`
   redis: "" # with `password`
+  adminKeys: "" # with `keys`, a list split by commas. Without it, no route changes the server
   tls: "" # of type kubernetes.io/tls, for the ingress
 
 service:

@@ -86,7 +86,7 @@ def values() -> Schema:
             className=TEXT,
             accessMode={"enum": ["ReadWriteMany", "ReadWriteOnce"]},
         ),
-        secrets=closed(hubToken=TEXT, apiKeys=TEXT, redis=TEXT, tls=TEXT),
+        secrets=closed(hubToken=TEXT, apiKeys=TEXT, adminKeys=TEXT, redis=TEXT, tls=TEXT),
         service=closed(
             type={"enum": ["ClusterIP", "NodePort", "LoadBalancer"]},
             httpPort=port,

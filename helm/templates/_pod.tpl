@@ -120,6 +120,10 @@ spec:
         - name: MOESAIC_API_KEYS
           value: $(CLIENT_KEYS),$(MONITOR_KEY)
         {{- end }}
+        {{- with and (not $hasRanks) $values.secrets.adminKeys }}
+        - name: MOESAIC_ADMIN_KEYS
+          valueFrom: {secretKeyRef: {name: {{ quote . }}, key: keys}}
+        {{- end }}
       {{- range $probe, $seconds := dict "startupProbe" $values.probes.startupSeconds "livenessProbe" $values.probes.unresponsiveSeconds "readinessProbe" 30 }}
       {{ $probe }}:
         {{- if and (eq $probe "readinessProbe") (not $isHead) (not $hasRanks) }}

@@ -154,6 +154,7 @@ def test_grpc_reflection_describes_the_public_api_only(smol):
         database = ProtoReflectionDescriptorDatabase(channel)
         services = set(database.get_services())
         [service] = database.FindFileContainingSymbol("moesaic.v1.InferenceService").service
-    assert {name for name in services if "moesaic" in name} == {"moesaic.v1.InferenceService"}
+    ours = {name for name in services if "moesaic" in name}
+    assert ours == {"moesaic.v1.InferenceService", "moesaic.v1.AdminService"}
     assert "grpc.health.v1.Health" in services
     assert "GenerateStream" in [method.name for method in service.method]

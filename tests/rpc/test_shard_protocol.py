@@ -146,7 +146,7 @@ def test_a_step_is_one_frame_with_only_that_routers_sequences(rig):
         for token in (7, 8):
             rig.shard.step(dict.fromkeys(rig.shard.open, token))
             ids = list(map(str, range(50)))
-            assert next(f for f in incoming if not f.HasField("bulletin")).step == pb.Step(
+            assert next(f for f in incoming if f.HasField("step")).step == pb.Step(
                 ids=ids, token_counts=[1] * 50, token_ids=[token] * 50
             )
         outgoing.put(None)
@@ -210,7 +210,7 @@ def test_a_submit_that_crosses_the_notice_to_drain_is_served(rig):
     rig.shard.say(7)
     with grpc.insecure_channel(rig.address) as channel:
         incoming = ShardServiceStub(channel).Connect(iter(outgoing.get, None), metadata=ROUTER)
-        next(incoming)
+        assert [next(incoming).WhichOneof("kind") for _ in range(2)] == ["info", "state"]
         stopping = rig.spawn(rig.server.stop(600))
         assert next(incoming).HasField("draining")
         outgoing.put(frames.encode_submit([SequenceRequest("late", (1,), 1)]))

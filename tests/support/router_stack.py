@@ -150,10 +150,11 @@ class RouterStack(LoopThread):
         with response:
             return response.status, response.read().decode()
 
-    def post_without_reading(self, path, body):
+    def post_without_reading(self, path, body, headers=()):
         """Return the open socket. Closing it is a client that leaves."""
         data = json.dumps(body).encode()
-        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n"
+        head += "".join(f"{name}: {text}\r\n" for name, text in dict(headers).items()) + "\r\n"
         connection = socket.create_connection(("127.0.0.1", self.port))
         connection.sendall(head.encode() + data)
         return connection

@@ -44,6 +44,7 @@ class ScriptedShard:
         self.cached_tokens = 0
         self.queue_seconds, self.preemptions = 0.0, 0  # told with a sequence's first tokens
         self.submitted = []
+        self.commands, self.before_command = [], lambda command: None
         self.aborted = []
         self.open = {}
         self._lengths = {}
@@ -53,6 +54,18 @@ class ScriptedShard:
 
     def start(self, on_step, on_failure):
         self._on_step, self._on_failure = on_step, on_failure
+
+    def watch(self, on_state):
+        self._on_state = on_state
+
+    def command(self, command):
+        return self._thread.submit(self._obey, command)
+
+    def _obey(self, command):
+        self.commands.append(command)
+        self.before_command(command)
+        if command.verb == "apply":
+            self._on_state(command.state)
 
     def submit(self, requests):
         for request in requests:

@@ -119,6 +119,15 @@ class CacheManager:
         if self.tier and sequence in self._fetches:
             self.tier.let_go(self._fetches.pop(sequence))
 
+    def clear(self) -> None:
+        """Empty the prefix cache, in both tiers."""
+        for group in self.page_groups:
+            group.pool.clear()
+        if self.states:
+            self.states.pool.clear()
+        for pool in self.tier.pools if self.tier else ():
+            pool.clear()
+
     def expire(self, now: float) -> None:
         """Stop keeping pages for the chats that were due by now."""
         for group in self.page_groups:

@@ -107,6 +107,10 @@ class PagePool:
             del self._queue_of(page)[page], self._page_by_key[self._key_by_page.pop(page)]
             self._blank.append(page)
 
+    def clear(self) -> None:
+        """Blank every cached page that nobody holds."""
+        self.forget([key for page, key in self._key_by_page.items() if not self._holders[page]])
+
     def release(self, pages: list[int], *, until: float = 0, evict_first: bool = False) -> None:
         """Let go of pages. With `until`, they outlast all ordinary ones up to that time."""
         holders, cached = self._holders, self._key_by_page

@@ -74,6 +74,7 @@ class Sequence:
         self.output_key: bytes | None = None  # of the last snapshot in its output
         # These name its pages.
         self.sibling: Sequence | None = None  # has the same prompt, and so its first keys
+        self.cache_key = b""  # the server's, which changes with its weights
         self._keys: list[bytes] = []
         self._images: dict[int, bytes] = {}  # those that begin in a page, by its first token
         for image in request.images:
@@ -102,6 +103,15 @@ class Sequence:
             return FinishReason.STOP
         return FinishReason.LENGTH if len(self.token_ids) == self.final_length else None
 
+    @property
+    def root(self) -> bytes:
+        """The parent of its first page's key."""
+        salt = self.request.cache_salt
+        return _key(salt, self.cache_key) if self.cache_key else salt
+
+    def rekey(self, cache_key: bytes) -> None:
+        self.cache_key, self._keys, self.sibling = cache_key, [], None
+
     def key(self, index: int) -> bytes:
         """Return the prefix cache's key for a page whose tokens are all known."""
         while len(self._keys) <= index:
@@ -110,7 +120,7 @@ class Sequence:
                 self._keys, self.sibling = self.sibling._keys[:pages], None
                 continue
             start = len(self._keys) * PAGE_SIZE
-            parent = self._keys[-1] if self._keys else self.request.cache_salt
+            parent = self._keys[-1] if self._keys else self.root
             if run := self._run_at(start):
                 self._keys += _run_keys(parent, run)
                 continue

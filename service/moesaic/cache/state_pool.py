@@ -85,6 +85,9 @@ class StatePool:
         else:
             self._kept[key], self._due_dates[use][key] = (state, use), self._due_date(use)
 
+    def clear(self) -> None:
+        self._blank += map(self._take, list(self._kept))
+
     def renew(self, key: bytes, use: Use) -> None:
         self.publish(self._take(key), key, use)
 

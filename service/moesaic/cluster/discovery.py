@@ -77,7 +77,7 @@ class ShardWatcher:
         for key in self._links.keys() - wanted.keys():
             self._links.pop(key).cancel()
             # A group that is stopped is still connected when it leaves. One that failed is not.
-            if key in self._reached and key not in self._router.shard_keys:
+            if key in self._reached and key not in self._router.connected_shards:
                 self._router.metrics.lost_groups.add(key.group)
             self._reached.discard(key)
         for key in wanted.keys() - self._links.keys():
@@ -85,20 +85,20 @@ class ShardWatcher:
         self._let_go()
 
     def _let_go(self) -> None:
-        connected = self._router.shard_keys
-        if not self._groups or not connected.isdisjoint(self._links):
-            for key in connected - self._links.keys():
+        if not self._groups or not self._router.shard_keys.isdisjoint(self._links):
+            for key in self._router.connected_shards - self._links.keys():
                 self._router.remove_shard(key)
 
     async def _stay_connected(self, key: ShardKey, address: str) -> None:
         """Connect to a shard, and again whenever the connection breaks."""
         while True:
-            if key not in self._router.shard_keys:
+            if key not in self._router.connected_shards:
                 with suppress(UnavailableError):
                     secret = self._groups[key.group]["secret"]
                     self._router.add_shard(key, await ShardClient.connect(address, secret))
                     self._reached.add(key)
-                    if self._groups[key.group]["config"] == self._config:
-                        self.has_own_group.set()
-                    self._let_go()
+            if key in self._router.shard_keys:  # a new one must first reach the server's state
+                if self._groups[key.group]["config"] == self._config:
+                    self.has_own_group.set()
+                self._let_go()
             await asyncio.sleep(_RECONNECT_S)

@@ -12,11 +12,12 @@ from moesaic.cluster import ray_internals
 from moesaic.cluster.serve_actors import CONTROLLER, running_actors
 from moesaic.core.errors import StartupError
 from moesaic.core.settings import TLS_VARIABLE, Settings
-from moesaic.router.api.keys import KEYS_VARIABLE, VLLM_KEY_VARIABLE
+from moesaic.router.api.keys import ADMIN_KEYS_VARIABLE, KEYS_VARIABLE, VLLM_KEY_VARIABLE
 
 ROUTER_RESOURCE = "router"
 PRELOAD = "moesaic.cluster.proxy"
-_GUARDS = KEYS_VARIABLE, VLLM_KEY_VARIABLE, TLS_VARIABLE, "RAY_SERVE_ENABLE_HA_PROXY"
+_KEYS = KEYS_VARIABLE, VLLM_KEY_VARIABLE, ADMIN_KEYS_VARIABLE
+_GUARDS = *_KEYS, TLS_VARIABLE, "RAY_SERVE_ENABLE_HA_PROXY"
 
 
 def beside_routers(settings: Settings) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from moesaic.commands.terminal import logging_to_terminal
 from moesaic.core.errors import MoesaicError
 from moesaic.core.settings import CLUSTER_SETTINGS, Settings
 from moesaic.host.ports import hold_port
-from moesaic.router.api.keys import KEYS_VARIABLE
+from moesaic.router.api.keys import ADMIN_KEYS_VARIABLE, KEYS_VARIABLE
 
 logger = logging.getLogger("moesaic")
 
@@ -29,6 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         metavar="KEY",
         help=f"Keys that clients must send. Others can see a flag, so prefer {KEYS_VARIABLE}.",
+    )
+    parser.add_argument(
+        "--admin-key",
+        nargs="+",
+        metavar="KEY",
+        help=f"Keys for the routes that change the server. Prefer {ADMIN_KEYS_VARIABLE}.",
     )
     parser.add_argument("--config", metavar="FILE", help="Flags in YAML. The command line wins.")
     parser.epilog = "The flags of `vllm serve` work too, or say what is lacking: see docs/vllm.md."

@@ -109,6 +109,9 @@ class SettingFields(BaseModel):
         min_length=1,
         description="An OpenTelemetry collector, to get a span for each request. Default: none.",
     )
+    torch_profiler_dir: str | None = Field(
+        default=None, min_length=1, description="Where /stop_profile writes each rank's trace."
+    )
     gateway_metrics: bool = Field(
         default=False, description="Add the vllm: metrics that Kubernetes inference gateways read."
     )

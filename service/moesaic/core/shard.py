@@ -1,9 +1,11 @@
 """A shard, as the layers above the engine see it."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from moesaic.core.control import Command, ServerState
 from moesaic.core.sequence import SequenceRequest, SequenceUpdate
 
 QUEUE_BUCKETS_S = (0.001, 0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
@@ -28,6 +30,7 @@ class ShardInfo:
     device: str  # "cpu", or the card's name
     revision: str = ""  # equal on the shards that can continue each other's sequences
     host_cache_tokens: int = 0  # what the host tier holds besides, once its memory is ready
+    takes_commands: bool = True  # false if an earlier shard steps with it, and passes them on
 
 
 class ExpertLoad(NamedTuple):
@@ -102,6 +105,12 @@ class Shard(Protocol):
 
         After `on_failure` the shard is dead, and no open sequence gets another update.
         """
+
+    def watch(self, on_state: Callable[[ServerState], None]) -> None:
+        """Before `start`, ask to hear of each new state, in order with the steps."""
+
+    def command(self, command: Command) -> Future[None]:
+        """Queue a command. Its refusal is an InvalidRequestError."""
 
     def submit(self, requests: Sequence[SequenceRequest]) -> None:
         """Queue sequences with unique ids, or raise InvalidRequestError and queue none."""

@@ -68,6 +68,12 @@ class LeaderCopies:
         if self._running:
             time.sleep(_POLL_S / 2)
 
+    def finish(self) -> None:
+        """Wait until no copy runs."""
+        while self._running:
+            self.pause()
+            self.collect()
+
     def stats(self) -> dict[str, Any]:
         """Return the tier's fields of `ShardStats`."""
         tier = self._tier

@@ -9,10 +9,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from moesaic.core.control import Command, ServerState, Verb
 from moesaic.core.sequence import SequenceRequest, SequenceUpdate
 from moesaic.core.settings import Settings
 from moesaic.core.shard import ShardInfo, ShardStats
 from moesaic.core.step import GraphMode, StepPlan, StepShape
+from moesaic.engine.control import Orders
 from moesaic.engine.copies import LeaderCopies
 from moesaic.engine.grammars import Grammars
 from moesaic.engine.guides import NO_TOKEN_LEFT, Guide
@@ -40,6 +42,7 @@ class Engine:
         self, rank: ReadyRank, *, prefix_caching: bool = True, adaptive_speculation: bool = True
     ) -> None:
         self.rank = rank
+        self.orders = Orders(rank.topology)
         self.buckets = rank.memory.buckets
         runner, capacity = rank.runner, rank.memory.capacity
         self._copies = copies = rank.copies if isinstance(rank.copies, LeaderCopies) else None
@@ -65,6 +68,7 @@ class Engine:
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
             revision=rank.revision,
             host_cache_tokens=copies.copier.cache_tokens if copies else 0,
+            takes_commands=self.orders.gives,
         )
         self.grammars = Grammars(rank.vocabulary, runner.real_tokens)
         self._guides: dict[str, Guide] = {}
@@ -92,7 +96,7 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return self.scheduler.has_work or bool(self._updates)
+        return self.scheduler.has_work or bool(self._updates or self.orders.due)
 
     def add(
         self, requests: Sequence[SequenceRequest], guides: Mapping[str, Guide] | None = None
@@ -123,7 +127,7 @@ class Engine:
         launched = None
         if self._copies:
             self._copies.collect()
-        topology, peers = self.rank.topology, self.rank.topology.links.peers
+        topology, peers = self.rank.topology, self.orders.peers
         plan = self.scheduler.plan(self._drafts, self.policy.wanted if self._drafts else None)
         if plan is None:
             plan = _IDLE
@@ -153,8 +157,27 @@ class Engine:
             self._commit_running()
         if shape is not None and not peers:  # alone, it need not choose before the latest result
             self._drafts = self._vote()
+        return self.take_updates()
+
+    def take_updates(self) -> list[SequenceUpdate]:
         updates, self._updates = self._updates, []
         return updates
+
+    def obey(self, command: Command) -> None:
+        """Run one of `orders.due`, after a call of `step`. A refusal is an InvalidRequestError."""
+        if command.verb is Verb.APPLY:
+            self._commit_running()
+            if self._copies:
+                self._copies.finish()
+        old = self.rank.control.state
+        self.rank.control.run(command)
+        if command.verb is Verb.APPLY:
+            self._adopt(old, command.state)
+
+    def _adopt(self, old: ServerState, new: ServerState) -> None:
+        """Follow a change of state that every rank has made."""
+        if new.cache_key != old.cache_key:
+            self.scheduler.start_over(new.cache_key.encode())
 
     def _vote(self) -> int:
         return self.policy.vote(len(self.scheduler.running), self._steps.total())

@@ -3,13 +3,16 @@
 import os
 import selectors
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from queue import SimpleQueue
 
 import torch
 
+from moesaic.core.control import Command, ServerState
+from moesaic.core.errors import InvalidRequestError
 from moesaic.core.sequence import SequenceRequest, SequenceUpdate
 from moesaic.core.shard import ShardInfo, ShardStats
 from moesaic.engine.engine import Engine
@@ -30,6 +33,8 @@ class EngineLoop:
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._compiler = ThreadPoolExecutor(2, "grammars")
         self._compiling: set[str] = set()  # ids. An abort takes its own out.
+        self._outcomes: deque[Future[None]] = deque()  # of the commands that it has given
+        self._on_state: Callable[[ServerState], None] = lambda _: None
         self._doorbell = os.eventfd(0)
         self._wakers = selectors.DefaultSelector()
         self._wakers.register(self._doorbell, selectors.EVENT_READ)
@@ -42,6 +47,15 @@ class EngineLoop:
         on_failure: Callable[[BaseException], None],
     ) -> None:
         _repeat(self._engine.rank, partial(self._turn, on_step), on_failure)
+
+    def watch(self, on_state: Callable[[ServerState], None]) -> None:
+        self._on_state = on_state
+
+    def command(self, command: Command) -> Future[None]:
+        outcome: Future[None] = Future()
+        self._outcomes.append(outcome)
+        self._post(partial(self._engine.orders.give, command))
+        return outcome
 
     def submit(self, requests: Sequence[SequenceRequest]) -> None:
         sizes = 0, 0
@@ -91,6 +105,24 @@ class EngineLoop:
         self.stats = engine.stats()
         if updates:
             on_step(updates)
+        while engine.orders.due:
+            self._obey(engine.orders.due.popleft(), on_step)
+
+    def _obey(self, command: Command, on_step: Callable[[list[SequenceUpdate]], None]) -> None:
+        engine, control = self._engine, self._engine.rank.control
+        old = control.state
+        outcome: Future[None] = self._outcomes.popleft() if engine.orders.gives else Future()
+        try:
+            engine.obey(command)
+        except InvalidRequestError as error:
+            outcome.set_exception(error)
+            return
+        self.stats = engine.stats()
+        if updates := engine.take_updates():  # these tokens are of the old state
+            on_step(updates)
+        if control.state is not old:
+            self._on_state(control.state)
+        outcome.set_result(None)
 
 
 def follow(rank: ReadyRank) -> None:

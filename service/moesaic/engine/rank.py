@@ -1,8 +1,10 @@
 """A rank that is ready to serve, and what it does in every step."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from moesaic.core.step import StepPlan, StepShape
+from moesaic.engine.control import RankControl
 from moesaic.engine.copies import FollowerCopies, LeaderCopies
 from moesaic.kernels.backends import CompileCounter
 from moesaic.parallel.agree import await_step
@@ -31,6 +33,7 @@ class ReadyRank:
     vocabulary: GrammarVocabulary | None
     revision: str
     copies: LeaderCopies | FollowerCopies | None  # if there is a host tier
+    control: RankControl
 
     def launch(
         self, plan: StepPlan, shape: StepShape, masks: MaskSource | None = None
@@ -50,6 +53,6 @@ class ReadyRank:
         heartbeat.rest()
         heartbeat.exchanges = LAUNCHING  # only its leader keeps it from that
         source = self.copies if isinstance(self.copies, FollowerCopies) else leader
-        plan, shape = await_step(source.receive)
+        plan, shape = await_step(partial(self.control.next_step, source.receive))
         heartbeat.begin()
         self.launch(plan, shape)

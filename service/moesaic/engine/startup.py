@@ -19,9 +19,11 @@ from moesaic.checkpoint.tokenizer_files import tokenizer_file
 from moesaic.core.errors import StartupError
 from moesaic.core.rank_info import ALONE, RankInfo
 from moesaic.core.settings import Settings
+from moesaic.engine.control import RankControl
 from moesaic.engine.copies import FollowerCopies, LeaderCopies
 from moesaic.engine.default_drafts import with_default_drafts
 from moesaic.engine.drafter_startup import loaded_drafter, with_checked_drafter
+from moesaic.engine.profiler import Profiler
 from moesaic.engine.rank import ReadyRank
 from moesaic.engine.tier_size import start_tier, tier_bytes
 from moesaic.host.heap import return_large_blocks_when_freed
@@ -223,8 +225,10 @@ def _make_ready(
             if links.leader
             else LeaderCopies(copier, links.followers)
         )
+    control = RankControl(topology)
+    control.parts.append(Profiler(settings.torch_profiler_dir, topology.rank_info.rank))
     return ReadyRank(
-        runner, topology, balancer, memory, warmup, compiles, vocabulary, revision, copies
+        runner, topology, balancer, memory, warmup, compiles, vocabulary, revision, copies, control
     )
 
 

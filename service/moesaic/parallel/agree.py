@@ -27,7 +27,7 @@ from moesaic.core.step import (
     StepShape,
 )
 from moesaic.graphs.buckets import Buckets
-from moesaic.parallel.links import Link
+from moesaic.parallel.links import Channel, Link
 
 _CLAIM = struct.Struct("!I?BI?B")  # a shard's Demand, and its vote
 _SAMPLING_FIELDS = [field.name for field in fields(SamplingParams)]
@@ -35,7 +35,7 @@ _PLAN_FIELDS = [field.name for field in fields(StepPlan)]
 
 
 def agree(
-    plan: StepPlan, buckets: Buckets, peers: Sequence[Link] = (), vote: int = 0
+    plan: StepPlan, buckets: Buckets, peers: Sequence[Channel] = (), vote: int = 0
 ) -> StepShape | None:
     """Return the one shape that fits every shard's plan, or None if all are empty.
 

@@ -10,11 +10,18 @@ import struct
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Protocol
 
 from moesaic.core.rank_info import RankInfo
 
 _NUMBER = struct.Struct("!I")
 _HELLO_S = 5.0
+
+
+class Channel(Protocol):
+    def send(self, message: bytes) -> None: ...
+
+    def receive(self) -> bytes: ...
 
 
 class Link:

@@ -23,8 +23,12 @@ class RequestTooLargeError(InvalidRequestError):
 class UnauthenticatedError(InvalidRequestError):
     """The API key is missing or wrong: HTTP 401, or gRPC UNAUTHENTICATED."""
 
-    def __init__(self) -> None:
-        super().__init__("authorization", "must be 'Bearer' and a valid API key")
+    def __init__(self, kind: str = "API") -> None:
+        super().__init__("authorization", f"must be 'Bearer' and a valid {kind} key")
+
+
+class NoAdminKeyError(MoesaicError):
+    """A gRPC call would change a server that has no admin key: UNIMPLEMENTED."""
 
 
 class ForeignPageError(InvalidRequestError):

@@ -18,6 +18,7 @@ from moesaic.core.settings import Settings
 from moesaic.core.shard import ShardInfo, ShardKey, ShardStats
 from moesaic.router.api.keys import ApiKeys
 from moesaic.router.api.uploads import Uploads
+from moesaic.router.control.plane import ControlPlane
 from moesaic.router.dispatch.admission import Admission, Ticket
 from moesaic.router.dispatch.assignment import Assignment, RetryPolicy
 from moesaic.router.dispatch.connection import ShardConnection
@@ -67,6 +68,7 @@ class Router:
         self.keys = ApiKeys()
         self.executors = Executors()
         self._shards = ShardPool(prefix_caching=settings.enable_prefix_caching)
+        self.control = ControlPlane(self._shards)
         self._intake = Intake(settings, model_folder, self.executors, self._shards)
         self._encoder, self.max_request_bytes = self._intake.encoder, self._intake.max_request_bytes
         self.uploads = Uploads(self.max_request_bytes)
@@ -83,6 +85,7 @@ class Router:
     def add_shard(self, key: ShardKey, connection: ShardConnection) -> None:
         """Take over a connection to a shard, and drain any earlier one with this key."""
         self._shards.add(key, connection)
+        self.control.follow(connection)
 
     def remove_shard(self, key: ShardKey) -> None:
         """Send a shard nothing new. Its open streams may finish. An unknown key is ignored."""
@@ -91,6 +94,7 @@ class Router:
     async def close(self) -> None:
         """Close every connection. Open requests get an error."""
         await self._shards.close()
+        await self.control.close()
         self.executors.close()
         self._trials.close()
         self._intake.close()
@@ -99,6 +103,11 @@ class Router:
     def shard_keys(self) -> frozenset[ShardKey]:
         """The shards that take requests. One whose connection broke is no longer among them."""
         return frozenset(self._shards.accepting())
+
+    @property
+    def connected_shards(self) -> frozenset[ShardKey]:
+        """Those, and the shards that have yet to reach the server's state."""
+        return frozenset(self._shards.connected())
 
     @property
     def shard_infos(self) -> dict[ShardKey, ShardInfo]:

@@ -25,7 +25,7 @@ class Bulletins:
     """Lives on the event loop of the shard's server, which keeps `readers` up to date."""
 
     def __init__(self, info: ShardInfo, readers: Collection[Reader]) -> None:
-        self._readers, self._record = readers, PrefixRecord(info)
+        self._info, self._readers, self._record = info, readers, PrefixRecord(info)
         self._prompts: list[tuple[Reader, pb.Blocks]] = []  # since the last bulletin
         self._told: dict[Reader, int] = {}  # the load of the others
         self._is_due = False
@@ -44,6 +44,9 @@ class Bulletins:
                 self._record.add(keys)
                 self._prompts.append((sender, pb.Blocks(keys=keys)))
         self.note_load()
+
+    def forget_prompts(self) -> None:
+        self._record, self._prompts = PrefixRecord(self._info), []
 
     def note_load(self) -> None:
         if not self._is_due:

@@ -10,6 +10,7 @@ import grpc
 from moesaic.core.errors import InvalidRequestError, UnavailableError
 from moesaic.router.errors import (
     AbandonedError,
+    NoAdminKeyError,
     OverloadedError,
     RequestTooLargeError,
     UnauthenticatedError,
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 _MAX_DETAILS_CHARS = 500  # a status travels in a header, and clients refuse long ones
 _STATUS_CODES = (  # subclasses first
     (UnauthenticatedError, grpc.StatusCode.UNAUTHENTICATED),
+    (NoAdminKeyError, grpc.StatusCode.UNIMPLEMENTED),
     (UnknownModelError, grpc.StatusCode.NOT_FOUND),
     (RequestTooLargeError, grpc.StatusCode.RESOURCE_EXHAUSTED),
     (UploadTimeoutError, grpc.StatusCode.DEADLINE_EXCEEDED),
@@ -46,7 +48,9 @@ class StatusContext(Protocol):
 
 
 @contextmanager
-def serving(router: Router, context: StatusContext, method: str) -> Iterator[RequestRecord]:
+def serving(
+    router: Router, context: StatusContext, method: str, *, admin: bool = False
+) -> Iterator[RequestRecord]:
     """Check the key, give the block's error a status, and log the call.
 
     The error is raised on, since Serve can report OK for a stream that only sets a status.
@@ -54,7 +58,7 @@ def serving(router: Router, context: StatusContext, method: str) -> Iterator[Req
     record = RequestRecord("grpc", method, grpc.StatusCode.OK.name)
     metadata = dict(context.invocation_metadata())
     try:
-        check_key(router, metadata)
+        check_key(router, metadata, admin=admin)
         yield record
     except Exception as error:
         code, details = _status_of(error)
@@ -69,8 +73,9 @@ def serving(router: Router, context: StatusContext, method: str) -> Iterator[Req
             router.request_log.add(record, metadata)
 
 
-def check_key(router: Router, metadata: Mapping[str, str]) -> None:
-    router.keys.check(metadata.get("authorization", ""), metadata.get("x-api-key", ""))
+def check_key(router: Router, metadata: Mapping[str, str], *, admin: bool = False) -> None:
+    check = router.keys.check_admin if admin else router.keys.check
+    check(metadata.get("authorization", ""), metadata.get("x-api-key", ""))
 
 
 def admit(router: Router, request: Any) -> int:

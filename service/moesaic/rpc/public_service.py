@@ -15,6 +15,7 @@ from grpc_health.v1 import health_pb2
 from moesaic.core.errors import MoesaicError
 from moesaic.router.reply.generation import Generation
 from moesaic.router.router import MAX_TOKENIZED, Router
+from moesaic.rpc.admin_service import AdminService
 from moesaic.rpc.calls import StatusContext, admit, serving, set_status
 from moesaic.rpc.public_replies import ResponseEncoder
 from moesaic.rpc.public_requests import decode_prompt, decode_request
@@ -28,14 +29,15 @@ SERVICER_FUNCTIONS: list[str] = [
 ]
 
 
-class PublicService(VllmEngineService):
+class PublicService(VllmEngineService, AdminService):
     """The methods of the public gRPC API, and of the health service.
 
     Serve passes the context only to a parameter that is named `grpc_context`.
     """
 
     def __init__(self, router: Router) -> None:
-        super().__init__(router)
+        VllmEngineService.__init__(self, router)
+        AdminService.__init__(self, router)
         self.__router = router
 
     async def Generate(

@@ -9,9 +9,11 @@ from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
 from moesaic.rpc import vllm_engine
+from moesaic.rpc.v1 import admin_pb2
 from moesaic.rpc.v1 import inference_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["InferenceService"]
+ADMIN_SERVICE = admin_pb2.DESCRIPTOR.services_by_name["AdminService"]
 # HAProxy puts a message's length in this header. One up to the second size arrives whole.
 LENGTH_HEADER, SMALL_BYTES = "moesaic-message-bytes", 8192
 # Makes the handler of a larger call from the usual one, the method's name and the length.
@@ -44,8 +46,9 @@ class _Handlers(grpc.GenericRpcHandler):  # type: ignore[misc]
 
 
 def add_inference_service(servicer: object, server: Any) -> None:
-    """Register InferenceService, and VllmEngine if its definition is installed."""
-    server.add_generic_rpc_handlers((_Handlers(servicer, SERVICE, list(SERVICE.methods_by_name)),))
+    """Register our own services, and VllmEngine if its definition is installed."""
+    for own in (SERVICE, ADMIN_SERVICE):
+        server.add_generic_rpc_handlers((_Handlers(servicer, own, list(own.methods_by_name)),))
     if vllm_engine.is_installed():
         service = vllm_engine.messages().DESCRIPTOR.services_by_name["VllmEngine"]
         handlers = _Handlers(servicer, service, vllm_engine.METHODS, "Engine")

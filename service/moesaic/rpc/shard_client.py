@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from itertools import count
 from typing import Any, Self
 
 import grpc
 
+from moesaic.core.control import Command, ServerState
 from moesaic.core.errors import InvalidRequestError, UnavailableError
 from moesaic.core.sequence import SequenceRequest
 from moesaic.core.shard import ShardInfo, ShardStats
@@ -35,11 +37,15 @@ class ShardClient:
         self, channel: grpc.aio.Channel, stub: Any, call: Any, info: ShardInfo, metadata: _Metadata
     ) -> None:
         self._metadata = metadata
-        self._told_of_drain = False
+        self._told_of_drain = self._ended = False
         self.info = info
         self.accepting = True
         self.prefixes = PrefixRecord(info)
         self.others_load = 0
+        self.state = ServerState()
+        self.on_state: Callable[[], None] = lambda: None
+        self._outcomes: dict[int, asyncio.Future[pb.Outcome | None]] = {}
+        self._numbers = count()
         self._channel = channel
         self._stub = stub
         self._call = call
@@ -56,13 +62,16 @@ class ShardClient:
         metadata = (("authorization", secret),)
         call = stub.Connect(metadata=metadata)
         try:
-            greeting = await asyncio.wait_for(call.read(), timeout_s)
+            async with asyncio.timeout(timeout_s):
+                greeting, state = await call.read(), await call.read()
         except BaseException as error:
             await channel.close()
             if isinstance(error, grpc.aio.AioRpcError | TimeoutError):
                 raise UnavailableError(f"The shard at {address} does not answer.") from error
             raise
-        return cls(channel, stub, call, frames.decode_info(greeting.info), metadata)
+        client = cls(channel, stub, call, frames.decode_info(greeting.info), metadata)
+        client._dispatch(state)
+        return client
 
     @property
     def load(self) -> int:
@@ -83,6 +92,18 @@ class ShardClient:
         if open_ids := [id_ for id_ in ids if self._listeners.pop(id_, None) is not None]:
             self._outbox.put_nowait([pb.RouterFrame(abort=pb.Abort(ids=open_ids))])
             self._hang_up_if_drained()
+
+    async def command(self, command: Command) -> None:
+        outcome, number = None, next(self._numbers)
+        if not self._ended:
+            message = pb.Command(number=number, json=command.model_dump_json())
+            self._outbox.put_nowait([pb.RouterFrame(command=message)])
+            self._outcomes[number] = asyncio.get_running_loop().create_future()
+            outcome = await asyncio.shield(self._outcomes[number])
+        if outcome is None:
+            raise UnavailableError("A group stopped before it had done that.")
+        if outcome.problem:
+            raise InvalidRequestError(outcome.field, outcome.problem)
 
     async def fetch_stats(self) -> ShardStats:
         async def ask() -> Any:
@@ -120,8 +141,10 @@ class ShardClient:
         except Exception:
             logger.exception("Dropping a shard whose frame could not be handled")
         finally:  # also after our own hang-up, which read() raises as a cancellation
-            self.accepting = False
+            self.accepting, self._ended = False, True
             writer.cancel()
+            while self._outcomes:
+                self._outcomes.popitem()[1].set_result(None)
             listeners, self._listeners = self._listeners, {}
             for listener in dict.fromkeys(listener for listener, _ in listeners.values()):
                 listener.on_lost(planned=self._told_of_drain)
@@ -160,5 +183,12 @@ class ShardClient:
                 self.others_load = frame.bulletin.others_load
                 for prompt in frame.bulletin.prompts:
                     self.prefixes.add(list(prompt.keys))
+            case "state":
+                old, self.state = self.state, ServerState.model_validate_json(frame.state)
+                if self.state.cache_key != old.cache_key:
+                    self.prefixes = PrefixRecord(self.info)
+                self.on_state()
+            case "outcome":
+                self._outcomes.pop(frame.outcome.number).set_result(frame.outcome)
             case "draining":
                 self.accepting, self._told_of_drain = False, True

@@ -11,11 +11,13 @@ from typing import Any
 import grpc
 from cachetools import LRUCache
 
+from moesaic.core.control import ServerState
 from moesaic.core.errors import InvalidRequestError, StartupError
 from moesaic.core.sequence import SequenceUpdate
 from moesaic.core.shard import Shard
 from moesaic.rpc import frames
 from moesaic.rpc.bulletins import Bulletins
+from moesaic.rpc.commands import RouterCommands
 from moesaic.rpc.internal import shard_pb2 as pb
 from moesaic.rpc.internal import shard_pb2_grpc
 
@@ -47,10 +49,11 @@ class _OnlyRouters(grpc.aio.ServerInterceptor):  # type: ignore[misc]
 class _RouterLink:
     """One router's stream."""
 
-    def __init__(self) -> None:
+    def __init__(self, shard: Shard, hold: asyncio.Lock) -> None:
         self.outbox: asyncio.Queue[pb.ShardFrame | None] = asyncio.Queue()  # None ends it
         self.cached_tokens: dict[str, int] = {}  # as last sent, for each open sequence
         self.patches: dict[bytes, list[bytes]] = {}  # by digest, for its next submit
+        self.commands = RouterCommands(shard, hold, self.outbox.put_nowait)
 
     @property
     def open_ids(self) -> Sized:
@@ -79,6 +82,7 @@ class ShardServer:
         self._no_links = asyncio.Event()
         self._no_links.set()
         self._stopping = False
+        self._state, self._hold = ServerState(), asyncio.Lock()
 
     async def start(self, host: str) -> str:
         """Start the shard, listen on a free port of `host`, and return "host:port"."""
@@ -95,6 +99,7 @@ class ShardServer:
         except RuntimeError:
             raise StartupError(f"The shard cannot listen on {host}.") from None
         post = partial(_post, asyncio.get_running_loop())
+        self._shard.watch(partial(post, self._on_state))
         self._shard.start(partial(post, self._on_step), partial(post, self._on_failure))
         self._server = server
         await server.start()
@@ -120,7 +125,8 @@ class ShardServer:
 
     async def Connect(self, requests: AsyncIterator[pb.RouterFrame], context: Any) -> None:
         if self.failure is None and not self._stopping:
-            link = _RouterLink()
+            link = _RouterLink(self._shard, self._hold)
+            link.send(pb.ShardFrame(state=self._state.model_dump_json()))
             self._links.add(link)
             self._bulletins.greet(link)
             self._no_links.clear()
@@ -153,6 +159,8 @@ class ShardServer:
                     self._submit(frame.submit, link)
                 elif frame.HasField("patches"):
                     link.patches.setdefault(frame.patches.digest, []).append(frame.patches.values)
+                elif frame.HasField("command"):
+                    link.commands.start(frame.command)
                 else:
                     self._abort(frame.abort.ids, link)
         except Exception:
@@ -209,6 +217,7 @@ class ShardServer:
 
     def _drop(self, link: _RouterLink) -> None:
         self._abort(list(link.cached_tokens), link)
+        link.commands.close()
         link.outbox.put_nowait(None)
         self._links.discard(link)
         if not self._links:
@@ -224,6 +233,13 @@ class ShardServer:
             if link.outbox.qsize() > MAX_UNSENT_FRAMES:
                 logger.warning("Dropping a router that does not read its frames")
                 self._drop(link)
+
+    def _on_state(self, state: ServerState) -> None:
+        if state.cache_key != self._state.cache_key:
+            self._bulletins.forget_prompts()
+        self._state = state
+        for link in self._links:
+            link.send(pb.ShardFrame(state=state.model_dump_json()))
 
     def _on_failure(self, error: BaseException) -> None:
         self.failure = error

@@ -64,6 +64,10 @@ class ImagePlanner:
             self._blank += self._unfinished.pages
             self._unfinished = None
 
+    def clear(self) -> None:
+        while self._cache:
+            self._blank += self._cache.popitem()[1]
+
     def _plan_encode(self, sequence: Sequence, image: Image) -> bool:
         """Return whether its embeddings will be there in this step."""
         each, most = self._vision.patches_per_token, self._capacity.step_patches

@@ -73,6 +73,7 @@ class Scheduler:
         may_share = prefix_caching and capacity.page_groups[0].window is None
         self._prefixes = SharedPrefixes() if may_share else None
         self._replies: list[Reply] = []  # for the next plan
+        self._cache_key = b""
 
     @property
     def has_work(self) -> bool:
@@ -88,6 +89,7 @@ class Scheduler:
         if request.id in self._open:
             raise ValueError(f"sequence {request.id!r} is already open")
         self._open[request.id] = sequence = Sequence(request, self._clock(), next(self._arrivals))
+        sequence.cache_key = self._cache_key
         place = bisect_left(self.waiting, sequence.precedence, key=_PRECEDENCE)
         if place and request.shares_prompt(self.waiting[place - 1].request):
             sequence.sibling = self.waiting[place - 1]
@@ -99,6 +101,24 @@ class Scheduler:
     def abort(self, sequence_id: str) -> None:
         if (sequence := self._open.get(sequence_id)) is not None:
             self._release(sequence)
+
+    def start_over(self, cache_key: bytes) -> None:
+        """Forget all that is cached, and compute the open sequences again under new keys.
+
+        No step or copy may be running.
+        """
+        while self.running:
+            self._vacate(sequence := self.running.pop())
+            insort(self.waiting, sequence, key=_PRECEDENCE)
+        while self.copying:
+            insort(self.waiting, self.copying.pop(), key=_PRECEDENCE)
+        self._cache_key = cache_key
+        for sequence in self.waiting:
+            self.cache.forget(sequence)
+            sequence.rekey(cache_key)
+        self.cache.clear()
+        if self.images:
+            self.images.clear()
 
     def plan(self, max_drafts: int = 0, wanted: list[int] | None = None) -> StepPlan | None:
         """Plan the next step, or return None if nothing can run until a commit or a copy's end.

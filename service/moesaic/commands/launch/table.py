@@ -55,6 +55,7 @@ _CLUSTER = "Across machines, Moesaic runs on a Ray cluster: see docs/deployment.
 
 # Any other flag that has the name of one of our settings sets it.
 _HONOURED: dict[str, Apply] = {
+    "admin-key=+": values.admin_key,
     "all2all-backend=": values.all2all_backend,
     "api-key=+": values.api_key,
     "api-server-count=": sets("routers"),
@@ -73,6 +74,7 @@ _HONOURED: dict[str, Apply] = {
     "max-model-len=": values.max_model_len,
     "max-num-batched-tokens=": values.max_num_batched_tokens,
     "mm-processor-kwargs=": values.mm_processor_kwargs,
+    "profiler-config=": values.profiler_config,
     "quantization=": values.quantization,
     "shutdown-timeout=": values.shutdown_timeout,
     "speculative-config=": values.speculative_config,
@@ -247,7 +249,7 @@ LACKED = (
      enable-trace-replay per-request-spec-decode-metrics=none return-sampling-mask"""),
     ("/tokenizer_info", "It has /tokenize and /detokenize.", "enable-tokenizer-info-endpoint"),
     ("logging of users' text", "--log-requests logs all but that.", "enable-log-outputs"),
-    ("profiling a server", "See `moesaic bench`.", "profiler-config= ray-workers-use-nsight"),
+    ("profiling with Nsight", "It has --torch-profiler-dir.", "ray-workers-use-nsight"),
 )  # fmt: skip
 
 

@@ -10,7 +10,7 @@ from moesaic.core.quantization import FLAG_ALIASES, QuantizationFlag
 from moesaic.core.setting_fields import MAX_STEP_TOKENS, ToolCallParser
 from moesaic.core.settings import DTYPE_ALIASES
 from moesaic.core.step import MAX_DRAFTS
-from moesaic.router.api.keys import KEYS_VARIABLE, VLLM_KEY_VARIABLE
+from moesaic.router.api.keys import ADMIN_KEYS_VARIABLE, KEYS_VARIABLE, VLLM_KEY_VARIABLE
 
 TUNING = "tunes a part of vLLM that Moesaic does in its own way."
 _THINK_PARSERS = (
@@ -129,6 +129,19 @@ def no_request_log(launch: Launch, _: str, value: bool) -> None:
 
 def api_key(launch: Launch, _: str, keys: list[str]) -> None:
     launch.variables |= {KEYS_VARIABLE: " ".join(keys), VLLM_KEY_VARIABLE: None}
+
+
+def admin_key(launch: Launch, _: str, keys: list[str]) -> None:
+    launch.variables[ADMIN_KEYS_VARIABLE] = " ".join(keys)
+
+
+def profiler_config(launch: Launch, flag: str, value: Any) -> None:
+    config = _stated(value)
+    if config.pop("profiler", "torch") != "torch":
+        raise ValueError("Moesaic has only torch's profiler.")
+    if folder := config.pop("torch_profiler_dir", None):
+        launch.settings["torch_profiler_dir"] = folder
+    _note_rest(launch, flag, config, "a trace has torch's default contents.")
 
 
 def hf_token(launch: Launch, _: str, token: str) -> None:

@@ -17,7 +17,7 @@ from moesaic.commands.launch.table import ALIASES, FLAGS
 from moesaic.commands.launch.values import json_object
 
 _FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=.*)?", re.DOTALL)  # -1 is a value
-_REPEATABLE = ("api-key", "allowed-media-domains", "allowed-origins")
+_REPEATABLE = ("admin-key", "api-key", "allowed-media-domains", "allowed-origins")
 _SWITCH = TypeAdapter(bool)
 
 
@@ -185,5 +185,5 @@ def _read_config(path: Path) -> Iterator[tuple[str, list[str]]]:
         nodes = value.value if isinstance(value, yaml.SequenceNode) else [value]
         if values := [text(node) for node in nodes if not node.tag.endswith(":null")]:
             yield text(key), values
-        elif text(key).replace("_", "-").lstrip("-") in ("api-key", "ssl-certfile"):
+        elif text(key).replace("_", "-").lstrip("-") in ("admin-key", "api-key", "ssl-certfile"):
             raise ValueError(f"{text(key)} is empty. Give it a value, or leave it out.")

@@ -6,10 +6,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
+from starlette.requests import HTTPConnection
 from starlette.types import Receive, Scope, Send
 
 from moesaic.core.errors import InvalidRequestError
 from moesaic.router.api.adapter import ApiRequest, Json, Reply, parse_body
+from moesaic.router.api.admin import Action
 from moesaic.router.api.errors import Failure
 from moesaic.router.api.gate import RECORD
 from moesaic.router.api.uploads import Upload
@@ -33,7 +35,7 @@ class _Exchange:
         self.record: RequestRecord = scope[RECORD]
         self.upload: Upload = router.uploads.open()
         self.size = 0
-        self._router, self._scope, self._receive, self._send = router, scope, receive, send
+        self._router, self.scope, self._receive, self._send = router, scope, receive, send
         self._chunks: list[bytes] = []
         self._streamed: Reply | None = None
 
@@ -56,10 +58,13 @@ class _Exchange:
 
     async def parse(self) -> Json:
         """Parse the body and drop its bytes, since the request may run for long."""
-        chunks, self._chunks = self._chunks, []
-        body = await self._router.read(self.size, lambda: parse_body(b"".join(chunks)))
+        body = await self._router.read(self.size, self.parse_now)
         self._router.check_model(body.get("model"))
         return body
+
+    def parse_now(self) -> Json:
+        chunks, self._chunks = self._chunks, []
+        return parse_body(b"".join(chunks))
 
     async def send_json(self, pieces: list[bytes]) -> None:
         length = b"content-length", b"%d" % sum(map(len, pieces))
@@ -84,7 +89,7 @@ class _Exchange:
         """End the stream with an error event. Return False if no stream has begun."""
         if self._streamed is None:
             return False
-        failure = Failure.of(error, self._scope)
+        failure = Failure.of(error, self.scope)
         self.record.fail(error, failure.status)
         body = self._streamed.failure(failure).encode()
         with suppress(OSError):  # the client has left
@@ -172,4 +177,25 @@ class QueryEndpoint(_Endpoint):
     async def _answer(self, exchange: _Exchange) -> None:
         async with exchange.receive():
             answer = await self._ask(self._router, await exchange.parse(), exchange.size)
+            await exchange.send_json([to_json(answer).encode()])
+
+
+class AdminEndpoint(_Endpoint):
+    """An endpoint that changes the server. Its fields may be in the query or in the body."""
+
+    def __init__(self, router: Router, action: Action) -> None:
+        super().__init__(router)
+        self._action = action
+
+    async def _answer(self, exchange: _Exchange) -> None:
+        router, request = self._router, HTTPConnection(exchange.scope)
+        headers, query = request.headers, request.query_params
+        router.keys.check_admin(headers.get("authorization", ""), headers.get("x-api-key", ""))
+        fields: Json = {
+            name: query[name] if len(all_ := query.getlist(name)) == 1 else all_ for name in query
+        }
+        async with exchange.receive():
+            if exchange.size:  # not by `Router.read`, since a full queue must not keep it out
+                fields |= await router.executors.read(exchange.size, exchange.parse_now)
+            answer = await self._action.run(router, self._action.fields.read(fields))
             await exchange.send_json([to_json(answer).encode()])

@@ -12,12 +12,15 @@ from starlette.types import ASGIApp
 
 from moesaic import __version__
 from moesaic.router.api.gate import guarded
-from moesaic.router.api.routes import describe, post_routes
+from moesaic.router.api.routes import admin_routes, describe, post_routes
 from moesaic.router.router import Router
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # Where the operator keeps things, and an address that may hold a password.
-_PRIVATE_SETTINGS = {"ssl_certfile", "ssl_keyfile", "download_dir", "otlp_traces_endpoint"}
+_PRIVATE_SETTINGS = {
+    *("ssl_certfile", "ssl_keyfile", "download_dir", "otlp_traces_endpoint"),
+    "torch_profiler_dir",
+}
 
 
 def create_app(router: Router) -> ASGIApp:
@@ -80,6 +83,7 @@ def create_app(router: Router) -> ASGIApp:
 
     routes = [
         *post_routes(router),
+        *admin_routes(router),
         Route("/v1/models", list_models),
         Route("/v1/models/{name:path}", get_model),
         Route("/health", health),

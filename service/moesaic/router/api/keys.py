@@ -6,25 +6,24 @@ import os
 from itertools import product
 
 from moesaic.core.errors import MoesaicError, StartupError
-from moesaic.router.errors import UnauthenticatedError
+from moesaic.router.errors import NoAdminKeyError, UnauthenticatedError
 
 KEYS_VARIABLE = "MOESAIC_API_KEYS"
+ADMIN_KEYS_VARIABLE = "MOESAIC_ADMIN_KEYS"
 VLLM_KEY_VARIABLE = "VLLM_API_KEY"
 CLIENT_KEY_VARIABLE = "MOESAIC_API_KEY"
 
 
 class ApiKeys:
-    """The keys that the server accepts. It admits everyone if neither variable is set."""
+    """The keys that the server accepts. Without API keys it admits everyone, but never as admin."""
 
     def __init__(self) -> None:
-        given = {
-            name: _keys_in(name)
-            for name in (KEYS_VARIABLE, VLLM_KEY_VARIABLE)
-            if name in os.environ
-        }
-        self._digests = [_digest(key) for keys in given.values() for key in keys]
-        if given and not self._digests:
-            raise StartupError(f"{min(given)} is set, but holds no key. Unset it, or add one.")
+        self._digests = _digests_in(KEYS_VARIABLE, VLLM_KEY_VARIABLE)
+        self._admins = _digests_in(ADMIN_KEYS_VARIABLE)
+
+    @property
+    def has_admin(self) -> bool:
+        return bool(self._admins)
 
     @property
     def required(self) -> bool:
@@ -32,15 +31,28 @@ class ApiKeys:
 
     def check(self, authorization: str, bare_key: str = "") -> None:
         """Refuse a request without a valid key. The time taken tells nothing about any key."""
-        if not self._digests:
-            return
-        scheme, _, key = authorization.strip().partition(" ")
-        given = (
-            _digest(key.strip() if scheme.lower() == "bearer" else ""),
-            _digest(bare_key.strip()),
-        )
-        if not sum(hmac.compare_digest(*pair) for pair in product(given, self._digests)):
+        if self._digests and not _is_among(self._digests + self._admins, authorization, bare_key):
             raise UnauthenticatedError
+
+    def check_admin(self, authorization: str, bare_key: str = "") -> None:
+        if not self._admins:
+            raise NoAdminKeyError(f"The server cannot be changed without {ADMIN_KEYS_VARIABLE}.")
+        if not _is_among(self._admins, authorization, bare_key):
+            raise UnauthenticatedError("admin")
+
+
+def _is_among(digests: list[bytes], authorization: str, bare_key: str) -> bool:
+    scheme, _, key = authorization.strip().partition(" ")
+    given = _digest(key.strip() if scheme.lower() == "bearer" else ""), _digest(bare_key.strip())
+    return bool(sum(hmac.compare_digest(*pair) for pair in product(given, digests)))
+
+
+def _digests_in(*variables: str) -> list[bytes]:
+    given = [name for name in variables if name in os.environ]
+    digests = [_digest(key) for name in given for key in _keys_in(name)]
+    if given and not digests:
+        raise StartupError(f"{min(given)} is set, but holds no key. Unset it, or add one.")
+    return digests
 
 
 def _keys_in(variable: str) -> list[str]:

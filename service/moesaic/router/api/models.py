@@ -97,6 +97,8 @@ class Model(BaseModel):
             meant = near_misses(name, cls.names.union(cls.lacking))
             if meant and meant.isdisjoint(data):
                 raise FieldError(name, f"is not a field; did you mean {either(*sorted(meant))}?")
+            if cls.closed and not cls.names:
+                raise FieldError(name, "is not a field of this route")
             if cls.closed:
                 raise FieldError(name, f"is not supported; use {either(*sorted(cls.names))}")
             if len(unknown) == MAX_UNKNOWN_FIELDS:

@@ -47,7 +47,8 @@ def describe_routes(routes: Sequence[Route], bodies: Mapping[str, Sequence[type[
     for route in routes:
         answer: Json = {"description": "The answer."}
         operation: Json = {"responses": {"200": answer, "default": failure}}
-        if taken := bodies.get(route.path):
+        taken, posts = bodies.get(route.path, ()), "POST" in (route.methods or ())
+        if posts:
             schemas = [references[model, "validation"] for model in taken]
             content = _json({"anyOf": schemas} if schemas[1:] else schemas[0])
             operation["requestBody"] = {"required": True, "content": content}
@@ -62,7 +63,7 @@ def describe_routes(routes: Sequence[Route], bodies: Mapping[str, Sequence[type[
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
             for name in route.param_convertors
         ]
-        paths[route.path_format] = {"post" if taken else "get": operation}
+        paths[route.path_format] = {"post" if posts else "get": operation}
     return {
         "openapi": "3.1.0",
         "info": {

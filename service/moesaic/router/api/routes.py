@@ -6,13 +6,14 @@ from typing import Any
 from starlette.routing import Route
 
 from moesaic.router.api.adapter import Json
+from moesaic.router.api.admin import ACTIONS
 from moesaic.router.api.anthropic.requests import (
     CountRequest,
     MessageRequest,
     count_tokens,
     read_message,
 )
-from moesaic.router.api.endpoint import GenerationEndpoint, QueryEndpoint
+from moesaic.router.api.endpoint import AdminEndpoint, GenerationEndpoint, QueryEndpoint
 from moesaic.router.api.models import Model
 from moesaic.router.api.openai.requests import (
     ChatRequest,
@@ -50,5 +51,15 @@ def post_routes(router: Router) -> list[Route]:
     ]
 
 
+def admin_routes(router: Router) -> list[Route]:
+    return [
+        Route(action.path, AdminEndpoint(router, action), methods=[action.method])
+        for action in (ACTIONS if router.keys.has_admin else ())
+    ]
+
+
 def describe(routes: Sequence[Route]) -> Json:
-    return describe_routes(routes, {path: models for path, (*_, models) in _POSTS.items()})
+    bodies = {path: models for path, (*_, models) in _POSTS.items()}
+    served = {route.path for route in routes}
+    bodies |= {each.path: [each.fields] for each in ACTIONS if each.path in served}
+    return describe_routes(routes, bodies)

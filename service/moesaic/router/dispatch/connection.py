@@ -1,8 +1,9 @@
 """What a router needs of its connection to a shard. All calls are on the router's event loop."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from moesaic.core.control import Command, ServerState
 from moesaic.core.sequence import SequenceRequest, SequenceUpdate
 from moesaic.core.shard import ShardInfo, ShardStats
 from moesaic.router.dispatch.prefixes import PrefixRecord
@@ -24,6 +25,12 @@ class SequenceListener(Protocol):
 
 
 class ShardConnection(Protocol):
+    on_state: Callable[[], None]  # is called after each change of `state`
+
+    @property
+    def state(self) -> ServerState:
+        """The shard's, as of the tokens that have arrived."""
+
     @property
     def info(self) -> ShardInfo: ...
 
@@ -51,6 +58,9 @@ class ShardConnection(Protocol):
 
     def abort(self, ids: Sequence[str]) -> None:
         """Stop these sequences, with no word to the listener. Ended ones are ignored."""
+
+    async def command(self, command: Command) -> None:
+        """Raise InvalidRequestError if the shard refuses it, and UnavailableError if it is gone."""
 
     async def fetch_stats(self) -> ShardStats:
         """Ask for the shard's statistics. Raise UnavailableError if they do not come soon."""

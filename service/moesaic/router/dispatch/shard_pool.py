@@ -50,6 +50,7 @@ class ShardPool:
         self._draining: list[ShardConnection] = []
         self._changed = asyncio.Event()
         self._closed = False
+        self._serial = 0  # of the server's latest state
 
     def add(self, key: ShardKey, connection: ShardConnection) -> None:
         self.remove(key)
@@ -61,8 +62,20 @@ class ShardPool:
             connection.drain()
             self._draining = [*(old for old in self._draining if not old.closed), connection]
 
+    def require(self, serial: int) -> None:
+        """Send requests only to shards that have this state of the server."""
+        self._serial = serial
+        self._changed.set()
+
     def accepting(self) -> dict[ShardKey, ShardConnection]:
-        """The connections that take requests. It drops those that broke or began to drain."""
+        """The connections that take requests."""
+        connected, serial = self.connected(), self._serial
+        if not serial:
+            return connected
+        return {key: each for key, each in connected.items() if each.state.serial >= serial}
+
+    def connected(self) -> dict[ShardKey, ShardConnection]:
+        """Those, and any that are behind. It drops those that broke or began to drain."""
         for key in [key for key, connection in self._active.items() if not connection.accepting]:
             self.remove(key)
         return self._active

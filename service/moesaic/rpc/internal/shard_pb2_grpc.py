@@ -57,7 +57,7 @@ class ShardServiceServicer(object):
 
     def Connect(self, request_iterator, context):
         """One stream for all of a router's sequences. When it ends, those still open are aborted.
-        The shard's first frame is its info.
+        The shard's first frames are its info and its state.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -1,0 +1,1 @@
+"""Changes the running server: its state, and what an administrator can do to it."""
