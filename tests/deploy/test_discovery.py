@@ -63,7 +63,7 @@ def test_a_successor_is_connected_before_the_old_group_is_let_go(rig):
         ({"model": "other"}, "model"),
         ({"max_image_tokens": 64}, "max_image_tokens"),
         ({"hf_overrides": {"image_token_id": 7}}, "hf_overrides"),
-        ({"files": {"tokenizer.json": "another"}}, "tokenizer.json"),
+        ({"files": {"tokenizer.json": "another"}, "drafter_files": {}}, "tokenizer.json"),
     ],
     ids=str,
 )
