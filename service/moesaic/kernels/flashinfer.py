@@ -1,6 +1,7 @@
-"""The bindings to FlashInfer: attention for prefill, the all-to-all and the all-reduce."""
+"""The bindings to FlashInfer: attention, the all-to-all and the all-reduce."""
 
 import ctypes
+import logging
 import math
 import os
 import shutil
@@ -21,14 +22,17 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from moesaic.core.step import PAGE_SIZE, Capacity
-from moesaic.host.kernel_cache import prebuilt_folder
+from moesaic.host.kernel_cache import LATENT_DIMS, prebuilt_folder
 from moesaic.kernels import ops
 from moesaic.kernels.attention import PagedAttention
 from moesaic.kernels.inputs import FP8, HostRows, KvCache, Latents, StepInputs
 from moesaic.kernels.latent_attention import LatentBackend
 from moesaic.kernels.prompt_routes import most_gathered, moves_to_gather, worth_gathering
 from moesaic.kernels.token_formats import Fp8Tokens, TokenFormat
+from moesaic.kernels.wide_latents import WIDE_HEADS, WideLatents
 from moesaic.models.spec import AttentionSpec, LatentSpec
+
+logger = logging.getLogger(__name__)
 
 ALL_REDUCE_CAPABILITY = (9, 0)
 _WORKSPACE_BYTES = 32 << 20
@@ -131,7 +135,7 @@ class FlashInferAttention(PagedAttention):
 
 
 class FlashInferLatentBackend(LatentBackend):
-    """MLA prefill in both forms. FlashInfer plans from the host's lengths, so Triton decodes."""
+    """MLA prefill in both forms, and on Hopper, decode with many heads. Triton does the rest."""
 
     def __init__(
         self,
@@ -147,14 +151,23 @@ class FlashInferLatentBackend(LatentBackend):
         self._backend = attention_backend(torch.cuda.get_device_capability(device))
         self.name = f"FlashInfer {self._backend.upper()} and Triton"
         self._dtype, self._mla = dtype, None
+        self._wide: WideLatents | None = None
         if not fp8_cache:  # which is left to Triton
             workspace = torch.empty(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
             self._mla = flashinfer.mla.BatchMLAPagedAttentionWrapper(
                 workspace, backend=self._backend
             )
+            if self._backend == "fa3" and spec.heads in WIDE_HEADS and not spec.indexer:
+                wide = wide_latents(workspace, spec.heads, dtype)
+                if wide.matches_our_kernel(spec.rank, spec.rope.dim, dtype):
+                    self._attend_each = self._wide = wide
+                else:
+                    logger.warning("FlashInfer's latent decode differs from ours, which is kept.")
 
     def prepare(self, inputs: StepInputs, host: HostRows) -> None:
         super().prepare(inputs, host)
+        if self._wide is not None:
+            self._wide.start_step()
         if self._mla is None or not self._absorbed:
             return
         rows = [row.number for row in self._absorbed]
@@ -204,6 +217,16 @@ class FlashInferLatentBackend(LatentBackend):
             return_lse=True,
         )
         return out, log2_sums * math.log(2)
+
+
+def wide_latents(workspace: Tensor, heads: int, dtype: torch.dtype) -> WideLatents:
+    from flashinfer.jit.attention.modules import gen_batch_mla_module
+
+    _prepare_to_load(workspace.device)
+    rank, _, rotary, _ = LATENT_DIMS
+    module = gen_batch_mla_module("fa3", dtype, dtype, dtype, torch.int32, rank, rotary, False)
+    processors = torch.cuda.get_device_properties(workspace.device).multi_processor_count
+    return WideLatents(module.build_and_load().run, workspace, heads, processors)
 
 
 def attention_backend(capability: tuple[int, int]) -> str:

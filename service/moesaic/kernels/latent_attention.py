@@ -42,6 +42,7 @@ class LatentBackend:
         self._latent, self._scale = spec, spec.scale
         self._heads_at_once = _heads_at_once(spec)
         self._keys_at_once = _keys_at_once(capacity, on_gpu)
+        self._attend_each: Callable[..., None] = ops.latent_attention
         self._most_dense: float = math.inf
         if indexer := spec.indexer:
             self._most_dense, tokens = indexer.most_seen, capacity.max_step_tokens
@@ -125,7 +126,7 @@ class LatentBackend:
                 if indexer.pool:
                     counts = self._ends[tokens]
             keys = (*places, counts, chosen)
-            self._attend_cached(out[own], query[own], layer, ops.latent_attention, keys, first_key)
+            self._attend_cached(out[own], query[own], layer, self._attend_each, keys, first_key)
 
     def _attend_cached(
         self,

@@ -20,6 +20,7 @@ from moesaic.kernels.reference import (
     grouped_norm,
     indexer,
     latent,
+    latent_work,
     logits,
     moves,
     placement,
@@ -86,6 +87,9 @@ rms_norm = _kernel(dense.rms_norm, lambda: triton.dense.rms_norm)
 add_rms_norm = _kernel(dense.add_rms_norm, lambda: triton.dense.add_rms_norm)
 add_normed = _kernel(residual.add_normed, lambda: triton.residual.add_normed)
 mix_streams = _kernel(streams.mix_streams, lambda: triton.streams.mix_streams)
+share_out_latents = _kernel(
+    latent_work.share_out_latents, lambda: triton.latent_work.share_out_latents
+)
 cap_logits = _kernel(logits.cap_logits, lambda: triton.logits.cap_logits)
 rescore_best = _kernel(logits.rescore_best, lambda: triton.logits.rescore_best)
 qk_mean_squares = _kernel(qk_norm.qk_mean_squares, lambda: triton.qk_norm.qk_mean_squares)
