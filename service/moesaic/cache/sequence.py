@@ -88,7 +88,9 @@ class Sequence:
 
     @property
     def first_needed(self) -> int:
-        """The first position whose logits are needed, and which no prefix hit may skip."""
+        """The first position whose result is needed, and which no prefix hit may skip."""
+        if (first := self.request.pooled_from) is not None:
+            return first
         return self.unscored.start if self.unscored else len(self.token_ids) - 1
 
     @property

@@ -9,12 +9,13 @@ from pydantic import BaseModel
 
 from moesaic.checkpoint.drafter import with_drafter
 from moesaic.checkpoint.overrides import overridden
+from moesaic.checkpoint.pooling import read_pooling
 from moesaic.core.errors import StartupError
 from moesaic.core.json_files import read_json, read_optional_json
 from moesaic.core.schema import architecture_of, validate
 from moesaic.core.settings import Settings
 from moesaic.core.vision_config import VisionConfig
-from moesaic.models.family import Family, families
+from moesaic.models.family import POOLING_ENDINGS, Family, families, family_of
 from moesaic.models.keys import Keys, refusal
 from moesaic.models.spec import (
     AttentionSpec,
@@ -36,7 +37,12 @@ class _EosKeys(BaseModel):
 def config_for(settings: Settings, folder: Path) -> ModelSpec:
     """Return the model as these settings run it."""
     only_text, overrides = settings.language_model_only, settings.hf_overrides
-    return model_to_run(read_config(folder, overrides, language_model_only=only_text), settings)
+    spec = read_config(folder, overrides, language_model_only=only_text)
+    if pooling := read_pooling(settings, folder, spec):
+        trained = None if settings.max_model_len else pooling.context
+        limit = min(trained or spec.max_positions, spec.max_positions)
+        spec = replace(spec, pooling=pooling, max_positions=limit)
+    return model_to_run(spec, settings)
 
 
 def model_to_run(spec: ModelSpec, settings: Settings) -> ModelSpec:
@@ -65,10 +71,12 @@ def read_config(
     """Return the model as it is published, or raise if any of it is not implemented."""
     overrides = overrides or {}
     values = overridden(read_json(folder / "config.json"), overrides)
-    if (family := families().get(architecture := architecture_of(values))) is None:
+    if (family := family_of(architecture := architecture_of(values))) is None:
         raise StartupError(
             f"The architecture {architecture} in config.json is not supported. "
-            f"Supported: {', '.join(families())}."
+            + "Pooling needs a causal decoder, not an encoder or bidirectional attention. "
+            * architecture.endswith((*POOLING_ENDINGS, "ForMaskedLM"))
+            + f"Supported: {', '.join(families())}."
         )
     eos_ids = _eos_ids(values, "config.json")  # Gemma's text_config lacks the one that ends a turn
     if isinstance(values.get("text_config"), dict):
@@ -93,7 +101,7 @@ def read_config(
 
 def read_vision(folder: Path, overrides: Mapping[str, Any] | None = None) -> VisionConfig | None:
     values = overridden(read_optional_json(folder / "config.json"), overrides or {})
-    family = families().get(architecture_of(values))
+    family = family_of(architecture_of(values))
     if not family or not family.tower or not isinstance(values.get("vision_config"), dict):
         return None
     name = "processor_config.json"  # transformers 5 saves it in there, and looks there first

@@ -11,6 +11,7 @@ from moesaic.core.json_files import read_json
 from moesaic.quant.config import QUANTISER_FILES
 
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
+MODULE_FOLDERS = "[0-9]*_*"  # of sentence-transformers, such as 1_Pooling
 # All that is read besides the weights. A file that is not here is neither downloaded nor pinned.
 TEXT_FILES = (
     "config.json",
@@ -23,6 +24,11 @@ TEXT_FILES = (
     CONFIG_FILE,
     "special_tokens_map.json",
     *TEMPLATE_FILES,
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    f"{MODULE_FOLDERS}/config.json",
+    "[0-9]*_Dense/model.safetensors",
 )
 SAFETENSORS = ".safetensors"
 WHOLE_FILE = "model.safetensors"

@@ -16,6 +16,7 @@ from moesaic.checkpoint.cache_scales import CACHE_SCALE
 from moesaic.checkpoint.indices import StoredIndices
 from moesaic.checkpoint.names import stored_tensors
 from moesaic.checkpoint.other_formats import MERGE
+from moesaic.checkpoint.pooling_weights import SCORE, SCORE_BIAS
 from moesaic.checkpoint.rearranged import in_usual_order
 from moesaic.checkpoint.safetensors import Checkpoint
 from moesaic.checkpoint.stored import Form, Piece, Stored, Submatrix, region, spans
@@ -55,6 +56,8 @@ _COMPARED_ROWS = 4096
 def untie_if_stored_apart(spec: ModelSpec, checkpoint: Checkpoint) -> ModelSpec:
     """Untie the head if the stored one differs from the embedding, as transformers does."""
     names = f"model.{spec.embedding_name}.weight", _HEAD
+    if spec.pooling and not spec.pooling.label_tokens:  # it reads no output projection
+        return spec
     if not spec.tied_embeddings or not set(names) <= checkpoint.names:
         return spec
     shape = spec.vocab_size, spec.hidden_size
@@ -254,6 +257,8 @@ def _require_match(
     left_out = _left_out(model)
     unused = {name for name in checkpoint.names - used if not name.startswith(left_out)}
     unread = {name for name in unused if _UNREAD.fullmatch(name) or _idle_bias(checkpoint, name)}
+    if SCORE in needed:
+        unread.discard(SCORE_BIAS)
     foreign = [checkpoint.stored_names[name] for name in unused - unread]
     if lora := [name for name in foreign if ".lora_" in name]:
         raise StartupError(f"The checkpoint holds an adapter, in {some_of(lora)}. {MERGE}")
@@ -283,6 +288,7 @@ def _remedies(missing: Set[str], spec: ModelSpec) -> str:
     cures: dict[str | tuple[str, ...], str] = {
         f"{spec.draft_root}.": " Without an MTP head, pass --speculative-method ngram.",
         tower_roots(): " Without a vision tower, pass --language-model-only.",
+        SCORE: " To score by its next token, give classifier_from_token in --hf-overrides.",
         _HEAD: " If it is the embedding, set tie_word_embeddings in config.json.",
     }
     cured = {cure: {n for n in missing if n.startswith(part)} for part, cure in cures.items()}
@@ -293,7 +299,7 @@ def _remedies(missing: Set[str], spec: ModelSpec) -> str:
 def _left_out(model: Decoder) -> tuple[str, ...]:
     """Return the prefixes of the tensors that a checkpoint may hold, and this model not run."""
     prefixes: tuple[str, ...] = () if model.vision else tower_roots()
-    if model.spec.tied_embeddings:  # a copy, by `untie_if_stored_apart`
+    if model.own_head is None:  # unused, or by `untie_if_stored_apart` a copy
         prefixes = (*prefixes, _HEAD)
     for each in model.spec.sublayers:
         if isinstance(op := each.op, LatentSpec) and op.indexer and not op.own_indexer:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moesaic.checkpoint.compressed_names import compressed_form
 from moesaic.checkpoint.expert_names import expert_forms, router_forms
+from moesaic.checkpoint.pooling_weights import with_pooling_head
 from moesaic.checkpoint.recurrent_names import delta_net_form, kda_forms, mamba_form
 from moesaic.checkpoint.stored import (
     Cut,
@@ -77,7 +78,10 @@ def parameter_forms(model: Decoder, root: str = "model") -> Iterator[Iterable[Fo
     embedding = {f"{root}.{model.spec.embedding_name}.weight": _vocabulary(model, model.embedding)}
     table = model.embedding if model.own_head is None else Submatrix.of(model.own_head)
     head = {"lm_head.weight": _vocabulary(model, table)}
-    yield from [[embedding, head]] if model.spec.tied_embeddings else [[embedding], [head]]
+    if model.pooling_head is not None:
+        yield [with_pooling_head(embedding, model.pooling_head, model.spec)]
+    else:
+        yield from [[embedding, head]] if model.spec.tied_embeddings else [[embedding], [head]]
     yield [_norms(model, root, {model.spec.final_norm_name: model.stack.final_norm})]
     yield [_head_mixer(model, model.stack, root)]
     if model.layer_embedding is not None:

@@ -118,6 +118,8 @@ class SequenceRequest:
     priority: int = 0  # lower runs first
     cache_salt: bytes = b""  # up to 16 bytes. Only equal salts share a prefix.
     rules: TokenRules | None = None
+    # If set, it ends with no token, and a vector pooled over the prompt from this position on.
+    pooled_from: int | None = None
 
     @property
     def is_guided(self) -> bool:
@@ -133,6 +135,10 @@ class SequenceRequest:
         length = len(self.prompt_ids)
         if length == 0:
             raise InvalidRequestError("prompt", "must have at least one token")
+        if self.pooled_from is not None:
+            require_fitting("input", length, max_model_len)
+            require_token_ids("input", self.prompt_ids, vocab_size)
+            return
         require_room(length, max_model_len)
         if self.max_tokens < 1:
             raise InvalidRequestError("max_tokens", f"must be at least 1, got {self.max_tokens}")
@@ -176,6 +182,17 @@ def require_room(tokens: int, context: int) -> None:
         )
 
 
+def require_fitting(field: str, tokens: int, context: int) -> None:
+    """An input that is pooled may fill the context."""
+    if tokens > context:
+        raise ContextLengthError(
+            field,
+            f"has {tokens} tokens, which exceeds the context of {context}; "
+            "shorten it, or set truncate_prompt_tokens to -1",
+            context,
+        )
+
+
 def require_token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
     if isinstance(ids, PackedIds) and ids:
         values = np.asarray(ids)
@@ -215,6 +232,7 @@ class SequenceUpdate(NamedTuple):
     # Each of these is told once, with the next tokens.
     queue_seconds: float = 0.0  # from its arrival at the shard to its first step
     preemptions: int = 0
+    vector: bytes = b""  # of float32s, in a pooled sequence's only update
 
     @property
     def is_last(self) -> bool:

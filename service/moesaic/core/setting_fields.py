@@ -51,6 +51,20 @@ class SettingFields(BaseModel):
     hf_overrides: JsonObject = Field(
         default={}, description="A JSON object, whose values replace those of config.json."
     )
+    runner: Literal["auto", "generate", "pooling"] = Field(
+        default="auto",
+        description="pooling serves embeddings or scores, and no text. auto takes it for a "
+        "sentence-transformers model, and for an architecture that cannot generate.",
+    )
+    convert: Literal["auto", "none", "embed", "classify"] = Field(
+        default="auto",
+        description="Whether a pooling model gives embeddings or scores. auto asks the checkpoint.",
+    )
+    pooler_config: JsonObject = Field(
+        default={},
+        description="A JSON object whose pooling_type, use_activation and dimensions replace the "
+        "checkpoint's.",
+    )
     chat_template: str | None = Field(
         default=None,
         min_length=1,

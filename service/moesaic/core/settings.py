@@ -101,6 +101,8 @@ class Settings(SettingFields):
         "dtype",
         "kv_cache_dtype",
         "load_format",
+        "runner",
+        "convert",
         "log_format",
         "log_level",
         "speculative_method",
@@ -156,6 +158,12 @@ class Settings(SettingFields):
     def _offloading_has_a_cache(self) -> Self:
         if self.kv_offloading_size and not self.enable_prefix_caching:
             raise StartupError("--kv-offloading-size needs the prefix cache, which is off.")
+        return self
+
+    @model_validator(mode="after")
+    def _conversion_pools(self) -> Self:
+        if self.runner == "generate" and self.convert in ("embed", "classify"):
+            raise StartupError(f"--convert {self.convert} needs --runner pooling.")
         return self
 
     @model_validator(mode="after")

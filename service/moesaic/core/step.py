@@ -57,6 +57,7 @@ class Capacity:
     images: ImageCapacity | None = None
     verify_limit: int = MAX_VERIFY_ROWS
     fits_narrow_head: bool = True  # an MTP head's own copy of the output projection
+    pools: bool = False  # a sequence ends with its prompt, and gives a vector
 
     @property
     def cache_tokens(self) -> int:
@@ -129,6 +130,7 @@ class SlotSetup(NamedTuple):
     held_back: Sequence[int] = ()
     fixed_mask: bytes = b""  # the tokens that it may ever sample, in place of those two
     cache_salt: bytes = b""
+    pooled_from: int = 0
 
 
 class Reply(NamedTuple):
@@ -313,3 +315,4 @@ class StepResult:
     scores: Sequence[tuple[TokenLogprobs, ...]] = ()  # for each of the plan's
     # Only with text drafts. In a sequence's first row: how many it has for its next step.
     strengths: Sequence[int] = ()
+    vectors: Sequence[bytes] = ()  # of float32s, by row. A pooling model has these and no tokens.

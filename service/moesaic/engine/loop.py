@@ -58,13 +58,15 @@ class EngineLoop:
         return outcome
 
     def submit(self, requests: Sequence[SequenceRequest]) -> None:
-        sizes = 0, 0
+        sizes, pools = (0, 0), self._engine.rank.memory.capacity.pools
         if images := self._engine.rank.memory.capacity.images:
             sizes = images.max_tokens, images.vision.patches_per_token * images.vision.patch_bytes
         for earlier, request in zip([None, *requests], requests, strict=False):
             known = earlier is not None and request.shares_prompt(earlier)
             request.check(self.info.vocab_size, self.info.max_model_len, known_prompt=known)
             request.check_images(*sizes)
+            if (request.pooled_from is not None) != pools:  # while a cluster changes its model
+                raise InvalidRequestError("model", "is of another kind than the shard's")
         if any(request.is_guided for request in requests):  # compiling can take a second
             self._compiling.update(request.id for request in requests)
             self._compiler.submit(self._compile, requests)

@@ -2,6 +2,7 @@
 
 import logging
 import socket
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from moesaic.checkpoint.declaration import declare_model
 from moesaic.checkpoint.drafter import locate_target
 from moesaic.checkpoint.hub import locate_model
 from moesaic.checkpoint.loader import load_weights, randomize_weights, untie_if_stored_apart
+from moesaic.checkpoint.pooling_weights import load_dense
 from moesaic.checkpoint.revision import fingerprint, same_files
 from moesaic.checkpoint.safetensors import Checkpoint
 from moesaic.checkpoint.tokenizer_files import tokenizer_file
@@ -62,6 +64,7 @@ def start_rank(
     with same_files(settings, folder, on_rank=True):
         spec = config_for(settings, folder)
         published = read_config(folder, settings.hf_overrides, language_model_only=True)
+        published = replace(published, pooling=spec.pooling)
         real_tokens, vocabulary = count_real_tokens(folder, spec), None
         if tokenizer_file(folder):
             vocabulary = read_grammar_vocabulary(folder, spec.eos_token_ids, spec.vocab_size)
@@ -84,6 +87,8 @@ def start_rank(
         return_large_blocks_when_freed()
     budget = memory_budget(device, settings.gpu_memory_utilization, rank_info.ranks_on_node)
     on_gpu = device.type == "cuda"
+    if spec.pooling and settings.kv_offloading_size is None:  # few inputs come a second time
+        settings = settings.model_copy(update={"kv_offloading_size": 0})
     host_bytes = tier_bytes(settings, rank_info.ranks_on_node, on_gpu=on_gpu)
     budget -= 0 if on_gpu else host_bytes
     layout = spec.in_step(settings.layout)
@@ -126,7 +131,7 @@ def start_rank(
                     logger.info("Memory plan, by the tensors in the checkpoint: %s", memory)
             else:  # scales that suit random weights could clip those of a later update
                 spec = with_scales_of_one(spec)
-            if settings.drafts_by_default:
+            if settings.drafts_by_default and not spec.pooling:
                 plan = partial(plan, checkpoint=checkpoint)
                 spec, memory = with_default_drafts(
                     spec, memory, settings, plan, checkpoint, topology
@@ -136,6 +141,8 @@ def start_rank(
                 logger.info("Drafting up to %d tokens by %s, as asked.", most, method)
             model = declare_model(spec, spec.part(topology.layout, topology.world.rank), checkpoint)
             _load_model(model, checkpoint, device, dtype)
+            if model.pooling_head is not None:
+                load_dense(model.pooling_head, folder, device)
             del checkpoint, plan  # closes the files
         return _make_ready(
             model,

@@ -28,13 +28,14 @@ class Buckets:
     def covering(cls, capacity: Capacity) -> "Buckets":
         drafting = min(capacity.max_drafting, MAX_DECODE_BUCKET)
         rows = min(max(capacity.max_verify_rows, capacity.max_sequences), MAX_DECODE_BUCKET)
-        return cls(
+        buckets = cls(
             decode=_sizes(1, min(capacity.max_sequences, MAX_DECODE_BUCKET)),
             piecewise=_sizes(8, min(capacity.max_step_tokens, MAX_PIECEWISE_BUCKET)),
             draft=_sizes(1, drafting) if drafting else (),
             patches=_patch_sizes(capacity.images) if capacity.images else (),
             verify=(*(size for size in _VERIFY_SIZES if size < rows), rows) if rows > 1 else (),
         )
+        return replace(buckets, decode=(), verify=()) if capacity.pools else buckets
 
     @property
     def shapes(self) -> list[StepShape]:

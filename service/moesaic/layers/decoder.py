@@ -13,6 +13,7 @@ from moesaic.layers.draft_head import DraftHead
 from moesaic.layers.layer_input import LayerEmbedding
 from moesaic.layers.linear import Linear, parameter
 from moesaic.layers.moe import MixtureOfExperts
+from moesaic.layers.pooling_head import PoolingHead
 from moesaic.layers.stack import Stack
 from moesaic.layers.streams_head import StreamsDraftHead
 from moesaic.layers.vision.tower import VisionTower
@@ -43,7 +44,9 @@ class Decoder(nn.Module):
         self.embedding = parameter(len(self.vocab), spec.hidden_size)
         self.layer_embedding = LayerEmbedding(spec.layer_input, spec) if spec.layer_input else None
         self.stack = Stack(spec.sublayers, spec, part)
-        self.own_head = None if spec.tied_embeddings else Linear(spec.hidden_size, len(self.vocab))
+        has_head = not spec.tied_embeddings and spec.pooling is None
+        self.own_head = Linear(spec.hidden_size, len(self.vocab)) if has_head else None
+        self.pooling_head = PoolingHead(spec.pooling, spec) if spec.pooling else None
         draft = spec.draft if spec.runs_draft else None
         head = StreamsDraftHead if spec.drafts_from_streams else DraftHead
         self.draft_head = head(draft, spec, part) if draft else None

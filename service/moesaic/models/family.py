@@ -14,6 +14,9 @@ from moesaic.models.tower_keys import Tower
 
 K = TypeVar("K", bound=Keys)
 
+CLASSIFIER = "ForSequenceClassification"
+POOLING_ENDINGS = (CLASSIFIER, "EmbeddingModel", "Model")  # of architectures without an LM head
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Family:
@@ -56,6 +59,15 @@ def families() -> dict[str, Family]:
     for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
         import_module(f"{__package__}.{module.name}")
     return dict(sorted(_registered.items()))
+
+
+def family_of(architecture: str) -> Family | None:
+    """Find a family by any of its architectures, such as Qwen3ForCausalLM or Qwen3Model."""
+    names = [architecture]
+    for ending in filter(architecture.endswith, POOLING_ENDINGS):
+        stem = architecture.removesuffix(ending)
+        names += [f"{stem}ForConditionalGeneration", f"{stem.removesuffix('Text')}ForCausalLM"]
+    return next(filter(None, map(families().get, names)), None)
 
 
 def tower_roots() -> tuple[str, ...]:

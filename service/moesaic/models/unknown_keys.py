@@ -19,6 +19,8 @@ _HARMLESS = re.compile(
     | output_(attentions|hidden_states|router_logits) | use_cache | return_dict
     | pretraining_tp | ep_size | chunk_size_feed_forward | is_encoder_decoder
     | id2label | label2id | problem_type | mamba_ssm_dtype
+    | num_labels | classifier_from_token | method | is_original_qwen3_reranker | is_matryoshka
+    | matryoshka_dimensions | sentence_transformers | use_(sep|pad)_token
     | in_(chans|channels) | num_channels | out_hidden_size | spatial_patch_size | tokens_per_second
     # transformers 4 saved these with every nested config
     | add_cross_attention | is_decoder | tie_encoder_decoder | pruned_heads | torchscript
@@ -36,6 +38,7 @@ _SWITCHED_OFF = {
     "attn_logit_softcapping": None,
     "final_logit_softcapping": None,
     "is_causal": True,
+    "use_bidirectional_attention": False,
 }
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from moesaic.checkpoint.files import read_text_files
+from moesaic.checkpoint.pooling import pools
 from moesaic.core.errors import InvalidRequestError, UnavailableError
 from moesaic.core.sequence import SequenceRequest, require_token_ids
 from moesaic.core.settings import Settings
@@ -28,6 +29,7 @@ from moesaic.router.metrics.counters import Metrics, Record
 from moesaic.router.metrics.exposition import render
 from moesaic.router.metrics.record import RequestRecord
 from moesaic.router.metrics.request_log import RequestLog
+from moesaic.router.pooling import Pooling, RouterParts
 from moesaic.router.reply.generation import Generation
 from moesaic.router.reply.output import ChoiceOutput, Delta
 from moesaic.router.request.executors import Executors
@@ -81,6 +83,11 @@ class Router:
         self.sampling_defaults = self._generation_config.sampling
         self.admission = Admission(self._shards, settings.max_queued_seqs, settings.routers)
         self._retries = RetryPolicy(settings.max_retries, settings.recovery_timeout, not local)
+        parts = RouterParts(
+            self._shards, self.admission, self._retries, self._intake, self.executors, self.metrics
+        )
+        self.pools = pools(settings, model_folder)
+        self._pooling = Pooling(settings, model_folder, parts) if self.pools else None
 
     def add_shard(self, key: ShardKey, connection: ShardConnection) -> None:
         """Take over a connection to a shard, and drain any earlier one with this key."""
@@ -126,6 +133,15 @@ class Router:
     def context(self) -> int:
         """The most tokens in a sequence. Raises UnavailableError without a shard."""
         return self._shards.info.max_model_len
+
+    @property
+    def pooling(self) -> Pooling:
+        """What gives embeddings and scores. Raises InvalidRequestError if the model generates."""
+        if self._pooling is None:
+            raise InvalidRequestError(
+                "model", "generates text; embeddings and scores need a server with --runner pooling"
+            )
+        return self._pooling
 
     def check_model(self, name: str | None) -> None:
         if name and name != self.model_name and name not in self.settings.model_names:
@@ -215,6 +231,10 @@ class Router:
         self, request: GenerationRequest, record: RequestRecord
     ) -> AsyncIterator[Generation]:
         """Start the request. Leaving the block, in any way, aborts what has not finished."""
+        if self.pools:
+            raise InvalidRequestError(
+                "model", "gives embeddings or scores, and no text; use /v1/embeddings or /v1/rerank"
+            )
         handling, loop = request.handling, asyncio.get_running_loop()
         record.request_id = handling.request_id
         deadline = handling.timeout and loop.time() + handling.timeout

@@ -98,6 +98,7 @@ def encode_submit(requests: Sequence[SequenceRequest]) -> pb.RouterFrame:
             has_moved=request.has_moved,
             min_tokens=request.min_tokens,
             prompt_logprobs=request.prompt_logprobs,
+            pooled_from=request.pooled_from,
             priority=request.priority,
             cache_salt=request.cache_salt,
             rules=None if same_rules else _encode_rules(request.rules or TokenRules()),
@@ -136,6 +137,7 @@ def decode_submit(message: pb.Submit, patches: Mapping[bytes, bytes]) -> list[Se
                 has_moved=sequence.has_moved,
                 min_tokens=sequence.min_tokens,
                 prompt_logprobs=scores,
+                pooled_from=sequence.pooled_from if sequence.HasField("pooled_from") else None,
                 priority=sequence.priority,
                 cache_salt=sequence.cache_salt,
                 rules=rules,
@@ -208,6 +210,7 @@ def encode_step(updates: Sequence[SequenceUpdate], cached_tokens: dict[str, int]
                 cached_tokens=update.cached_tokens,
                 logprobs=[_encode_logprobs(logprobs) for logprobs in update.logprobs],
                 prompt_logprobs=map(_encode_logprobs, update.prompt_logprobs),
+                vector=update.vector,
                 grammar_error=update.grammar_error,
                 queue_seconds=update.queue_seconds,
                 preemptions=update.preemptions,
@@ -235,6 +238,7 @@ def decode_step(step: pb.Step) -> Iterator[SequenceUpdate]:
                 detail.grammar_error,
                 detail.queue_seconds,
                 detail.preemptions,
+                vector=detail.vector,
             )
 
 

@@ -104,7 +104,9 @@ def decode_constraint(message: Any) -> Constraint | None:
     raise InvalidRequestError(kind, "is not supported")
 
 
-def decode_prompt(request: pb.GenerateRequest | pb.TokenizeRequest, context: int) -> Prompt:
+def decode_prompt(
+    request: pb.GenerateRequest | pb.TokenizeRequest | pb.Input, context: int
+) -> Prompt:
     if request.HasField("text"):
         return request.text
     if request.HasField("chat"):

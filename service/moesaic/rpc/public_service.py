@@ -17,6 +17,7 @@ from moesaic.router.reply.generation import Generation
 from moesaic.router.router import MAX_TOKENIZED, Router
 from moesaic.rpc.admin_service import AdminService
 from moesaic.rpc.calls import StatusContext, admit, serving, set_status
+from moesaic.rpc.public_pooling import PoolingService
 from moesaic.rpc.public_replies import ResponseEncoder
 from moesaic.rpc.public_requests import decode_prompt, decode_request
 from moesaic.rpc.registration import SERVICE
@@ -29,7 +30,7 @@ SERVICER_FUNCTIONS: list[str] = [
 ]
 
 
-class PublicService(VllmEngineService, AdminService):
+class PublicService(VllmEngineService, AdminService, PoolingService):
     """The methods of the public gRPC API, and of the health service.
 
     Serve passes the context only to a parameter that is named `grpc_context`.
@@ -38,6 +39,7 @@ class PublicService(VllmEngineService, AdminService):
     def __init__(self, router: Router) -> None:
         VllmEngineService.__init__(self, router)
         AdminService.__init__(self, router)
+        PoolingService.__init__(self, router)
         self.__router = router
 
     async def Generate(

@@ -51,7 +51,7 @@ def fixed_parts(
     kinds = {each.op.kind.shard(part) for each in spec.running_sublayers}
     costs = [kind.cost(spec.usage(itemsize)) for kind in kinds]
     rows, tokens = capacity.max_rows, capacity.max_step_tokens
-    vocab = part.padded_vocab_size(spec.vocab_size)
+    vocab = 0 if spec.pooling else part.padded_vocab_size(spec.vocab_size)
 
     # Sublayers side by side have three inputs, and one more result.
     streams = 3 + 4 * any(each.beside for each in spec.sublayers)
@@ -83,6 +83,10 @@ def fixed_parts(
         + rows * pages_for(capacity.max_model_len) * 4 * len(capacity.page_groups),
         "activations": activations(tokens, capacity.sampled_at_once, 3),
     }
+    if pooling := spec.pooling:  # in float32: totals and results, and the copies that are pooled
+        parts["weights"] += sum(4 * (each.inputs + 1) * each.outputs for each in pooling.dense)
+        parts["buffers"] += 32 * capacity.max_sequences * max(hidden, pooling.size)
+        parts["activations"] += 0 if pooling.reads_one_token else 8 * tokens * hidden
     if capacity.max_drafts and not spec.runs_draft:
         parts["buffers"] += REPLY_BYTES
     for kind in kinds:
@@ -126,7 +130,9 @@ def fixed_parts(
             # The fused all-reduce has four buffers, each with room for every rank's part.
             parts["NCCL"] += 4 * layout.tp * most_fused_tokens(layout.tp, hidden) * hidden * 2
         if shapes := buckets.shapes:
-            pool = activations(shapes[0].num_tokens, max(buckets.decode + buckets.verify), 2)
+            pool = activations(
+                shapes[0].num_tokens, max(buckets.decode + buckets.verify, default=0), 2
+            )
             drafting = len(buckets.draft) + len(buckets.sharing_draft)
             layers = len(shapes) * spec.num_layers + drafting
             layers += drafting * (spec.drafter.model.num_layers if spec.drafter else 0)

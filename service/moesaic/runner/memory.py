@@ -139,6 +139,7 @@ def _plan(
         images = _image_capacity(vision, settings, context, step_tokens) if vision else None
         groups = cache.groups(pages)
         capacity = Capacity(sequences, tokens, context, groups, states, drafts, images, verify_rows)
+        capacity = replace(capacity, pools=spec.pooling is not None)
         return capacity, Buckets() if settings.enforce_eager else Buckets.covering(capacity)
 
     def parts_for(sequences: int) -> dict[str, int]:

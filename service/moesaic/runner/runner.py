@@ -28,6 +28,7 @@ from moesaic.runner.host_copies import HostCopies, upload
 from moesaic.runner.image_encoder import ImageEncoder
 from moesaic.runner.model_drafters import model_drafter
 from moesaic.runner.narrow_head import NarrowHead, head_to_narrow
+from moesaic.runner.pooler import Pooler
 from moesaic.runner.results import Logprobs, PendingResult
 from moesaic.runner.sampler import Sampler
 from moesaic.runner.slots import NO_LOGPROBS, Slots
@@ -66,7 +67,7 @@ class Runner:
         spec, like = model.spec, model.embedding
         self.model, self.capacity, self.device = model, capacity, like.device
         mrope = any(rope.mrope for rope in spec.ropes)
-        self.slots = Slots(capacity, real_tokens, like.device, mrope=mrope)
+        self.slots = Slots(capacity, 1 if spec.pooling else real_tokens, like.device, mrope=mrope)
         self.buffers = StepBuffers(capacity, spec.hidden_size, like.device, like.dtype)
         self.caches = CacheStore(spec.shard(model.part), capacity, like)
         self._shard, self._dispatcher = shard, dispatcher
@@ -76,7 +77,9 @@ class Runner:
         self._place_masks: Call | None = None  # of the step being launched
         # Outputs are static and shared, or each graph would keep a copy of its own alive.
         self._hidden = like.new_empty((capacity.max_step_tokens, spec.hidden_size))
-        vocab = model.part.padded_vocab_size(spec.vocab_size)
+        head = model.pooling_head
+        self._pooler = None if head is None else Pooler(head, capacity, self._hidden)
+        vocab = 0 if spec.pooling else model.part.padded_vocab_size(spec.vocab_size)
         self._logits = like.new_empty((capacity.max_rows, vocab))
         self._sampler = Sampler(
             model, shard, self.slots.state, self._logits, real_tokens, capacity.sampled_at_once
@@ -133,6 +136,11 @@ class Runner:
         self.caches.prepare(groups)
         last_tokens = self._tokens_to_finish(plan, inputs)
         self._run(self._forward, inputs, shape, capture and not shape.draft_shape, last_tokens)
+        if self._pooler is not None:
+            tokens, vectors = plan.num_tokens, self._pooler.pool(plan, inputs)
+            return StepOutput(
+                inputs.embeddings[:tokens], self._hidden[:tokens], self._logits, vectors
+            )
         scores = [self._score(score) for score in plan.scores]
         if shape.mode is not GraphMode.DECODE and plan.num_rows and not capture:
             # How many rows there are is no part of the shape, so no graph can hold this.
@@ -170,6 +178,7 @@ class Runner:
     def _tokens_to_finish(self, plan: StepPlan, inputs: StepInputs) -> Tensor | None:
         """Return each row's last token, if the step has no graph and reads no other's result."""
         reads_all = plan.scores or self._taps or self.model.draft_head is not None
+        reads_all = reads_all or (self._pooler is not None and self._pooler.reads_all)
         if reads_all or plan.num_tokens <= MAX_PIECEWISE_BUCKET:
             return None
         return inputs.query_ends - 1

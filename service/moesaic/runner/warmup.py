@@ -112,6 +112,8 @@ def _build_kernels(runner: Runner) -> None:
     if capacity.max_drafting:
         sharing += [_plan(capacity, size, 0, drafts=1) for size in (1, capacity.max_drafting)]
     steps += [(plan, _eagerly(plan, shares=True)) for plan in sharing]
+    if capacity.pools:
+        steps = [(plan, shape) for plan, shape in steps if not (plan.decodes or plan.scores)]
     for done, (plan, shape) in enumerate(steps):
         if done % 6 == 0:
             logger.info("Building kernels: %d of %d sizes", done, len(steps))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from moesaic.cache.manager import Admission, CacheManager
 from moesaic.cache.sequence import Sequence
-from moesaic.core.sequence import SequenceRequest, SequenceUpdate, TokenLogprobs
+from moesaic.core.sequence import FinishReason, SequenceRequest, SequenceUpdate, TokenLogprobs
 from moesaic.core.shard import QUEUE_BUCKETS_S
 from moesaic.core.step import (
     MAX_REPLY_TOKENS,
@@ -54,7 +54,8 @@ class Scheduler:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.cache = CacheManager(capacity, prefix_caching=prefix_caching, host_tier=host_tier)
-        self.turns = Turns(self.cache, capacity, clock) if prefix_caching else None
+        has_chats = prefix_caching and not capacity.pools
+        self.turns = Turns(self.cache, capacity, clock) if has_chats else None
         self.images = ImagePlanner(capacity.images) if capacity.images else None
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # by precedence, like those that wait
@@ -171,6 +172,9 @@ class Scheduler:
             self.turns.steps += 1
         masked = [each for each in samplers if each[0].planned >= each[0].guided_from]
         self._in_flight.append(_InFlight(samplers, masked, list(scores)))
+        if self._capacity.pools:  # these need no further step, so the next may have their room
+            for sequence, _, _ in samplers:
+                self._release(sequence)
         guided = [row for _, first, rows in masked for row in range(first, first + rows)]
         replies, self._replies = tuple(self._replies), []
         return StepPlan(
@@ -193,6 +197,8 @@ class Scheduler:
     def commit(self, result: StepResult) -> list[SequenceUpdate]:
         """Take the result of the oldest plan that is not yet committed."""
         samplers, _, scored = self._in_flight.popleft()
+        if self._capacity.pools:
+            return [_pooled(sequence, result.vectors[row]) for sequence, row, _ in samplers]
         prompts = [
             SequenceUpdate(sequence.request.id, (), prompt_logprobs=logprobs)
             for sequence, logprobs in zip(scored, result.scores, strict=True)
@@ -382,6 +388,7 @@ def _set_up_slot(sequence: Sequence) -> SlotSetup:
         images=tuple(image._replace(patches=b"") for image in request.images),
         fixed_mask=sequence.fixed_mask,
         cache_salt=request.cache_salt,
+        pooled_from=request.pooled_from or 0,
     )
     # A step's own masks hold the stop tokens back by themselves.
     has_masks = sequence.fixed_mask or request.grammar
@@ -389,6 +396,19 @@ def _set_up_slot(sequence: Sequence) -> SlotSetup:
         least = len(request.prompt_ids) + request.min_tokens
         return setup._replace(min_length=least, held_back=[*request.stop_token_ids])
     return setup
+
+
+def _pooled(sequence: Sequence, vector: bytes) -> SequenceUpdate:
+    waited, preemptions = sequence.delays or (0.0, 0)
+    return SequenceUpdate(
+        sequence.request.id,
+        (),
+        finish_reason=FinishReason.STOP,
+        cached_tokens=sequence.cached_tokens or 0,
+        queue_seconds=waited,
+        preemptions=preemptions,
+        vector=vector,
+    )
 
 
 def _salted_reply(sequence: Sequence) -> Reply | None:

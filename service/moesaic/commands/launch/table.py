@@ -42,6 +42,7 @@ ALIASES = {
     "-tp": "tensor-parallel-size",
     "--device-memory-utilization": "gpu-memory-utilization",
     "--num-speculative-tokens": "speculative-config.num_speculative_tokens",
+    "--override-pooler-config": "pooler-config",
     "--rope-scaling": "hf-overrides.rope_scaling",
     "--rope-theta": "hf-overrides.rope_theta",
     "--spec-method": "speculative-config.method",
@@ -78,6 +79,7 @@ _HONOURED: dict[str, Apply] = {
     "quantization=": values.quantization,
     "shutdown-timeout=": values.shutdown_timeout,
     "speculative-config=": values.speculative_config,
+    "task=": values.task,
     "tool-call-parser=": values.tool_call_parser,
 }
 
@@ -187,9 +189,7 @@ _LOWER = "Use more GPUs, or --quantization fp8."
 LACKED = (
     ("LoRA adapters", "Merge the adapter into the weights, and serve those.",
      "enable-lora lora-modules=+ default-mm-loras= enable-prompt-adapter prompt-adapters=+"),
-    ("embedding, scoring and diffusion models", "It only generates text.",
-     """runner=auto|generate task=auto|generate convert=auto|none pooler-config=
-     override-pooler-config= diffusion-config="""),
+    ("diffusion models", "It serves causal decoders.", "diffusion-config="),
     ("pipeline parallelism", "Use --tensor-parallel-size, or -dp with --enable-expert-parallel.",
      "pipeline-parallel-size=1"),
     ("context parallelism", "More shards, with --data-parallel-size, give more cache.",

@@ -70,6 +70,17 @@ def same_as(other: str, default: str, reason: str) -> Apply:
     return apply
 
 
+def task(launch: Launch, flag: str, value: str) -> None:
+    """Older releases have this in place of --runner and --convert."""
+    if value.lower() in ("auto", "generate"):
+        launch.settings["runner"] = value
+        return
+    # An embedding model scores too, so the checkpoint decides what `score` converts it to.
+    kinds = {"embed": "embedding", "classify": "", "auto": "score"}
+    chooses("convert", kinds, "It has generate, embed, classify and score.")(launch, flag, value)
+    launch.settings["runner"] = "pooling"
+
+
 quantization = chooses(
     "quantization",
     {

@@ -17,6 +17,7 @@ from moesaic.models.spec.latent import LatentSpec
 from moesaic.models.spec.layer_input import LayerInputSpec
 from moesaic.models.spec.op import HeadSplit, PageSpec, StateSpec, Usage
 from moesaic.models.spec.part import Part
+from moesaic.models.spec.pooling import PoolingSpec
 from moesaic.models.spec.recurrent import DeltaNetSpec, KdaSpec, Mamba2Spec
 from moesaic.models.spec.rope import RopeSpec
 from moesaic.models.spec.streams import STREAMS, StreamsSpec
@@ -161,6 +162,7 @@ class ModelSpec:
     runs_draft: bool = False
     drafter: DrafterSpec | None = None
     fp8_cache: bool = False
+    pooling: PoolingSpec | None = None  # if it gives embeddings or scores, and no tokens
     # By layer, from the checkpoint's tensors, if that cache has any.
     cache_scales: tuple[CacheScales | None, ...] = ()
 

@@ -199,3 +199,22 @@ class AdminEndpoint(_Endpoint):
                 fields |= await router.executors.read(exchange.size, exchange.parse_now)
             answer = await self._action.run(router, self._action.fields.read(fields))
             await exchange.send_json([to_json(answer).encode()])
+
+
+class PoolingEndpoint(_Endpoint):
+    """An endpoint for embeddings or scores. `ask` returns the reply's JSON in pieces."""
+
+    def __init__(
+        self,
+        router: Router,
+        ask: Callable[[Router, Json, int, RequestRecord], Awaitable[list[bytes]]],
+    ) -> None:
+        super().__init__(router)
+        self._ask = ask
+
+    async def _answer(self, exchange: _Exchange) -> None:
+        with self._router.metrics.track("http"):
+            async with exchange.receive():
+                body = await exchange.parse()
+                pieces = await self._ask(self._router, body, exchange.size, exchange.record)
+                await exchange.send_json(pieces)

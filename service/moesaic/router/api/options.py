@@ -31,7 +31,7 @@ from moesaic.text.chats import thinking_values
 from moesaic.text.json_values import parse_object
 
 _TOKEN_ID = re.compile(r"-?[0-9]{1,18}")
-_MAX_ID_CHARS = 256  # every chunk of a stream repeats it
+MAX_ID_CHARS = 256  # every chunk of a stream repeats it
 
 
 def _biases(value: Any) -> dict[int, float]:
@@ -140,7 +140,7 @@ class Generating(Body):
     priority: Annotated[Integer, within(-(2**31), 2**31 - 1)] = 0
     timeout: Annotated[Number | None, within(0.001, MAX_TIMEOUT_S)] = None
     cache_salt: str = ""
-    request_id: str = Field("", max_length=_MAX_ID_CHARS)
+    request_id: str = Field("", max_length=MAX_ID_CHARS)
 
     def request(
         self,

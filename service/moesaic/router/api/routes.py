@@ -13,8 +13,20 @@ from moesaic.router.api.anthropic.requests import (
     count_tokens,
     read_message,
 )
-from moesaic.router.api.endpoint import AdminEndpoint, GenerationEndpoint, QueryEndpoint
+from moesaic.router.api.endpoint import (
+    AdminEndpoint,
+    GenerationEndpoint,
+    PoolingEndpoint,
+    QueryEndpoint,
+)
 from moesaic.router.api.models import Model
+from moesaic.router.api.openai.embeddings import (
+    ClassifyRequest,
+    EmbedChatRequest,
+    EmbedTextRequest,
+    classify,
+    embed,
+)
 from moesaic.router.api.openai.requests import (
     ChatRequest,
     CompletionRequest,
@@ -30,6 +42,7 @@ from moesaic.router.api.openai.tokens import (
     tokenize,
 )
 from moesaic.router.api.openapi import describe_routes
+from moesaic.router.api.scores import RerankRequest, ScoreRequest, rerank, score
 from moesaic.router.router import Router
 
 # For each path: its endpoint, what reads its body, and the models that this uses.
@@ -41,6 +54,12 @@ _POSTS: dict[str, tuple[Any, Any, Sequence[type[Model]]]] = {
     "/v1/messages/count_tokens": (QueryEndpoint, count_tokens, [CountRequest]),
     "/tokenize": (QueryEndpoint, tokenize, [TokenizeTextRequest, TokenizeChatRequest]),
     "/detokenize": (QueryEndpoint, detokenize, [DetokenizeRequest]),
+    "/v1/embeddings": (PoolingEndpoint, embed, [EmbedTextRequest, EmbedChatRequest]),
+    "/classify": (PoolingEndpoint, classify, [ClassifyRequest, EmbedChatRequest]),
+    **dict.fromkeys(("/v1/score", "/score"), (PoolingEndpoint, score, [ScoreRequest])),
+    **dict.fromkeys(
+        ("/v1/rerank", "/v2/rerank", "/rerank"), (PoolingEndpoint, rerank, [RerankRequest])
+    ),
 }
 
 

@@ -5,14 +5,13 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count, pairwise
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
 
 from moesaic.core.errors import UnavailableError
-from moesaic.core.sequence import SequenceUpdate
+from moesaic.core.sequence import FinishReason, SequenceRequest, SequenceUpdate, TokenLogprobs
 from moesaic.core.shard import ShardKey
 from moesaic.router.dispatch.shard_pool import Needs, Route, ShardPool
 from moesaic.router.errors import AbandonedError
-from moesaic.router.reply.output import ChoiceOutput
 
 # A request that had gained no token may be what brought its group down. Such suspects go on one at
 # a time, so the one whose next group fails before its first token is given up, and no other.
@@ -30,22 +29,37 @@ class RetryPolicy:
     suspects: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
-class Owner(Protocol):
-    """What an `Assignment` reports to: the request's `Generation`."""
+class Choice(Protocol):
+    """A sequence, and what its shards have made of it so far."""
 
-    def on_update(self, choice: ChoiceOutput, update: SequenceUpdate) -> None: ...
+    index: int
+    request: SequenceRequest
+    token_ids: list[int]
+    prompt_logprobs: list[TokenLogprobs]
+    finish_reason: FinishReason | None
+
+
+C = TypeVar("C", bound=Choice, contravariant=True)
+
+
+class Owner(Protocol[C]):
+    """What an `Assignment` reports to: the request's `Generation`, or its `Vectors`."""
+
+    def on_update(self, choice: C, update: SequenceUpdate) -> None: ...
 
     def on_error(self, error: Exception) -> None: ...
 
     def on_continued(self) -> None: ...
 
 
-class Assignment:
+class Assignment(Generic[C]):
     """Runs a request's sequences on one shard at a time, under new ids after each move."""
 
-    def __init__(self, shards: ShardPool, policy: RetryPolicy, route: Route, owner: Owner) -> None:
+    def __init__(
+        self, shards: ShardPool, policy: RetryPolicy, route: Route, owner: Owner[C]
+    ) -> None:
         self._shards, self._policy, self._route, self._owner = shards, policy, route, owner
-        self._open: dict[str, ChoiceOutput] = {}
+        self._open: dict[str, C] = {}
         self._stays = count(1)
         self._moving: asyncio.Task[None] | None = None
         self._failed_groups: set[str] = set()
@@ -59,7 +73,7 @@ class Assignment:
         """The shard that it was last sent to."""
         return self._route.key
 
-    def start(self, choices: Sequence[ChoiceOutput]) -> None:
+    def start(self, choices: Sequence[C]) -> None:
         self._open = {choice.request.id: choice for choice in choices}
         for earlier, choice in pairwise(choices):
             if choice.request.choice:  # a shard scores a prompt once, before its later choices run
@@ -79,7 +93,7 @@ class Assignment:
 
     def on_update(self, update: SequenceUpdate) -> None:
         choice = self._open[update.id]
-        if update.token_ids and not self._gained:
+        if (update.token_ids or update.vector) and not self._gained:
             self._gained, self._fruitless, self._stalled_at = True, 0, None
             self._end_trial()
         self._owner.on_update(choice, update)

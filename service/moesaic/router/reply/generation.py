@@ -30,7 +30,7 @@ class Generation:
         self,
         id_: str,
         choices: Sequence[ChoiceOutput],
-        assign: Callable[[Owner], Assignment],
+        assign: Callable[[Owner[ChoiceOutput]], Assignment[ChoiceOutput]],
         ticket: Ticket,
         metrics: Metrics,
         arrived_at: float,

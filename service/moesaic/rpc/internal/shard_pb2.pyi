@@ -49,7 +49,7 @@ class Image(_message.Message):
     def __init__(self, start: _Optional[int] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ..., digest: _Optional[bytes] = ...) -> None: ...
 
 class Sequence(_message.Message):
-    __slots__ = ("id", "prompt_ids", "repeats_previous_prompt", "max_tokens", "sampling", "choice", "stop_token_ids", "boundaries", "images", "output_ids", "min_tokens", "grammar", "prompt_logprobs", "priority", "cache_salt", "has_moved", "rules")
+    __slots__ = ("id", "prompt_ids", "repeats_previous_prompt", "max_tokens", "sampling", "choice", "stop_token_ids", "boundaries", "images", "output_ids", "min_tokens", "grammar", "prompt_logprobs", "priority", "cache_salt", "has_moved", "rules", "pooled_from")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
     REPEATS_PREVIOUS_PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -67,6 +67,7 @@ class Sequence(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     HAS_MOVED_FIELD_NUMBER: _ClassVar[int]
     RULES_FIELD_NUMBER: _ClassVar[int]
+    POOLED_FROM_FIELD_NUMBER: _ClassVar[int]
     id: str
     prompt_ids: bytes
     repeats_previous_prompt: bool
@@ -84,7 +85,8 @@ class Sequence(_message.Message):
     cache_salt: bytes
     has_moved: bool
     rules: TokenRules
-    def __init__(self, id: _Optional[str] = ..., prompt_ids: _Optional[bytes] = ..., repeats_previous_prompt: bool = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., choice: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., boundaries: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., output_ids: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ..., grammar: _Optional[str] = ..., prompt_logprobs: _Optional[int] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., has_moved: bool = ..., rules: _Optional[_Union[TokenRules, _Mapping]] = ...) -> None: ...
+    pooled_from: int
+    def __init__(self, id: _Optional[str] = ..., prompt_ids: _Optional[bytes] = ..., repeats_previous_prompt: bool = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., choice: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., boundaries: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., output_ids: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ..., grammar: _Optional[str] = ..., prompt_logprobs: _Optional[int] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., has_moved: bool = ..., rules: _Optional[_Union[TokenRules, _Mapping]] = ..., pooled_from: _Optional[int] = ...) -> None: ...
 
 class TokenRules(_message.Message):
     __slots__ = ("allowed_ids", "bad_words", "thinking_budget")
@@ -212,7 +214,7 @@ class Step(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[str]] = ..., token_counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., details: _Optional[_Iterable[_Union[RowDetail, _Mapping]]] = ...) -> None: ...
 
 class RowDetail(_message.Message):
-    __slots__ = ("row", "finish_reason", "cached_tokens", "logprobs", "prompt_logprobs", "grammar_error", "queue_seconds", "preemptions")
+    __slots__ = ("row", "finish_reason", "cached_tokens", "logprobs", "prompt_logprobs", "grammar_error", "queue_seconds", "preemptions", "vector")
     ROW_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -221,6 +223,7 @@ class RowDetail(_message.Message):
     GRAMMAR_ERROR_FIELD_NUMBER: _ClassVar[int]
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
+    VECTOR_FIELD_NUMBER: _ClassVar[int]
     row: int
     finish_reason: str
     cached_tokens: int
@@ -229,7 +232,8 @@ class RowDetail(_message.Message):
     grammar_error: str
     queue_seconds: float
     preemptions: int
-    def __init__(self, row: _Optional[int] = ..., finish_reason: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., grammar_error: _Optional[str] = ..., queue_seconds: _Optional[float] = ..., preemptions: _Optional[int] = ...) -> None: ...
+    vector: bytes
+    def __init__(self, row: _Optional[int] = ..., finish_reason: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., grammar_error: _Optional[str] = ..., queue_seconds: _Optional[float] = ..., preemptions: _Optional[int] = ..., vector: _Optional[bytes] = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("sampled", "top_ids", "top_logprobs")
