@@ -202,3 +202,15 @@ def test_a_union_too_large_to_open_still_holds_a_strict_tool(accepts):
     good, bad = (call("qwen3_coder", {"a": each}) for each in ('"v599"', "other"))
     assert (accepts(good, "qwen3_coder", chat), accepts(bad, "qwen3_coder", chat)) == (True, False)
     assert decoded(parse(good, "qwen3_coder", 0, chat=chat)[2]) == [("f", {"a": "v599"})]
+
+
+def test_a_value_in_lines_ends_at_its_first_closing_line_in_every_branch(accepts):
+    """One branch takes a few texts and then needs `x`. The other takes any, and needs `y`."""
+    few = ["a", "a\n", "a\n<b", ""]
+    ways = [having(["v", "x"], v={"enum": few}, x=WHOLE), having(["v", "y"], v=TEXT, y=WHOLE)]
+    chat, rng = strict_chat({"anyOf": ways}), random.Random(0)
+    scraps = ["a", "\n", "\n", "<b", "</parameter>", "</parameter", "é"]
+    drawn = ("".join(rng.choices(scraps, k=rng.randrange(6))) for _ in range(60))
+    for value in [*few, "</parameter>", "a\n</parameter>", *drawn]:
+        x, y = (accepts(call(BY_TAGS[0], {"v": value, k: 1}), BY_TAGS[0], chat) for k in "xy")
+        assert (x, y) == (value in few, "\n</parameter>\n" not in value + "\n"), value

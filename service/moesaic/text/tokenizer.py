@@ -28,6 +28,13 @@ DSML = "｜DSML｜"  # noqa: RUF001
 _TURN_ENDS = ("<|return|>", "<|call|>", "<turn|>", "<|tool_response>", "<|observation|>")
 _OTHER_TOKENIZER_FILES = (CONFIG_FILE, "tokenizer.model", "vocab.json", RANKS_FILE)
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# Sets of tokens that llguidance allows at once, where it can. Its own have two lengths, and so
+# leave it most of the vocabulary to walk near a string's `maxLength`.
+_SLICES = [
+    r"[\x20\x0A\x0D\x09]+",
+    *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (2, 4, 6, 8, 10, 14, 30)),
+    r'[^"\\\x00-\x1F\x7F]+',
+]
 
 
 class LoadedTokenizer(NamedTuple):
@@ -45,7 +52,7 @@ class GrammarVocabulary(NamedTuple):
 
     def build(self, vocab_size: int | None = None) -> LLTokenizer:
         ends = self.eos_token_ids or None
-        built = LLTokenizer(self.tokenizer_json, vocab_size, ends)
+        built = LLTokenizer(self.tokenizer_json, vocab_size, ends, _SLICES)
         misread = {
             id_: text.encode()
             for id_, text in self.added_texts
@@ -53,7 +60,7 @@ class GrammarVocabulary(NamedTuple):
         }
         if not misread:
             return built
-        return LLTokenizer(TokenizerWrapper(_Corrected(built, misread)), vocab_size, ends)
+        return LLTokenizer(TokenizerWrapper(_Corrected(built, misread)), vocab_size, ends, _SLICES)
 
 
 class _Corrected:

@@ -164,8 +164,7 @@ def is_quoted(tool: Tool, shape: Shape) -> bool:
 def untyped_grammar(lark: Lark, tool: Tool, shape: Shape, end: str, text: str = ANY_TEXT) -> str:
     """Return the grammar of a value whose strings have no quotes, and of the `end` after it."""
     if shape.values:
-        # Ended as free text is, which another branch of a union may have here.
-        return lark.text_through(end, one_of(literal(spelt(each)) for each in shape.values))
+        return lark.choice_through(end, [spelt(each) for each in shape.values])
     if shape.takes_any_text and not is_quoted(tool, shape):
         return lark.text_through(end, text)
     alone = standing_alone(shape.schema, tool.parameters or {})

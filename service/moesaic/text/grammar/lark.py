@@ -1,6 +1,7 @@
 """Writes grammars in llguidance's dialect of Lark."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,9 @@ from moesaic.text.tokenizer import DSML
 
 MAX_GRAMMAR_CHARS = 2**22
 ANY_TEXT = "ANY_TEXT"
+# llguidance walks the whole vocabulary for each new state of a lazy rule. With an end like this,
+# each line break makes one, so such text is matched line by line.
+_OWN_LINE = re.compile(r"\n[^\n]+\n")
 # Free white space lets a weak model write line breaks until max_tokens.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
@@ -70,7 +74,20 @@ class Lark:
         before, mark, after = end.rpartition(DSML)
         if mark in self._tag_ids:  # the text would take what stands before the token too
             return f"{self.terminal(f'{text} {literal(before)}')} {self.tag(mark)} {literal(after)}"
+        if text == ANY_TEXT and _OWN_LINE.fullmatch(end):
+            line, last = self.terminal(r"/[^\n]*\n/"), literal(end[1:])
+            return self.rule(f"{line} {self.terminal(f'{line} & ~{last}')}* {last}")
         return self.rule(f"{text} {literal(end)}", "[lazy]")
+
+    def choice_through(self, end: str, texts: Sequence[str]) -> str:
+        """One of some texts, lexed as free text is, which another branch may have in its place."""
+        if not _OWN_LINE.fullmatch(end):
+            return self.text_through(end, one_of(map(literal, texts)))
+        lines = [[literal(f"{line}\n") for line in text.split("\n")] for text in texts]
+        options = [" ".join(each) for each in lines if len(each) > 1]
+        if short := [each[0] for each in lines if len(each) == 1]:
+            options.append(self.terminal(one_of(short)))
+        return self.rule(f"{one_of(options)} {literal(end[1:])}")
 
     def json(self, schema: Mapping[str, Any], *, strict: bool) -> str:
         options = _JSON_STYLE | {"lenient": not strict, "coerce_one_of": not strict}
