@@ -208,6 +208,46 @@ def experts_and_graphs() -> list[timeseries.Panel]:
     ]
 
 
+def roles() -> list[timeseries.Panel]:
+    def by_role(series: str) -> dict[str, str]:
+        return {"{{role}}": f"sum by (role) ({series} * on (group, shard) group_right @role)"}
+
+    done = rate("transfers_total")
+    return [
+        panel("Shards", "short", "Those that serve now.", {"{{role}}": "sum by (role) (@role)"}),
+        panel(
+            "Computed tokens",
+            "short",
+            "A second, with drafts. Decode groups also compute short prompts.",
+            by_role(rate("step_tokens_total", "group, shard")),
+        ),
+        panel(
+            "Queues",
+            "short",
+            "Sequences that wait. The role with the queue needs more groups.",
+            by_role("@sequences_waiting") | {"for pages": "sum(@sequences_transferring)"},
+        ),
+        panel(
+            "Transfers",
+            "reqps",
+            "After a failed one, the decode group computes the prompt again. Its log says why.",
+            {"done": done, "failed": rate("failed_transfers_total")},
+        ),
+        panel(
+            "Transferred",
+            "Bps",
+            "Into the decode groups' ranks, which fetch only what they lack.",
+            {"group {{group}}": rate("transferred_bytes_total", "group")},
+        ),
+        panel(
+            "Wait for pages",
+            "s",
+            "The mean. It lies between a reply's first two tokens.",
+            {"mean": f"{rate('transfer_seconds_total')} / {done}"},
+        ),
+    ]
+
+
 def render(uid: str, title: str, panels: list[timeseries.Panel]) -> str:
     job = dashboard.QueryVariable("job").datasource(SOURCE)
     job.query("label_values(moesaic_groups, job)")
@@ -225,6 +265,7 @@ if __name__ == "__main__":
     boards = {
         "moesaic-service": ("Moesaic: service", service()),
         "moesaic-experts": ("Moesaic: experts and graphs", experts_and_graphs()),
+        "moesaic-roles": ("Moesaic: prefill and decode", roles()),
     }
     folder = ROOT / "helm" / "monitoring" / "dashboards"
     files = {folder / f"{uid}.json": render(uid, *board) for uid, board in boards.items()}

@@ -45,21 +45,35 @@ moesaic/service: {{ include "moesaic.name" . }}
 {{- toYaml $given -}}
 {{- end -}}
 
-{{/* How many worker pods the layout needs: for one group, and for `groups`. */}}
+{{/* How many worker pods the layouts need: for the largest group, and for the fewest groups. */}}
 {{- define "moesaic.workerPods" -}}
 {{- $settings := include "moesaic.settings" . | fromYaml -}}
-{{- $ranks := mul ($settings.tensor_parallel_size | default 1) ($settings.data_parallel_size | default 1) -}}
+{{- $roles := dict "settings" $settings -}}
+{{- if int ($settings.prefill_groups | default 0) -}}
+{{- $prefill := set (omit $settings "max_groups") "groups" $settings.prefill_groups -}}
+{{- range $key, $value := include "moesaic.text" ($settings.prefill_config | default dict) | fromJson -}}
+{{- $_ := set $prefill (replace "-" "_" $key) $value -}}
+{{- end -}}
+{{- $_ := set $roles "settings.prefill_config" $prefill -}}
+{{- end -}}
 {{- $perPod := int .Values.workers.ranksPerPod -}}
-{{- $least := int ($settings.groups | default 1) -}}
-{{- $most := int ($settings.max_groups | default $least) -}}
+{{- $largest := 0 -}}
+{{- $all := 0 -}}
+{{- range $where, $own := $roles -}}
+{{- $ranks := mul ($own.tensor_parallel_size | default 1) ($own.data_parallel_size | default 1) -}}
+{{- $least := int ($own.groups | default 1) -}}
+{{- $most := int ($own.max_groups | default $least) -}}
 {{- if lt $most $least -}}
-{{- fail (printf "settings.max_groups is %d, below settings.groups, at %d" $most $least) -}}
+{{- fail (printf "%s.max_groups is %d, below settings.%s, at %d" $where $most (ternary "groups" "prefill_groups" (eq $where "settings")) $least) -}}
 {{- end -}}
 {{- if and (mod $ranks $perPod) (mod $perPod $ranks) -}}
 {{- fail (printf "workers.ranksPerPod is %d. It must divide a group's %d ranks, or be a multiple of them" $perPod $ranks) -}}
 {{- end -}}
-{{- range $key, $groups := dict "group" 1 "least" $least }}
-{{ $key }}: {{ div (add (mul $groups $ranks) $perPod -1) $perPod }}
+{{- $largest = max $largest $ranks -}}
+{{- $all = add $all (mul $least $ranks) -}}
+{{- end -}}
+{{- range $key, $ranks := dict "group" $largest "least" $all }}
+{{ $key }}: {{ div (add $ranks $perPod -1) $perPod }}
 {{- end -}}
 {{- end -}}
 

@@ -86,7 +86,7 @@ def test_metrics_show_every_statistic_of_every_shard(stack):
     stack.add_shard("busy").stats = ShardStats(**values)
     stack.add_shard("idle")
     lines = [line for line in stack.request("/metrics")[1].splitlines() if 'group="0"' in line]
-    shown = values | {"queue_microseconds": values["queue_microseconds"] / 1e6}
+    shown = values | {name: values[name] / 1e6 for name in names if "microseconds" in name}
     assert sorted(filter(None, (float(line.split()[-1]) for line in lines))) == sorted(
         shown.values()
     )

@@ -10,7 +10,7 @@ Copies run in order, so they never disturb each other, and the host's places nee
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from math import ceil
@@ -43,6 +43,7 @@ class Transfer:
     ended: bool = False
     failed: bool = False
     wanted: bool = True
+    waiting: list[Callable[[], None]] = field(default_factory=list)  # for its end
 
 
 class HostTier:
@@ -148,6 +149,31 @@ class HostTier:
         if transfer and transfer.moves:
             self._send(transfer)
 
+    def store_hit(self, keys: list[list[bytes]], until: float) -> None:
+        """Plan a copy of what the host lacks of a hit's keys, by pool. They stay on the device."""
+        transfer = Transfer(wanted=False)
+        for number, own in enumerate(keys):
+            if self._states and number == len(self._groups):
+                here = {key: self._states.pool[key][0] for key in own if key in self._states.pool}
+            else:
+                pool = self._groups[number].pool
+                own = [key for key in reversed(own) if key in pool]
+                here = dict(zip(own, pool.find(own), strict=True))
+            self._store(transfer, number, list(here.values()), list(here), until)
+        for number, group in enumerate(self._groups):  # or the next prompt could take them
+            transfer.hits[number] = list(transfer.reads.get(number, ()))[::-1]
+            group.pool.share(transfer.hits[number])
+        if transfer.moves:
+            self._send(transfer)
+
+    def after_copies(self, places: list[list[int]], then: Callable[[], None]) -> None:
+        """Make a call once no copy that is now planned uses these places of each pool."""
+        used = list(map(set, places))
+        for transfer in reversed(self._running):
+            if any(not used[move.pool].isdisjoint(move.places) for move in transfer.moves):
+                return transfer.waiting.append(then)
+        then()
+
     def settle(self, succeeded: bool) -> None:
         """Take note that the oldest copy has ended on every rank."""
         if not succeeded:  # later copies may have read what it did not write
@@ -163,6 +189,8 @@ class HostTier:
                 group.pool.publish(list(written.values()), list(written))
         if not transfer.wanted:
             self.let_go(transfer)
+        for then in transfer.waiting:
+            then()
 
     def _due(self, number: int) -> int:
         """Return how many of a group's pages to store now."""

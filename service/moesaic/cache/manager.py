@@ -1,5 +1,6 @@
 """The cache manager: all of a model's cache groups, as one cache for the scheduler."""
 
+import time
 from enum import Enum, auto
 
 from moesaic.cache.full import FullGroup
@@ -8,8 +9,12 @@ from moesaic.cache.host_tier import HostTier, Transfer
 from moesaic.cache.page_pool import PagePool
 from moesaic.cache.sequence import Sequence
 from moesaic.cache.state import StateGroup
+from moesaic.cache.state_pool import StatePool
 from moesaic.cache.window import WindowGroup
+from moesaic.core.loans import Keys
 from moesaic.core.step import PAGE_SIZE, Capacity, pages_for
+
+LENDING_S = 30.0  # pages on their way between two shards outlast others for this long
 
 
 class Admission(Enum):
@@ -128,6 +133,35 @@ class CacheManager:
         for pool in self.tier.pools if self.tier else ():
             pool.clear()
 
+    def offer(self, sequence: Sequence) -> int:
+        """Put a running sequence's longest hit in the host tier, to be lent. Returns its length."""
+        if self.tier is None:
+            return 0
+        self.expire(now := time.monotonic())
+        start = self._hit(sequence, [*self.tier.pools])[1] or 0
+        self.tier.store_hit(self._hit_keys(sequence, start), now + LENDING_S)
+        return start
+
+    def lacks(self, hits: list[tuple[Sequence, int]]) -> tuple[Keys, Keys]:
+        """Return the keys that they need to resume at these lengths, and those in neither tier.
+
+        One that is nearly there needs none.
+        """
+        assert self.tier is not None
+        hosts = self.tier.pools
+        needed: list[dict[bytes, None]] = [{} for _ in hosts]
+        for sequence, start in hits:
+            near = self._hit(sequence, [*hosts])[1] or 0
+            if near + self.least_worth <= start <= sequence.first_needed:
+                for keys, own in zip(needed, self._hit_keys(sequence, start), strict=True):
+                    keys.update(dict.fromkeys(own))
+        devices: list[PagePool | StatePool] = [group.pool for group in self.page_groups]
+        devices += [self.states.pool] if self.states else []
+        return [list(keys) for keys in needed], [
+            [key for key in host.missing(keys) if key not in device]
+            for keys, host, device in zip(needed, hosts, devices, strict=True)
+        ]
+
     def expire(self, now: float) -> None:
         """Stop keeping pages for the chats that were due by now."""
         for group in self.page_groups:
@@ -164,6 +198,10 @@ class CacheManager:
         for group in self._groups:
             group.admit(sequence, matched)
         return Admission.STARTED
+
+    def _hit_keys(self, sequence: Sequence, start: int) -> list[list[bytes]]:
+        keys = [group.hit_keys(sequence, start) for group in self.page_groups]
+        return [*keys, [sequence.key_at(start)] if start else []] if self.states else keys
 
     def _has_room(self, demands: list[int]) -> bool:
         return all(need <= group.room for group, need in zip(self._groups, demands, strict=True))

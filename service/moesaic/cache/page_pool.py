@@ -102,10 +102,12 @@ class PagePool:
             self._key_by_page[page] = key
 
     def forget(self, keys: Iterable[bytes] | None = None) -> None:
-        """Blank the pages of these keys, or of all. Nobody may hold them."""
+        """Blank the pages of these keys, or of all. One that is held follows at its release."""
         for page in self.find(self._page_by_key if keys is None else keys):
-            del self._queue_of(page)[page], self._page_by_key[self._key_by_page.pop(page)]
-            self._blank.append(page)
+            del self._page_by_key[self._key_by_page.pop(page)]
+            if not self._holders[page]:
+                del self._queue_of(page)[page]
+                self._blank.append(page)
 
     def clear(self) -> None:
         """Blank every cached page that nobody holds."""

@@ -47,6 +47,9 @@ class Sequence:
         self.precedence = request.priority, not request.has_moved, number  # lower goes first
         self.token_ids = [*request.prompt_ids, *request.output_ids]
         self.final_length = len(request.prompt_ids) + request.max_tokens
+        self.hands_over = request.hands_over and len(self.token_ids) + 1 < self.final_length
+        if self.hands_over:
+            self.final_length = len(self.token_ids) + 1
         # The positions whose logits no planned step has yet turned into prompt logprobs.
         scores = request.prompt_logprobs is not None
         self.unscored = range(len(request.prompt_ids) - 1 if scores else 0)

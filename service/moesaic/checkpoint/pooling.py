@@ -70,6 +70,8 @@ def read_pooling(settings: Settings, folder: Path, model: ModelSpec) -> PoolingS
         return None
     if settings.asked_drafter:
         raise StartupError("A pooling model drafts nothing. Leave out the --speculative flags.")
+    if settings.prefill_groups:
+        raise StartupError("A pooling model decodes nothing. Leave out --prefill-groups.")
     keys = validate(_Keys, values := _config(settings, folder), "config.json")
     spec, wants_embeddings = PoolingSpec(size=model.hidden_size), settings.convert == "embed"
     if keys.classifier_from_token and not wants_embeddings:

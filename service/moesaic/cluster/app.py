@@ -15,13 +15,13 @@ from moesaic.cluster.ingress import Ingress
 from moesaic.cluster.nodes import beside_routers, require_proxies_on_router_nodes, router_options
 from moesaic.cluster.preflight import check_model
 from moesaic.cluster.scaling import replica_options
+from moesaic.cluster.serve_actors import GROUP_DEPLOYMENTS
 from moesaic.cluster.timing import HEALTH_PERIOD_S, drain_s, stop_s
 from moesaic.cluster.tls_check import require_tls_in_force
 from moesaic.core.errors import StartupError
 from moesaic.core.settings import SERVE_OPTIONS, Settings
 from moesaic.text.chat_template import given_template
 
-GROUP = "Group"
 ROUTER = "Router"
 # The shards queue what they cannot run yet, so Serve must hold nothing back.
 _MAX_OPEN_REQUESTS = 65536
@@ -61,14 +61,17 @@ def bind(settings: Settings, *, local: bool) -> serve.Application:
         "max_constructor_retry_count": 3,
     }
     # A group reserves its own ranks. Serve would wait for room without end, and without a word.
-    group = serve.deployment(
-        Group,
-        name=GROUP,
-        ray_actor_options=beside_routers(settings),
-        max_surge_percent=settings.max_surge_percent,
-        **replica_options(settings),
-        **shared,
-    )
+    groups = [
+        serve.deployment(
+            Group,
+            name=name,
+            ray_actor_options=beside_routers(settings),
+            max_surge_percent=own.max_surge_percent,
+            **replica_options(own),
+            **shared,
+        ).bind(own)
+        for name, own in zip(GROUP_DEPLOYMENTS, settings.roles, strict=False)
+    ]
     # All at once: after a change of model, the old routers soon have no group left.
     router = serve.deployment(
         Ingress,
@@ -80,7 +83,7 @@ def bind(settings: Settings, *, local: bool) -> serve.Application:
         rolling_update_percentage=1.0,
         **shared,
     )
-    return router.bind(settings, group.bind(settings), local)
+    return router.bind(settings, groups, local)
 
 
 def with_device(settings: Settings) -> Settings:

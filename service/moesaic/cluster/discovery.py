@@ -62,8 +62,11 @@ class ShardWatcher:
         self._links: dict[ShardKey, asyncio.Task[None]] = {}
         self._reached: set[ShardKey] = set()
         self._groups: Groups = {}
+        self._listed: dict[str, Groups] = {}  # by deployment
 
-    def update(self, groups: Groups) -> None:
+    def update(self, groups: Groups, deployment: str = "") -> None:
+        self._listed[deployment] = groups
+        groups = {id_: each for own in self._listed.values() for id_, each in own.items()}
         for group in groups.keys() - self._groups.keys():
             if differences := differing(self._inputs, groups[group]["takes"]):
                 logger.info("This router leaves out a group that differs in %s.", differences)

@@ -135,12 +135,14 @@ async def _start(
         rank_info = RankInfo(index, nodes, site.host, store, secret, gpus.index(site.gpu))
         starts.append(rank.start.remote(rank_info, ",".join(gpus), shard_secret))
     addresses = [address for address in await _from_all(starts) if address]
-    if settings.groups > 1 or len(ranks) > 1:
+    if settings.groups > 1 or len(ranks) > 1 or settings.role:
         details = {
             "rank_hosts": [site.host for site in sites],
             "rank_pids": [site.pid for site in sites],
         }
-        logger.info("A group is ready", extra={"details": details})
+        logger.info(
+            "A %sgroup is ready", settings.role and f"{settings.role} ", extra={"details": details}
+        )
     return addresses, set(nodes)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from ray import serve
@@ -33,7 +34,7 @@ from moesaic.rpc.uploads import guard_uploads
 @serve.ingress()
 class Ingress(PublicService):
     async def __init__(  # type: ignore[misc]
-        self, settings: Settings, groups: DeploymentHandle[Any], local: bool
+        self, settings: Settings, groups: list[DeploymentHandle[Any]], local: bool
     ) -> None:
         forward_logs(settings)
         add_request_ids()
@@ -60,9 +61,11 @@ class Ingress(PublicService):
         self._listed = False
         self._ending: asyncio.Task[None] | None = None
         watcher = ShardWatcher(self._router, settings)
-        self._feed = follow(
-            {groups.deployment_id: watcher.update, own.deployment_id: self._on_routers}
-        )
+        listeners = {
+            each.deployment_id: partial(watcher.update, deployment=each.deployment_name)
+            for each in groups
+        }
+        self._feed = follow({**listeners, own.deployment_id: self._on_routers})
         if not local:  # once it is ready it gets traffic, and the routers that it replaces stop
             await watcher.has_own_group.wait()
         self._reporting = asyncio.create_task(self._keep_reporting())

@@ -19,7 +19,8 @@ def check_model(settings: Settings, folder: Path) -> None:
     check_vllm_variables(settings)
     spec = config_for(settings, folder)
     spec.context(settings.max_model_len)
-    spec.check_layout(settings.layout)
+    for own in settings.roles:
+        spec.check_layout(own.layout)
     GenerationConfig.read(settings, folder)
     if settings.load_format != "dummy":
         check_weights(settings, folder)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import socket
+from typing import TYPE_CHECKING
 
 import psutil
 
@@ -14,6 +15,9 @@ from moesaic.core.settings import Settings
 from moesaic.core.shard import Shard, ShardStats
 from moesaic.host.heap import keep_collections_out_of_steps
 from moesaic.rpc.shard_server import ShardServer
+
+if TYPE_CHECKING:
+    from moesaic.engine.loop import EngineLoop
 
 
 class RankHost:
@@ -29,7 +33,8 @@ class RankHost:
             logging.getLogger("moesaic").setLevel(logging.ERROR)
         if (shard := await asyncio.to_thread(self._load, rank_info)) is None:
             return None
-        self._shard, self._server = shard, ShardServer(shard, shard_secret)
+        self._shard = shard
+        self._server = ShardServer(shard, shard_secret, self._settings.role, shard.pages)
         return await self._server.start(rank_info.host)
 
     async def heartbeat(self) -> Reading:
@@ -48,7 +53,7 @@ class RankHost:
     async def end(self) -> None:
         os._exit(1)
 
-    def _load(self, rank_info: RankInfo) -> Shard | None:
+    def _load(self, rank_info: RankInfo) -> "EngineLoop | None":
         # Imported here, so that torch is loaded in no process but this one.
         from moesaic.engine.engine import Engine
         from moesaic.engine.loop import EngineLoop, follow

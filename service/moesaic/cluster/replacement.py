@@ -8,11 +8,12 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from moesaic.cluster.ray_internals import DeploymentView, start_more_replicas
+from moesaic.cluster.serve_actors import GROUP_DEPLOYMENTS
 
-_GROUP, _ROUTER = "Group", "Router"
+_ROUTER = "Router"
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 10.0, 600.0
 
-_failing: set[str] = set()  # the applications whose groups Serve has given up on
+_failing: set[tuple[str, str]] = set()  # by application, the groups that Serve has given up on
 
 
 class Replacer:
@@ -44,12 +45,15 @@ _replacers: WeakKeyDictionary[object, Replacer] = WeakKeyDictionary()
 
 
 def _starts(deployment: DeploymentView) -> list[Any]:
-    if deployment.name not in (_GROUP, _ROUTER) or not deployment.is_ours:
+    if deployment.name not in (*GROUP_DEPLOYMENTS, _ROUTER) or not deployment.is_ours:
         return []
-    if deployment.name == _GROUP:
-        (_failing.add if deployment.is_given_up else _failing.discard)(deployment.application)
+    # Routers wait only for the first kind of group, so they share its fate.
+    name = GROUP_DEPLOYMENTS[0] if deployment.name == _ROUTER else deployment.name
+    groups = deployment.application, name
+    if deployment.name != _ROUTER:
+        (_failing.add if deployment.is_given_up else _failing.discard)(groups)
     replacer = _replacers.setdefault(deployment.state, Replacer())
-    return replacer.starts(deployment, groups_fail=deployment.application in _failing)
+    return replacer.starts(deployment, groups_fail=groups in _failing)
 
 
 def install() -> None:

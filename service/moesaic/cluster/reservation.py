@@ -113,7 +113,8 @@ def _another_group_drains() -> bool:
 
 def require_gpus(settings: Settings) -> None:
     """Refuse to start with too few GPUs, on a Ray that no node will ever join."""
-    needed, found = settings.groups * settings.layout.size, ray.cluster_resources().get("GPU", 0)
+    needed = sum(own.groups * own.layout.size for own in settings.roles)
+    found = ray.cluster_resources().get("GPU", 0)
     if settings.device == "cuda" and not found:
         raise StartupError(
             "--device cuda needs an NVIDIA GPU, and none was found. "
@@ -121,8 +122,11 @@ def require_gpus(settings: Settings) -> None:
         )
     if settings.device == "cuda" and found < needed:
         groups = f"{settings.groups} groups" if settings.groups > 1 else "A group"
+        more = "".join(
+            f" and {own.groups} of {own.layout} to prefill" for own in settings.roles[1:]
+        )
         raise StartupError(
-            f"{groups} of {settings.layout} would need {needed} GPUs, and this machine shows "
+            f"{groups} of {settings.layout}{more} would need {needed} GPUs, and this machine shows "
             f"{found:g}. Check CUDA_VISIBLE_DEVICES, or choose a smaller layout or fewer groups."
         )
 

@@ -10,6 +10,7 @@ import ray
 from moesaic.cluster import ray_internals
 
 CONTROLLER, PROXY, GROUP = "Serve's controller", "Serve's proxy manager", "A group"
+GROUP_DEPLOYMENTS = "Group", "PrefillGroup"  # in the order of `Settings.roles`
 
 
 def running_actors(application: str, known: Container[str] = ()) -> dict[str, tuple[str, Any]]:
@@ -20,7 +21,7 @@ def running_actors(application: str, known: Container[str] = ()) -> dict[str, tu
         ray_internals.FALLBACK_PROXY_NAME: "Serve's fallback proxy",
         ray_internals.PROXY_NAME: PROXY,
         replica(deployment="Router"): "A router",
-        replica(deployment="Group"): GROUP,
+        **{replica(deployment=name): GROUP for name in GROUP_DEPLOYMENTS},
         f"moesaic-ledger-{application}": "The actor that adds up the metrics",
     }
     found = {}

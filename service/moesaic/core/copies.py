@@ -27,3 +27,4 @@ class Progress(NamedTuple):
     outcomes: Sequence[bool]  # whether each copy that has ended since the last report succeeded
     growing: bool
     places: Sequence[int]  # how many of each pool are ready
+    reads: Sequence[bool] = ()  # like `outcomes`, for pages from other shards

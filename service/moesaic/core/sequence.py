@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -97,6 +97,14 @@ class TokenRules:
 
 
 @dataclass(frozen=True, slots=True)
+class Lender:
+    """A shard that has computed a request's prompts, and how to reach it."""
+
+    address: str
+    secret: str = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
 class SequenceRequest:
     """One choice of a request. A request with n choices becomes n of these."""
 
@@ -120,6 +128,9 @@ class SequenceRequest:
     rules: TokenRules | None = None
     # If set, it ends with no token, and a vector pooled over the prompt from this position on.
     pooled_from: int | None = None
+    hands_over: bool = False  # it stops after one token, and another shard goes on
+    lender: Lender | None = None  # the same for all that are submitted together
+    lent_tokens: int = 0  # the prefix that the lender has
 
     @property
     def is_guided(self) -> bool:
@@ -233,7 +244,8 @@ class SequenceUpdate(NamedTuple):
     queue_seconds: float = 0.0  # from its arrival at the shard to its first step
     preemptions: int = 0
     vector: bytes = b""  # of float32s, in a pooled sequence's only update
+    lent_tokens: int | None = None  # if it has stopped to be handed over: the prefix on offer
 
     @property
     def is_last(self) -> bool:
-        return bool(self.finish_reason or self.grammar_error)
+        return bool(self.finish_reason or self.grammar_error) or self.lent_tokens is not None

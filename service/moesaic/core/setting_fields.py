@@ -276,6 +276,22 @@ class SettingFields(BaseModel):
         description="Give each rank of a group some whole experts, and not a slice of each.",
     )
     groups: int = Field(default=1, ge=1, le=1024, description="Independent copies of the model.")
+    prefill_groups: int = Field(
+        default=0,
+        ge=0,
+        le=1024,
+        description="More groups, which compute long prompts for the others. 0 is off.",
+    )
+    prefill_config: JsonObject = Field(
+        default={},
+        description="A JSON object of the layout, sizes and scaling in which they differ, "
+        'such as {"tensor_parallel_size": 4}.',
+    )
+    prefill_threshold: int = Field(
+        default=512,
+        ge=32,
+        description="A prompt goes to a prefill group if this many of its tokens are not cached.",
+    )
     all2all_backend: Literal["auto", "flashinfer", "collective"] = Field(
         default="auto",
         description="How tokens reach their experts. auto takes FlashInfer where it can start.",

@@ -6,12 +6,13 @@ from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any, Self
 
-from pydantic import ValidationError, field_validator, model_validator
+from pydantic import PrivateAttr, ValidationError, field_validator, model_validator
 
 from moesaic.core.errors import StartupError
 from moesaic.core.layout import Layout
 from moesaic.core.quantization import FLAG_ALIASES
 from moesaic.core.setting_fields import SettingFields
+from moesaic.core.shard import Role
 from moesaic.core.step import MAX_DRAFTS
 from moesaic.core.vision_config import Scaling, Sizing, VisionConfig
 
@@ -65,6 +66,9 @@ SERVER_SETTINGS = CLUSTER_SETTINGS | {
     "max_queued_seqs",
     "max_retries",
     "recovery_timeout",
+    "prefill_groups",
+    "prefill_config",
+    "prefill_threshold",
 }
 GROUP_SETTINGS = frozenset(
     {
@@ -82,10 +86,23 @@ GROUP_SETTINGS = frozenset(
         "startup_timeout",
     }
 )
+# What `prefill_config` may set. Anything else could change what a page means.
+_OF_A_ROLE = (GROUP_SETTINGS | CLUSTER_SETTINGS) - {"groups", "router_nodes"} | {
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "gpu_memory_utilization",
+    "kv_cache_tokens",
+    "kv_offloading_size",
+    "state_slots",
+    "image_cache_tokens",
+    "enforce_eager",
+}
 
 
 class Settings(SettingFields):
     """Checks the fields against each other, and applies them to a model."""
+
+    _prefills: bool = PrivateAttr(default=False)
 
     @model_validator(mode="before")
     @classmethod
@@ -181,6 +198,47 @@ class Settings(SettingFields):
                 f"routers is {self.routers}, below router_nodes, at {self.router_nodes}."
             )
         return self
+
+    @model_validator(mode="after")
+    def _roles_can_swap_pages(self) -> Self:
+        if self.prefill_config and not self.prefill_groups:
+            raise StartupError("--prefill-config needs --prefill-groups.")
+        if self.prefill_groups and (self.kv_offloading_size == 0 or not self.enable_prefix_caching):
+            raise StartupError(
+                "--prefill-groups moves pages through the prefix cache's host tier. "
+                "Leave prefix caching on, and --kv-offloading-size above 0."
+            )
+        if self.prefill_config:
+            self._for_prefill()
+        return self
+
+    def _for_prefill(self) -> Self:
+        own = {str(key).replace("-", "_"): value for key, value in self.prefill_config.items()}
+        for key in sorted(own.keys() - _OF_A_ROLE):
+            raise StartupError(
+                f"prefill_config cannot set {key}. It takes {', '.join(sorted(_OF_A_ROLE))}."
+            )
+        own = {"groups": self.prefill_groups, "max_groups": None, "prefill_config": {}} | own
+        try:
+            parsed = Settings.parse(
+                {key: getattr(self, key) for key in Settings.model_fields} | own
+            )
+        except StartupError as error:
+            raise StartupError(f"With prefill_config: {error}") from None
+        settings = self.model_copy(update={key: getattr(parsed, key) for key in own})
+        settings._prefills = True
+        return settings
+
+    @property
+    def role(self) -> Role:
+        if not self.prefill_groups:
+            return ""
+        return "prefill" if self._prefills else "decode"
+
+    @property
+    def roles(self) -> list[Self]:
+        """The settings of each kind of group: these, and then any prefill groups'."""
+        return [self, self._for_prefill()] if self.role == "decode" else [self]
 
     @property
     def layout(self) -> Layout:

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from moesaic.core.control import Command, ServerState
 from moesaic.core.sequence import SequenceRequest, SequenceUpdate
 
+Role = Literal["", "prefill", "decode"]  # empty without prefill groups
 QUEUE_BUCKETS_S = (0.001, 0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 
 
@@ -31,6 +32,8 @@ class ShardInfo:
     revision: str = ""  # equal on the shards that can continue each other's sequences
     host_cache_tokens: int = 0  # what the host tier holds besides, once its memory is ready
     takes_commands: bool = True  # false if an earlier shard steps with it, and passes them on
+    role: Role = ""
+    page_format: str = ""  # equal on the shards that can swap pages, and empty if it cannot
 
 
 class ExpertLoad(NamedTuple):
@@ -53,6 +56,7 @@ class ShardStats:
     total_states: int = 0
     snapshots: int = 0
     copying: int = 0  # running sequences that wait for a copy to or from the host tier
+    transferring: int = 0  # sequences that wait for pages from another shard, before they queue
     host_used_bytes: int = 0  # like the tier's other bytes, summed over the shard's ranks
     host_total_bytes: int = 0  # it grows after readiness, as memory is pinned
     preemptions: int = 0
@@ -62,6 +66,10 @@ class ShardStats:
     host_stored_bytes: int = 0
     host_loaded_bytes: int = 0
     failed_copies: int = 0
+    transfers: int = 0  # that brought pages from another shard
+    failed_transfers: int = 0
+    transferred_bytes: int = 0
+    transfer_microseconds: int = 0
     eager_steps: int = 0
     piecewise_steps: int = 0
     decode_graph_steps: int = 0

@@ -69,6 +69,7 @@ class Engine:
             revision=rank.revision,
             host_cache_tokens=copies.copier.cache_tokens if copies else 0,
             takes_commands=self.orders.gives,
+            page_format=copies.transfers.page_format if copies and copies.transfers else "",
         )
         self.grammars = Grammars(rank.vocabulary, runner.real_tokens)
         self._guides: dict[str, Guide] = {}
@@ -96,7 +97,8 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return self.scheduler.has_work or bool(self._updates or self.orders.due)
+        reading = self._copies and self._copies.reading
+        return self.scheduler.has_work or bool(self._updates or self.orders.due or reading)
 
     def add(
         self, requests: Sequence[SequenceRequest], guides: Mapping[str, Guide] | None = None
@@ -246,7 +248,7 @@ class Engine:
             if guide.dead_end is not None and guide.dead_end < len(update.token_ids):
                 updates[index] = SequenceUpdate(update.id, (), grammar_error=NO_TOKEN_LEFT)
                 self.abort([update.id])
-            elif update.finish_reason:
+            elif update.is_last:
                 del self._guides[update.id]
         self._updates += updates
 

@@ -15,7 +15,9 @@ from moesaic.core.control import Command, ServerState
 from moesaic.core.errors import InvalidRequestError
 from moesaic.core.sequence import SequenceRequest, SequenceUpdate
 from moesaic.core.shard import ShardInfo, ShardStats
+from moesaic.engine.copies import LeaderCopies
 from moesaic.engine.engine import Engine
+from moesaic.engine.exchange import Exchange
 from moesaic.engine.guides import Guide
 from moesaic.engine.rank import ReadyRank
 
@@ -35,6 +37,9 @@ class EngineLoop:
         self._compiling: set[str] = set()  # ids. An abort takes its own out.
         self._outcomes: deque[Future[None]] = deque()  # of the commands that it has given
         self._on_state: Callable[[ServerState], None] = lambda _: None
+        self.pages: Exchange | None = None
+        if isinstance(copies := engine.rank.copies, LeaderCopies) and copies.transfers:
+            self.pages = Exchange(engine.scheduler, copies, self._post)
         self._doorbell = os.eventfd(0)
         self._wakers = selectors.DefaultSelector()
         self._wakers.register(self._doorbell, selectors.EVENT_READ)

@@ -28,6 +28,7 @@ from moesaic.engine.drafter_startup import loaded_drafter, with_checked_drafter
 from moesaic.engine.profiler import Profiler
 from moesaic.engine.rank import ReadyRank
 from moesaic.engine.tier_size import start_tier, tier_bytes
+from moesaic.engine.transfer_startup import start_transfers
 from moesaic.host.heap import return_large_blocks_when_freed
 from moesaic.kernels.backends import CompileCounter, require_fp8, require_kernels
 from moesaic.layers.decoder import Decoder
@@ -219,7 +220,8 @@ def _make_ready(
     drafter = loaded_drafter(model, settings)
     runner = runner_type(model, memory.capacity, real_tokens, topology.shard, dispatcher, drafter)
     copier = start_tier(runner, settings, host_bytes)
-    warmup = warm_up(runner, memory.buckets)
+    # Each rank would fit its own scales, and no other group could then read its pages.
+    warmup = warm_up(runner, memory.buckets, fits_scales=not settings.prefill_groups)
     if placement is not None:
         interval = settings.eplb_step_interval if layout.balances else None
         balancer = Balancer(model, placement, topology, interval)
@@ -227,10 +229,13 @@ def _make_ready(
     copies, links, heartbeat = None, topology.links, topology.heartbeat
     if copier is not None:
         copier.memory.start_pinning(is_serving=lambda: heartbeat.step > 1)
+        transfers = None
+        if settings.prefill_groups:
+            transfers = start_transfers(runner, copier, settings, topology, revision)
         copies = (
-            FollowerCopies(copier, links.leader)
+            FollowerCopies(copier, links.leader, transfers)
             if links.leader
-            else LeaderCopies(copier, links.followers)
+            else LeaderCopies(copier, links.followers, transfers)
         )
     control = RankControl(topology)
     control.parts.append(Profiler(settings.torch_profiler_dir, topology.rank_info.rank))

@@ -11,13 +11,16 @@ from moesaic.runner.runner import Runner
 logger = logging.getLogger(__name__)
 
 _MOST_TIMES_THE_CACHE = 8  # by default
+_LEAST_FOR_TRANSFERS = GIB  # likewise
 
 
 def tier_bytes(settings: Settings, ranks_on_node: int, *, on_gpu: bool) -> int:
     """Return the most that a rank may take, or raise if the size that was asked for cannot fit."""
     if (size := settings.kv_offloading_size) is None:
         wanted = on_gpu and settings.enable_prefix_caching
-        return spare_for_each_rank(ranks_on_node, settings.gpu_memory_utilization) if wanted else 0
+        share = settings.gpu_memory_utilization
+        spare = spare_for_each_rank(ranks_on_node, share) if wanted else 0
+        return max(spare, _LEAST_FOR_TRANSFERS) if settings.prefill_groups else spare
     nbytes, total = int(size * GIB / settings.tensor_parallel_size), total_memory()
     if nbytes * ranks_on_node > MOST_USE * total:
         raise StartupError(

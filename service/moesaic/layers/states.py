@@ -26,7 +26,7 @@ class RecurrentStates:
     ) -> None:
         self.states = new_state(kind, capacity.max_drafts, (len(layers), capacity.num_states), like)
         self.snapshots = self.states.matrices, self.states.recent  # a snapshot has no backlog
-        self._of_layer = {layer: self.states.at(index) for index, layer in enumerate(layers)}
+        self.of_layer = {layer: self.states.at(index) for index, layer in enumerate(layers)}
         self._eps = eps
         # Static, because the call at a graph break reads the one and writes the other.
         self.projected = like.new_zeros((capacity.max_step_tokens, kind.projected_size))
@@ -55,7 +55,7 @@ class RecurrentStates:
         return results.flatten(1)
 
     def _decode(self, out: Tensor, layer: int, weights: DeltaWeights) -> None:
-        state = self._of_layer[layer]
+        state = self.of_layer[layer]
         ops.delta_decode(
             out, state, self.projected, weights, self._inputs, self._eps, self._verifies
         )
@@ -64,5 +64,5 @@ class RecurrentStates:
         if self._has_decodes:
             self._decode(self._decoded, layer, weights)
         if (chunks := self._chunks) is not None:
-            state = self._of_layer[layer]
+            state = self.of_layer[layer]
             ops.delta_prefill(self._filled, state, self.projected, weights, chunks, self._eps)

@@ -69,7 +69,10 @@ class Router:
         self._gateway_model = self.model_name if settings.gateway_metrics else None
         self.keys = ApiKeys()
         self.executors = Executors()
-        self._shards = ShardPool(prefix_caching=settings.enable_prefix_caching)
+        self._shards = ShardPool(
+            prefix_caching=settings.enable_prefix_caching,
+            prefill_threshold=settings.prefill_threshold,
+        )
         self.control = ControlPlane(self._shards)
         self._intake = Intake(settings, model_folder, self.executors, self._shards)
         self._encoder, self.max_request_bytes = self._intake.encoder, self._intake.max_request_bytes
@@ -166,7 +169,8 @@ class Router:
         totals = await self.metrics.report(key.group for key in shards)
         traffic = list(self.metrics.of_all_routers(totals))
         # Expert load can be hundreds of series a shard, and streams must not wait for them.
-        return await asyncio.to_thread(render, traffic, totals, shards, self._gateway_model)
+        roles = {key: info.role for key, info in self.shard_infos.items() if info.role}
+        return await asyncio.to_thread(render, traffic, totals, shards, self._gateway_model, roles)
 
     async def fetch_stats(self) -> dict[ShardKey, ShardStats]:
         return await self._shards.fetch_stats()

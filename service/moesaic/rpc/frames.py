@@ -8,6 +8,7 @@ from moesaic.core.packed_ids import PackedIds
 from moesaic.core.sequence import (
     FinishReason,
     Image,
+    Lender,
     LogitBias,
     SamplingParams,
     SequenceRequest,
@@ -31,6 +32,15 @@ CHANNEL_OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 2_000),
 )
+CLIENT_OPTIONS = (
+    *CHANNEL_OPTIONS,
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),  # a new connection inherits no back-off
+)
+
+
+def credentials(secret: str) -> tuple[tuple[str, str]]:
+    return (("authorization", secret),)
 
 
 def encode_info(info: ShardInfo) -> pb.Info:
@@ -102,7 +112,11 @@ def encode_submit(requests: Sequence[SequenceRequest]) -> pb.RouterFrame:
             priority=request.priority,
             cache_salt=request.cache_salt,
             rules=None if same_rules else _encode_rules(request.rules or TokenRules()),
+            hands_over=request.hands_over,
+            lent_tokens=request.lent_tokens,
         )
+    if previous and previous.lender:
+        frame.submit.lender.CopyFrom(pb.Lender(**asdict(previous.lender)))
     return frame
 
 
@@ -111,6 +125,8 @@ def decode_submit(message: pb.Submit, patches: Mapping[bytes, bytes]) -> list[Se
     prompt_ids: Sequence[int] = ()
     images: tuple[Image, ...] = ()
     grammar, rules, sampling = "", None, _NO_SAMPLING
+    address, secret = message.lender.address, message.lender.secret
+    lender = Lender(address, secret) if address else None
     for sequence in message.sequences:
         sampling = _decode_sampling(sequence.sampling, sampling.logit_bias)
         grammar = sequence.grammar if sequence.HasField("grammar") else grammar
@@ -141,6 +157,9 @@ def decode_submit(message: pb.Submit, patches: Mapping[bytes, bytes]) -> list[Se
                 priority=sequence.priority,
                 cache_salt=sequence.cache_salt,
                 rules=rules,
+                hands_over=sequence.hands_over,
+                lender=lender,
+                lent_tokens=sequence.lent_tokens,
             )
         )
     return requests
@@ -201,6 +220,7 @@ def encode_step(updates: Sequence[SequenceUpdate], cached_tokens: dict[str, int]
             or not update.token_ids
             or update.queue_seconds
             or update.preemptions
+            or update.lent_tokens is not None
             or update.cached_tokens != cached_tokens[update.id]
         ):
             cached_tokens[update.id] = update.cached_tokens
@@ -214,6 +234,7 @@ def encode_step(updates: Sequence[SequenceUpdate], cached_tokens: dict[str, int]
                 grammar_error=update.grammar_error,
                 queue_seconds=update.queue_seconds,
                 preemptions=update.preemptions,
+                lent_tokens=update.lent_tokens,
             )
     return frame
 
@@ -239,6 +260,7 @@ def decode_step(step: pb.Step) -> Iterator[SequenceUpdate]:
                 detail.queue_seconds,
                 detail.preemptions,
                 vector=detail.vector,
+                lent_tokens=detail.lent_tokens if detail.HasField("lent_tokens") else None,
             )
 
 

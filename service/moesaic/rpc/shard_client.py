@@ -11,7 +11,7 @@ import grpc
 
 from moesaic.core.control import Command, ServerState
 from moesaic.core.errors import InvalidRequestError, UnavailableError
-from moesaic.core.sequence import SequenceRequest
+from moesaic.core.sequence import Lender, SequenceRequest
 from moesaic.core.shard import ShardInfo, ShardStats
 from moesaic.router.dispatch.connection import SequenceListener
 from moesaic.router.dispatch.prefixes import PrefixRecord
@@ -21,22 +21,16 @@ from moesaic.rpc.internal import shard_pb2_grpc
 
 logger = logging.getLogger(__name__)
 
-_Metadata = tuple[tuple[str, str], ...]
 _STATS_TIMEOUT_S = 2.0
-_OPTIONS = (
-    *frames.CHANNEL_OPTIONS,
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.use_local_subchannel_pool", 1),  # a new connection inherits no back-off
-)
 
 
 class ShardClient:
     """The gRPC `ShardConnection`. Use it on the event loop that connected it."""
 
     def __init__(
-        self, channel: grpc.aio.Channel, stub: Any, call: Any, info: ShardInfo, metadata: _Metadata
+        self, channel: grpc.aio.Channel, stub: Any, call: Any, info: ShardInfo, lender: Lender
     ) -> None:
-        self._metadata = metadata
+        self.lender, self._metadata = lender, frames.credentials(lender.secret)
         self._told_of_drain = self._ended = False
         self.info = info
         self.accepting = True
@@ -56,11 +50,10 @@ class ShardClient:
     @classmethod
     async def connect(cls, address: str, secret: str, timeout_s: float = 10.0) -> Self:
         """Connect to a ShardServer at "host:port", or raise UnavailableError."""
-        channel = grpc.aio.insecure_channel(address, options=_OPTIONS)
+        channel = grpc.aio.insecure_channel(address, options=frames.CLIENT_OPTIONS)
         make_stub: Callable[..., Any] = shard_pb2_grpc.ShardServiceStub
         stub = make_stub(channel)
-        metadata = (("authorization", secret),)
-        call = stub.Connect(metadata=metadata)
+        call = stub.Connect(metadata=frames.credentials(secret))
         try:
             async with asyncio.timeout(timeout_s):
                 greeting, state = await call.read(), await call.read()
@@ -69,7 +62,7 @@ class ShardClient:
             if isinstance(error, grpc.aio.AioRpcError | TimeoutError):
                 raise UnavailableError(f"The shard at {address} does not answer.") from error
             raise
-        client = cls(channel, stub, call, frames.decode_info(greeting.info), metadata)
+        client = cls(channel, stub, call, frames.decode_info(greeting.info), Lender(address, secret))
         client._dispatch(state)
         return client
 

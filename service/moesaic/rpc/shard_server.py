@@ -5,6 +5,7 @@ import contextlib
 import hmac
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sized
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,9 +14,10 @@ from cachetools import LRUCache
 
 from moesaic.core.control import ServerState
 from moesaic.core.errors import InvalidRequestError, StartupError
-from moesaic.core.sequence import SequenceUpdate
-from moesaic.core.shard import Shard
-from moesaic.rpc import frames
+from moesaic.core.loans import PageExchange
+from moesaic.core.sequence import Lender, SequenceRequest, SequenceUpdate
+from moesaic.core.shard import Role, Shard
+from moesaic.rpc import frames, loans
 from moesaic.rpc.bulletins import Bulletins
 from moesaic.rpc.commands import RouterCommands
 from moesaic.rpc.internal import shard_pb2 as pb
@@ -62,6 +64,10 @@ class _RouterLink:
     def send(self, frame: pb.ShardFrame) -> None:
         self.outbox.put_nowait(frame)
 
+    def reject(self, ids: list[str], error: InvalidRequestError) -> None:
+        rejection = pb.Rejection(ids=ids, field=error.field, problem=error.problem)
+        self.send(pb.ShardFrame(rejection=rejection))
+
 
 class ShardServer:
     """A shard's gRPC server.
@@ -69,8 +75,11 @@ class ShardServer:
     All state lives on the event loop that calls `start`. The shard's thread only posts to it.
     """
 
-    def __init__(self, shard: Shard, secret: str) -> None:
-        self._secret = secret
+    def __init__(
+        self, shard: Shard, secret: str, role: Role = "", pages: PageExchange | None = None
+    ) -> None:
+        self._secret, self._role, self._pages = secret, role, pages
+        self._borrowing: set[asyncio.Task[None]] = set()
         self.failure: BaseException | None = None
         self._shard = shard
         self._server: grpc.aio.Server | None = None
@@ -132,7 +141,8 @@ class ShardServer:
             self._no_links.clear()
             reader = asyncio.create_task(self._read(requests, link))
             try:
-                await context.write(pb.ShardFrame(info=frames.encode_info(self._shard.info)))
+                info = replace(self._shard.info, role=self._role)
+                await context.write(pb.ShardFrame(info=frames.encode_info(info)))
                 while (frame := await link.outbox.get()) is not None:
                     await context.write(frame)
             except (grpc.aio.InternalError, grpc.aio.UsageError):
@@ -145,6 +155,9 @@ class ShardServer:
 
     async def GetStats(self, request: pb.GetStatsRequest, context: Any) -> pb.Stats:
         return frames.encode_stats(self._shard.stats)
+
+    async def Lend(self, requests: object, context: Any) -> None:
+        await loans.lend(self._pages, self._shard.info.page_format, context)
 
     async def _wait_for_routers(self, limit_s: float) -> None:
         with contextlib.suppress(TimeoutError):
@@ -175,15 +188,39 @@ class ShardServer:
         try:
             if len(set(ids)) < len(ids) or not self._owners.keys().isdisjoint(ids):
                 raise InvalidRequestError("id", "is already in use")
-            self._shard.submit(requests := frames.decode_submit(message, patches))
+            requests = frames.decode_submit(message, patches)
+            if self._pages and requests and (lender := requests[0].lender):
+                task = asyncio.create_task(self._borrow(self._pages, lender, requests, link))
+                self._borrowing.add(task)
+                task.add_done_callback(self._borrowing.discard)
+            else:
+                self._shard.submit(requests)
         except InvalidRequestError as error:
-            rejection = pb.Rejection(ids=ids, field=error.field, problem=error.problem)
-            link.outbox.put_nowait(pb.ShardFrame(rejection=rejection))
+            link.reject(ids, error)
             return
         for id_ in ids:
             self._owners[id_] = link
             link.cached_tokens[id_] = 0
         self._bulletins.note_prompts(link, requests)
+
+    async def _borrow(
+        self,
+        pages: PageExchange,
+        lender: Lender,
+        requests: list[SequenceRequest],
+        link: _RouterLink,
+    ) -> None:
+        """Fetch their pages, and queue those that are still open, whether or not the pages came."""
+        try:
+            lend = partial(loans.loan_from, lender, self._shard.info.page_format)
+            await pages.borrow(requests, lend)
+        except Exception:
+            logger.exception("A transfer broke off")
+        try:
+            if still_open := [each for each in requests if each.id in link.cached_tokens]:
+                self._shard.submit(still_open)
+        except InvalidRequestError as error:
+            link.reject([each.id for each in still_open if self._release(each.id, link)], error)
 
     def _find_patches(
         self, message: pb.Submit, ids: list[str], link: _RouterLink

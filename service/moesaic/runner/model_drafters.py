@@ -33,8 +33,7 @@ class _ModelDrafter:
         spec, like, hidden = own.drafter, target.embedding, own.spec.hidden_size
         self.model, self._target, self._state, self._real = own, target, state, real
         self._cache = DraftPages(spec.shard(own.part), capacity, like)
-        for tensor in self._cache.pages:
-            caches.add_pages(tensor)
+        self.pages = list(map(caches.add_pages, self._cache.pages))  # keys and values
         self._tapped = like.new_zeros((capacity.max_step_tokens, len(spec.taps) * hidden))
         self.taps = list(zip(spec.taps, self._tapped.split(hidden, 1), strict=True))
         self._logits_width = own.part.padded_vocab_size(own.spec.vocab_size)

@@ -45,13 +45,14 @@ class WarmupReport:
     capture_bytes: int  # on a GPU: the graphs' pool, and the driver's copy of them
 
 
-def warm_up(runner: Runner, buckets: Buckets) -> WarmupReport:
+def warm_up(runner: Runner, buckets: Buckets, *, fits_scales: bool = True) -> WarmupReport:
     """Build kernels and capture graphs by launching plans. They write to page 0, still unowned."""
     on_gpu = runner.device.type == "cuda"
     started = time.perf_counter()
     if on_gpu:  # the CPU compiles nothing
         _build_kernels(runner)
-    fit_cache_scales(runner)
+    if fits_scales:
+        fit_cache_scales(runner)
     built, used = time.perf_counter(), used_gpu_bytes(runner.device)
 
     plans, shapes = [], buckets.shapes

@@ -86,11 +86,15 @@ class Scheduler:
         """Those that need masks in the latest plan, each with its first row and its rows."""
         return self._in_flight[-1].guided
 
+    def sequence_for(self, request: SequenceRequest) -> Sequence:
+        sequence = Sequence(request, self._clock(), next(self._arrivals))
+        sequence.cache_key = self._cache_key
+        return sequence
+
     def add(self, request: SequenceRequest) -> Sequence:
         if request.id in self._open:
             raise ValueError(f"sequence {request.id!r} is already open")
-        self._open[request.id] = sequence = Sequence(request, self._clock(), next(self._arrivals))
-        sequence.cache_key = self._cache_key
+        self._open[request.id] = sequence = self.sequence_for(request)
         place = bisect_left(self.waiting, sequence.precedence, key=_PRECEDENCE)
         if place and request.shares_prompt(self.waiting[place - 1].request):
             sequence.sibling = self.waiting[place - 1]
@@ -239,13 +243,18 @@ class Scheduler:
                 break
         if sequence.decoding:
             self.cache.commit(sequence)
+        lent = None
         if reason is not None:
+            if sequence.hands_over and reason is FinishReason.LENGTH:
+                lent = self.cache.offer(sequence)
             self._release(sequence)
         logprobs: tuple[TokenLogprobs, ...] = ()
         if row in result.logprobs:
             logprobs = tuple(result.logprobs[each] for each in range(row, row + len(token_ids)))
         cached = sequence.cached_tokens or 0
         update = SequenceUpdate(sequence.request.id, tuple(token_ids), logprobs, reason, cached)
+        if lent is not None:
+            update = update._replace(finish_reason=None, lent_tokens=lent)
         if sequence.delays is None:
             return update
         (waited, preemptions), sequence.delays = sequence.delays, None

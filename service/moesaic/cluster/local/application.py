@@ -9,9 +9,10 @@ from contextlib import closing, suppress
 from ray import serve
 
 from moesaic.cluster import ray_internals
-from moesaic.cluster.app import GROUP, bind, with_device
+from moesaic.cluster.app import bind, with_device
 from moesaic.cluster.local.ports import reachable_host
 from moesaic.cluster.reservation import require_gpus
+from moesaic.cluster.serve_actors import GROUP_DEPLOYMENTS
 from moesaic.core.errors import StartupError
 from moesaic.core.settings import Settings
 from moesaic.rpc.public_service import SERVICER_FUNCTIONS
@@ -38,11 +39,12 @@ def deploy(settings: Settings, downloaded: threading.Event) -> None:
     _wait_until_healthy(settings)
 
 
-def drain() -> None:
+def drain(settings: Settings) -> None:
     """Stop the groups and then the routers, which meanwhile answer latecomers with a 503."""
-    ray_internals.stop_replicas(NAME, GROUP)
-    while serve.status().applications[NAME].deployments[GROUP].replica_states:
-        time.sleep(_DRAIN_POLL_S)
+    for name in reversed(GROUP_DEPLOYMENTS[: len(settings.roles)]):  # a prefill needs a decode
+        ray_internals.stop_replicas(NAME, name)
+        while serve.status().applications[NAME].deployments[name].replica_states:
+            time.sleep(_DRAIN_POLL_S)
     ray_internals.start_deleting(NAME)
     while ray_internals.status_of(NAME)[0] != "NOT_STARTED":
         time.sleep(_POLL_S)

@@ -30,7 +30,8 @@ def main(folder: Path, settings: Settings) -> None:
     threading.Thread(target=_obey, args=(folder, downloaded, stop), daemon=True).start()
     with events.reporting_failure():
         routers = settings.routers + (settings.routers > 1)  # several share an actor for metrics
-        _start_ray(folder, _SERVE_WORKERS + routers + settings.groups * (1 + settings.layout.size))
+        groups = sum(own.groups * (1 + own.layout.size) for own in settings.roles)
+        _start_ray(folder, _SERVE_WORKERS + routers + groups)
         ray_processes = {each: each.name() for each in psutil.Process().children()}
         # Imported only now, while Ray's workers are busy with their own imports.
         from moesaic.cluster.local import application
@@ -43,7 +44,7 @@ def main(folder: Path, settings: Settings) -> None:
         for process, name in ray_processes.items():
             if not _is_alive(process):
                 sys.exit(f"Ray's {name} has died.")
-    application.drain()
+    application.drain(settings)
 
 
 def _obey(folder: Path, *stages: threading.Event) -> None:

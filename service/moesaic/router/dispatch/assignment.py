@@ -1,4 +1,7 @@
-"""Keeps a request's open choices running on a shard, and moves them when that shard is lost."""
+"""Keeps a request's open choices running on a shard, and moves them when that shard is lost.
+
+With prefill groups, a long prompt's first shard gives one token, and the request then moves on.
+"""
 
 import asyncio
 import time
@@ -10,6 +13,7 @@ from typing import Generic, Protocol, TypeVar
 from moesaic.core.errors import UnavailableError
 from moesaic.core.sequence import FinishReason, SequenceRequest, SequenceUpdate, TokenLogprobs
 from moesaic.core.shard import ShardKey
+from moesaic.router.dispatch.roles import can_swap, until_handover
 from moesaic.router.dispatch.shard_pool import Needs, Route, ShardPool
 from moesaic.router.errors import AbandonedError
 
@@ -67,6 +71,8 @@ class Assignment(Generic[C]):
         self._stalled_at: float | None = None  # of the first loss since the last token
         self._gained = False  # whether a token has come from the current shard
         self._on_trial = False  # whether it holds the lock `RetryPolicy.suspects`
+        self._lent: dict[int, int] = {}  # by choice: the tokens that its prefill shard has on offer
+        self._suspended = False
 
     @property
     def shard(self) -> ShardKey:
@@ -78,17 +84,18 @@ class Assignment(Generic[C]):
         for earlier, choice in pairwise(choices):
             if choice.request.choice:  # a shard scores a prompt once, before its later choices run
                 choice.prompt_logprobs = earlier.prompt_logprobs
-        self._route.connection.submit([choice.request for choice in choices], self)
-        self._route.mark_sent()
+        self._send(self._route, [choice.request for choice in choices], may_hand_over=True)
 
     def suspend(self) -> None:
         """Free the shard. The choices stay open, for `resume`."""
+        self._suspended = True
         if self._moving is not None:
             self._moving.cancel()
         self._route.connection.abort(list(self._open))
         self._end_trial()
 
     def resume(self, *, wait: bool = True) -> None:
+        self._suspended = False
         self._moving = asyncio.create_task(self._move(wait))
 
     def on_update(self, update: SequenceUpdate) -> None:
@@ -100,12 +107,18 @@ class Assignment(Generic[C]):
         if choice.finish_reason:
             del self._open[update.id]
             self._route.connection.abort([update.id])
+            self._lent.pop(choice.index, None)
+        elif update.lent_tokens is not None:
+            self._lent[choice.index] = update.lent_tokens
+        if self._lent and len(self._lent) == len(self._open) and not self._suspended:
+            self.resume(wait=self._policy.stopped_groups_return)
 
     def on_error(self, error: Exception) -> None:
         self._owner.on_error(error)
 
     def on_lost(self, *, planned: bool) -> None:
         policy, group, now = self._policy, self._route.key.group, time.monotonic()
+        self._lent = {}
         # A group's other shards may outlive the first by a moment. That is one failure.
         if not planned and group not in self._failed_groups:
             self._failed_groups.add(group)
@@ -128,6 +141,7 @@ class Assignment(Generic[C]):
             self._route.connection.info.revision,
             max(len(request.prompt_ids) + request.max_tokens for request in requests),
             self._failed_groups,
+            self._route.connection.info if self._lent else None,
         )
         deadline = asyncio.get_running_loop().time() + self._policy.wait_s * wait
         try:
@@ -147,15 +161,32 @@ class Assignment(Generic[C]):
             self._policy.suspects.release()
 
     def _submit(self, route: Route) -> None:
-        stay, requests = next(self._stays), []
+        stay, requests, last = next(self._stays), [], self._route
+        lent, self._lent = self._lent, {}
+        borrows = lent and route.key != last.key
+        borrows = borrows and can_swap(last.connection.info, route.connection.info)
         for choice in (choices := list(self._open.values())):
-            request = replace(choice.request, id=f"{choice.request.id}-{stay}", has_moved=True)
+            request = replace(choice.request, id=f"{choice.request.id}-{stay}", has_moved=not lent)
+            if borrows:
+                tokens = lent.get(choice.index, 0)
+                request = replace(request, lender=last.connection.lender, lent_tokens=tokens)
             if choice.token_ids:
                 request = replace(request, output_ids=(*choice.token_ids,), prompt_logprobs=None)
             elif request.prompt_logprobs is not None:
                 choice.prompt_logprobs.clear()
             requests.append(request)
         self._open = {request.id: choice for request, choice in zip(requests, choices, strict=True)}
+        # A prefill shard's token would clear a suspect of having brought down a decode group.
+        may_hand_over = not lent and (last.hands_over or not self._fruitless)
+        self._send(route, requests, may_hand_over=may_hand_over)
+
+    def _send(self, route: Route, requests: list[SequenceRequest], *, may_hand_over: bool) -> None:
+        if may_hand_over and (info := route.connection.info).role == "decode":
+            short = list(map(until_handover, requests))
+            context = max(len(request.prompt_ids) + request.max_tokens for request in short)
+            needs = Needs(info.revision, context, self._failed_groups)
+            if first := self._shards.pick_prefill(route, len(short), needs):
+                route, requests = first, short
         self._route, self._gained = route, False
         route.connection.submit(requests, self)
         route.mark_sent()

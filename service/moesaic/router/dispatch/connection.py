@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from moesaic.core.control import Command, ServerState
-from moesaic.core.sequence import SequenceRequest, SequenceUpdate
+from moesaic.core.sequence import Lender, SequenceRequest, SequenceUpdate
 from moesaic.core.shard import ShardInfo, ShardStats
 from moesaic.router.dispatch.prefixes import PrefixRecord
 
@@ -33,6 +33,10 @@ class ShardConnection(Protocol):
 
     @property
     def info(self) -> ShardInfo: ...
+
+    @property
+    def lender(self) -> Lender:
+        """How another shard reaches this one."""
 
     @property
     def load(self) -> int:

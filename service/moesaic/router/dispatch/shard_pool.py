@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from heapq import nlargest
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from moesaic.core.sequence import Image
 from moesaic.core.shard import ShardInfo, ShardKey, ShardStats
 from moesaic.router.dispatch.connection import ShardConnection
 from moesaic.router.dispatch.prefixes import block_keys
+from moesaic.router.dispatch.roles import can_swap, decoding, uncached_tokens, warn_if_apart
 from moesaic.router.dispatch.shard_choice import Candidate, choose_shard, hit_worth_following
 
 # Matching a thousand prompts against every shard would stall the event loop.
@@ -25,6 +26,7 @@ class Route:
     key: ShardKey
     connection: ShardConnection
     blocks: Sequence[Sequence[int]]  # each prompt's keys
+    hands_over: bool = False  # the shard only computes the prompts
 
     def mark_sent(self) -> None:
         """Record the prompts as cached. Not at the pick, as a refused request caches nothing."""
@@ -38,14 +40,15 @@ class Needs(NamedTuple):
     revision: str
     context: int
     avoided_groups: Container[str]  # unless there is no other
+    lender: ShardInfo | None = None  # a shard that can use its pages is preferred
 
     def met_by(self, info: ShardInfo) -> bool:
         return info.revision == self.revision and info.max_model_len >= self.context
 
 
 class ShardPool:
-    def __init__(self, *, prefix_caching: bool) -> None:
-        self._prefix_caching = prefix_caching
+    def __init__(self, *, prefix_caching: bool, prefill_threshold: int = 0) -> None:
+        self._prefix_caching, self._prefill_threshold = prefix_caching, prefill_threshold
         self._active: dict[ShardKey, ShardConnection] = {}  # the least recently picked is first
         self._draining: list[ShardConnection] = []
         self._changed = asyncio.Event()
@@ -54,6 +57,7 @@ class ShardPool:
 
     def add(self, key: ShardKey, connection: ShardConnection) -> None:
         self.remove(key)
+        warn_if_apart(key, connection.info, self._active)
         self._active[key] = connection
         self._changed.set()
 
@@ -84,10 +88,10 @@ class ShardPool:
     def info(self) -> ShardInfo:
         return min(self._require_shards().values(), key=lambda shard: shard.load).info
 
-    def _require_shards(self) -> dict[ShardKey, ShardConnection]:
+    def _require_shards(self) -> Mapping[ShardKey, ShardConnection]:
         if not (active := self.accepting()):
             raise UnavailableError("No shard of the model is ready. Try again soon.")
-        return active
+        return decoding(active)
 
     def pick(
         self, prompts: Sequence[tuple[Sequence[int], Sequence[Image]]], n: int, salt: bytes = b""
@@ -110,7 +114,27 @@ class ShardPool:
             self._changed.clear()
             await self._changed.wait()
         fresh = {key: shard for key, shard in able.items() if key.group not in needs.avoided_groups}
-        return self._choose(fresh or able, last.blocks, sequences)
+        shards = decoding(fresh or able)
+        if lender := needs.lender:
+            shards = {key: x for key, x in shards.items() if can_swap(lender, x.info)} or shards
+        return self._choose(shards, last.blocks, sequences)
+
+    def pick_prefill(self, route: Route, sequences: int, needs: Needs) -> Route | None:
+        """Pick a shard to compute the prompts first, unless the route's own has little to do."""
+        own, longest = route.connection, nlargest(_MATCHED_PROMPTS, route.blocks, key=len)
+        if uncached_tokens(own, longest) < self._prefill_threshold:
+            return None
+        able = {
+            key: shard
+            for key, shard in self.accepting().items()
+            if shard.info.role == "prefill"
+            and can_swap(shard.info, own.info)
+            and needs.met_by(shard.info)
+            and key.group not in needs.avoided_groups
+        }
+        if not able:
+            return None
+        return replace(self._choose(able, route.blocks, sequences), hands_over=True)
 
     def _choose(
         self,

@@ -26,6 +26,10 @@ _GAUGES = {
     "total_states": ("moesaic_state_slots", "Recurrent states in all."),
     "snapshots": ("moesaic_state_snapshots", "Recurrent states in the prefix cache."),
     "copying": ("moesaic_sequences_copying", "Running sequences that wait for the host tier."),
+    "transferring": (
+        "moesaic_sequences_transferring",
+        "Those that wait for another shard's pages.",
+    ),
     "host_used_bytes": ("moesaic_host_cache_used_bytes", "What the host tier holds."),
     "host_total_bytes": ("moesaic_host_cache_bytes", "The host tier's memory so far."),
 }
@@ -37,6 +41,9 @@ _COUNTERS = {
     "host_stored_bytes": ("moesaic_host_cache_stored_bytes", "Copied to the host tier."),
     "host_loaded_bytes": ("moesaic_host_cache_loaded_bytes", "Copied back to the device."),
     "failed_copies": ("moesaic_host_cache_failed_copies", "Copies that failed, at a cost of hits."),
+    "transfers": ("moesaic_transfers", "Requests whose pages came from a prefill shard."),
+    "failed_transfers": ("moesaic_failed_transfers", "Those whose pages were computed again."),
+    "transferred_bytes": ("moesaic_transferred_bytes", "What the shard's ranks got of them."),
     "late_compiles": ("moesaic_late_compiles", "Kernels compiled after readiness."),
     "idle_steps": ("moesaic_idle_steps", "Steps run with no rows, for the sake of other shards."),
     "step_tokens": ("moesaic_step_tokens", "Real tokens that steps have run."),
@@ -63,11 +70,20 @@ def render(
     totals: Totals,
     stats: Mapping[ShardKey, ShardStats],
     gateway_model: str | None,
+    roles: Mapping[ShardKey, str] | None = None,
 ) -> bytes:
     """Render the /metrics page. With `gateway_model`, add vLLM's names."""
-    shards = {(str(totals.group_numbers[key.group]), str(key.shard)): stats[key] for key in stats}
+    labels = {key: (str(totals.group_numbers[key.group]), str(key.shard)) for key in stats}
+    shards = {labels[key]: stats[key] for key in stats}
     ours = [family for family in traffic if family.name.startswith("moesaic_")]
     families = [*ours, *_service(totals, shards), *_plain(shards), *_labelled(shards)]
+    role = GaugeMetricFamily(
+        "moesaic_role", "1 for each shard with a role.", labels=[*_WHERE, "role"]
+    )
+    for key, name in (roles or {}).items():
+        if key in labels:
+            role.add_metric([*labels[key], name], 1)
+    families.append(role)
     if gateway_model is not None:
         families += under_vllms_names(gateway_model, traffic, shards)
     return generate_latest(_Snapshot(families))
@@ -113,6 +129,12 @@ def _labelled(shards: _Shards) -> Iterator[Metric]:
         buckets = list(zip(bounds, accumulate(stats.queue_counts), strict=True))
         queue.add_metric(where, buckets, stats.queue_microseconds / 1e6)
     yield queue
+    transfers = CounterMetricFamily(
+        "moesaic_transfer_seconds", "From a request's handover until its pages came.", labels=_WHERE
+    )
+    for where, stats in shards.items():
+        transfers.add_metric(where, stats.transfer_microseconds / 1e6)
+    yield transfers
     steps = CounterMetricFamily(
         "moesaic_steps", "Steps, by how they ran.", labels=[*_WHERE, "mode"]
     )

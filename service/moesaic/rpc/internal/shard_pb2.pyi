@@ -23,10 +23,20 @@ class RouterFrame(_message.Message):
     def __init__(self, submit: _Optional[_Union[Submit, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., patches: _Optional[_Union[Patches, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("sequences",)
+    __slots__ = ("sequences", "lender")
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    LENDER_FIELD_NUMBER: _ClassVar[int]
     sequences: _containers.RepeatedCompositeFieldContainer[Sequence]
-    def __init__(self, sequences: _Optional[_Iterable[_Union[Sequence, _Mapping]]] = ...) -> None: ...
+    lender: Lender
+    def __init__(self, sequences: _Optional[_Iterable[_Union[Sequence, _Mapping]]] = ..., lender: _Optional[_Union[Lender, _Mapping]] = ...) -> None: ...
+
+class Lender(_message.Message):
+    __slots__ = ("address", "secret")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    secret: str
+    def __init__(self, address: _Optional[str] = ..., secret: _Optional[str] = ...) -> None: ...
 
 class Patches(_message.Message):
     __slots__ = ("digest", "values")
@@ -49,7 +59,7 @@ class Image(_message.Message):
     def __init__(self, start: _Optional[int] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ..., digest: _Optional[bytes] = ...) -> None: ...
 
 class Sequence(_message.Message):
-    __slots__ = ("id", "prompt_ids", "repeats_previous_prompt", "max_tokens", "sampling", "choice", "stop_token_ids", "boundaries", "images", "output_ids", "min_tokens", "grammar", "prompt_logprobs", "priority", "cache_salt", "has_moved", "rules", "pooled_from")
+    __slots__ = ("id", "prompt_ids", "repeats_previous_prompt", "max_tokens", "sampling", "choice", "stop_token_ids", "boundaries", "images", "output_ids", "min_tokens", "grammar", "prompt_logprobs", "priority", "cache_salt", "has_moved", "rules", "pooled_from", "hands_over", "lent_tokens")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
     REPEATS_PREVIOUS_PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -68,6 +78,8 @@ class Sequence(_message.Message):
     HAS_MOVED_FIELD_NUMBER: _ClassVar[int]
     RULES_FIELD_NUMBER: _ClassVar[int]
     POOLED_FROM_FIELD_NUMBER: _ClassVar[int]
+    HANDS_OVER_FIELD_NUMBER: _ClassVar[int]
+    LENT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     id: str
     prompt_ids: bytes
     repeats_previous_prompt: bool
@@ -86,7 +98,9 @@ class Sequence(_message.Message):
     has_moved: bool
     rules: TokenRules
     pooled_from: int
-    def __init__(self, id: _Optional[str] = ..., prompt_ids: _Optional[bytes] = ..., repeats_previous_prompt: bool = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., choice: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., boundaries: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., output_ids: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ..., grammar: _Optional[str] = ..., prompt_logprobs: _Optional[int] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., has_moved: bool = ..., rules: _Optional[_Union[TokenRules, _Mapping]] = ..., pooled_from: _Optional[int] = ...) -> None: ...
+    hands_over: bool
+    lent_tokens: int
+    def __init__(self, id: _Optional[str] = ..., prompt_ids: _Optional[bytes] = ..., repeats_previous_prompt: bool = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., choice: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., boundaries: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., output_ids: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ..., grammar: _Optional[str] = ..., prompt_logprobs: _Optional[int] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., has_moved: bool = ..., rules: _Optional[_Union[TokenRules, _Mapping]] = ..., pooled_from: _Optional[int] = ..., hands_over: bool = ..., lent_tokens: _Optional[int] = ...) -> None: ...
 
 class TokenRules(_message.Message):
     __slots__ = ("allowed_ids", "bad_words", "thinking_budget")
@@ -176,7 +190,7 @@ class ShardFrame(_message.Message):
     def __init__(self, info: _Optional[_Union[Info, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., rejection: _Optional[_Union[Rejection, _Mapping]] = ..., draining: _Optional[_Union[Draining, _Mapping]] = ..., patches_wanted: _Optional[_Union[PatchesWanted, _Mapping]] = ..., bulletin: _Optional[_Union[Bulletin, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., state: _Optional[str] = ...) -> None: ...
 
 class Info(_message.Message):
-    __slots__ = ("architecture", "vocab_size", "max_model_len", "max_num_seqs", "cache_tokens", "eos_token_ids", "dtype", "device", "revision", "host_cache_tokens", "takes_commands")
+    __slots__ = ("architecture", "vocab_size", "max_model_len", "max_num_seqs", "cache_tokens", "eos_token_ids", "dtype", "device", "revision", "host_cache_tokens", "takes_commands", "role", "page_format")
     ARCHITECTURE_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
@@ -188,6 +202,8 @@ class Info(_message.Message):
     REVISION_FIELD_NUMBER: _ClassVar[int]
     HOST_CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TAKES_COMMANDS_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    PAGE_FORMAT_FIELD_NUMBER: _ClassVar[int]
     architecture: str
     vocab_size: int
     max_model_len: int
@@ -199,7 +215,9 @@ class Info(_message.Message):
     revision: str
     host_cache_tokens: int
     takes_commands: bool
-    def __init__(self, architecture: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., revision: _Optional[str] = ..., host_cache_tokens: _Optional[int] = ..., takes_commands: bool = ...) -> None: ...
+    role: str
+    page_format: str
+    def __init__(self, architecture: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., revision: _Optional[str] = ..., host_cache_tokens: _Optional[int] = ..., takes_commands: bool = ..., role: _Optional[str] = ..., page_format: _Optional[str] = ...) -> None: ...
 
 class Step(_message.Message):
     __slots__ = ("ids", "token_counts", "token_ids", "details")
@@ -214,7 +232,7 @@ class Step(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[str]] = ..., token_counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., details: _Optional[_Iterable[_Union[RowDetail, _Mapping]]] = ...) -> None: ...
 
 class RowDetail(_message.Message):
-    __slots__ = ("row", "finish_reason", "cached_tokens", "logprobs", "prompt_logprobs", "grammar_error", "queue_seconds", "preemptions", "vector")
+    __slots__ = ("row", "finish_reason", "cached_tokens", "logprobs", "prompt_logprobs", "grammar_error", "queue_seconds", "preemptions", "vector", "lent_tokens")
     ROW_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -224,6 +242,7 @@ class RowDetail(_message.Message):
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
     VECTOR_FIELD_NUMBER: _ClassVar[int]
+    LENT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     row: int
     finish_reason: str
     cached_tokens: int
@@ -233,7 +252,8 @@ class RowDetail(_message.Message):
     queue_seconds: float
     preemptions: int
     vector: bytes
-    def __init__(self, row: _Optional[int] = ..., finish_reason: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., grammar_error: _Optional[str] = ..., queue_seconds: _Optional[float] = ..., preemptions: _Optional[int] = ..., vector: _Optional[bytes] = ...) -> None: ...
+    lent_tokens: int
+    def __init__(self, row: _Optional[int] = ..., finish_reason: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., grammar_error: _Optional[str] = ..., queue_seconds: _Optional[float] = ..., preemptions: _Optional[int] = ..., vector: _Optional[bytes] = ..., lent_tokens: _Optional[int] = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("sampled", "top_ids", "top_logprobs")
@@ -298,6 +318,42 @@ class Outcome(_message.Message):
     field: str
     problem: str
     def __init__(self, number: _Optional[int] = ..., field: _Optional[str] = ..., problem: _Optional[str] = ...) -> None: ...
+
+class LoanRequest(_message.Message):
+    __slots__ = ("page_format", "pools")
+    PAGE_FORMAT_FIELD_NUMBER: _ClassVar[int]
+    POOLS_FIELD_NUMBER: _ClassVar[int]
+    page_format: str
+    pools: _containers.RepeatedCompositeFieldContainer[Keys]
+    def __init__(self, page_format: _Optional[str] = ..., pools: _Optional[_Iterable[_Union[Keys, _Mapping]]] = ...) -> None: ...
+
+class Keys(_message.Message):
+    __slots__ = ("keys",)
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class Loan(_message.Message):
+    __slots__ = ("ranks", "pools")
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    POOLS_FIELD_NUMBER: _ClassVar[int]
+    ranks: _containers.RepeatedCompositeFieldContainer[RankMemory]
+    pools: _containers.RepeatedCompositeFieldContainer[Places]
+    def __init__(self, ranks: _Optional[_Iterable[_Union[RankMemory, _Mapping]]] = ..., pools: _Optional[_Iterable[_Union[Places, _Mapping]]] = ...) -> None: ...
+
+class RankMemory(_message.Message):
+    __slots__ = ("agent", "addresses")
+    AGENT_FIELD_NUMBER: _ClassVar[int]
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    agent: bytes
+    addresses: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, agent: _Optional[bytes] = ..., addresses: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Places(_message.Message):
+    __slots__ = ("places",)
+    PLACES_FIELD_NUMBER: _ClassVar[int]
+    places: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, places: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class GetStatsRequest(_message.Message):
     __slots__ = ()

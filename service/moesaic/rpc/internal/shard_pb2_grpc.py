@@ -49,6 +49,11 @@ class ShardServiceStub(object):
                 request_serializer=moesaic_dot_internal_dot_shard__pb2.GetStatsRequest.SerializeToString,
                 response_deserializer=moesaic_dot_internal_dot_shard__pb2.Stats.FromString,
                 _registered_method=True)
+        self.Lend = channel.stream_stream(
+                '/moesaic.internal.ShardService/Lend',
+                request_serializer=moesaic_dot_internal_dot_shard__pb2.LoanRequest.SerializeToString,
+                response_deserializer=moesaic_dot_internal_dot_shard__pb2.Loan.FromString,
+                _registered_method=True)
 
 
 class ShardServiceServicer(object):
@@ -69,6 +74,13 @@ class ShardServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Lend(self, request_iterator, context):
+        """From another shard, with one message each way. The pages are held until the caller's side ends.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ShardServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -81,6 +93,11 @@ def add_ShardServiceServicer_to_server(servicer, server):
                     servicer.GetStats,
                     request_deserializer=moesaic_dot_internal_dot_shard__pb2.GetStatsRequest.FromString,
                     response_serializer=moesaic_dot_internal_dot_shard__pb2.Stats.SerializeToString,
+            ),
+            'Lend': grpc.stream_stream_rpc_method_handler(
+                    servicer.Lend,
+                    request_deserializer=moesaic_dot_internal_dot_shard__pb2.LoanRequest.FromString,
+                    response_serializer=moesaic_dot_internal_dot_shard__pb2.Loan.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -138,6 +155,33 @@ class ShardService(object):
             '/moesaic.internal.ShardService/GetStats',
             moesaic_dot_internal_dot_shard__pb2.GetStatsRequest.SerializeToString,
             moesaic_dot_internal_dot_shard__pb2.Stats.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Lend(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/moesaic.internal.ShardService/Lend',
+            moesaic_dot_internal_dot_shard__pb2.LoanRequest.SerializeToString,
+            moesaic_dot_internal_dot_shard__pb2.Loan.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,0 +1,100 @@
+"""A real router in front of a prefill group and a decode group of real ranks, without Ray."""
+
+import json
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import pytest
+
+from moesaic.core.shard import ShardKey
+from moesaic.engine.engine import Engine
+from moesaic.engine.loop import EngineLoop
+from moesaic.rpc.shard_client import ShardClient
+from moesaic.rpc.shard_server import ShardServer
+from tests.support.engines import tiny_engine
+from tests.support.ranks import Ranks, start_ranks
+from tests.support.router_stack import LoopThread, RouterStack, eventually
+
+SIZES = {"kv_cache_tokens": 1024, "max_num_seqs": 4, "max_num_batched_tokens": 64}
+EAGER = {"enforce_eager": True}
+THRESHOLD = 64
+_ROLES = {"prefill_groups": 1, "kv_offloading_size": 1 / 16}
+
+
+def _serve(rank, role):
+    shard = EngineLoop(Engine(rank, adaptive_speculation=False))
+    server = ShardServer(shard, f"secret of {role}", role, shard.pages)
+    return LoopThread().run(server.start("127.0.0.1"))
+
+
+@dataclass
+class Group:
+    role: str
+    ranks: Ranks
+    addresses: list
+
+    def join(self, stack):
+        for index, address in enumerate(self.addresses):
+            client = stack.run(ShardClient.connect(address, f"secret of {self.role}"))
+            stack.call(stack.router.add_shard, ShardKey(self.role, index), client)
+
+    def count(self, stack, field):
+        stats = stack.run(stack.router.fetch_stats())
+        return sum(getattr(own, field) for key, own in stats.items() if key.group == self.role)
+
+
+@contextmanager
+def group(folder, role, layout, device="cpu", **settings):
+    with start_ranks(folder, layout, device, **SIZES | _ROLES | settings) as ranks:
+        yield Group(role, ranks, ranks.on_leaders(_serve, [role] * ranks.layout.dp))
+
+
+@contextmanager
+def router_of(folder, *groups):
+    with RouterStack(folder, prefill_threshold=THRESHOLD) as stack:
+        for each in groups:
+            each.join(stack)
+        yield stack
+
+
+@contextmanager
+def split(folder, layouts, device="cpu", **settings):
+    """Yield the router, the prefill group and the decode group."""
+    with ExitStack() as held:
+        groups = [
+            held.enter_context(group(folder, role, layout, device, **settings))
+            for role, layout in zip(("prefill", "decode"), layouts, strict=True)
+        ]
+        yield held.enter_context(router_of(folder, *groups)), *groups
+
+
+@contextmanager
+def one_group(folder, device="cpu", **settings):
+    with RouterStack(folder) as stack:
+        stack.add_shard(shard=EngineLoop(tiny_engine(folder, device, **SIZES | EAGER | settings)))
+        yield stack
+
+
+def complete(stack, prompt, max_tokens=12, **options):
+    body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "logprobs": 0}
+    body |= {"return_token_ids": True, "ignore_eos": True}
+    status, text = stack.request("/v1/completions", body | options)
+    assert status == 200, text
+    return json.loads(text)
+
+
+def assert_same(reply, expected, tolerance=1e-3):
+    """A random model's tokens hardly depend on its context, but their logprobs do."""
+    for ours, theirs in zip(reply["choices"], expected["choices"], strict=True):
+        assert ours["token_ids"] == theirs["token_ids"]
+        assert ours["finish_reason"] == theirs["finish_reason"]
+        logprobs = theirs["logprobs"]["token_logprobs"]
+        assert ours["logprobs"]["token_logprobs"] == pytest.approx(logprobs, abs=tolerance)
+
+
+def assert_nothing_is_held(stack):
+    def held():
+        stats = stack.run(stack.router.fetch_stats()).values()
+        return sum(each.used_pages + each.used_states + each.transferring for each in stats)
+
+    eventually(lambda: not held())
