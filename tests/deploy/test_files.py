@@ -74,8 +74,9 @@ def test_any_spelling_gives_the_same_settings(path, seed):
     rng, typed = random.Random(seed), {"max-images": None}
     for key, value in args_of(path).items():
         key = rng.choice([key, key.replace("_", "-"), f"--{key.replace('_', '-')}"])
-        loud = str(value) if "model" in key else str(value).upper()
-        typed[key] = rng.choice([value, str(value), loud])
+        text = json.dumps(value) if isinstance(value, dict) else str(value)
+        loud = text if "model" in key or "config" in key else text.upper()
+        typed[key] = rng.choice([value, text, loud])
     assert Settings.parse(typed) == Settings.parse(args_of(path))
 
 

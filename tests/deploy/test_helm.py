@@ -96,7 +96,7 @@ def test_install_and_upgrade(api, values):
     api.kubectl("apply", *strictly, input=manifest)
     # The CRD checks only a pod's field names. As real pods, they face all the rules.
     _, head, _ = parts(after)
-    level = "privileged" if values.stem == "multi-node" else "restricted"  # only it has RDMA
+    level = "privileged" if values.stem in ("multi-node", "roles") else "restricted"  # RDMA
     api.kubectl("label", "namespace", values.stem, f"pod-security.kubernetes.io/enforce={level}")
     others = [each["template"] for each in after["spec"]["rayClusterConfig"]["workerGroupSpecs"]]
     for pod in (head, *others, render("-f", values)["Pod"][0]):
@@ -193,6 +193,8 @@ def test_the_rarer_options_install_too(api):
             "settings.tensor-parallel-size=2,settings.data_parallel_size=16,workers.ranksPerPod=8",
             4,
         ),
+        ("settings.tensor_parallel_size=2,settings.prefill_groups=2", 6),
+        ("settings.prefill-groups=2,settings.prefill_config.data-parallel-size=4", 9),
     ],
 )
 def test_the_pods_follow_from_the_layout(values, least):
@@ -200,7 +202,7 @@ def test_the_pods_follow_from_the_layout(values, least):
     assert workers["replicas"] == least
     pod = workers["template"]["spec"]
     gpus = pod["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
-    assert gpus * least >= settings.groups * settings.layout.size
+    assert gpus * least >= sum(own.groups * own.layout.size for own in settings.roles)
     assert "nvidia.com/gpu" not in json.dumps(head)
     assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "2Gi"}} in pod["volumes"]
     assert pod["terminationGracePeriodSeconds"] > settings.drain_timeout
@@ -223,6 +225,10 @@ def test_values_as_people_type_them_render_alike(tmp_path):
         ("settings.groups=0", "groups"),
         ("settings.device=auto", "device"),
         ("settings.groups=2,settings.max_groups=1", "max_groups is 1"),
+        (
+            "settings.prefill_groups=2,settings.prefill_config.max_groups=1",
+            "config.max_groups is 1",
+        ),
         ("settings.max_groups=2,settings.max-groups=3", "given twice"),
         ("settings.data_parallel_size=12,workers.ranksPerPod=8", "ranksPerPod is 8"),
         ("settings.router_nodes=2,settings.routers=2", "redis.address"),

@@ -4,17 +4,16 @@ import json
 import os
 import re
 from functools import partial
-from urllib.parse import urlencode
 
 import pytest
 import yaml
 
 from tests.support.checkpoints import save_tiny_checkpoint
-from tests.support.server import Api, running, serve, wait_until
-from tests.support.tools import CHART, ROOT, run, tool
+from tests.support.prometheus import ALERTS, assert_comes_to, dashboard_queries, scraping
+from tests.support.server import serve, wait_until
+from tests.support.tools import ROOT, run, tool
 from tests.support.traffic import PROMPT, TOKENS, traffic
 
-ALERTS = CHART / "monitoring" / "alerts.yaml"
 RULES = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
 FLAGS = (
     "--device=cpu --served-model-name=tiny --routers=2 --gateway-metrics --log-format=json "
@@ -43,55 +42,15 @@ VLLMS_RATES = [
 VLLMS_GAUGES = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
 
 
-class Prometheus(Api):
-    def get(self, route, **parameters):
-        status, text = self.request("GET", f"/api/v1/{route}?{urlencode(parameters)}")
-        assert status == 200, text
-        return json.loads(text)["data"]
-
-    def values(self, query):
-        return [float(each["value"][1]) for each in self.get("query", query=query)["result"]]
-
-
-def assert_comes_to(read, expected):
-    """A scrape that is too slow hides every series until the next one."""
-    try:
-        wait_until(lambda: read() == expected, period_s=0.5)
-    except TimeoutError:
-        assert read() == expected
-
-
-def dashboard_queries():
-    for path in CHART.glob("monitoring/dashboards/*.json"):
-        for panel in json.loads(path.read_text())["panels"]:
-            for target in panel["targets"]:
-                yield target["expr"].replace("$job", "moesaic").replace("$__rate_interval", "1m")
-
-
 @pytest.fixture(scope="module")
 def scraped(tmp_path_factory):
     """Yield Prometheus, the server, and all that the clients received."""
-    program, folder = tool("prometheus"), tmp_path_factory.mktemp("monitoring")
+    tool("prometheus")  # skips before a server starts
+    folder = tmp_path_factory.mktemp("monitoring")
     model = save_tiny_checkpoint("qwen3_moe", folder / "model")
     with serve(model, *FLAGS.split(), env=os.environ | {"MOESAIC_API_KEYS": "a,b"}) as server:
         server.headers["Authorization"] = "Bearer a"
-        config = yaml.safe_load((ROOT / "docker" / "prometheus.yaml").read_text())
-        config |= {"global": {"scrape_interval": "500ms", "evaluation_interval": "1s"}}
-        config["rule_files"] = [str(ALERTS)]
-        config["scrape_configs"][0] |= {
-            "static_configs": [{"targets": [f"{server.host}:{server.port}"]}],
-            "authorization": {"credentials": "b"},
-        }
-        (folder / "prometheus.yaml").write_text(yaml.dump(config))
-        prometheus = Prometheus()
-        with running(
-            program,
-            f"--config.file={folder / 'prometheus.yaml'}",
-            f"--storage.tsdb.path={folder / 'data'}",
-            f"--web.listen-address=127.0.0.1:{prometheus.port}",
-        ) as process:
-            process.wait_for_line("Server is ready")
-            wait_until(lambda: prometheus.values("moesaic_output_tokens_total") == [0])
+        with scraping(server, folder) as prometheus:
             with traffic(server, "tiny", "a") as load:
                 load.wait_for_more(80)
             wait_until(
@@ -133,7 +92,7 @@ def test_the_shards_agree_on_r(scraped):
 
 def test_every_dashboard_query_returns_numbers(scraped):
     prometheus, *_ = scraped
-    queries = list(dashboard_queries())
+    queries = list(dashboard_queries("service", "experts"))
     assert len(queries) > 30
     assert_comes_to(lambda: [q for q in queries if not prometheus.values(f"({q}) >= 0")], [])
     assert prometheus.get("label/job/values", **{"match[]": "moesaic_groups"}) == ["moesaic"]

@@ -62,7 +62,9 @@ class ShardClient:
             if isinstance(error, grpc.aio.AioRpcError | TimeoutError):
                 raise UnavailableError(f"The shard at {address} does not answer.") from error
             raise
-        client = cls(channel, stub, call, frames.decode_info(greeting.info), Lender(address, secret))
+        client = cls(
+            channel, stub, call, frames.decode_info(greeting.info), Lender(address, secret)
+        )
         client._dispatch(state)
         return client
 

@@ -200,7 +200,7 @@ LACKED = (
     ("resizing a group", "On a cluster, max_groups adds whole groups.", "enable-elastic-ep"),
     ("offloading weights", _LOWER, "cpu-offload-gb=0|0.0 offload-group-size=0"),
     ("sharing or publishing the KV cache",
-     "Its routers route by cached prefix, and --kv-offloading-size sizes its own host tier.",
+     "It has --prefill-groups, and --kv-offloading-size for its own host tier.",
      "kv-transfer-config= kv-events-config= kv-offloading-backend=native"),
     ("serving a model's stages apart", "Each group runs the whole model.",
      "ec-transfer-config= ec-manager-config= mm-encoder-only enable-scale-out"),

@@ -60,7 +60,7 @@ LACKING = {
     "chat_template": Lack("start the server with --chat-template"),
     "documents": Lack("put them in a message, or in chat_template_kwargs", []),
     "ec_transfer_params": Lack("each shard encodes its own images, so leave it out", {}),
-    "kv_transfer_params": Lack("each shard both prefills and decodes, so leave it out", {}),
+    "kv_transfer_params": Lack("the server moves pages itself, so leave it out", {}),
     "enable_response_messages": Lack(LEAVE_OUT, False),
     "guided_whitespace_pattern": Lack(LEAVE_OUT),
     "length_penalty": Lack("there is no beam search, so leave it out", 1),
