@@ -82,18 +82,28 @@ def choose(model, gib, peer=lambda topic: "", **options):
         ("llama-3.1-8b", (22, 30, 72), {None, "ngram"}),
     ],
 )
-def test_memory_decides_and_the_context_stays(model, budgets, methods):
+def test_memory_decides_and_a_whole_context_stays(model, budgets, methods):
     chosen = []
     for gib in budgets:
         for context in (None, 8192):
             method, memory, plain = choose(model, gib, max_model_len=context)
-            assert memory.capacity.max_model_len == plain.capacity.max_model_len
+            share = 1 if plain.capacity.max_model_len in (8192, 131_072, 262_144) else 0.9
+            assert memory.capacity.max_model_len >= share * plain.capacity.max_model_len
             assert memory.capacity.cache_tokens >= 0.75 * plain.capacity.cache_tokens
             assert sum(memory.parts.values()) <= memory.budget
             chosen.append(method)
     assert set(chosen) == methods
     assert chosen[-2] == chosen[-1] == min(methods - {None})
     assert memory.capacity.max_sequences == memory.capacity.max_drafting == 256
+
+
+def test_a_context_that_is_cut_anyway_gives_a_little_for_drafts():
+    method, memory, plain = choose("gemma-3", 71)
+    assert method == "ngram"
+    longest = plain.capacity.max_model_len
+    assert 0.9 * longest < memory.capacity.max_model_len < longest
+    assert choose("gemma-3", 71, max_model_len=longest)[1].capacity.max_model_len == longest
+    assert choose("qwen3.5-35b-a3b", 71)[0] is None  # where they would take more
 
 
 def test_one_rank_that_cannot_use_the_head_decides_for_all(caplog):

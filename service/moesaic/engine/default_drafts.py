@@ -21,6 +21,7 @@ Planner = Callable[[ModelSpec, Settings], MemoryPlan]
 
 _SOURCES = {"mtp": "the MTP head", "ngram": "text"}  # by method, best first
 _LEAST_KEPT = 0.75  # of the cache and the states that there would be without drafts
+_LEAST_CONTEXT = 0.9  # of one that is cut to the cache anyway, so that nobody chose its length
 
 
 def with_default_drafts(
@@ -39,7 +40,7 @@ def with_default_drafts(
             if method == "mtp":
                 chosen = _with_head(spec, settings, checkpoint, topology)
             memory = plan(chosen, settings.model_copy(update={"speculative_method": method}))
-            _require_no_loss(memory.capacity, plain.capacity, settings)
+            _require_little_loss(memory.capacity, plain.capacity, spec, settings)
         except StartupError as error:
             obstacle = str(error)
         if not (obstacle := max(topology.share(f"drafts by {method}", obstacle))):
@@ -72,10 +73,13 @@ def _with_head(
     return spec
 
 
-def _require_no_loss(drafting: Capacity, plain: Capacity, settings: Settings) -> None:
+def _require_little_loss(
+    drafting: Capacity, plain: Capacity, spec: ModelSpec, settings: Settings
+) -> None:
+    whole = plain.max_model_len == spec.context(settings.max_model_len)
     all_run = plain.max_sequences == settings.max_num_seqs
     for what, ours, theirs, share in (
-        ("the context", drafting.max_model_len, plain.max_model_len, 1),
+        ("the context", drafting.max_model_len, plain.max_model_len, whole or _LEAST_CONTEXT),
         ("a step's tokens", drafting.max_step_tokens, plain.max_step_tokens, 1),
         ("the sequences", drafting.max_sequences, plain.max_sequences, all_run or _LEAST_KEPT),
         ("the cache's tokens", drafting.cache_tokens, plain.cache_tokens, _LEAST_KEPT),
