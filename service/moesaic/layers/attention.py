@@ -8,6 +8,7 @@ from moesaic.layers.context import StepContext
 from moesaic.layers.linear import Linear, gains, parameter
 from moesaic.models.spec import AttentionSpec, ModelSpec, QkNorm, first_after_caches
 from moesaic.parallel.collectives import Collectives, Unsummed
+from moesaic.quant.plain import Plain
 
 
 class Attention(nn.Module):
@@ -29,7 +30,7 @@ class Attention(nn.Module):
         self.out = Linear(spec.query_size, model.hidden_size, bias=spec.out_bias)
 
     def forward(self, x: Tensor, ctx: StepContext) -> Tensor | Unsummed:
-        projected, pages = self.remember(x, ctx), ctx.caches.keys_and_values[self.layer]
+        projected, pages = self._project(x, ctx), ctx.caches.keys_and_values[self.layer]
         if self._is_last and ctx.last_tokens is not None:
             attended = pages.attend_for(ctx.last_tokens, self.layer, self.sinks, len(x))
         else:
@@ -38,7 +39,23 @@ class Attention(nn.Module):
             ops.sigmoid_gate(attended, attended, projected[:, -attended.shape[1] :])
         return ctx.shard.to_sum(self.out(attended))
 
-    def remember(self, x: Tensor, ctx: StepContext) -> Tensor:
+    def remember(self, x: Tensor, ctx: StepContext) -> None:
+        """Cache the tokens' keys and values. An MTP head does so in every step, drafts or none."""
+        if isinstance(self.qkv.format, Plain) and self.whole_norms is None:
+            pages = ctx.caches.keys_and_values[self.layer]
+            pages.store(self.layer, self.keys_and_values(x), self.head_norms, only_keys=True)
+        else:
+            self._project(x, ctx)
+
+    def keys_and_values(self, x: Tensor) -> Tensor:
+        """Project those, after the one query that their kernel needs. Only for plain weights."""
+        spec, bias = self.spec, self.qkv.bias
+        rows = slice(spec.query_size - spec.head_dim, spec.query_size + 2 * spec.key_size)
+        projected = x.new_empty((len(x), rows.stop - rows.start))
+        ops.linear(projected, x, self.qkv.weight[rows], None if bias is None else bias[rows])
+        return projected
+
+    def _project(self, x: Tensor, ctx: StepContext) -> Tensor:
         """Cache the tokens' keys and values, and return all their projections."""
         projected: Tensor = self.qkv(x)
         if self.whole_norms is not None:

@@ -61,12 +61,7 @@ class DraftPages:
         return queries
 
     def remember(self, op: Attention, x: Tensor, inputs: StepInputs) -> None:
-        """Cache the keys and values of `x`. Of the queries, only the one that the kernel needs."""
-        first, bias = op.spec.query_size - op.spec.head_dim, op.qkv.bias
-        weight = op.qkv.weight[first:]
-        projected = x.new_empty((len(x), len(weight)))
-        ops.linear(projected, x, weight, None if bias is None else bias[first:])
-        self.store(op, projected, self.layers[op.layer], self.placed(inputs))
+        self.store(op, op.keys_and_values(x), self.layers[op.layer], self.placed(inputs))
 
 
 class DraftModel(Decoder):

@@ -157,8 +157,13 @@ class KvPages(_Pages[KvCache]):
         readers = [n for n, cache in self._caches.items() if cache is old]
         self._caches |= dict.fromkeys(readers, old._replace(scales=scales))
 
-    def store(self, layer: int, projected: Tensor, norm: Tensor | None) -> None:
+    def store(
+        self, layer: int, projected: Tensor, norm: Tensor | None, *, only_keys: bool = False
+    ) -> None:
+        """With `only_keys`, `projected` has one query, which is dropped."""
         queries, cache = self._queries[: len(projected)], self._caches[layer]
+        if only_keys:
+            queries = queries.new_empty(queries[:, :1].shape)
         rotary, eps = self._rotaries[layer], self._eps
         ops.rotate_and_cache(
             queries, cache, projected, self._inputs, rotary, norm, eps, self._values[layer]

@@ -6,12 +6,15 @@ from torch import Tensor
 
 from moesaic.core.step import PAGE_SIZE
 from moesaic.kernels.inputs import SlotState, StepInputs
+from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
 
 _PAGE = tl.constexpr(PAGE_SIZE)
 
 
+@overlapping
 @triton.jit
 def _pair(out, hidden, carried, gains, inputs, eps, BACK: tl.constexpr, N: tl.constexpr):
+    wait_for_earlier()
     token, part, streams = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1) - 1
     columns = tl.arange(0, triton.next_power_of_2(N))
     inside = columns < N
@@ -49,8 +52,10 @@ def _copy_row(target, target_row, source, source_row, N: tl.constexpr):
     tl.store(target + target_row * N + columns, row, columns < N)
 
 
+@overlapping
 @triton.jit
 def _carry(by_slot, hidden, inputs, N: tl.constexpr):
+    wait_for_earlier()
     row = tl.program_id(0)
     if tl.load(inputs.drafts + row) >= 0:
         last = tl.load(inputs.query_ends + row) - 1 + tl.load(inputs.accepted + row)
@@ -61,8 +66,10 @@ def carry_hidden(by_slot: Tensor, hidden: Tensor, inputs: StepInputs) -> None:
     _carry[(len(inputs.slots),)](by_slot, hidden, inputs, hidden.shape[1])
 
 
+@overlapping
 @triton.jit
 def _carry_page_ends(by_page, hidden, inputs, N: tl.constexpr):
+    wait_for_earlier()
     token = tl.program_id(0).to(tl.int64)
     at = tl.load(inputs.cache_indices + token)
     if (at >= 0) & (at % _PAGE == _PAGE - 1):
