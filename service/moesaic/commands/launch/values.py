@@ -187,7 +187,7 @@ def speculative_config(launch: Launch, flag: str, value: Any) -> None:
             'It has the methods "mtp", with the checkpoint\'s own head, "eagle3", "dflash", '
             '"dspark", "ngram" and "suffix".'
         )
-    if config.pop("rejection_sample_method", "standard") != "standard":
+    if config.get("rejection_sample_method") in ("synthetic", "fly"):  # these change the text
         raise ValueError("Moesaic keeps a draft only if the model samples it too.")
     if config.pop("parallel_drafting", False) is True and method == "eagle3":
         raise ValueError("Moesaic lacks parallel_drafting for eagle3.")
