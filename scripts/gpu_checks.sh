@@ -141,9 +141,6 @@ bench-hybrid() {
 # A step's time is inter_token_ms_p50. Steps with drafts yield a forced 3.0 tokens.
 speculation() {
   check tests/engine/test_narrow_head.py tests/bench/test_bench.py
-  local small=(qwen3-30b-a3b --kv-cache-tokens 16384 --max-num-seqs 8)
-  bench "${small[@]}" --work=1:1024:256{,:chat}
-  bench "${small[@]}" --work=1:1024:256:chat --speculative-method ngram --force-tokens 1
   is_h200 || return 0
   local model=(qwen3.5-35b-a3b --max-num-seqs 64 --max-model-len 32768 --rounds 2)
   local work=(--work={1,8,64}:1024:384:chat --work={1:1024,8:1024,1:30000}:384)
@@ -171,7 +168,10 @@ products() {
 
 picking() {
   script bench_picking
-  bench qwen3-30b-a3b --speculative-tokens 0 --work 1:1024:128 --work 1:1024:128:chat
+  local small=(qwen3-30b-a3b --kv-cache-tokens 16384 --max-num-seqs 8)
+  bench "${small[@]}" --work=1:1024:256{,:chat}
+  # Text drafts that all fail. Compare decode_step_ms with the last row's.
+  bench "${small[@]}" --work=1:1024:256:chat --speculative-method ngram --force-tokens 1
   for rule in shipped apart grouped; do
     echo "Experts that rows share, $rule:"
     script bench_products 256x8x2048x512 --formats bf16 fp8 nvfp4 --tokens 2 4 8 16 \

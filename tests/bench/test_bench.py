@@ -15,6 +15,7 @@ from moesaic.cli import run
 from moesaic.commands.arguments import workload
 from moesaic.core.errors import StartupError
 from moesaic.core.settings import Settings
+from moesaic.runner.results import PendingResult
 from tests.support.checkpoints import save_hybrid, save_tiny_checkpoint, tiny_model
 from tests.support.plain_head import random_head
 from tests.support.real_shapes import config_folder
@@ -113,10 +114,12 @@ def test_the_engine_alone(folder):
 
 
 @pytest.mark.parametrize(("method", "tokens"), [("mtp", 3.0), ("ngram", 2.5), ("mtp", 1.0)])
-def test_tokens_a_step_can_be_forced(tmp_path, device_type, method, tokens):
+def test_tokens_a_step_can_be_forced(tmp_path, monkeypatch, device_type, method, tokens):
+    monkeypatch.setattr(PendingResult, "overlaps", True)  # plan ahead, as on a GPU
     model = tiny_model("qwen3_5")
     options = {"speculative_tokens": 3, "speculative_method": method, "adaptive_speculation": False}
     options |= {"max_num_seqs": 2, "max_num_batched_tokens": 16, "kv_cache_tokens": 512}
+    options |= {"gpu_memory_utilization": 0.1}  # it may share the card
     folder = save_hybrid(model, random_head(model), tmp_path)
     settings = Settings(model=str(folder), device=device_type, **options)
     work, ceilings = workload("2:4:31:chat"), floors.Ceilings(1e12, 1e12)

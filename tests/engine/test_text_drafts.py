@@ -55,6 +55,14 @@ def test_a_reply_speeds_up_only_those_with_its_salt(engine):
     assert again.token_ids == first.token_ids
 
 
+def test_rows_without_a_guess_are_not_counted_as_drafts(engine):
+    text, stats = [1, 2, 3, *reply(engine, b"").token_ids], engine.stats()
+    assert stats.step_tokens > 7 * LENGTH
+    repeats = len(text) - len(set(text))  # a lone match of one token gives four drafts
+    assert stats.drafted == (repeats,) * 4 + (0,) * 3
+    assert repeats > 0
+
+
 def test_neighbours_in_a_step_keep_to_their_own_salts(engine):
     salt, sizes = next(SALTS), {"own": [], "other": []}
     reply(engine, salt)

@@ -119,6 +119,17 @@ def test_where_nothing_is_accepted_it_loses_under_one_percent(costs, sequences):
     assert speed > 0.99 * costs.uniform_speeds(chances)[0]
 
 
+@pytest.mark.parametrize("sequences", [1, 8])
+def test_matches_of_every_strength_that_all_fail_lose_under_one_percent(sequences):
+    class Misled(Shard):
+        def launch(self, *step):
+            self.strengths = self.rng.choices(range(16), k=sequences)
+            super().launch(*step)
+
+    shard = Misled(Costs("sparse", "text"), [0] * sequences)
+    assert run([shard], 2048)[0] > 0.99 * shard.costs.uniform_speeds(shard.chances)[0]
+
+
 @cases(1, 8, 64)
 @pytest.mark.parametrize("chance", [0.3, 0.6, 0.8, 0.95])
 def test_it_comes_near_the_best_length_and_never_far_under_no_drafts(costs, sequences, chance):
