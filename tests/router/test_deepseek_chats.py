@@ -289,6 +289,25 @@ def test_v4s_modes_and_efforts(v4, fields, opening, thinks):
     assert encode(v4, [USER], **fields).thinking is (Thinking.BEGUN if thinks else Thinking.NO)
 
 
+@pytest.mark.parametrize(
+    ("keys", "openings"),
+    [
+        ({}, ["Be brief.", "Be brief.", "Absolute maximum"]),
+        ({"dspark_block_size": 5}, ["Be brief.", "Absolute maximum", "Beyond maximum"]),
+    ],
+    ids=["first", "0731"],
+)
+def test_each_release_of_v4_gets_its_own_efforts(tmp_path, keys, openings):
+    save_deepseek_tokenizer(tmp_path)
+    config = {"architectures": ["DeepseekV4ForCausalLM"], **keys}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    encoder = PromptEncoder.load(tmp_path)
+    for effort, opening in zip(("low", "high", "max"), openings, strict=True):
+        text = text_of(encoder, [SYSTEM, USER], reasoning_effort=effort)
+        assert text.replace("Reasoning Effort: ", "").startswith(BOS + opening)
+        assert text.endswith("<think>")
+
+
 def test_v4_gets_results_in_the_users_turn_in_the_order_of_the_calls(v4):
     calls = [each | {"id": id_} for each, id_ in zip(CALLING["tool_calls"], "xy", strict=True)]
     results = [said("tool", "Noon.", tool_call_id="y"), said("tool", "Wet.", tool_call_id="x")]

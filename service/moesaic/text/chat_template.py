@@ -28,6 +28,7 @@ _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 # Gemma 4's searches run on to the chat's end after this, which takes seconds for a long one.
 _SEARCH_IS_OVER = re.compile(r"\{%- set (ns_tool_scan\.stopped|(next|prev)_nt\.found) = true -%\}")
 _OUR_TEMPLATES = Path(__file__).parent / "templates"
+_ASKED_KEY = re.compile(r'"(\w+)" in config_keys')
 _OUR_VALUES = ("messages", "tools", "add_generation_prompt")
 _JINJA = re.compile(r"\{[{%]")
 # Elsewhere these are options of the renderer, so as mere values they would be silently ignored.
@@ -148,10 +149,17 @@ def read_templates(folder: Path) -> TemplateSources:
 
 
 def _our_template(folder: Path) -> str | None:
-    """Our own template, for a family that is published without one."""
-    family = families().get(architecture_of(read_optional_json(folder / "config.json")))
-    name = family.chat_template if family else None
-    return None if name is None else _read(_OUR_TEMPLATES / name)
+    """Our own template, for a family that is published without one.
+
+    To tell a family's releases apart, it may ask whether a key is among the `config_keys`.
+    """
+    config = read_optional_json(folder / "config.json")
+    family = families().get(architecture_of(config))
+    if family is None or family.chat_template is None:
+        return None
+    source = _read(_OUR_TEMPLATES / family.chat_template)
+    present = [key for key in _ASKED_KEY.findall(source) if key in config]
+    return f"{{% set config_keys = {present} %}}{source}"
 
 
 def _or_harmony(source: str) -> str:
