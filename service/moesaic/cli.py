@@ -15,6 +15,7 @@ from moesaic.core.errors import MoesaicError
 _COMMANDS = {
     "serve": ("moesaic.commands.serve", "Serve a model over HTTP and gRPC."),
     "chat": ("moesaic.commands.chat", "Talk to a running server."),
+    "run-batch": ("moesaic.commands.run_batch", "Answer a file in OpenAI's batch format."),
     "bench": ("moesaic.commands.bench", "Measure the engine or a running server."),
     "plan": ("moesaic.commands.plan", "List the layouts of a model that fit some GPUs."),
     "precompile": ("moesaic.commands.precompile", "Build FlashInfer's modules, without a GPU."),
@@ -34,8 +35,8 @@ def main() -> NoReturn:
 
 def run(argv: Sequence[str]) -> int:
     argv = ["--help" if word.startswith("--help=") else word for word in argv]  # vLLM's --help=all
-    if "serve" in argv[:1] and {"-h", "--help"}.isdisjoint(argv):
-        args = argparse.Namespace(subcommand="serve", words=argv[1:])
+    if argv[:1] in (["serve"], ["run-batch"]) and {"-h", "--help"}.isdisjoint(argv):
+        args = argparse.Namespace(subcommand=argv[0], words=argv[1:])
     else:
         args = _parser(argv).parse_args(argv)
     try:

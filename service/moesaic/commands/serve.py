@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import os
 import socket
 import time
 from collections.abc import Iterator
@@ -11,8 +10,8 @@ from pathlib import Path
 
 from moesaic.commands.flags import add_settings_flags
 from moesaic.commands.launch.flag import Launch
-from moesaic.commands.launch.line import lines_of, read_launch, settings_of
-from moesaic.commands.terminal import logging_to_terminal
+from moesaic.commands.launch.line import read_launch, take_effect
+from moesaic.commands.terminal import logging_as_asked
 from moesaic.core.errors import MoesaicError
 from moesaic.core.settings import CLUSTER_SETTINGS, Settings
 from moesaic.host.ports import hold_port
@@ -42,9 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     launch = read_launch(args.words)
-    log_format = str(launch.settings.get("log_format")).lower()
-    level = str(launch.settings.get("log_level")).upper()
-    with logging_to_terminal(log_format, logging.getLevelNamesMapping().get(level, logging.INFO)):
+    with logging_as_asked(launch) as log_format:
         try:
             _serve(launch)
         except Exception as error:
@@ -58,12 +55,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _serve(launch: Launch) -> None:
     started = time.monotonic()
-    settings = settings_of(launch)
-    for line in lines_of(launch.notes):
-        logger.warning("%s", line)
-    for name, value in launch.variables.items():
-        os.environ.pop(name, None)
-        os.environ.update({} if value is None else {name: value})
+    settings = take_effect(launch)
     # These are too slow to import for --help.
     from moesaic.cluster.local.ports import resolve_host
     from moesaic.cluster.local.supervisor import serve_locally

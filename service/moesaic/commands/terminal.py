@@ -1,4 +1,4 @@
-"""What `moesaic serve` writes to its terminal."""
+"""What a command that loads a model writes to its terminal."""
 
 import json
 import logging
@@ -9,9 +9,19 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TextIO
 
+from moesaic.commands.launch.flag import Launch
 from moesaic.host.logs import formatter
 
 _STREAMS = (1, 2)
+
+
+@contextmanager
+def logging_as_asked(launch: Launch) -> Iterator[str]:
+    """Log as a launch line says, even one that has faults. Yields the format."""
+    log_format = str(launch.settings.get("log_format")).lower()
+    level = str(launch.settings.get("log_level")).upper()
+    with logging_to_terminal(log_format, logging.getLevelNamesMapping().get(level, logging.INFO)):
+        yield log_format
 
 
 @contextmanager

@@ -9,12 +9,12 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import starmap
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from moesaic.checkpoint.files import read_text_files
 from moesaic.checkpoint.pooling import pools
 from moesaic.core.errors import InvalidRequestError, UnavailableError
-from moesaic.core.sequence import SequenceRequest, require_token_ids
+from moesaic.core.sequence import SequenceRequest, TokenRules, require_token_ids
 from moesaic.core.settings import Settings
 from moesaic.core.shard import ShardInfo, ShardKey, ShardStats
 from moesaic.router.api.keys import ApiKeys
@@ -52,6 +52,15 @@ T = TypeVar("T")
 MAX_TOKENIZED = 2**20  # or the context, if that is longer
 
 
+class Prepared(NamedTuple):
+    """A request with all the work done that needs no shard."""
+
+    request: GenerationRequest
+    prompts: list[Encoded]
+    grammar: str
+    rules: TokenRules | None
+
+
 class Router:
     """What every API calls to admit a request, encode it and run it on a shard.
 
@@ -59,7 +68,13 @@ class Router:
     """
 
     def __init__(
-        self, settings: Settings, model_folder: Path, record: Record, *, local: bool = False
+        self,
+        settings: Settings,
+        model_folder: Path,
+        record: Record,
+        *,
+        local: bool = False,
+        private: bool = False,
     ) -> None:
         self.settings = settings
         self.model_files = read_text_files(model_folder)  # since the folder may change later
@@ -67,7 +82,7 @@ class Router:
         self.metrics = Metrics(record, like_vllm=settings.gateway_metrics)
         self.request_log = RequestLog(settings, self.metrics)
         self._gateway_model = self.model_name if settings.gateway_metrics else None
-        self.keys = ApiKeys()
+        self.keys = ApiKeys(private=private)
         self.executors = Executors()
         self._shards = ShardPool(
             prefix_caching=settings.enable_prefix_caching,
@@ -82,8 +97,8 @@ class Router:
         self._grammars = Grammars(
             self._encoder.layout, self._encoder.tag_ids, self._trials.problem_with
         )
-        self._generation_config = GenerationConfig.read(settings, model_folder)
-        self.sampling_defaults = self._generation_config.sampling
+        self.generation_config = GenerationConfig.read(settings, model_folder)
+        self.sampling_defaults = self.generation_config.sampling
         self.admission = Admission(self._shards, settings.max_queued_seqs, settings.routers)
         self._retries = RetryPolicy(settings.max_retries, settings.recovery_timeout, not local)
         parts = RouterParts(
@@ -230,9 +245,15 @@ class Router:
             decode = partial(self.vocabulary.decode, token_ids)
             return await self.executors.tokenize(len(token_ids), decode)
 
+    async def check(self, request: GenerationRequest) -> Prepared:
+        """Raise what `generate` would for a bad request, long before its turn."""
+        prepared = await self._prepare(request)
+        make_sequences("", *prepared, self.info, self.sampling_defaults)
+        return prepared
+
     @asynccontextmanager
     async def generate(
-        self, request: GenerationRequest, record: RequestRecord
+        self, request: GenerationRequest, record: RequestRecord, prepared: Prepared | None = None
     ) -> AsyncIterator[Generation]:
         """Start the request. Leaving the block, in any way, aborts what has not finished."""
         if self.pools:
@@ -245,7 +266,7 @@ class Router:
         with self.admission.admit(request.sequences, urgent=handling.priority < 0) as ticket:
             try:
                 async with asyncio.timeout_at(deadline) if deadline else nullcontext():
-                    generation = await self._start(request, ticket)
+                    generation = await self._start(request, ticket, prepared)
             except TimeoutError:
                 raise DeadlineError(handling.timeout or 0) from None
             timer = None
@@ -260,19 +281,27 @@ class Router:
                 record.run = generation.run
                 self.metrics.count_run(record.run, time.monotonic() - record.began)
 
-    async def _start(self, request: GenerationRequest, ticket: Ticket) -> Generation:
-        request = self._generation_config.limit(request)
-        arrived_at, salt = time.monotonic(), request.handling.salt
+    async def _prepare(self, request: GenerationRequest) -> Prepared:
+        request = self.generation_config.limit(request)
         if not self._encoder.has_tokenizer and (request.text.stop or request.constraint):
             field = request.constraint.field if request.constraint else "stop"
             raise InvalidRequestError(field, "cannot work, as the model has no tokenizer")
-        prompts = await self._intake.encode(request, self.context, salt)
+        prompts = await self._intake.encode(request, self.context, request.handling.salt)
         chat = request.prompts[0] if isinstance(request.prompts[0], Chat) else None
-        thinking, layout, grammar = prompts[0].thinking, self._encoder.layout, ""
+        thinking, grammar = prompts[0].thinking, ""
         if self._grammars.is_needed(request.constraint, chat):
             build = partial(self._grammars.build, request.constraint, chat, thinking)
             grammar = await self.executors.compile(build)
         rules = await self._intake.token_rules(request, thinking)
+        return Prepared(request, prompts, grammar, rules)
+
+    async def _start(
+        self, request: GenerationRequest, ticket: Ticket, prepared: Prepared | None
+    ) -> Generation:
+        arrived_at, salt = time.monotonic(), request.handling.salt
+        request, prompts, grammar, rules = prepared or await self._prepare(request)
+        first, thinking, layout = request.prompts[0], prompts[0].thinking, self._encoder.layout
+        chat = first if isinstance(first, Chat) and request.text.parses else None
         # Nothing waits from here to the submit, so the shard cannot begin to drain in between.
         contents = [(prompt.ids, prompt.images) for prompt in prompts]
         route, id_ = self._shards.pick(contents, request.n, salt), secrets.token_hex(8)

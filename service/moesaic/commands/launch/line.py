@@ -1,5 +1,6 @@
 """Turns a launch line into settings, or into one error that names all that is wrong with it."""
 
+import logging
 import os
 from collections.abc import Sequence
 from typing import get_args
@@ -9,6 +10,8 @@ from moesaic.commands.launch.table import FLAGS
 from moesaic.commands.launch.words import read_words
 from moesaic.core.errors import StartupError
 from moesaic.core.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 
 def read_launch(words: Sequence[str]) -> Launch:
@@ -39,6 +42,17 @@ def settings_of(launch: Launch) -> Settings:
         raise StartupError("\n  ".join([f"This line has {len(problems)} faults:", *problems]))
     if problems:
         raise StartupError(problems[0])
+    return settings
+
+
+def take_effect(launch: Launch) -> Settings:
+    """Return a line's settings, after logging its notes and setting its variables."""
+    settings = settings_of(launch)
+    for line in lines_of(launch.notes):
+        logger.warning("%s", line)
+    for name, value in launch.variables.items():
+        os.environ.pop(name, None)
+        os.environ.update({} if value is None else {name: value})
     return settings
 
 

@@ -17,9 +17,10 @@ CLIENT_KEY_VARIABLE = "MOESAIC_API_KEY"
 class ApiKeys:
     """The keys that the server accepts. Without API keys it admits everyone, but never as admin."""
 
-    def __init__(self) -> None:
-        self._digests = _digests_in(KEYS_VARIABLE, VLLM_KEY_VARIABLE)
-        self._admins = _digests_in(ADMIN_KEYS_VARIABLE)
+    def __init__(self, *, private: bool = False) -> None:
+        """A `private` router has no port, and so no keys."""
+        self._digests = [] if private else _digests_in(KEYS_VARIABLE, VLLM_KEY_VARIABLE)
+        self._admins = [] if private else _digests_in(ADMIN_KEYS_VARIABLE)
 
     @property
     def has_admin(self) -> bool:

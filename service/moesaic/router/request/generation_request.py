@@ -8,7 +8,7 @@ from typing import Any
 from moesaic.core.errors import InvalidRequestError
 from moesaic.core.sequence import MAX_TOP_LOGPROBS, require_range
 from moesaic.router.request.sampling import SamplingOptions
-from moesaic.text.chats import Chat
+from moesaic.text.chats import Chat, ImagePart
 from moesaic.text.json_values import as_text, require_unicode
 
 MAX_REQUEST_BYTES = 16 * 2**20  # by default
@@ -67,6 +67,7 @@ class TextOptions:
     stop: tuple[str, ...] = ()
     include_stop: bool = False
     skip_special_tokens: bool = True
+    parses: bool = True  # if not, a chat's reasoning and calls stay in its text
 
     def __post_init__(self) -> None:
         _require_few("stop", self.stop, MAX_STOPS)
@@ -116,6 +117,7 @@ class GenerationRequest:
     bad_words: tuple[str, ...] = ()
     allowed_token_ids: tuple[int, ...] | None = None
     thinking_token_budget: int | None = None  # -1 is no limit
+    images: tuple[ImagePart, ...] = ()  # for the markers in a text. A chat holds its own.
     min_pixels: int | None = None  # of each image
     max_pixels: int | None = None
     handling: Handling = Handling()

@@ -111,7 +111,8 @@ class Intake:
     async def _read_images(
         self, prompt: Prompt, request: GenerationRequest, keep: int | None
     ) -> list[Picture]:
-        if not isinstance(prompt, Chat) or not (parts := self.encoder.images_of(prompt)):
+        parts = self.encoder.images_of(prompt) if isinstance(prompt, Chat) else request.images
+        if not parts:
             return []
         if self._images is None:
             raise InvalidRequestError(parts[0].field, self._no_images)

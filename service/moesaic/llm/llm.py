@@ -1,0 +1,166 @@
+"""`moesaic.LLM`: a model that a Python program runs for itself."""
+
+import logging
+import operator
+import os
+import random
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cached_property, partial
+from importlib import import_module
+from itertools import count
+from typing import Any, Self
+
+from moesaic.commands.launch.line import take_effect
+from moesaic.commands.terminal import logging_as_asked
+from moesaic.llm.arguments import launch_of
+from moesaic.llm.background import Background
+from moesaic.llm.generating import Asked, GenerateCall, in_cache_order
+from moesaic.llm.inputs import (
+    Input,
+    InputError,
+    PromptType,
+    blaming,
+    chat_bytes,
+    chat_list,
+    one_each,
+    prompt_bytes,
+    prompt_list,
+    read_chat,
+    read_prompt,
+)
+from moesaic.llm.outputs import RequestOutput
+from moesaic.llm.params import SamplingParams, read_sampling, read_tokenization
+from moesaic.llm.progress import UseTqdm, progress
+from moesaic.llm.values import plain
+from moesaic.offline.service import fetch_model
+from moesaic.router.request.sampling import MODEL_DEFAULTS
+
+Messages = Sequence[Mapping[str, Any]]
+Sampling = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """Loads a model into child processes. Keyword arguments are the flags of `moesaic serve`.
+
+    Its GPUs are free after `close()`, a `with` block, or the last reference to it.
+    """
+
+    def __init__(
+        self, model: str | os.PathLike[str], *, seed: int | None = None, **settings: Any
+    ) -> None:
+        """With a `seed`, the same calls give the same samples in every run."""
+        launch = launch_of({"model": model, **settings})
+        has_own_log = logging.getLogger("moesaic").hasHandlers()
+        with nullcontext() if has_own_log else logging_as_asked(launch):
+            self.settings = fetch_model(take_effect(launch))
+            self._background = Background(self.settings)
+        self._service = self._background.service
+        self._seeds = None if seed is None else random.Random(operator.index(seed))
+        self._ids = count()
+
+    def close(self) -> None:
+        """End the model's processes, and wait until they have gone."""
+        self._background.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def generate(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        sampling_params: Sampling = None,
+        *,
+        use_tqdm: UseTqdm = True,
+        priority: Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Continue each prompt. The outputs are in the prompts' order."""
+        asked = self._ask(prompt_list(prompts), sampling_params, tokenization_kwargs, priority)
+        return self._generate(asked, prompt_bytes, read_prompt, use_tqdm)
+
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: Sampling = None,
+        use_tqdm: UseTqdm = True,
+        *,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",  # the template decides
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Reply to one chat or to many. Reasoning and tool calls stay in the text."""
+        if chat_template not in (None, self.settings.chat_template):
+            raise InputError("chat_template: pass it to LLM(), which reads it once")
+        options = {
+            "add_generation_prompt": add_generation_prompt and not continue_final_message,
+            "continue_final_message": continue_final_message,
+            "tools": tools,
+            "chat_template_kwargs": chat_template_kwargs,
+            "mm_processor_kwargs": mm_processor_kwargs,
+        }
+        with blaming():
+            options = {name: plain(name, value) for name, value in options.items()}
+        asked = self._ask(chat_list(messages), sampling_params, tokenization_kwargs)
+        return self._generate(asked, chat_bytes, partial(read_chat, options), use_tqdm)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Return what a call without `sampling_params` uses: the model's generation config."""
+        config = self._service.router.generation_config
+        names = (*MODEL_DEFAULTS, "presence_penalty", "frequency_penalty")
+        params = SamplingParams(**{name: getattr(config.sampling, name) for name in names})
+        params.max_tokens = config.max_new_tokens or params.max_tokens
+        return params
+
+    def get_tokenizer(self) -> Any:
+        """Return the model's tokenizer as transformers loads it. That must be installed."""
+        return self._tokenizer
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        tokenizer = import_module("transformers").AutoTokenizer.from_pretrained(self.settings.model)
+        tokenizer.chat_template = self.settings.chat_template or tokenizer.chat_template
+        return tokenizer
+
+    def _ask(
+        self,
+        prompts: Sequence[Any],
+        sampling: Sampling,
+        tokenization: Mapping[str, Any] | None,
+        priority: Sequence[int] | None = None,
+    ) -> list[Asked]:
+        sampling = self.get_default_sampling_params() if sampling is None else sampling
+        all_params = one_each("sampling_params", sampling, len(prompts))
+        priorities = one_each("priority", 0 if priority is None else [*priority], len(prompts))
+        asked, read = [], {}
+        for prompt, params, urgency in zip(prompts, all_params, priorities, strict=True):
+            if id(params) not in read:
+                with blaming():
+                    request, n = read_sampling(params)
+                    read[id(params)] = replace(request, **read_tokenization(tokenization)), n
+            seed = self._seeds.getrandbits(63) if self._seeds and params.seed is None else None
+            own = params.detokenize, seed, operator.index(urgency)
+            request, n = read[id(params)]
+            asked.append(Asked(str(next(self._ids)), prompt, request, n, *own))
+        return asked
+
+    def _generate(
+        self,
+        asked: Sequence[Asked],
+        as_bytes: Callable[[Any], bytes],
+        read: Callable[[Any], Input],
+        use_tqdm: UseTqdm,
+    ) -> list[RequestOutput]:
+        order = in_cache_order(asked, as_bytes)
+        with progress(use_tqdm, sum(each.n for each in asked)) as advance:
+            call = GenerateCall(self._service, asked, read, advance)
+            return self._background.call(call.run(order))

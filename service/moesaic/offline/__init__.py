@@ -1,0 +1,1 @@
+"""Running without a server: a router in this process, its ranks, and batch files."""

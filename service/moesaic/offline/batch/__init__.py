@@ -1,0 +1,1 @@
+"""`moesaic run-batch`: OpenAI's batch files, read, ordered, answered and written."""
