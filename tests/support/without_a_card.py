@@ -99,9 +99,9 @@ def main(folder, settings="{}", processors="1", capability="90"):
     from moesaic.runner import warmup
     from tests.support.engines import GREEDY, generate, random_prompts, tiny_engine
 
-    def warm_up_as_on_a_gpu(runner, buckets):
+    def warm_up_as_on_a_gpu(runner, buckets, **options):
         with mock.patch.object(runner, "device", SimpleNamespace(type="cuda")):
-            return warmup.warm_up(runner, buckets)
+            return warmup.warm_up(runner, buckets, **options)
 
     with (
         mock.patch("moesaic.engine.startup.warm_up", warm_up_as_on_a_gpu),
