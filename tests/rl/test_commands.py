@@ -6,13 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from moesaic.engine.loop import EngineLoop
+from tests.rl.conftest import LIMITS
 from tests.support.admin import ADMIN, AdminStack, cached
 from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.engines import random_prompts, tiny_engine
 from tests.support.ranks import start_ranks
 from tests.support.router_stack import eventually
-
-LIMITS = {"enforce_eager": True, "max_model_len": 512, "max_num_seqs": 8}
 
 
 def check_resets(stack, shards=1):

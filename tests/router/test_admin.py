@@ -12,6 +12,7 @@ from moesaic.core.shard import ShardKey
 from moesaic.router.api.admin import ACTIONS
 from moesaic.rpc.registration import ADMIN_SERVICE
 from moesaic.rpc.v1 import admin_pb2 as pb
+from moesaic.rpc.v1 import inference_pb2
 from moesaic.rpc.v1.admin_pb2_grpc import AdminServiceStub
 from tests.support.admin import ADMIN, METADATA, AdminStack
 from tests.support.router_stack import RouterStack, eventually
@@ -143,3 +144,32 @@ def test_a_router_that_dies_in_a_change_frees_the_shards(first, second):
     first.do("/reset_prefix_cache")
     assert first.state.profiling
     assert first.state.cache_key
+
+
+def test_every_api_reports_an_abort_before_the_first_token(toy_folder):
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5}
+    with AdminStack(toy_folder) as stack, ThreadPoolExecutor(6) as pool:
+        shard = stack.add_shard()
+        scored = {"prompt": "Hi there", "echo": True, "logprobs": 1, "n": 2}
+        asked = inference_pb2.GenerateRequest(text="Hi there", prompt_logprobs=1)
+        replies = [
+            pool.submit(stack.do, "/v1/chat/completions", chat),
+            pool.submit(stack.do, "/v1/completions", scored),
+            pool.submit(stack.do, "/v1/messages", chat),
+            pool.submit(stack.do, "/v1/responses", {"input": "Hi"}),
+            pool.submit(stack.request, "/v1/chat/completions", chat | {"stream": True}, ADMIN),
+            pool.submit(stack.grpc.Generate, asked),
+        ]
+        eventually(lambda: len(shard.open) == 7)
+        shard.end_all()
+        chatted, completed, message, response, (_, events), generated = (
+            each.result() for each in replies
+        )
+    last = json.loads(events.split("data: ")[-2])
+    choices = [*chatted["choices"], *completed["choices"], *last["choices"]]
+    assert [choice["finish_reason"] for choice in choices] == ["abort"] * 4
+    assert message["stop_reason"] == "pause_turn"
+    assert (response["status"], response["incomplete_details"]) == ("incomplete", None)
+    assert generated.choices[0].finish_reason == inference_pb2.FINISH_REASON_ABORT
+    named = [each["weight_version"] for each in (chatted, completed, message, response, last)]
+    assert [*named, generated.weight_version] == ["default"] * 6

@@ -34,6 +34,14 @@ class AdminStack(RouterStack):
         assert status == 200, text
         return json.loads(text)
 
+    def refusal(self, path, body=b""):
+        status, text = self.request(path, body, ADMIN)
+        assert status == 400, text
+        return json.loads(text)["error"]["message"]
+
+    def load(self, folder, **fields):
+        return self.do("/update_weights", {"update_info": {"path": str(folder)}} | fields)
+
     def connect(self, key, other):
         """Connect to a shard of another stack."""
         connection = self.run(ShardClient.connect(other.addresses[key], SECRET))

@@ -66,6 +66,7 @@ class ScriptedShard:
         self.before_command(command)
         if command.verb == "apply":
             self._on_state(command.state)
+        return ""
 
     def submit(self, requests):
         for request in requests:
@@ -86,6 +87,11 @@ class ScriptedShard:
             for id_, tokens in tokens_by_id.items()
             if (request := self.open.get(id_))
         ]
+        self._thread.submit(self._on_step, updates)
+
+    def end_all(self):
+        updates = [SequenceUpdate(id_, (), (), FinishReason.ABORT) for id_ in self.open]
+        self.open = {}
         self._thread.submit(self._on_step, updates)
 
     def fail(self, error):

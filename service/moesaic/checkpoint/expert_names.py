@@ -37,7 +37,8 @@ def expert_forms(
 ) -> Iterator[Form]:
     """Yield the routed experts' forms lazily, since those of single experts are long."""
     count = spec.routing.experts
-    own, fused = model.part.experts(count), _products(model, spec, moe.experts, apart=False)
+    own = model.moved_experts.get(moe.layer) or model.part.experts(count)
+    fused = _products(model, spec, moe.experts, apart=False)
     for prefix, names in product(prefixes, spec.names.stacked):
         yield {
             f"{prefix}.{_stack_name(name, kind)}": _stacked(parts, count, own)._replace(

@@ -55,19 +55,24 @@ _COMPARED_ROWS = 4096
 
 def untie_if_stored_apart(spec: ModelSpec, checkpoint: Checkpoint) -> ModelSpec:
     """Untie the head if the stored one differs from the embedding, as transformers does."""
-    names = f"model.{spec.embedding_name}.weight", _HEAD
-    if spec.pooling and not spec.pooling.label_tokens:  # it reads no output projection
-        return spec
-    if not spec.tied_embeddings or not set(names) <= checkpoint.names:
-        return spec
-    shape = spec.vocab_size, spec.hidden_size
-    if same_tables(*(open_stored(checkpoint, name, shape, spec.quantization) for name in names)):
+    if not is_stored_apart(spec, checkpoint):
         return spec
     logger.warning(
         "config.json sets tie_word_embeddings, but lm_head.weight differs from the "
         "embedding. Both are used as they are stored."
     )
     return replace(spec, tied_embeddings=False)
+
+
+def is_stored_apart(spec: ModelSpec, checkpoint: Checkpoint) -> bool:
+    """Whether the model ties its head to its embedding, and the checkpoint has two that differ."""
+    names = f"model.{spec.embedding_name}.weight", _HEAD
+    if spec.pooling and not spec.pooling.label_tokens:  # it reads no output projection
+        return False
+    if not spec.tied_embeddings or not set(names) <= checkpoint.names:
+        return False
+    shape, how = (spec.vocab_size, spec.hidden_size), spec.quantization
+    return not same_tables(*(open_stored(checkpoint, name, shape, how) for name in names))
 
 
 def same_tables(first: StoredTensor, second: StoredTensor) -> bool:
@@ -88,9 +93,9 @@ class Match(NamedTuple):
     unread: list[str]  # the checkpoint's others
 
 
-def match_weights(model: Decoder, checkpoint: Checkpoint) -> Match:
-    """Raise unless every parameter has a tensor, and every tensor that counts a parameter."""
-    tensors = stored_tensors(model, checkpoint.names)
+def match_weights(model: Decoder, checkpoint: Checkpoint, tensors: Form | None = None) -> Match:
+    """Raise unless each of `tensors`, by default all, is there, and no other that counts."""
+    tensors = stored_tensors(model, checkpoint.names) if tensors is None else tensors
     files = in_usual_order(checkpoint, tensors)
     how = model.spec.quantization
     sources: dict[str, StoredTensor] = {

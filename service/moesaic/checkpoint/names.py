@@ -56,11 +56,11 @@ def stored_tensors(model: Decoder, names: Collection[str] | None = None) -> Form
     """Take each group in the form that best fits a checkpoint's names, or else in its first."""
     tensors: Form = {}
     for forms in parameter_forms(model):
-        tensors |= next(iter(forms)) if names is None else _best_fit(forms, names)
+        tensors |= next(iter(forms)) if names is None else best_fit(forms, names)
     return tensors
 
 
-def _best_fit(forms: Iterable[Form], names: Collection[str]) -> Form:
+def best_fit(forms: Iterable[Form], names: Collection[str]) -> Form:
     """Stop at a form that is all there, since a later one may take long to make."""
     partial = []
     for form in forms:

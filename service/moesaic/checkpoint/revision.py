@@ -87,6 +87,13 @@ def fingerprint(spec: ModelSpec, files: Digests) -> str:
     return blake2b(repr((spec, read)).encode(), digest_size=12).hexdigest()
 
 
+def weights_digest(folder: Path, files: Digests | None = None) -> str:
+    """Return a hash that names a folder's weights, from its digests if they are known."""
+    files = _digests(folder, with_weights=True) if files is None else files
+    weights = sorted(item for item in files.items() if item[0].endswith(SAFETENSORS))
+    return blake2b(repr(weights).encode(), digest_size=12).hexdigest()
+
+
 def _is_no_template(name: str) -> bool:
     return not any(fnmatch(name, pattern) for pattern in TEMPLATE_FILES)
 

@@ -19,7 +19,7 @@ from moesaic.host.heap import collections_paused
 from moesaic.quant.config import QUANTISATIONS
 from moesaic.quant.interface import Index, Shape
 
-_TYPES = {
+TYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
     "F16": torch.float16,
@@ -66,7 +66,8 @@ class Checkpoint:
     def _read_headers(self, folder: Path) -> None:
         # By the name of a layer's experts, then by what follows the number, then by number.
         experts: dict[str, dict[str, dict[int, _Entry]]] = defaultdict(lambda: defaultdict(dict))
-        for file in map(WeightFile, _weight_files(folder)):
+        self._files = list(map(WeightFile, _weight_files(folder)))
+        for file in self._files:
             for stored, header in file.header().items():
                 place = file, file.data_start + header["data_offsets"][0]
                 entry = _Entry(header["dtype"], tuple(header["shape"]), (place,))
@@ -113,6 +114,10 @@ class Checkpoint:
         if entry.dtype not in dtypes:
             raise StartupError(f"The tensor {stored} has the type {entry.dtype}. {QUANTISATIONS}")
 
+    def require_unchanged(self) -> None:
+        for file in self._files:
+            file.require_unchanged()
+
     def run_on(self, device: torch.device, jobs: Iterator[Job]) -> None:
         """Run jobs for which `read` returns tensors on this device. They may overlap."""
         self._transfer = GpuTransfer(device) if device.type == "cuda" else Transfer()
@@ -124,7 +129,7 @@ class Checkpoint:
     def read(self, name: str, index: Index) -> Tensor:
         """Return a contiguous copy of a slice of a tensor. Only that part is fetched."""
         type_name, shape, places, folded = self._entries[name]
-        dtype = _TYPES[type_name]
+        dtype = TYPES[type_name]
         parts = (*index, *[slice(None)] * (len(shape) - len(index)))
         taken = [range(size)[part] for size, part in zip(shape, parts, strict=True)]
         kept = [len(each) for each in taken if isinstance(each, range)]

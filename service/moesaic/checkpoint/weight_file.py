@@ -23,7 +23,8 @@ class WeightFile:
             safe_open(path, framework="numpy")  # checks the header against the file's length
         except (SafetensorError, OSError) as error:
             raise StartupError(f"{path} is not a whole safetensors file: {error}") from None
-        self._size = os.fstat(self._descriptor).st_size
+        status = os.fstat(self._descriptor)
+        self._size, self._written_at = status.st_size, status.st_mtime_ns
         self.data_start = 8 + int.from_bytes(os.pread(self._descriptor, 8, 0), "little")
 
     def header(self) -> dict[str, Any]:
@@ -36,6 +37,10 @@ class WeightFile:
         """Call this before a read. Past a file's end, a mapping would kill the process."""
         if os.fstat(self._descriptor).st_size < self._size:
             raise StartupError(f"{self.path} was cut short while it was being read.")
+
+    def require_unchanged(self) -> None:
+        if os.fstat(self._descriptor).st_mtime_ns != self._written_at:
+            raise StartupError(f"{self.path} was written to while it was being read.")
 
     def map(self) -> Tensor:
         """Return all its bytes. They stay mapped as long as the tensor lives."""

@@ -219,6 +219,7 @@ class FinishReason(StrEnum):
     STOP = "stop"
     LENGTH = "length"
     TOOL_CALLS = "tool_calls"  # a stop after calls, which only a router can tell
+    ABORT = "abort"  # by an administrator. In logs and metrics, also any other early end.
 
 
 @dataclass(frozen=True, slots=True)

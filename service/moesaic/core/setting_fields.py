@@ -126,6 +126,14 @@ class SettingFields(BaseModel):
     torch_profiler_dir: str | None = Field(
         default=None, min_length=1, description="Where /stop_profile writes each rank's trace."
     )
+    enable_sleep_mode: bool = Field(
+        default=False, description="Let /sleep free the memory of the weights and the cache."
+    )
+    received_weights_dir: str | None = Field(
+        default=None,
+        min_length=1,
+        description="Where ranks keep the weights that a trainer sends. Default: under /tmp.",
+    )
     gateway_metrics: bool = Field(
         default=False, description="Add the vllm: metrics that Kubernetes inference gateways read."
     )

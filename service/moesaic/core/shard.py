@@ -117,8 +117,8 @@ class Shard(Protocol):
     def watch(self, on_state: Callable[[ServerState], None]) -> None:
         """Before `start`, ask to hear of each new state, in order with the steps."""
 
-    def command(self, command: Command) -> Future[None]:
-        """Queue a command. Its refusal is an InvalidRequestError."""
+    def command(self, command: Command) -> Future[str]:
+        """Queue a command. It results in reports, or is refused with an InvalidRequestError."""
 
     def submit(self, requests: Sequence[SequenceRequest]) -> None:
         """Queue sequences with unique ids, or raise InvalidRequestError and queue none."""

@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 _PREFIX = b"command:"  # no claim, step or copy begins so
 
 Change = Callable[[], None]
+_Outcome = tuple[str, tuple[str, str] | None]  # a report, or else a field and its problem
 
 
 class Part(Protocol):
@@ -40,22 +41,27 @@ class RankControl:
         self.state, self.parts = ServerState(), [*parts]
         self._topology, self._number = topology, 0
         self._checked: tuple[ServerState, list[Change]] | None = None
+        self.do_task: Callable[[str], str] = lambda _: ""
 
-    def run(self, command: Command) -> None:
-        """Run it here and on this rank's followers. Raise InvalidRequestError if any refuses."""
+    def run(self, command: Command) -> str:
+        """Run it here and on this rank's followers, and return a line of report from each.
+
+        Raise InvalidRequestError if any rank refuses.
+        """
         for follower in self._topology.links.followers:
             follower.send(_encode(command))
         self._topology.heartbeat.rest()  # it may take far longer than a step
-        refusal, failure = None, None
+        report, refusal, failure = "", None, None
         try:
-            self._run(command)
+            report = self._run(command)
         except Exception as error:
             refusal, failure = _described(error), error
-        refusals = [each for each in self._gather(refusal) if each]
+        outcomes = self._gather((report, refusal))
         self._topology.heartbeat.begin()
+        refusals = [each for _, each in outcomes if each]
         if not refusals:
             self.state = command.state if command.verb is Verb.APPLY else self.state
-            return
+            return "\n".join(each for each, _ in outcomes)
         self._checked = None
         if command.verb is Verb.APPLY:
             raise RuntimeError(f"A rank could not be changed: {refusals[0][1]}") from failure
@@ -69,24 +75,27 @@ class RankControl:
             self._topology.heartbeat.rest()
         return message
 
-    def _run(self, command: Command) -> None:
+    def _run(self, command: Command) -> str:
         checked, self._checked = self._checked, None
+        if command.verb is Verb.RUN:
+            return self.do_task(command.task)
         if command.verb is Verb.CHECK:
             changes = (part.prepare(self.state, command.state) for part in self.parts)
             self._checked = command.state, [*filter(None, changes)]
-            return
+            return ""
         if checked is None or checked[0] != command.state:
             raise RuntimeError("The state was not checked first.")
         for change in checked[1]:
             change()
+        return ""
 
-    def _gather(self, refusal: tuple[str, str] | None) -> list[tuple[str, str] | None]:
+    def _gather(self, outcome: _Outcome) -> list[_Outcome]:
         topology, store = self._topology, self._topology.store
         if store is None or topology.world.size == 1:
-            return [refusal]
+            return [outcome]
         self._number += 1
         own, first = topology.rank_info.rank, topology.heartbeat.cohort
-        store.set(f"outcome {self._number}/{own}", json.dumps(refusal))
+        store.set(f"outcome {self._number}/{own}", json.dumps(outcome))
         keys = [f"outcome {self._number}/{first + n}" for n in range(topology.world.size)]
         outcomes = [json.loads(store.get(key)) for key in keys]
         store.delete_key(f"outcome {self._number - 1}/{own}")  # all have read it by now

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from moesaic.core.control import Command, ServerState, Verb
-from moesaic.core.sequence import SequenceRequest, SequenceUpdate
+from moesaic.core.sequence import FinishReason, SequenceRequest, SequenceUpdate
 from moesaic.core.settings import Settings
 from moesaic.core.shard import ShardInfo, ShardStats
 from moesaic.core.step import GraphMode, StepPlan, StepShape
@@ -75,6 +75,8 @@ class Engine:
         self._guides: dict[str, Guide] = {}
         self._updates: list[SequenceUpdate] = []  # that the next call of `step` returns
         self._running: _Launched | None = None
+        self._held: dict[str, tuple[SequenceRequest, Guide | None]] = {}  # came during a pause
+        self._frozen = False
         self._drafts = 0  # the most that the group allows in the next plan
         self._last_result_at = 0.0
         self._steps: Counter[GraphMode] = Counter()
@@ -98,7 +100,8 @@ class Engine:
     @property
     def has_work(self) -> bool:
         reading = self._copies and self._copies.reading
-        return self.scheduler.has_work or bool(self._updates or self.orders.due or reading)
+        may_run = self.scheduler.has_work and not self._frozen
+        return may_run or bool(self._updates or self.orders.due or reading)
 
     def add(
         self, requests: Sequence[SequenceRequest], guides: Mapping[str, Guide] | None = None
@@ -108,6 +111,9 @@ class Engine:
         Their grammars are compiled now, unless `guides` has been made on another thread.
         """
         guides = self.grammars.compile(requests) if guides is None else guides
+        if self.rank.control.state.holds_requests:
+            self._held |= {each.id: (each, guides.get(each.id)) for each in requests}
+            return
         for request in requests:
             sequence = self.scheduler.add(request)
             if request.is_guided:
@@ -120,6 +126,7 @@ class Engine:
         for sequence_id in ids:
             self.scheduler.abort(sequence_id)
             self._guides.pop(sequence_id, None)
+            self._held.pop(sequence_id, None)
 
     def step(self) -> list[SequenceUpdate]:
         """Launch the next step, then wait for the one before it and return its tokens.
@@ -130,7 +137,8 @@ class Engine:
         if self._copies:
             self._copies.collect()
         topology, peers = self.rank.topology, self.orders.peers
-        plan = self.scheduler.plan(self._drafts, self.policy.wanted if self._drafts else None)
+        wanted = self.policy.wanted if self._drafts else None
+        plan = None if self._frozen else self.scheduler.plan(self._drafts, wanted)
         if plan is None:
             plan = _IDLE
         else:
@@ -165,21 +173,30 @@ class Engine:
         updates, self._updates = self._updates, []
         return updates
 
-    def obey(self, command: Command) -> None:
+    def obey(self, command: Command) -> str:
         """Run one of `orders.due`, after a call of `step`. A refusal is an InvalidRequestError."""
         if command.verb is Verb.APPLY:
             self._commit_running()
             if self._copies:
                 self._copies.finish()
         old = self.rank.control.state
-        self.rank.control.run(command)
+        report = self.rank.control.run(command)
         if command.verb is Verb.APPLY:
             self._adopt(old, command.state)
+        return report
 
     def _adopt(self, old: ServerState, new: ServerState) -> None:
         """Follow a change of state that every rank has made."""
+        self._frozen = new.frozen
+        if new.aborts != old.aborts:
+            self.abort(ids := [*self.scheduler.open_ids, *self._held])
+            self._updates += [SequenceUpdate(id_, (), (), FinishReason.ABORT) for id_ in ids]
         if new.cache_key != old.cache_key:
             self.scheduler.start_over(new.cache_key.encode())
+        if not new.holds_requests:
+            held, self._held = self._held, {}
+            guides = {id_: guide for id_, (_, guide) in held.items() if guide}
+            self.add([request for request, _ in held.values()], guides)
 
     def _vote(self) -> int:
         return self.policy.vote(len(self.scheduler.running), self._steps.total())

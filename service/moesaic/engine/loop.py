@@ -35,7 +35,7 @@ class EngineLoop:
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._compiler = ThreadPoolExecutor(2, "grammars")
         self._compiling: set[str] = set()  # ids. An abort takes its own out.
-        self._outcomes: deque[Future[None]] = deque()  # of the commands that it has given
+        self._outcomes: deque[Future[str]] = deque()  # of the commands that it has given
         self._on_state: Callable[[ServerState], None] = lambda _: None
         self.pages: Exchange | None = None
         if isinstance(copies := engine.rank.copies, LeaderCopies) and copies.transfers:
@@ -56,8 +56,8 @@ class EngineLoop:
     def watch(self, on_state: Callable[[ServerState], None]) -> None:
         self._on_state = on_state
 
-    def command(self, command: Command) -> Future[None]:
-        outcome: Future[None] = Future()
+    def command(self, command: Command) -> Future[str]:
+        outcome: Future[str] = Future()
         self._outcomes.append(outcome)
         self._post(partial(self._engine.orders.give, command))
         return outcome
@@ -118,9 +118,9 @@ class EngineLoop:
     def _obey(self, command: Command, on_step: Callable[[list[SequenceUpdate]], None]) -> None:
         engine, control = self._engine, self._engine.rank.control
         old = control.state
-        outcome: Future[None] = self._outcomes.popleft() if engine.orders.gives else Future()
+        outcome: Future[str] = self._outcomes.popleft() if engine.orders.gives else Future()
         try:
-            engine.obey(command)
+            report = engine.obey(command)
         except InvalidRequestError as error:
             outcome.set_exception(error)
             return
@@ -129,7 +129,7 @@ class EngineLoop:
             on_step(updates)
         if control.state is not old:
             self._on_state(control.state)
-        outcome.set_result(None)
+        outcome.set_result(report)
 
 
 def follow(rank: ReadyRank) -> None:

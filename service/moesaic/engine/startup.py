@@ -15,7 +15,7 @@ from moesaic.checkpoint.drafter import locate_target
 from moesaic.checkpoint.hub import locate_model
 from moesaic.checkpoint.loader import load_weights, randomize_weights, untie_if_stored_apart
 from moesaic.checkpoint.pooling_weights import load_dense
-from moesaic.checkpoint.revision import fingerprint, same_files
+from moesaic.checkpoint.revision import fingerprint, same_files, weights_digest
 from moesaic.checkpoint.safetensors import Checkpoint
 from moesaic.checkpoint.tokenizer_files import tokenizer_file
 from moesaic.core.errors import StartupError
@@ -27,8 +27,11 @@ from moesaic.engine.default_drafts import with_default_drafts
 from moesaic.engine.drafter_startup import loaded_drafter, with_checked_drafter
 from moesaic.engine.profiler import Profiler
 from moesaic.engine.rank import ReadyRank
+from moesaic.engine.sleep import Sleep
 from moesaic.engine.tier_size import start_tier, tier_bytes
 from moesaic.engine.transfer_startup import start_transfers
+from moesaic.engine.updates import Updates
+from moesaic.engine.weights import Drafts, LiveWeights, Origin
 from moesaic.host.heap import return_large_blocks_when_freed
 from moesaic.kernels.backends import CompileCounter, require_fp8, require_kernels
 from moesaic.layers.decoder import Decoder
@@ -123,6 +126,7 @@ def start_rank(
     try:
         with same_files(settings, folder, on_rank=True, with_weights=with_weights) as files:
             revision = _agreed(fingerprint(published, files), topology, folder)
+            digest = weights_digest(folder, files) if with_weights else None
             checkpoint = Checkpoint(folder) if with_weights else None
             if checkpoint is not None:
                 spec = with_cache_scales(untie_if_stored_apart(spec, checkpoint), checkpoint)
@@ -141,7 +145,8 @@ def start_rank(
                 most = memory.capacity.drafts_that_fit(1)
                 logger.info("Drafting up to %d tokens by %s, as asked.", most, method)
             model = declare_model(spec, spec.part(topology.layout, topology.world.rank), checkpoint)
-            _load_model(model, checkpoint, device, dtype)
+            sleep = Sleep(device, enabled=settings.enable_sleep_mode)
+            _load_model(model, checkpoint, device, dtype, sleep)
             if model.pooling_head is not None:
                 load_dense(model.pooling_head, folder, device)
             del checkpoint, plan  # closes the files
@@ -153,7 +158,8 @@ def start_rank(
             host_bytes,
             real_tokens,
             vocabulary,
-            revision,
+            Origin(folder, published, revision, digest),
+            sleep,
             runner_type,
             stand_ins,
         )
@@ -175,14 +181,19 @@ def _agreed(revision: str, topology: Topology, folder: Path) -> str:
 
 
 def _load_model(
-    model: Decoder, checkpoint: Checkpoint | None, device: torch.device, dtype: torch.dtype
+    model: Decoder,
+    checkpoint: Checkpoint | None,
+    device: torch.device,
+    dtype: torch.dtype,
+    sleep: Sleep,
 ) -> None:
     formats = (each.format for each in model.modules() if isinstance(each, Matrix))
     names = {scheme.name for each in formats for scheme in each.shares() if scheme.quantized}
     quantized = " and ".join(sorted(names))
     types = str(dtype).removeprefix("torch.") + f" with {quantized} weights" * bool(quantized)
     logger.info("Loading %s on %s, in %s", model.spec.architecture, device, types)
-    model.allocate(device, dtype)
+    with sleep.allocating("weights"):
+        model.allocate(device, dtype)
     if checkpoint is None:
         randomize_weights(model)
     else:
@@ -197,12 +208,13 @@ def _make_ready(
     host_bytes: int,
     real_tokens: int,
     vocabulary: GrammarVocabulary | None,
-    revision: str,
+    origin: Origin,
+    sleep: Sleep,
     runner_type: type[Runner],
     stand_ins: StandIns | None,
 ) -> ReadyRank:
     moe, like, layout = model.spec.moe, model.embedding, topology.layout
-    compiles = CompileCounter(like.device)
+    compiles, revision = CompileCounter(like.device), origin.revision
     placement = balancer = None
     if moe and layout.spreads_experts:
         experts, layers = moe.routing.experts, model.spec.moe_layers
@@ -218,7 +230,10 @@ def _make_ready(
         experts = moe.routing.experts if moe else 0
         dispatcher = stand_ins.dispatcher(topology, placement, most, tokens, experts)
     drafter = loaded_drafter(model, settings)
-    runner = runner_type(model, memory.capacity, real_tokens, topology.shard, dispatcher, drafter)
+    with sleep.allocating("kv_cache"):
+        runner = runner_type(
+            model, memory.capacity, real_tokens, topology.shard, dispatcher, drafter
+        )
     copier = start_tier(runner, settings, host_bytes)
     # Each rank would fit its own scales, and no other group could then read its pages.
     warmup = warm_up(runner, memory.buckets, fits_scales=not settings.prefill_groups)
@@ -237,7 +252,9 @@ def _make_ready(
             if links.leader
             else LeaderCopies(copier, links.followers, transfers)
         )
-    control = RankControl(topology)
+    sleep.runner, weights = runner, LiveWeights(runner, origin, settings)
+    control = RankControl(topology, [sleep, weights, Drafts(runner)])
+    control.do_task = Updates(weights, topology.world.rank, like.device).do
     control.parts.append(Profiler(settings.torch_profiler_dir, topology.rank_info.rank))
     return ReadyRank(
         runner, topology, balancer, memory, warmup, compiles, vocabulary, revision, copies, control

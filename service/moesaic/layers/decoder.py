@@ -51,6 +51,7 @@ class Decoder(nn.Module):
         head = StreamsDraftHead if spec.drafts_from_streams else DraftHead
         self.draft_head = head(draft, spec, part) if draft else None
         self.vision = VisionTower(spec.vision, spec.hidden_size) if spec.vision else None
+        self.moved_experts: dict[int, Sequence[int]] = {}  # by layer, where not its part's any more
 
     def each_moe(self) -> Iterator[MixtureOfExperts]:
         return (module for module in self.modules() if isinstance(module, MixtureOfExperts))

@@ -17,6 +17,8 @@ from moesaic.quant.four_bit import FourBit
 from moesaic.quant.interface import Params, Region, Shape, Source
 from moesaic.quant.stored_four_bit import StoredFourBit
 
+ORDER = "order"  # the tensor that a product gathers its inputs by
+
 
 class ActOrder(FourBit):
     def __init__(self, scheme: FourBitScheme, groups: Tensor) -> None:
@@ -35,23 +37,23 @@ class ActOrder(FourBit):
 
     def declare(self, shape: Shape) -> dict[str, Tensor]:
         order = torch.empty(len(self._columns), dtype=torch.int32, device="meta")
-        return super().declare((*shape[:-1], len(order))) | {"order": order}
+        return super().declare((*shape[:-1], len(order))) | {ORDER: order}
 
     def load(self, params: Params, into: Region, source: Source, part: Region) -> None:
         assert isinstance(source, StoredFourBit)
-        device = params["order"].device
+        device = params[ORDER].device
         whole_rows = source.read_codes(part._replace(columns=range(source.columns)), device)
         held, columns = whole_rows.groups(self._groups.to(device)), self._columns.to(device)
-        params["order"].copy_(columns.clamp(min=0))
+        params[ORDER].copy_(columns.clamp(min=0))
         codes = unpack(held.pairs)[:, part.columns.start + columns.clamp(min=0)]
         zeros = held.zero_points
         nothing = MIDDLE_CODE if zeros is None else zeros.repeat_interleave(self._group, -1)
         self.hold(params, into, held._replace(pairs=pack(codes.where(columns >= 0, nothing))))
 
     def linear(self, out: Tensor, x: Tensor, params: Params, bias: Tensor | None) -> None:
-        super().linear(out, x.index_select(1, params["order"]), params, bias)
+        super().linear(out, x.index_select(1, params[ORDER]), params, bias)
 
     def activated_linear(
         self, out: Tensor, x: Tensor, params: Params, bias: Tensor | None, activation: Activation
     ) -> None:
-        super().activated_linear(out, x.index_select(1, params["order"]), params, bias, activation)
+        super().activated_linear(out, x.index_select(1, params[ORDER]), params, bias, activation)

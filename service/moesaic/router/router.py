@@ -319,7 +319,16 @@ class Router:
 
         choices = list(starmap(output, enumerate(sequences)))
         assign = partial(Assignment, self._shards, self._retries, route)
-        generation = Generation(id_, choices, assign, ticket, self.metrics, arrived_at, request)
+        generation = Generation(
+            id_,
+            choices,
+            assign,
+            ticket,
+            self.metrics,
+            arrived_at,
+            request,
+            names_weights=self.keys.has_admin,
+        )
         generation.start()
         self.metrics.prompt_tokens.inc(sum(len(prompt.ids) for prompt in prompts))
         return generation

@@ -5,7 +5,8 @@ from typing import Any
 from google.protobuf.json_format import MessageToDict, ParseDict
 from google.protobuf.message_factory import GetMessageClass
 
-from moesaic.router.api.admin import ACTIONS, Action
+from moesaic.router.api.action import Action
+from moesaic.router.api.admin import ACTIONS
 from moesaic.router.router import Router
 from moesaic.rpc.calls import StatusContext, admit, serving
 from moesaic.rpc.registration import ADMIN_SERVICE

@@ -19,7 +19,7 @@ class RouterCommands:
         self._shard, self._hold, self._send = shard, hold, send
         self._holds = False
         self._tasks: set[asyncio.Task[None]] = set()
-        self._running: asyncio.Future[None] | None = None
+        self._running: asyncio.Future[str] | None = None
 
     def start(self, message: pb.Command) -> None:
         command = Command.model_validate_json(message.json)
@@ -37,21 +37,22 @@ class RouterCommands:
     async def _answer(self, number: int, command: Command) -> None:
         outcome = pb.Outcome(number=number)
         try:
-            await self._run(command)
+            outcome.report = await self._run(command)
         except InvalidRequestError as error:
             outcome.field, outcome.problem = error.field, error.problem
         self._send(pb.ShardFrame(outcome=outcome))
 
-    async def _run(self, command: Command) -> None:
+    async def _run(self, command: Command) -> str:
         if command.verb is Verb.HOLD:
             self._holds = await self._hold.acquire()
         elif command.verb is Verb.RELEASE:
             self._release()
         else:
             self._running = asyncio.wrap_future(self._shard.command(command))
-            await asyncio.shield(self._running)
+            return await asyncio.shield(self._running)
+        return ""
 
-    def _release_after(self, running: asyncio.Future[None]) -> None:
+    def _release_after(self, running: asyncio.Future[str]) -> None:
         with suppress(InvalidRequestError):
             running.result()
         self._release()

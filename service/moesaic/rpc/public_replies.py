@@ -14,6 +14,7 @@ _FINISH_REASONS = {
     FinishReason.STOP: pb.FINISH_REASON_STOP,
     FinishReason.LENGTH: pb.FINISH_REASON_LENGTH,
     FinishReason.TOOL_CALLS: pb.FINISH_REASON_TOOL_CALLS,
+    FinishReason.ABORT: pb.FINISH_REASON_ABORT,
 }
 
 
@@ -26,6 +27,8 @@ class ResponseEncoder:
     def encode(self, deltas: Sequence[Delta]) -> pb.GenerateResponse:
         generation = self._generation
         response = pb.GenerateResponse(id=generation.id)
+        if generation.names_weights:
+            response.weight_version = generation.weight_version
         for delta in deltas:
             choice = response.choices.add(
                 index=delta.choice_index,
@@ -39,6 +42,9 @@ class ResponseEncoder:
                 if call is not None:
                     names = {"id": call.id, "name": call.name} if opens else {}
                     choice.tool_calls.add(index=call.position, arguments_json=text, **names)
+            if delta.finish_reason and generation.names_weights:
+                for span in generation.choices[delta.choice_index].weight_versions:
+                    choice.weight_versions.add(**span._asdict())
             if delta.choice_index not in self._started:
                 self._started.add(delta.choice_index)
                 self._add_prompt(choice)

@@ -88,7 +88,7 @@ class ShardClient:
             self._outbox.put_nowait([pb.RouterFrame(abort=pb.Abort(ids=open_ids))])
             self._hang_up_if_drained()
 
-    async def command(self, command: Command) -> None:
+    async def command(self, command: Command) -> str:
         outcome, number = None, next(self._numbers)
         if not self._ended:
             message = pb.Command(number=number, json=command.model_dump_json())
@@ -99,6 +99,7 @@ class ShardClient:
             raise UnavailableError("A group stopped before it had done that.")
         if outcome.problem:
             raise InvalidRequestError(outcome.field, outcome.problem)
+        return outcome.report
 
     async def fetch_stats(self) -> ShardStats:
         async def ask() -> Any:

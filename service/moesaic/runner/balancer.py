@@ -32,6 +32,7 @@ class Balancer:
         self.moves = 0  # to this shard's ranks
         self._placement, self._world, self._interval = placement, topology.world, interval
         self._weights = {moe.layer: [*moe.experts.parameters()] for moe in model.each_moe()}
+        self._held = model.moved_experts
         leader = topology.world.rank - topology.shard.rank
         self._shard = range(leader, leader + topology.shard.size)
         self._steps = 0
@@ -97,6 +98,7 @@ class Balancer:
             for target, (arrived, _) in zip(targets, incoming, strict=True):
                 target.copy_(arrived)
             self._placement.assign(layer, new)
+            self._held[layer] = new[self._world.rank].tolist()
 
     def _connect_all_pairs(self) -> None:
         """Make NCCL connect each pair now, since a first transfer takes time and memory."""

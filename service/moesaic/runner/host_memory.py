@@ -94,6 +94,17 @@ class HostMemory:
             time.sleep(time.monotonic() - began)
 
 
+def pinned_bytes(nbytes: int, device: torch.device) -> Tensor:
+    """Return memory that is pinned if it can be. It is only slower if not."""
+    memory = torch.frombuffer(_reserve(nbytes), dtype=torch.uint8)
+    view = memory[:nbytes]
+    with suppress(OSError):
+        _register(memory, device)
+        if device.type == "cuda":
+            weakref.finalize(view, _unregister, [memory]).atexit = False
+    return view
+
+
 def _reserve(nbytes: int) -> mmap.mmap:
     """Map memory that costs nothing until it is touched. torch's would round up to a power of 2."""
     size = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE

@@ -155,6 +155,14 @@ class Runner:
         result = PendingResult(by_row, logprobs, wanted, scores)
         return StepOutput(inputs.embeddings[:tokens], self._hidden[:tokens], logits, result)
 
+    @torch.inference_mode()
+    def start_over(self) -> None:
+        """Drop or make again what drafts have taken from earlier weights."""
+        if isinstance(self.drafter, TextDrafter):
+            self.drafter.forget()
+        if self.narrow_head is not None:
+            self.narrow_head.refresh()
+
     def _follow(self, plan: StepPlan) -> None:
         self.slots.follow(plan)
         if isinstance(self.drafter, TextDrafter):

@@ -70,6 +70,11 @@ class TextDrafter:
                     spans[slot] = ring.start, ring.filled
             upload(self.texts.spans, spans)
 
+    def forget(self) -> None:
+        """Drop all earlier replies."""
+        self._rings.clear()
+        self.texts.spans.zero_()
+
     def _keep(self, reply: Reply) -> None:
         rings, salt = self._rings, reply.cache_salt
         if salt not in rings:

@@ -82,6 +82,10 @@ class Scheduler:
         return bool(self._open or self._in_flight or (tier and tier.has_work))
 
     @property
+    def open_ids(self) -> list[str]:
+        return list(self._open)
+
+    @property
     def guided(self) -> list[tuple[Sequence, int, int]]:
         """Those that need masks in the latest plan, each with its first row and its rows."""
         return self._in_flight[-1].guided
@@ -117,7 +121,7 @@ class Scheduler:
             insort(self.waiting, sequence, key=_PRECEDENCE)
         while self.copying:
             insort(self.waiting, self.copying.pop(), key=_PRECEDENCE)
-        self._cache_key = cache_key
+        self._cache_key, self._replies = cache_key, []
         for sequence in self.waiting:
             self.cache.forget(sequence)
             sequence.rekey(cache_key)

@@ -79,6 +79,7 @@ class _Supervisor:
         logger.info("Starting Ray, with its logs in %s until the server stops", folder)
         # The actors get the folder, so that none of them asks the hub again.
         names = {"model": str(model_folder), "served_model_name": self._settings.model_names}
+        names["received_weights_dir"] = self._settings.received_weights_dir or str(folder)
         if drafter := of_drafter(self._settings):
             names["speculative_model"] = str(self._locate(drafter, with_weights=False))
         driver = _Driver(folder, self._settings.model_copy(update=names), environment | tls)

@@ -91,6 +91,7 @@ _CHECKED: dict[str, Apply] = {
     "reasoning-parser=": values.reasoning_parser,
     "reasoning-parser-plugin=": values.reasoning_parser_plugin,
     "structured-outputs-config=": values.structured_outputs_config,
+    "weight-transfer-config=": values.weight_transfer_config,
     "tokenizer=": same_as("model", "", _OWN_FILES),
     "tokenizer-revision=": same_as("revision", "main", _OWN_FILES),
 }
@@ -216,8 +217,6 @@ LACKED = (
     ("embeddings as input", "Send text, token ids or images.",
      "enable-prompt-embeds enable-mm-embeds"),
     ("reading images from its own disk", "Send them as data: URLs.", "allowed-local-media-path="),
-    ("sleeping and updating weights in place", "Restart it, or update it on a cluster.",
-     "enable-sleep-mode weight-transfer-config="),
     ("plug-ins", "It loads no code but its own.",
      """additional-config={} io-processor-plugin= logits-processor-pattern= logits-processors=+
      model-class-overrides={} scheduler-cls= tool-parser-plugin= worker-cls=auto

@@ -155,6 +155,12 @@ def profiler_config(launch: Launch, flag: str, value: Any) -> None:
     _note_rest(launch, flag, config, "a trace has torch's default contents.")
 
 
+def weight_transfer_config(launch: Launch, flag: str, value: Any) -> None:
+    if _stated(value).get("backend", "nccl") not in ("nccl", "disk"):
+        raise ValueError("Moesaic takes weights over NCCL, or from a folder.")
+    launch.note(flag, "the routes for new weights exist whenever --admin-key is set.")
+
+
 def hf_token(launch: Launch, _: str, token: str) -> None:
     if token.lower() == "false":
         launch.variables["HF_HUB_DISABLE_IMPLICIT_TOKEN"] = "1"

@@ -41,6 +41,10 @@ class Reply(ABC):
         """Encode its JSON or events as the byte strings to send. Repeats may be one object."""
         return [text.encode()]
 
+    def _version(self) -> Json:
+        generation = self._generation
+        return {"weight_version": generation.weight_version} if generation.names_weights else {}
+
 
 @dataclass(frozen=True, slots=True)
 class ApiRequest:

@@ -1,29 +1,10 @@
-"""The routes that change the server, with vLLM's names and fields. Each is a gRPC method too."""
+"""The routes that change the server, with vLLM's names and fields."""
 
-from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
-
-from pydantic import ConfigDict
-
+from moesaic.router.api import rollouts
+from moesaic.router.api.action import Action, Fields
 from moesaic.router.api.adapter import Json
-from moesaic.router.api.models import Model
 from moesaic.router.control import actions
 from moesaic.router.router import Router
-
-
-class Fields(Model):
-    """The fields of a query string and of a JSON body together."""
-
-    model_config = ConfigDict(strict=False)  # a query has only text
-    closed = True
-
-
-class Action(NamedTuple):
-    path: str
-    rpc: str  # of AdminService, whose messages have the same fields
-    fields: type[Fields]
-    run: Callable[[Router, Any], Awaitable[Json]]
-    method: str = "POST"
 
 
 class ResetPrefixCache(Fields):
@@ -59,4 +40,5 @@ ACTIONS = (
     Action("/reset_prefix_cache", "ResetPrefixCache", ResetPrefixCache, _reset_prefix_cache),
     Action("/start_profile", "StartProfile", StartProfile, _start_profile),
     Action("/stop_profile", "StopProfile", StopProfile, _stop_profile),
+    *rollouts.ACTIONS,
 )

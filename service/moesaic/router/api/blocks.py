@@ -44,5 +44,8 @@ class ContentBlocks:
             if not blocks:  # clients look for the text in the first block
                 blocks.append(ContentBlock(0, "text"))
                 yield "open", blocks[0]
-            blocks[-1].is_cut_short = delta.finish_reason is FinishReason.LENGTH
+            blocks[-1].is_cut_short = delta.finish_reason in (
+                FinishReason.LENGTH,
+                FinishReason.ABORT,
+            )
             yield "close", blocks[-1]

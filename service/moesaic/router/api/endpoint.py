@@ -10,8 +10,8 @@ from starlette.requests import HTTPConnection
 from starlette.types import Receive, Scope, Send
 
 from moesaic.core.errors import InvalidRequestError
+from moesaic.router.api.action import Action
 from moesaic.router.api.adapter import ApiRequest, Json, Reply, parse_body
-from moesaic.router.api.admin import Action
 from moesaic.router.api.errors import Failure
 from moesaic.router.api.gate import RECORD
 from moesaic.router.api.uploads import Upload

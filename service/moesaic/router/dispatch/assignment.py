@@ -71,6 +71,7 @@ class Assignment(Generic[C]):
         self._stalled_at: float | None = None  # of the first loss since the last token
         self._gained = False  # whether a token has come from the current shard
         self._on_trial = False  # whether it holds the lock `RetryPolicy.suspects`
+        self.weight_version = route.weight_version  # behind its latest tokens
         self._lent: dict[int, int] = {}  # by choice: the tokens that its prefill shard has on offer
         self._suspended = False
 
@@ -100,6 +101,7 @@ class Assignment(Generic[C]):
 
     def on_update(self, update: SequenceUpdate) -> None:
         choice = self._open[update.id]
+        self.weight_version = self._route.weight_version
         if (update.token_ids or update.vector) and not self._gained:
             self._gained, self._fruitless, self._stalled_at = True, 0, None
             self._end_trial()

@@ -63,8 +63,11 @@ class ShardConnection(Protocol):
     def abort(self, ids: Sequence[str]) -> None:
         """Stop these sequences, with no word to the listener. Ended ones are ignored."""
 
-    async def command(self, command: Command) -> None:
-        """Raise InvalidRequestError if the shard refuses it, and UnavailableError if it is gone."""
+    async def command(self, command: Command) -> str:
+        """Return a task's report.
+
+        Raise InvalidRequestError if the shard refuses it, and UnavailableError if it is gone.
+        """
 
     async def fetch_stats(self) -> ShardStats:
         """Ask for the shard's statistics. Raise UnavailableError if they do not come soon."""

@@ -28,6 +28,11 @@ class Route:
     blocks: Sequence[Sequence[int]]  # each prompt's keys
     hands_over: bool = False  # the shard only computes the prompts
 
+    @property
+    def weight_version(self) -> str:
+        """The shard's, as of the tokens that have arrived."""
+        return self.connection.state.weights_of(self.connection.info.revision).version
+
     def mark_sent(self) -> None:
         """Record the prompts as cached. Not at the pick, as a refused request caches nothing."""
         for keys in self.blocks:

@@ -14,7 +14,7 @@ from prometheus_client.samples import Sample
 from moesaic.core.sequence import FinishReason
 from moesaic.router.metrics import buckets
 from moesaic.router.metrics.ledger import Report, Series, Totals
-from moesaic.router.metrics.record import ABORT, OUTCOMES, Run, outcome_of
+from moesaic.router.metrics.record import OUTCOMES, Run, outcome_of
 from moesaic.router.metrics.vllm_names import VllmHistograms
 
 Record = Callable[[Report], Awaitable[Totals]]
@@ -39,7 +39,7 @@ class Metrics:
         requests = counter("requests", "Generation requests ended.", ["api", "outcome"])
         self._requests = {labels: requests.labels(*labels) for labels in product(_APIS, OUTCOMES)}
         finishes = counter("finishes", "Choices ended, by finish reason.", ["reason"])
-        self._finishes = {reason: finishes.labels(reason) for reason in (*FinishReason, ABORT)}
+        self._finishes = {reason: finishes.labels(reason) for reason in FinishReason}
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens submitted.")
         self.cached_tokens = counter("cached_tokens", "Prompt tokens found in the prefix cache.")
         self.output_tokens = counter("output_tokens", "Tokens generated.")

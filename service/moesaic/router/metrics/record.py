@@ -8,6 +8,7 @@ from typing import NamedTuple
 from starlette.exceptions import HTTPException
 
 from moesaic.core.errors import InvalidRequestError, UnavailableError
+from moesaic.core.sequence import FinishReason
 from moesaic.core.shard import ShardKey
 from moesaic.router.errors import ClientLeftError, DeadlineError, OverloadedError
 
@@ -19,7 +20,6 @@ _FAILURES = (
     ("cancelled", asyncio.CancelledError | GeneratorExit | ClientLeftError),
 )
 OUTCOMES = ("ok", *(name for name, _ in _FAILURES), "error")
-ABORT = "abort"  # the finish reason of a choice that did not reach its end
 
 
 def outcome_of(error: BaseException) -> str:
@@ -39,7 +39,7 @@ class ChoiceRun(NamedTuple):
 
     prompt_tokens: int
     output_tokens: int
-    finish_reason: str
+    finish_reason: FinishReason
     queue_seconds: float
     preemptions: int
     first_token_at: float | None

@@ -6,11 +6,11 @@ import weakref
 from collections.abc import Callable, Sequence
 
 from moesaic.core.errors import InvalidRequestError, UnavailableError
-from moesaic.core.sequence import SequenceUpdate
+from moesaic.core.sequence import FinishReason, SequenceUpdate
 from moesaic.router.dispatch.admission import Ticket
 from moesaic.router.dispatch.assignment import Assignment, Owner
 from moesaic.router.metrics.counters import Metrics
-from moesaic.router.metrics.record import ABORT, ChoiceRun, Run, Usage
+from moesaic.router.metrics.record import ChoiceRun, Run, Usage
 from moesaic.router.reply.output import ChoiceOutput, Delta
 from moesaic.router.request.generation_request import GenerationRequest
 
@@ -35,8 +35,11 @@ class Generation:
         metrics: Metrics,
         arrived_at: float,
         request: GenerationRequest,
+        *,
+        names_weights: bool = False,
     ) -> None:
-        self.id = id_
+        """Its reply `names_weights` if the server's can change."""
+        self.id, self.names_weights = id_, names_weights
         self.choices = choices
         self._ticket, self._metrics = ticket, metrics
         self.returns_prompt = request.echo or request.prompt_logprobs is not None
@@ -67,6 +70,11 @@ class Generation:
         return not self._open and not self._unread
 
     @property
+    def weight_version(self) -> str:
+        """Of the weights behind its latest tokens."""
+        return self._assignment.weight_version
+
+    @property
     def usage(self) -> Usage:
         firsts = [choice for choice in self.choices if choice.request.choice == 0]
         return Usage(
@@ -82,7 +90,7 @@ class Generation:
             ChoiceRun(
                 prompt_tokens=len(choice.request.prompt_ids),
                 output_tokens=len(choice.token_ids),
-                finish_reason=choice.finish_reason or ABORT,
+                finish_reason=choice.finish_reason or FinishReason.ABORT,
                 queue_seconds=choice.queue_seconds,
                 preemptions=choice.preemptions,
                 first_token_at=self._first_token_at.get(choice.index),
@@ -145,10 +153,14 @@ class Generation:
             problem = f"cannot be enforced: {update.grammar_error}"
             raise InvalidRequestError(self._grammar_field, problem)
         before = len(choice.token_ids)
+        if update.token_ids:
+            choice.note_version(self._assignment.weight_version)
         choice.add(update)
-        if not update.token_ids:
+        if update.token_ids:
+            cached = update.cached_tokens * (not before)
+            self._measure(choice, len(choice.token_ids) - before, cached)
+        elif not choice.finish_reason:
             return
-        self._measure(choice, len(choice.token_ids) - before, update.cached_tokens * (not before))
         self._unread[choice.index] = choice
         self._unread_tokens += len(update.token_ids)
         if choice.finish_reason:

@@ -23,6 +23,14 @@ class ScoredToken(NamedTuple):
     text_offset: int  # in characters, from the start of the choice's text
 
 
+class VersionSpan(NamedTuple):
+    """The output's tokens from `start` to `end`, and the weights that sampled them."""
+
+    version: str
+    start: int
+    end: int
+
+
 class Delta(NamedTuple):
     """What a choice has gained since it was last read."""
 
@@ -63,6 +71,7 @@ class ChoiceOutput:
         self.request = request
         self.token_ids: list[int] = []  # all so far, from which another shard can continue
         self.prompt_logprobs: list[TokenLogprobs] = []  # complete before the first delta
+        self._versions: list[tuple[str, int]] = []  # of the weights, each with its first token
         self.reasoning_tokens = 0
         self.queue_seconds, self.preemptions = 0.0, 0  # over all the shards that it has run on
         self.finish_reason: FinishReason | None = None
@@ -77,6 +86,16 @@ class ChoiceOutput:
         self._num_characters = self._num_read = 0
         self._text: list[str] = []
         self._scored_tokens: list[ScoredToken] = []
+
+    @property
+    def weight_versions(self) -> list[VersionSpan]:
+        ends = [start for _, start in self._versions[1:]] + [len(self.token_ids)]
+        return [VersionSpan(*each, end) for each, end in zip(self._versions, ends, strict=False)]
+
+    def note_version(self, version: str) -> None:
+        """Name the weights behind the next tokens."""
+        if not self._versions or self._versions[-1][0] != version:
+            self._versions.append((version, len(self.token_ids)))
 
     def add(self, update: SequenceUpdate) -> None:
         """Take in a shard's update. Tokens after the one that ends the choice are dropped."""
@@ -103,6 +122,8 @@ class ChoiceOutput:
             elif len(self.token_ids) == self.request.max_tokens:
                 self._finish(FinishReason.LENGTH)
         if update.finish_reason:
+            if update.finish_reason is FinishReason.ABORT and not self.token_ids:
+                self._drop_partial_scores()
             self._finish(update.finish_reason)
 
     def take(self) -> Delta:
@@ -117,6 +138,10 @@ class ChoiceOutput:
     def close(self) -> None:
         if self._parser is not None:
             self._parser.close()
+
+    def _drop_partial_scores(self) -> None:
+        if len(self.prompt_logprobs) < len(self.request.prompt_ids) - 1:
+            self.prompt_logprobs.clear()
 
     def _score(self, token_id: int, logprobs: TokenLogprobs) -> None:
         top = tuple((id_, max(LOWEST_LOGPROB, logprob)) for id_, logprob in logprobs.top)

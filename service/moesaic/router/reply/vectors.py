@@ -10,12 +10,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from moesaic.core.errors import UnavailableError
 from moesaic.core.packed_ids import PackedIds
 from moesaic.core.sequence import FinishReason, SequenceRequest, SequenceUpdate, TokenLogprobs
 from moesaic.router.dispatch.assignment import Assignment, RetryPolicy
 from moesaic.router.dispatch.shard_pool import ShardPool
 from moesaic.router.metrics.counters import Metrics
-from moesaic.router.metrics.record import ABORT, ChoiceRun, Run, Usage
+from moesaic.router.metrics.record import ChoiceRun, Run, Usage
 from moesaic.router.request.generation_request import Handling
 from moesaic.router.request.pooling_inputs import PoolingInput
 
@@ -41,7 +42,9 @@ class Vectors:
         self.id = secrets.token_hex(8)
         self._inputs, self._metrics = inputs, metrics
         self._values = np.empty((len(inputs), size), np.float32)
-        self._runs = [ChoiceRun(len(each.ids), 0, ABORT, 0, 0, None, None) for each in inputs]
+        self._runs = [
+            ChoiceRun(len(each.ids), 0, FinishReason.ABORT, 0, 0, None, None) for each in inputs
+        ]
         self._open, self._cached_tokens, self._continuations = len(inputs), 0, 0
         self._assignments: list[Assignment[_Input]] = []
         self._submitted_at = time.monotonic()
@@ -85,6 +88,9 @@ class Vectors:
         return Run(self.id, self._submitted_at, shard, self._continuations, self.usage, self._runs)
 
     def on_update(self, choice: _Input, update: SequenceUpdate) -> None:
+        if update.finish_reason is FinishReason.ABORT:
+            self.on_error(UnavailableError("An administrator has aborted the request."))
+            return
         index, choice.finish_reason = choice.index, FinishReason.STOP
         try:
             self._values[index] = np.frombuffer(update.vector, np.float32)

@@ -310,14 +310,16 @@ class Command(_message.Message):
     def __init__(self, number: _Optional[int] = ..., json: _Optional[str] = ...) -> None: ...
 
 class Outcome(_message.Message):
-    __slots__ = ("number", "field", "problem")
+    __slots__ = ("number", "field", "problem", "report")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     FIELD_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
     number: int
     field: str
     problem: str
-    def __init__(self, number: _Optional[int] = ..., field: _Optional[str] = ..., problem: _Optional[str] = ...) -> None: ...
+    report: str
+    def __init__(self, number: _Optional[int] = ..., field: _Optional[str] = ..., problem: _Optional[str] = ..., report: _Optional[str] = ...) -> None: ...
 
 class LoanRequest(_message.Message):
     __slots__ = ("page_format", "pools")

@@ -26,27 +26,98 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16moesaic/v1/admin.proto\x12\nmoesaic.v1\"\x19\n\x17ResetPrefixCacheRequest\"\x1a\n\x18ResetPrefixCacheResponse\"\x15\n\x13StartProfileRequest\"\x16\n\x14StartProfileResponse\"\x14\n\x12StopProfileRequest\"\x15\n\x13StopProfileResponse2\x90\x02\n\x0c\x41\x64minService\x12]\n\x10ResetPrefixCache\x12#.moesaic.v1.ResetPrefixCacheRequest\x1a$.moesaic.v1.ResetPrefixCacheResponse\x12Q\n\x0cStartProfile\x12\x1f.moesaic.v1.StartProfileRequest\x1a .moesaic.v1.StartProfileResponse\x12N\n\x0bStopProfile\x12\x1e.moesaic.v1.StopProfileRequest\x1a\x1f.moesaic.v1.StopProfileResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16moesaic/v1/admin.proto\x12\nmoesaic.v1\x1a\x1cgoogle/protobuf/struct.proto\"\x19\n\x17ResetPrefixCacheRequest\"\x1a\n\x18ResetPrefixCacheResponse\"\x15\n\x13StartProfileRequest\"\x16\n\x14StartProfileResponse\"\x14\n\x12StopProfileRequest\"\x15\n\x13StopProfileResponse\"T\n\x0cPauseRequest\x12\x11\n\x04mode\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x18\n\x0b\x63lear_cache\x18\x02 \x01(\x08H\x01\x88\x01\x01\x42\x07\n\x05_modeB\x0e\n\x0c_clear_cache\"\x0f\n\rPauseResponse\"\x0f\n\rResumeRequest\"\x10\n\x0eResumeResponse\"\x11\n\x0fIsPausedRequest\"%\n\x10IsPausedResponse\x12\x11\n\tis_paused\x18\x01 \x01(\x08\"\x16\n\x14\x41\x62ortRequestsRequest\"\x17\n\x15\x41\x62ortRequestsResponse\"H\n\x0cSleepRequest\x12\x12\n\x05level\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x11\n\x04mode\x18\x02 \x01(\tH\x01\x88\x01\x01\x42\x08\n\x06_levelB\x07\n\x05_mode\"\x0f\n\rSleepResponse\"\x1d\n\rWakeUpRequest\x12\x0c\n\x04tags\x18\x01 \x03(\t\"\x10\n\x0eWakeUpResponse\"\x13\n\x11IsSleepingRequest\")\n\x12IsSleepingResponse\x12\x13\n\x0bis_sleeping\x18\x01 \x01(\x08\"=\n\x13GetWorldSizeRequest\x12\x17\n\ninclude_dp\x18\x01 \x01(\x08H\x00\x88\x01\x01\x42\r\n\x0b_include_dp\"*\n\x14GetWorldSizeResponse\x12\x12\n\nworld_size\x18\x01 \x01(\r\"J\n\x1fInitWeightTransferEngineRequest\x12\'\n\tinit_info\x18\x01 \x01(\x0b\x32\x14.moesaic.v1.InitInfo\"\"\n InitWeightTransferEngineResponse\"%\n#ShutdownWeightTransferEngineRequest\"&\n$ShutdownWeightTransferEngineResponse\"\x1a\n\x18StartWeightUpdateRequest\"\x1b\n\x19StartWeightUpdateResponse\"s\n\x14UpdateWeightsRequest\x12+\n\x0bupdate_info\x18\x01 \x01(\x0b\x32\x16.moesaic.v1.UpdateInfo\x12\x1b\n\x0eweight_version\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\x11\n\x0f_weight_version\"/\n\x15UpdateWeightsResponse\x12\x16\n\x0eweight_version\x18\x01 \x01(\t\"K\n\x19\x46inishWeightUpdateRequest\x12\x1b\n\x0eweight_version\x18\x01 \x01(\tH\x00\x88\x01\x01\x42\x11\n\x0f_weight_version\"4\n\x1a\x46inishWeightUpdateResponse\x12\x16\n\x0eweight_version\x18\x01 \x01(\t\"S\n\x14\x43ollectiveRpcRequest\x12\x0e\n\x06method\x18\x01 \x01(\t\x12+\n\x06kwargs\x18\x02 \x01(\x0b\x32\x1b.moesaic.v1.ReloadArguments\"/\n\x15\x43ollectiveRpcResponse\x12\x16\n\x0eweight_version\x18\x01 \x01(\t\"1\n\x1aUpdateWeightVersionRequest\x12\x13\n\x0bnew_version\x18\x01 \x01(\t\"\x1d\n\x1bUpdateWeightVersionResponse\"\x13\n\x11WeightInfoRequest\",\n\x12WeightInfoResponse\x12\x16\n\x0eweight_version\x18\x01 \x01(\t\"\xf4\x02\n\x08InitInfo\x12\x1b\n\x0emaster_address\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x18\n\x0bmaster_port\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x1f\n\x12nccl_unique_id_b64\x18\x03 \x01(\tH\x02\x88\x01\x01\x12\x18\n\x0brank_offset\x18\x04 \x01(\rH\x03\x88\x01\x01\x12\x17\n\nworld_size\x18\x05 \x01(\rH\x04\x88\x01\x01\x12\x13\n\x06packed\x18\x06 \x01(\x08H\x05\x88\x01\x01\x12%\n\x18packed_buffer_size_bytes\x18\x07 \x01(\x04H\x06\x88\x01\x01\x12\x14\n\x07timeout\x18\x08 \x01(\x01H\x07\x88\x01\x01\x42\x11\n\x0f_master_addressB\x0e\n\x0c_master_portB\x15\n\x13_nccl_unique_id_b64B\x0e\n\x0c_rank_offsetB\r\n\x0b_world_sizeB\t\n\x07_packedB\x1b\n\x19_packed_buffer_size_bytesB\n\n\x08_timeout\"\x85\x01\n\nUpdateInfo\x12\x11\n\x04path\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\r\n\x05names\x18\x02 \x03(\t\x12\x13\n\x0b\x64type_names\x18\x03 \x03(\t\x12*\n\x06shapes\x18\x04 \x03(\x0b\x32\x1a.google.protobuf.ListValue\x12\x0b\n\x03src\x18\x05 \x01(\rB\x07\n\x05_path\"=\n\x0fReloadArguments\x12\x19\n\x0cweights_path\x18\x01 \x01(\tH\x00\x88\x01\x01\x42\x0f\n\r_weights_path2\xee\x0c\n\x0c\x41\x64minService\x12]\n\x10ResetPrefixCache\x12#.moesaic.v1.ResetPrefixCacheRequest\x1a$.moesaic.v1.ResetPrefixCacheResponse\x12Q\n\x0cStartProfile\x12\x1f.moesaic.v1.StartProfileRequest\x1a .moesaic.v1.StartProfileResponse\x12N\n\x0bStopProfile\x12\x1e.moesaic.v1.StopProfileRequest\x1a\x1f.moesaic.v1.StopProfileResponse\x12<\n\x05Pause\x12\x18.moesaic.v1.PauseRequest\x1a\x19.moesaic.v1.PauseResponse\x12?\n\x06Resume\x12\x19.moesaic.v1.ResumeRequest\x1a\x1a.moesaic.v1.ResumeResponse\x12\x45\n\x08IsPaused\x12\x1b.moesaic.v1.IsPausedRequest\x1a\x1c.moesaic.v1.IsPausedResponse\x12T\n\rAbortRequests\x12 .moesaic.v1.AbortRequestsRequest\x1a!.moesaic.v1.AbortRequestsResponse\x12<\n\x05Sleep\x12\x18.moesaic.v1.SleepRequest\x1a\x19.moesaic.v1.SleepResponse\x12?\n\x06WakeUp\x12\x19.moesaic.v1.WakeUpRequest\x1a\x1a.moesaic.v1.WakeUpResponse\x12K\n\nIsSleeping\x12\x1d.moesaic.v1.IsSleepingRequest\x1a\x1e.moesaic.v1.IsSleepingResponse\x12Q\n\x0cGetWorldSize\x12\x1f.moesaic.v1.GetWorldSizeRequest\x1a .moesaic.v1.GetWorldSizeResponse\x12u\n\x18InitWeightTransferEngine\x12+.moesaic.v1.InitWeightTransferEngineRequest\x1a,.moesaic.v1.InitWeightTransferEngineResponse\x12\x81\x01\n\x1cShutdownWeightTransferEngine\x12/.moesaic.v1.ShutdownWeightTransferEngineRequest\x1a\x30.moesaic.v1.ShutdownWeightTransferEngineResponse\x12`\n\x11StartWeightUpdate\x12$.moesaic.v1.StartWeightUpdateRequest\x1a%.moesaic.v1.StartWeightUpdateResponse\x12T\n\rUpdateWeights\x12 .moesaic.v1.UpdateWeightsRequest\x1a!.moesaic.v1.UpdateWeightsResponse\x12\x63\n\x12\x46inishWeightUpdate\x12%.moesaic.v1.FinishWeightUpdateRequest\x1a&.moesaic.v1.FinishWeightUpdateResponse\x12T\n\rCollectiveRpc\x12 .moesaic.v1.CollectiveRpcRequest\x1a!.moesaic.v1.CollectiveRpcResponse\x12\x66\n\x13UpdateWeightVersion\x12&.moesaic.v1.UpdateWeightVersionRequest\x1a\'.moesaic.v1.UpdateWeightVersionResponse\x12K\n\nWeightInfo\x12\x1d.moesaic.v1.WeightInfoRequest\x1a\x1e.moesaic.v1.WeightInfoResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'moesaic.rpc.v1.admin_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_RESETPREFIXCACHEREQUEST']._serialized_start=38
-  _globals['_RESETPREFIXCACHEREQUEST']._serialized_end=63
-  _globals['_RESETPREFIXCACHERESPONSE']._serialized_start=65
-  _globals['_RESETPREFIXCACHERESPONSE']._serialized_end=91
-  _globals['_STARTPROFILEREQUEST']._serialized_start=93
-  _globals['_STARTPROFILEREQUEST']._serialized_end=114
-  _globals['_STARTPROFILERESPONSE']._serialized_start=116
-  _globals['_STARTPROFILERESPONSE']._serialized_end=138
-  _globals['_STOPPROFILEREQUEST']._serialized_start=140
-  _globals['_STOPPROFILEREQUEST']._serialized_end=160
-  _globals['_STOPPROFILERESPONSE']._serialized_start=162
-  _globals['_STOPPROFILERESPONSE']._serialized_end=183
-  _globals['_ADMINSERVICE']._serialized_start=186
-  _globals['_ADMINSERVICE']._serialized_end=458
+  _globals['_RESETPREFIXCACHEREQUEST']._serialized_start=68
+  _globals['_RESETPREFIXCACHEREQUEST']._serialized_end=93
+  _globals['_RESETPREFIXCACHERESPONSE']._serialized_start=95
+  _globals['_RESETPREFIXCACHERESPONSE']._serialized_end=121
+  _globals['_STARTPROFILEREQUEST']._serialized_start=123
+  _globals['_STARTPROFILEREQUEST']._serialized_end=144
+  _globals['_STARTPROFILERESPONSE']._serialized_start=146
+  _globals['_STARTPROFILERESPONSE']._serialized_end=168
+  _globals['_STOPPROFILEREQUEST']._serialized_start=170
+  _globals['_STOPPROFILEREQUEST']._serialized_end=190
+  _globals['_STOPPROFILERESPONSE']._serialized_start=192
+  _globals['_STOPPROFILERESPONSE']._serialized_end=213
+  _globals['_PAUSEREQUEST']._serialized_start=215
+  _globals['_PAUSEREQUEST']._serialized_end=299
+  _globals['_PAUSERESPONSE']._serialized_start=301
+  _globals['_PAUSERESPONSE']._serialized_end=316
+  _globals['_RESUMEREQUEST']._serialized_start=318
+  _globals['_RESUMEREQUEST']._serialized_end=333
+  _globals['_RESUMERESPONSE']._serialized_start=335
+  _globals['_RESUMERESPONSE']._serialized_end=351
+  _globals['_ISPAUSEDREQUEST']._serialized_start=353
+  _globals['_ISPAUSEDREQUEST']._serialized_end=370
+  _globals['_ISPAUSEDRESPONSE']._serialized_start=372
+  _globals['_ISPAUSEDRESPONSE']._serialized_end=409
+  _globals['_ABORTREQUESTSREQUEST']._serialized_start=411
+  _globals['_ABORTREQUESTSREQUEST']._serialized_end=433
+  _globals['_ABORTREQUESTSRESPONSE']._serialized_start=435
+  _globals['_ABORTREQUESTSRESPONSE']._serialized_end=458
+  _globals['_SLEEPREQUEST']._serialized_start=460
+  _globals['_SLEEPREQUEST']._serialized_end=532
+  _globals['_SLEEPRESPONSE']._serialized_start=534
+  _globals['_SLEEPRESPONSE']._serialized_end=549
+  _globals['_WAKEUPREQUEST']._serialized_start=551
+  _globals['_WAKEUPREQUEST']._serialized_end=580
+  _globals['_WAKEUPRESPONSE']._serialized_start=582
+  _globals['_WAKEUPRESPONSE']._serialized_end=598
+  _globals['_ISSLEEPINGREQUEST']._serialized_start=600
+  _globals['_ISSLEEPINGREQUEST']._serialized_end=619
+  _globals['_ISSLEEPINGRESPONSE']._serialized_start=621
+  _globals['_ISSLEEPINGRESPONSE']._serialized_end=662
+  _globals['_GETWORLDSIZEREQUEST']._serialized_start=664
+  _globals['_GETWORLDSIZEREQUEST']._serialized_end=725
+  _globals['_GETWORLDSIZERESPONSE']._serialized_start=727
+  _globals['_GETWORLDSIZERESPONSE']._serialized_end=769
+  _globals['_INITWEIGHTTRANSFERENGINEREQUEST']._serialized_start=771
+  _globals['_INITWEIGHTTRANSFERENGINEREQUEST']._serialized_end=845
+  _globals['_INITWEIGHTTRANSFERENGINERESPONSE']._serialized_start=847
+  _globals['_INITWEIGHTTRANSFERENGINERESPONSE']._serialized_end=881
+  _globals['_SHUTDOWNWEIGHTTRANSFERENGINEREQUEST']._serialized_start=883
+  _globals['_SHUTDOWNWEIGHTTRANSFERENGINEREQUEST']._serialized_end=920
+  _globals['_SHUTDOWNWEIGHTTRANSFERENGINERESPONSE']._serialized_start=922
+  _globals['_SHUTDOWNWEIGHTTRANSFERENGINERESPONSE']._serialized_end=960
+  _globals['_STARTWEIGHTUPDATEREQUEST']._serialized_start=962
+  _globals['_STARTWEIGHTUPDATEREQUEST']._serialized_end=988
+  _globals['_STARTWEIGHTUPDATERESPONSE']._serialized_start=990
+  _globals['_STARTWEIGHTUPDATERESPONSE']._serialized_end=1017
+  _globals['_UPDATEWEIGHTSREQUEST']._serialized_start=1019
+  _globals['_UPDATEWEIGHTSREQUEST']._serialized_end=1134
+  _globals['_UPDATEWEIGHTSRESPONSE']._serialized_start=1136
+  _globals['_UPDATEWEIGHTSRESPONSE']._serialized_end=1183
+  _globals['_FINISHWEIGHTUPDATEREQUEST']._serialized_start=1185
+  _globals['_FINISHWEIGHTUPDATEREQUEST']._serialized_end=1260
+  _globals['_FINISHWEIGHTUPDATERESPONSE']._serialized_start=1262
+  _globals['_FINISHWEIGHTUPDATERESPONSE']._serialized_end=1314
+  _globals['_COLLECTIVERPCREQUEST']._serialized_start=1316
+  _globals['_COLLECTIVERPCREQUEST']._serialized_end=1399
+  _globals['_COLLECTIVERPCRESPONSE']._serialized_start=1401
+  _globals['_COLLECTIVERPCRESPONSE']._serialized_end=1448
+  _globals['_UPDATEWEIGHTVERSIONREQUEST']._serialized_start=1450
+  _globals['_UPDATEWEIGHTVERSIONREQUEST']._serialized_end=1499
+  _globals['_UPDATEWEIGHTVERSIONRESPONSE']._serialized_start=1501
+  _globals['_UPDATEWEIGHTVERSIONRESPONSE']._serialized_end=1530
+  _globals['_WEIGHTINFOREQUEST']._serialized_start=1532
+  _globals['_WEIGHTINFOREQUEST']._serialized_end=1551
+  _globals['_WEIGHTINFORESPONSE']._serialized_start=1553
+  _globals['_WEIGHTINFORESPONSE']._serialized_end=1597
+  _globals['_INITINFO']._serialized_start=1600
+  _globals['_INITINFO']._serialized_end=1972
+  _globals['_UPDATEINFO']._serialized_start=1975
+  _globals['_UPDATEINFO']._serialized_end=2108
+  _globals['_RELOADARGUMENTS']._serialized_start=2110
+  _globals['_RELOADARGUMENTS']._serialized_end=2171
+  _globals['_ADMINSERVICE']._serialized_start=2174
+  _globals['_ADMINSERVICE']._serialized_end=3820
 # @@protoc_insertion_point(module_scope)

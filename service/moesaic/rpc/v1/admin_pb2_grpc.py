@@ -55,6 +55,86 @@ class AdminServiceStub(object):
                 request_serializer=moesaic_dot_v1_dot_admin__pb2.StopProfileRequest.SerializeToString,
                 response_deserializer=moesaic_dot_v1_dot_admin__pb2.StopProfileResponse.FromString,
                 _registered_method=True)
+        self.Pause = channel.unary_unary(
+                '/moesaic.v1.AdminService/Pause',
+                request_serializer=moesaic_dot_v1_dot_admin__pb2.PauseRequest.SerializeToString,
+                response_deserializer=moesaic_dot_v1_dot_admin__pb2.PauseResponse.FromString,
+                _registered_method=True)
+        self.Resume = channel.unary_unary(
+                '/moesaic.v1.AdminService/Resume',
+                request_serializer=moesaic_dot_v1_dot_admin__pb2.ResumeRequest.SerializeToString,
+                response_deserializer=moesaic_dot_v1_dot_admin__pb2.ResumeResponse.FromString,
+                _registered_method=True)
+        self.IsPaused = channel.unary_unary(
+                '/moesaic.v1.AdminService/IsPaused',
+                request_serializer=moesaic_dot_v1_dot_admin__pb2.IsPausedRequest.SerializeToString,
+                response_deserializer=moesaic_dot_v1_dot_admin__pb2.IsPausedResponse.FromString,
+                _registered_method=True)
+        self.AbortRequests = channel.unary_unary(
+                '/moesaic.v1.AdminService/AbortRequests',
+                request_serializer=moesaic_dot_v1_dot_admin__pb2.AbortRequestsRequest.SerializeToString,
+                response_deserializer=moesaic_dot_v1_dot_admin__pb2.AbortRequestsResponse.FromString,
+                _registered_method=True)
+        self.Sleep = channel.unary_unary(
+                '/moesaic.v1.AdminService/Sleep',
+                request_serializer=moesaic_dot_v1_dot_admin__pb2.SleepRequest.SerializeToString,
+                response_deserializer=moesaic_dot_v1_dot_admin__pb2.SleepResponse.FromString,
+                _registered_method=True)
+        self.WakeUp = channel.unary_unary(
+                '/moesaic.v1.AdminService/WakeUp',
+                request_serializer=moesaic_dot_v1_dot_admin__pb2.WakeUpRequest.SerializeToString,
+                response_deserializer=moesaic_dot_v1_dot_admin__pb2.WakeUpResponse.FromString,
+                _registered_method=True)
+        self.IsSleeping = channel.unary_unary(
+                '/moesaic.v1.AdminService/IsSleeping',
+                request_serializer=moesaic_dot_v1_dot_admin__pb2.IsSleepingRequest.SerializeToString,
+                response_deserializer=moesaic_dot_v1_dot_admin__pb2.IsSleepingResponse.FromString,
+                _registered_method=True)
+        self.GetWorldSize = channel.unary_unary(
+                '/moesaic.v1.AdminService/GetWorldSize',
+                request_serializer=moesaic_dot_v1_dot_admin__pb2.GetWorldSizeRequest.SerializeToString,
+                response_deserializer=moesaic_dot_v1_dot_admin__pb2.GetWorldSizeResponse.FromString,
+                _registered_method=True)
+        self.InitWeightTransferEngine = channel.unary_unary(
+                '/moesaic.v1.AdminService/InitWeightTransferEngine',
+                request_serializer=moesaic_dot_v1_dot_admin__pb2.InitWeightTransferEngineRequest.SerializeToString,
+                response_deserializer=moesaic_dot_v1_dot_admin__pb2.InitWeightTransferEngineResponse.FromString,
+                _registered_method=True)
+        self.ShutdownWeightTransferEngine = channel.unary_unary(
+                '/moesaic.v1.AdminService/ShutdownWeightTransferEngine',
+                request_serializer=moesaic_dot_v1_dot_admin__pb2.ShutdownWeightTransferEngineRequest.SerializeToString,
+                response_deserializer=moesaic_dot_v1_dot_admin__pb2.ShutdownWeightTransferEngineResponse.FromString,
+                _registered_method=True)
+        self.StartWeightUpdate = channel.unary_unary(
+                '/moesaic.v1.AdminService/StartWeightUpdate',
+                request_serializer=moesaic_dot_v1_dot_admin__pb2.StartWeightUpdateRequest.SerializeToString,
+                response_deserializer=moesaic_dot_v1_dot_admin__pb2.StartWeightUpdateResponse.FromString,
+                _registered_method=True)
+        self.UpdateWeights = channel.unary_unary(
+                '/moesaic.v1.AdminService/UpdateWeights',
+                request_serializer=moesaic_dot_v1_dot_admin__pb2.UpdateWeightsRequest.SerializeToString,
+                response_deserializer=moesaic_dot_v1_dot_admin__pb2.UpdateWeightsResponse.FromString,
+                _registered_method=True)
+        self.FinishWeightUpdate = channel.unary_unary(
+                '/moesaic.v1.AdminService/FinishWeightUpdate',
+                request_serializer=moesaic_dot_v1_dot_admin__pb2.FinishWeightUpdateRequest.SerializeToString,
+                response_deserializer=moesaic_dot_v1_dot_admin__pb2.FinishWeightUpdateResponse.FromString,
+                _registered_method=True)
+        self.CollectiveRpc = channel.unary_unary(
+                '/moesaic.v1.AdminService/CollectiveRpc',
+                request_serializer=moesaic_dot_v1_dot_admin__pb2.CollectiveRpcRequest.SerializeToString,
+                response_deserializer=moesaic_dot_v1_dot_admin__pb2.CollectiveRpcResponse.FromString,
+                _registered_method=True)
+        self.UpdateWeightVersion = channel.unary_unary(
+                '/moesaic.v1.AdminService/UpdateWeightVersion',
+                request_serializer=moesaic_dot_v1_dot_admin__pb2.UpdateWeightVersionRequest.SerializeToString,
+                response_deserializer=moesaic_dot_v1_dot_admin__pb2.UpdateWeightVersionResponse.FromString,
+                _registered_method=True)
+        self.WeightInfo = channel.unary_unary(
+                '/moesaic.v1.AdminService/WeightInfo',
+                request_serializer=moesaic_dot_v1_dot_admin__pb2.WeightInfoRequest.SerializeToString,
+                response_deserializer=moesaic_dot_v1_dot_admin__pb2.WeightInfoResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServiceServicer(object):
@@ -83,6 +163,115 @@ class AdminServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Pause(self, request, context):
+        """Holds new requests. The open ones are aborted, waited for, or kept.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Resume(self, request, context):
+        """Ends a pause.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def IsPaused(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AbortRequests(self, request, context):
+        """Ends all open requests, with what they have so far.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Sleep(self, request, context):
+        """Frees the GPUs' memory, and holds new requests.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WakeUp(self, request, context):
+        """Takes that memory back.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def IsSleeping(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetWorldSize(self, request, context):
+        """Counts the ranks of all groups.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def InitWeightTransferEngine(self, request, context):
+        """Makes every rank join a trainer's process group.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ShutdownWeightTransferEngine(self, request, context):
+        """Makes them leave it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StartWeightUpdate(self, request, context):
+        """Begins an update. Nothing changes until it is finished.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateWeights(self, request, context):
+        """Adds a trainer's broadcasts or a folder to the open update. Without one, loads a folder now.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FinishWeightUpdate(self, request, context):
+        """Checks the open update, and serves it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CollectiveRpc(self, request, context):
+        """Loads a folder, by default the model's own.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateWeightVersion(self, request, context):
+        """Gives the weights another name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WeightInfo(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -100,6 +289,86 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.StopProfile,
                     request_deserializer=moesaic_dot_v1_dot_admin__pb2.StopProfileRequest.FromString,
                     response_serializer=moesaic_dot_v1_dot_admin__pb2.StopProfileResponse.SerializeToString,
+            ),
+            'Pause': grpc.unary_unary_rpc_method_handler(
+                    servicer.Pause,
+                    request_deserializer=moesaic_dot_v1_dot_admin__pb2.PauseRequest.FromString,
+                    response_serializer=moesaic_dot_v1_dot_admin__pb2.PauseResponse.SerializeToString,
+            ),
+            'Resume': grpc.unary_unary_rpc_method_handler(
+                    servicer.Resume,
+                    request_deserializer=moesaic_dot_v1_dot_admin__pb2.ResumeRequest.FromString,
+                    response_serializer=moesaic_dot_v1_dot_admin__pb2.ResumeResponse.SerializeToString,
+            ),
+            'IsPaused': grpc.unary_unary_rpc_method_handler(
+                    servicer.IsPaused,
+                    request_deserializer=moesaic_dot_v1_dot_admin__pb2.IsPausedRequest.FromString,
+                    response_serializer=moesaic_dot_v1_dot_admin__pb2.IsPausedResponse.SerializeToString,
+            ),
+            'AbortRequests': grpc.unary_unary_rpc_method_handler(
+                    servicer.AbortRequests,
+                    request_deserializer=moesaic_dot_v1_dot_admin__pb2.AbortRequestsRequest.FromString,
+                    response_serializer=moesaic_dot_v1_dot_admin__pb2.AbortRequestsResponse.SerializeToString,
+            ),
+            'Sleep': grpc.unary_unary_rpc_method_handler(
+                    servicer.Sleep,
+                    request_deserializer=moesaic_dot_v1_dot_admin__pb2.SleepRequest.FromString,
+                    response_serializer=moesaic_dot_v1_dot_admin__pb2.SleepResponse.SerializeToString,
+            ),
+            'WakeUp': grpc.unary_unary_rpc_method_handler(
+                    servicer.WakeUp,
+                    request_deserializer=moesaic_dot_v1_dot_admin__pb2.WakeUpRequest.FromString,
+                    response_serializer=moesaic_dot_v1_dot_admin__pb2.WakeUpResponse.SerializeToString,
+            ),
+            'IsSleeping': grpc.unary_unary_rpc_method_handler(
+                    servicer.IsSleeping,
+                    request_deserializer=moesaic_dot_v1_dot_admin__pb2.IsSleepingRequest.FromString,
+                    response_serializer=moesaic_dot_v1_dot_admin__pb2.IsSleepingResponse.SerializeToString,
+            ),
+            'GetWorldSize': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetWorldSize,
+                    request_deserializer=moesaic_dot_v1_dot_admin__pb2.GetWorldSizeRequest.FromString,
+                    response_serializer=moesaic_dot_v1_dot_admin__pb2.GetWorldSizeResponse.SerializeToString,
+            ),
+            'InitWeightTransferEngine': grpc.unary_unary_rpc_method_handler(
+                    servicer.InitWeightTransferEngine,
+                    request_deserializer=moesaic_dot_v1_dot_admin__pb2.InitWeightTransferEngineRequest.FromString,
+                    response_serializer=moesaic_dot_v1_dot_admin__pb2.InitWeightTransferEngineResponse.SerializeToString,
+            ),
+            'ShutdownWeightTransferEngine': grpc.unary_unary_rpc_method_handler(
+                    servicer.ShutdownWeightTransferEngine,
+                    request_deserializer=moesaic_dot_v1_dot_admin__pb2.ShutdownWeightTransferEngineRequest.FromString,
+                    response_serializer=moesaic_dot_v1_dot_admin__pb2.ShutdownWeightTransferEngineResponse.SerializeToString,
+            ),
+            'StartWeightUpdate': grpc.unary_unary_rpc_method_handler(
+                    servicer.StartWeightUpdate,
+                    request_deserializer=moesaic_dot_v1_dot_admin__pb2.StartWeightUpdateRequest.FromString,
+                    response_serializer=moesaic_dot_v1_dot_admin__pb2.StartWeightUpdateResponse.SerializeToString,
+            ),
+            'UpdateWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateWeights,
+                    request_deserializer=moesaic_dot_v1_dot_admin__pb2.UpdateWeightsRequest.FromString,
+                    response_serializer=moesaic_dot_v1_dot_admin__pb2.UpdateWeightsResponse.SerializeToString,
+            ),
+            'FinishWeightUpdate': grpc.unary_unary_rpc_method_handler(
+                    servicer.FinishWeightUpdate,
+                    request_deserializer=moesaic_dot_v1_dot_admin__pb2.FinishWeightUpdateRequest.FromString,
+                    response_serializer=moesaic_dot_v1_dot_admin__pb2.FinishWeightUpdateResponse.SerializeToString,
+            ),
+            'CollectiveRpc': grpc.unary_unary_rpc_method_handler(
+                    servicer.CollectiveRpc,
+                    request_deserializer=moesaic_dot_v1_dot_admin__pb2.CollectiveRpcRequest.FromString,
+                    response_serializer=moesaic_dot_v1_dot_admin__pb2.CollectiveRpcResponse.SerializeToString,
+            ),
+            'UpdateWeightVersion': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateWeightVersion,
+                    request_deserializer=moesaic_dot_v1_dot_admin__pb2.UpdateWeightVersionRequest.FromString,
+                    response_serializer=moesaic_dot_v1_dot_admin__pb2.UpdateWeightVersionResponse.SerializeToString,
+            ),
+            'WeightInfo': grpc.unary_unary_rpc_method_handler(
+                    servicer.WeightInfo,
+                    request_deserializer=moesaic_dot_v1_dot_admin__pb2.WeightInfoRequest.FromString,
+                    response_serializer=moesaic_dot_v1_dot_admin__pb2.WeightInfoResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -185,6 +454,438 @@ class AdminService(object):
             '/moesaic.v1.AdminService/StopProfile',
             moesaic_dot_v1_dot_admin__pb2.StopProfileRequest.SerializeToString,
             moesaic_dot_v1_dot_admin__pb2.StopProfileResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Pause(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesaic.v1.AdminService/Pause',
+            moesaic_dot_v1_dot_admin__pb2.PauseRequest.SerializeToString,
+            moesaic_dot_v1_dot_admin__pb2.PauseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Resume(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesaic.v1.AdminService/Resume',
+            moesaic_dot_v1_dot_admin__pb2.ResumeRequest.SerializeToString,
+            moesaic_dot_v1_dot_admin__pb2.ResumeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def IsPaused(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesaic.v1.AdminService/IsPaused',
+            moesaic_dot_v1_dot_admin__pb2.IsPausedRequest.SerializeToString,
+            moesaic_dot_v1_dot_admin__pb2.IsPausedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AbortRequests(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesaic.v1.AdminService/AbortRequests',
+            moesaic_dot_v1_dot_admin__pb2.AbortRequestsRequest.SerializeToString,
+            moesaic_dot_v1_dot_admin__pb2.AbortRequestsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Sleep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesaic.v1.AdminService/Sleep',
+            moesaic_dot_v1_dot_admin__pb2.SleepRequest.SerializeToString,
+            moesaic_dot_v1_dot_admin__pb2.SleepResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WakeUp(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesaic.v1.AdminService/WakeUp',
+            moesaic_dot_v1_dot_admin__pb2.WakeUpRequest.SerializeToString,
+            moesaic_dot_v1_dot_admin__pb2.WakeUpResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def IsSleeping(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesaic.v1.AdminService/IsSleeping',
+            moesaic_dot_v1_dot_admin__pb2.IsSleepingRequest.SerializeToString,
+            moesaic_dot_v1_dot_admin__pb2.IsSleepingResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetWorldSize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesaic.v1.AdminService/GetWorldSize',
+            moesaic_dot_v1_dot_admin__pb2.GetWorldSizeRequest.SerializeToString,
+            moesaic_dot_v1_dot_admin__pb2.GetWorldSizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def InitWeightTransferEngine(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesaic.v1.AdminService/InitWeightTransferEngine',
+            moesaic_dot_v1_dot_admin__pb2.InitWeightTransferEngineRequest.SerializeToString,
+            moesaic_dot_v1_dot_admin__pb2.InitWeightTransferEngineResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ShutdownWeightTransferEngine(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesaic.v1.AdminService/ShutdownWeightTransferEngine',
+            moesaic_dot_v1_dot_admin__pb2.ShutdownWeightTransferEngineRequest.SerializeToString,
+            moesaic_dot_v1_dot_admin__pb2.ShutdownWeightTransferEngineResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StartWeightUpdate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesaic.v1.AdminService/StartWeightUpdate',
+            moesaic_dot_v1_dot_admin__pb2.StartWeightUpdateRequest.SerializeToString,
+            moesaic_dot_v1_dot_admin__pb2.StartWeightUpdateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesaic.v1.AdminService/UpdateWeights',
+            moesaic_dot_v1_dot_admin__pb2.UpdateWeightsRequest.SerializeToString,
+            moesaic_dot_v1_dot_admin__pb2.UpdateWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FinishWeightUpdate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesaic.v1.AdminService/FinishWeightUpdate',
+            moesaic_dot_v1_dot_admin__pb2.FinishWeightUpdateRequest.SerializeToString,
+            moesaic_dot_v1_dot_admin__pb2.FinishWeightUpdateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CollectiveRpc(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesaic.v1.AdminService/CollectiveRpc',
+            moesaic_dot_v1_dot_admin__pb2.CollectiveRpcRequest.SerializeToString,
+            moesaic_dot_v1_dot_admin__pb2.CollectiveRpcResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateWeightVersion(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesaic.v1.AdminService/UpdateWeightVersion',
+            moesaic_dot_v1_dot_admin__pb2.UpdateWeightVersionRequest.SerializeToString,
+            moesaic_dot_v1_dot_admin__pb2.UpdateWeightVersionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WeightInfo(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesaic.v1.AdminService/WeightInfo',
+            moesaic_dot_v1_dot_admin__pb2.WeightInfoRequest.SerializeToString,
+            moesaic_dot_v1_dot_admin__pb2.WeightInfoResponse.FromString,
             options,
             channel_credentials,
             insecure,

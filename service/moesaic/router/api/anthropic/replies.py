@@ -15,6 +15,7 @@ _STOP_REASONS = {
     FinishReason.STOP: "end_turn",
     FinishReason.LENGTH: "max_tokens",
     FinishReason.TOOL_CALLS: "tool_use",
+    FinishReason.ABORT: "pause_turn",
 }
 _DELTAS = {
     "text": ("text_delta", "text"),
@@ -49,6 +50,7 @@ class MessageReply(Reply):
         if delta.finish_reason:
             events.append(
                 {"type": "message_delta", "delta": _ending(delta), "usage": self._usage()}
+                | self._version()
             )
             events.append({"type": "message_stop"})
         return "".join(map(named_event, events))
@@ -66,7 +68,7 @@ class MessageReply(Reply):
             "stop_reason": None,
             "stop_sequence": None,
             "usage": self._usage(),
-        }
+        } | self._version()
 
     def _usage(self) -> Json:
         usage = self._generation.usage

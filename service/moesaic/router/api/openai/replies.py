@@ -56,11 +56,12 @@ class _ChoicesReply(Reply):
 
     def whole(self, choices: Sequence[Delta]) -> Json:
         body = self._head | {"choices": [self._choice(choice, first=True) for choice in choices]}
-        return body | {"usage": self._usage()} | self._reply_fields()
+        return body | {"usage": self._usage()} | self._version() | self._reply_fields()
 
     def events(self, deltas: Sequence[Delta]) -> str:
         events = []
         fields = {"usage": self._usage()} if self._reply_options.continuous_usage else {}
+        fields |= self._version()
         for delta in deltas:
             if delta.choice_index in self._started:
                 events.append(self._event(self._choice(delta, first=False), fields))
@@ -94,6 +95,9 @@ class _ChoicesReply(Reply):
         choice["finish_reason"] = delta.finish_reason
         if self._reply_options.return_token_ids:
             choice["token_ids"] = delta.token_ids
+        if delta.finish_reason and self._generation.names_weights:
+            spans = self._generation.choices[delta.choice_index].weight_versions
+            choice["weight_versions"] = [span._asdict() for span in spans]
         return choice
 
     def _usage(self) -> Json:

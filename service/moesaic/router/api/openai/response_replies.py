@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
 
+from moesaic.core.sequence import FinishReason
 from moesaic.router.api.adapter import Json, Reply, named_event
 from moesaic.router.api.blocks import Change, ContentBlock, ContentBlocks
 from moesaic.router.api.errors import Failure
@@ -146,14 +147,15 @@ class ResponseReply(Reply):
 
     def _response(self, status: str, **fields: object) -> Json:
         blank: Json = {"output": [], "error": None, "incomplete_details": None, "usage": None}
-        return self._head | blank | {"status": status} | fields
+        return self._head | blank | {"status": status} | self._version() | fields
 
     def _ended(self) -> Json:
         usage, cut_short = self._generation.usage, self._blocks.all[-1].is_cut_short
+        at_limit = self._generation.choices[0].finish_reason is FinishReason.LENGTH
         return self._response(
             "incomplete" if cut_short else "completed",
             output=[self._item(block, self._status(block)) for block in self._blocks.all],
-            incomplete_details={"reason": "max_output_tokens"} if cut_short else None,
+            incomplete_details={"reason": "max_output_tokens"} if at_limit else None,
             usage={
                 "input_tokens": usage.prompt_tokens,
                 "input_tokens_details": {

@@ -1,0 +1,66 @@
+"""Frees a rank's device memory while the server sleeps."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from moesaic.core.control import ServerState, Tag
+from moesaic.core.errors import InvalidRequestError
+from moesaic.engine.control import Change
+from moesaic.host.memory import GIB, has_room_for
+from moesaic.runner.runner import Runner
+from moesaic.runner.virtual_memory import Region, new_region
+
+_FREED: tuple[Tag, ...] = ("weights", "kv_cache")  # the second has the runner's buffers too
+
+
+class Sleep:
+    """Make it before the model has memory, and give it the `runner` afterwards."""
+
+    runner: Runner
+
+    def __init__(self, device: torch.device, *, enabled: bool) -> None:
+        self._device = device
+        self._regions = {tag: new_region(device) for tag in _FREED if enabled}
+
+    def allocating(self, tag: Tag) -> AbstractContextManager[None]:
+        return self._regions[tag].allocating() if self._regions else nullcontext()
+
+    def prepare(self, old: ServerState, new: ServerState) -> Change | None:
+        freed = [tag for tag in _FREED if tag in new.asleep - old.asleep]
+        if freed and not self._regions:
+            raise InvalidRequestError("request", "needs a server with --enable-sleep-mode")
+        going = [(self._regions[tag], self._unneeded(tag, new.sleep_level)) for tag in freed]
+        coming = [self._regions[tag] for tag in _FREED if tag in old.asleep - new.asleep]
+        kept = sum(region.host_bytes(unneeded) for region, unneeded in going)
+        if kept and not has_room_for(kept):
+            raise InvalidRequestError(
+                "level", f"the host has no room for {kept / GIB:.1f} GiB a rank. 2 needs least"
+            )
+        if wanted := sum(region.device_bytes for region in coming):
+            torch.cuda.empty_cache()
+            if wanted > (free := torch.cuda.mem_get_info(self._device)[0]):
+                raise InvalidRequestError(
+                    "request",
+                    f"waking takes {wanted / GIB:.1f} GiB, and a GPU has {free / GIB:.1f} free",
+                )
+        return partial(self._change, going, coming) if going or coming else None
+
+    def _unneeded(self, tag: Tag, level: int) -> list[Tensor]:
+        caches, groups = self.runner.caches, range(len(self.runner.capacity.page_groups))
+        if tag == "weights":
+            return list(self.runner.model.parameters()) if level == 2 else []
+        return [*caches.states, *(each for group in groups for each in caches.pages_of(group))]
+
+    def _change(
+        self, going: Sequence[tuple[Region, list[Tensor]]], coming: Sequence[Region]
+    ) -> None:
+        for region, unneeded in going:
+            region.release(unneeded)
+        for region in coming:
+            region.restore()
+        if going and self._device.type == "cuda":
+            torch.cuda.empty_cache()  # the eager steps' scratch
