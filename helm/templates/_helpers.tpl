@@ -52,7 +52,8 @@ moesaic/service: {{ include "moesaic.name" . }}
 {{- if int ($settings.prefill_groups | default 0) -}}
 {{- $prefill := set (omit $settings "max_groups") "groups" $settings.prefill_groups -}}
 {{- range $key, $value := include "moesaic.text" ($settings.prefill_config | default dict) | fromJson -}}
-{{- $_ := set $prefill (replace "-" "_" $key) $value -}}
+{{- $name := trimAll "_" (replace "-" "_" $key) -}}
+{{- $_ := set $prefill $name ($value | default (get $prefill $name)) -}}
 {{- end -}}
 {{- $_ := set $roles "settings.prefill_config" $prefill -}}
 {{- end -}}

@@ -1,19 +1,23 @@
 """A real router in front of a prefill group and a decode group of real ranks, without Ray."""
 
+import asyncio
 import json
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import Future
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 
 from moesaic.core.shard import ShardKey
 from moesaic.engine.engine import Engine
 from moesaic.engine.loop import EngineLoop
+from moesaic.rpc import loans
 from moesaic.rpc.shard_client import ShardClient
 from moesaic.rpc.shard_server import ShardServer
 from tests.support.engines import tiny_engine
 from tests.support.ranks import Ranks, start_ranks
-from tests.support.router_stack import LoopThread, RouterStack, eventually
+from tests.support.router_stack import PATIENCE_S, LoopThread, RouterStack, eventually
 
 SIZES = {"kv_cache_tokens": 1024, "max_num_seqs": 4, "max_num_batched_tokens": 64}
 EAGER = {"enforce_eager": True}
@@ -43,6 +47,26 @@ class Group:
         return sum(getattr(own, field) for key, own in stats.items() if key.group == self.role)
 
 
+@dataclass
+class Here(Group):
+    shard: EngineLoop
+    engine: Engine
+    server: ShardServer
+    thread: LoopThread
+
+    def between_steps(self, call):
+        done = Future()
+        self.shard._post(lambda: done.set_result(call()))
+        return done.result(PATIENCE_S)
+
+    def vanish(self):
+        self.thread.run(self.server._server.stop(0))
+
+    def held_places(self):
+        pools = self.engine.scheduler.cache.tier.pools
+        return self.between_steps(lambda: sum(each.num_pages - each.num_free for each in pools))
+
+
 @contextmanager
 def group(folder, role, layout, device="cpu", **settings):
     with start_ranks(folder, layout, device, **SIZES | _ROLES | settings) as ranks:
@@ -66,6 +90,30 @@ def split(folder, layouts, device="cpu", **settings):
             for role, layout in zip(("prefill", "decode"), layouts, strict=True)
         ]
         yield held.enter_context(router_of(folder, *groups)), *groups
+
+
+def shard_here(folder, role, **settings):
+    """A group of one rank in this process."""
+    engine = tiny_engine(folder, **SIZES | EAGER | _ROLES | settings)
+    shard = EngineLoop(engine)
+    thread, server = LoopThread(), ShardServer(shard, f"secret of {role}", role, shard.pages)
+    return Here(role, None, [thread.run(server.start("127.0.0.1"))], shard, engine, server, thread)
+
+
+@contextmanager
+def around_loans(before=lambda: None, after=lambda: None):
+    """Make calls before each loan is asked for, and between its reading and its confirmation."""
+    loan_from = loans.loan_from
+
+    @asynccontextmanager
+    async def disturbed(*arguments):
+        await asyncio.to_thread(before)
+        async with loan_from(*arguments) as loan:
+            yield loan
+            await asyncio.to_thread(after)
+
+    with mock.patch.object(loans, "loan_from", disturbed):
+        yield
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from moesaic.commands.flags import add_settings_flags
 from moesaic.commands.launch.flag import Launch
 from moesaic.commands.launch.line import read_launch, take_effect
 from moesaic.commands.terminal import logging_as_asked
-from moesaic.core.errors import MoesaicError
+from moesaic.core.errors import MoesaicError, StartupError
 from moesaic.core.settings import CLUSTER_SETTINGS, Settings
 from moesaic.host.ports import hold_port
 from moesaic.router.api.keys import ADMIN_KEYS_VARIABLE, KEYS_VARIABLE
@@ -56,6 +56,8 @@ def run(args: argparse.Namespace) -> int:
 def _serve(launch: Launch) -> None:
     started = time.monotonic()
     settings = take_effect(launch)
+    for key in sorted(settings.prefill_keys & CLUSTER_SETTINGS):
+        raise StartupError(f"--prefill-config has {key}, which needs a cluster: see serve deploy.")
     # These are too slow to import for --help.
     from moesaic.cluster.local.ports import resolve_host
     from moesaic.cluster.local.supervisor import serve_locally

@@ -213,7 +213,7 @@ class Settings(SettingFields):
         return self
 
     def _for_prefill(self) -> Self:
-        own = {str(key).replace("-", "_"): value for key, value in self.prefill_config.items()}
+        own = _by_name(self.prefill_config)
         for key in sorted(own.keys() - _OF_A_ROLE):
             raise StartupError(
                 f"prefill_config cannot set {key}. It takes {', '.join(sorted(_OF_A_ROLE))}."
@@ -228,6 +228,10 @@ class Settings(SettingFields):
         settings = self.model_copy(update={key: getattr(parsed, key) for key in own})
         settings._prefills = True
         return settings
+
+    @property
+    def prefill_keys(self) -> set[str]:
+        return set(_by_name(self.prefill_config))
 
     @property
     def role(self) -> Role:
@@ -291,14 +295,8 @@ class Settings(SettingFields):
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Validate what a user typed, and raise one readable StartupError if it is wrong."""
-        typed: dict[str, Any] = {}
-        for key, value in values.items():
-            if (name := str(key).replace("-", "_").lstrip("_")) in typed:
-                raise StartupError(f"Invalid settings. {name}: is given twice")
-            if value is not None or name not in cls.model_fields:  # a key left empty is not set
-                typed[name] = value
         try:
-            return cls.model_validate(typed)
+            return cls.model_validate(_by_name(values))
         except ValidationError as error:
             problems = []
             for detail in error.errors():
@@ -308,6 +306,16 @@ class Settings(SettingFields):
                     problem = f"no such setting; the nearest is {nearest}"
                 problems.append(f"{key}: {problem}")
             raise StartupError("Invalid settings. " + "; ".join(problems)) from None
+
+
+def _by_name(values: Mapping[str, Any]) -> dict[str, Any]:
+    typed: dict[str, Any] = {}
+    for key, value in values.items():
+        if (name := str(key).replace("-", "_").lstrip("_")) in typed:
+            raise StartupError(f"Invalid settings. {name}: is given twice")
+        if value is not None or name not in Settings.model_fields:  # a key left empty is not set
+            typed[name] = value
+    return typed
 
 
 def _snake_case(key: str) -> str:

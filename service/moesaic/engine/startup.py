@@ -46,6 +46,7 @@ from moesaic.runner.balancer import Balancer
 from moesaic.runner.budget import memory_budget
 from moesaic.runner.memory import MemoryPlan, plan_memory
 from moesaic.runner.runner import Runner
+from moesaic.runner.transport import require_nixl
 from moesaic.runner.warmup import warm_up
 from moesaic.text.tokenizer import GrammarVocabulary, count_real_tokens, read_grammar_vocabulary
 
@@ -85,6 +86,8 @@ def start_rank(
     device = choose_device(settings, rank_info.device_index)
     dtype = choose_dtype(settings, spec, device)
     require_kernels(device)
+    if settings.prefill_groups:
+        require_nixl()
     if spec.fp8_cache:
         require_fp8(device)
     if spec.vision and device.type == "cuda":  # on the CPU it would slow every tensor

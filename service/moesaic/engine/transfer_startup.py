@@ -48,7 +48,7 @@ def start_transfers(
         (settings.quantization, settings.kv_cache_dtype, str(runner.model.embedding.dtype)),
         [kind.scales for kind in runner.caches.paged],
         [group.window for group in runner.capacity.page_groups],
-        (type(runner.drafter).__name__, pieces),
+        pieces,  # the drafter's too
     )
     return Transfers(
         transport, memories, blake2b(repr(meaning).encode(), digest_size=12).hexdigest()

@@ -130,6 +130,8 @@ class ShardServer:
         await self._wait_for_routers(grace_s - handover_s)
         for link in list(self._links):
             self._drop(link)
+        if self._role == "prefill":  # routers leave before the last pages are asked for
+            await asyncio.sleep(_FLUSH_S)
         await self._server.stop(_FLUSH_S)
 
     async def Connect(self, requests: AsyncIterator[pb.RouterFrame], context: Any) -> None:

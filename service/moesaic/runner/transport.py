@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
+from importlib.util import find_spec
 from ipaddress import ip_address
 from typing import Any
 
@@ -30,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 BUFFER_BYTES = 32 * 2**20
 READ_TIMEOUT_S = 10.0  # for one buffer
+_MOST_PEERS = 4096  # groups come and go, and nothing says when one has gone
 _POLL_S = 0.0005
 _IDLE_WAKE_US = 100_000  # NIXL's thread also wakes for any work
 
@@ -45,10 +47,17 @@ class Transport:
         self._pools = [p[:n].numpy() for p, n in zip(memory.pools, memory.ready, strict=True)]
         if not all(map(len, self._pools)):
             raise StartupError("Prefill groups need a host tier, and it could get no memory.")
-        agent.register_memory([_region(pool) for pool in self._pools], "DRAM")
+        try:
+            agent.register_memory([_region(pool) for pool in self._pools], "DRAM")
+        except Exception as error:
+            raise StartupError(
+                f"NIXL could not register the host tier ({error}). "
+                "RDMA locks it: raise `ulimit -l`, or lower --kv-offloading-size."
+            ) from error
         self.memory = RankMemory(agent.get_agent_metadata(), [p.ctypes.data for p in self._pools])
         self._gather = cache(lambda pool, their_tp: gather(pieces[pool], part, their_tp))
         self._peers: dict[bytes, bytes] = {}  # NIXL's names, by metadata
+        self._failure: tuple[Sequence[RankMemory], float] = (), 0.0  # the last: whose, and when
         self._abandoned: list[mmap.mmap] = []  # empty, and mapped so that nothing else gets there
         self._make_buffer(BUFFER_BYTES)
         self._reader = ThreadPoolExecutor(1, "transfers")
@@ -60,7 +69,7 @@ class Transport:
 
     def start(self, loan: Loan, places: Sequence[Sequence[int]]) -> None:
         """Begin to read a loan into these places of each pool."""
-        self._running.append(self._reader.submit(self._read_loan, loan, places))
+        self._running.append(self._reader.submit(self._read_loan, loan, places, time.monotonic()))
 
     def outcomes(self) -> list[bool]:
         """Return whether each read that has ended since the last call succeeded."""
@@ -69,7 +78,12 @@ class Transport:
             ended.append(self._running.popleft().result())
         return ended
 
-    def _read_loan(self, loan: Loan, places: Sequence[Sequence[int]]) -> bool:
+    def _read_loan(self, loan: Loan, places: Sequence[Sequence[int]], asked_at: float) -> bool:
+        lender, failed_at = self._failure
+        if loan.ranks == lender and asked_at < failed_at:  # each would hold up all later reads
+            return False
+        if len(self._peers) > _MOST_PEERS:
+            self._disconnect(list(self._peers))
         try:
             for pool, (theirs, ours) in enumerate(zip(loan.places, places, strict=True)):
                 plan = self._gather(pool, len(loan.ranks))
@@ -83,10 +97,8 @@ class Transport:
                     self._pools[pool][list(ours[at : at + most])] = rows.reshape(len(rows), -1)
         except Exception as error:  # NIXL's have no common base
             logger.warning("Reading pages from another group failed: %r", error)
-            for rank in loan.ranks:
-                if name := self._peers.pop(rank.agent, None):
-                    with suppress(Exception):
-                        self._agent.remove_remote_agent(name)
+            self._failure = loan.ranks, time.monotonic()
+            self._disconnect([rank.agent for rank in loan.ranks])
             self._replace_buffer(len(self._buffer))
             return False
         return True
@@ -118,6 +130,11 @@ class Transport:
                 handle.release()
         return rows
 
+    def _disconnect(self, agents: list[bytes]) -> None:
+        for agent in self._peers.keys() & agents:
+            with suppress(Exception):  # NIXL has dropped one whose link broke
+                self._agent.remove_remote_agent(self._peers.pop(agent))
+
     def _ranges(self, starts: NDArray[np.int64], size: int) -> Any:
         table = np.zeros((len(starts), 3), np.uint64)
         table[:, 0], table[:, 1] = starts, size
@@ -139,15 +156,18 @@ def _region(array: NDArray[np.uint8]) -> tuple[int, int, int, str]:
     return array.ctypes.data, array.nbytes, 0, ""
 
 
+def require_nixl() -> None:
+    if find_spec("nixl") is None:
+        raise StartupError("Prefill groups need NIXL, on Linux: pip install nixl.")
+
+
 def _start_agent(host: str) -> Any:
     os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
     # Whoever reaches UCX's TCP port can use this process's memory, so one machine opens none.
     if not host or ip_address(host).is_loopback:
         os.environ.setdefault("UCX_TLS", "^tcp")
     os.environ.setdefault("UCX_MM_ERROR_HANDLING", "y")  # or NIXL could not use shared memory
-    try:
-        import nixl
-    except ImportError as error:
-        raise StartupError(f"Prefill groups need NIXL: pip install nixl ({error}).") from None
+    import nixl
+
     config = nixl.nixl_agent_config(prog_thread_delay_us=_IDLE_WAKE_US)
     return nixl.nixl_agent(secrets.token_hex(8), config)

@@ -102,7 +102,8 @@ class _Supervisor:
             drain_s(self._settings, local=True),
         )
         driver.tell("stop")
-        deadline = time.monotonic() + stop_s(self._settings, local=True)
+        roles = len(self._settings.roles)  # which drain in turn
+        deadline = time.monotonic() + roles * stop_s(self._settings, local=True)
         while self._signals == 1 and time.monotonic() < deadline and self._relay(driver):
             pass
 
