@@ -2,33 +2,79 @@
 
 import asyncio
 import json
+import os
 from concurrent.futures import Future
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from unittest import mock
 
+import psutil
 import pytest
+import torch
 
+from moesaic.core.sequence import SequenceRequest
 from moesaic.core.shard import ShardKey
+from moesaic.core.step import PAGE_SIZE
 from moesaic.engine.engine import Engine
 from moesaic.engine.loop import EngineLoop
 from moesaic.rpc import loans
 from moesaic.rpc.shard_client import ShardClient
 from moesaic.rpc.shard_server import ShardServer
-from tests.support.engines import tiny_engine
+from moesaic.runner import transport
+from moesaic.runner.copier import pools_of
+from tests.support.engines import GREEDY, tiny_engine
 from tests.support.ranks import Ranks, start_ranks
 from tests.support.router_stack import PATIENCE_S, LoopThread, RouterStack, eventually
+from tests.support.server import is_alive
 
 SIZES = {"kv_cache_tokens": 1024, "max_num_seqs": 4, "max_num_batched_tokens": 64}
 EAGER = {"enforce_eager": True}
 THRESHOLD = 64
 _ROLES = {"prefill_groups": 1, "kv_offloading_size": 1 / 16}
+_engines = []  # of this process
 
 
 def _serve(rank, role):
-    shard = EngineLoop(Engine(rank, adaptive_speculation=False))
+    _engines.append(engine := Engine(rank, adaptive_speculation=False))
+    shard = EngineLoop(engine)
     server = ShardServer(shard, f"secret of {role}", role, shard.pages)
     return LoopThread().run(server.start("127.0.0.1"))
+
+
+def cached_pages(engine, prompt):
+    """Each tensor's part of the prompt's whole pages, in the first pool."""
+    sequence = engine.scheduler.sequence_for(SequenceRequest("", prompt, 1, GREEDY))
+    keys, runner = sequence.keys(0, len(prompt) // PAGE_SIZE), engine.rank.runner
+    pages = engine.scheduler.cache.page_groups[0].pool.find(keys)
+    assert len(pages) == len(keys)
+    parts = pools_of(runner.caches, runner.capacity)[0].parts
+    return [part[pages].view(torch.float32).cpu() for part in parts]
+
+
+def served_pages(_, prompt):
+    return cached_pages(_engines[0], prompt)
+
+
+def use_transport(name, _):
+    os.environ.update(UCX_TLS=name, UCX_NET_DEVICES="lo")
+    transport.READ_TIMEOUT_S = 3
+
+
+def own_pid(*_):
+    return os.getpid()
+
+
+def before_reads(rank, strike):
+    """Kill or suspend a process just before this rank's next read."""
+    (pid, how), own = strike, rank.copies.transfers.transport
+
+    def start(*arguments):
+        del own.start
+        getattr(victim := psutil.Process(pid), how)()
+        eventually(lambda: not is_alive(victim) or victim.status() == psutil.STATUS_STOPPED)
+        own.start(*arguments)
+
+    own.start = start
 
 
 @dataclass
@@ -119,7 +165,8 @@ def around_loans(before=lambda: None, after=lambda: None):
 @contextmanager
 def one_group(folder, device="cpu", **settings):
     with RouterStack(folder) as stack:
-        stack.add_shard(shard=EngineLoop(tiny_engine(folder, device, **SIZES | EAGER | settings)))
+        settings = SIZES | EAGER | settings
+        stack.add_shard(shard=EngineLoop(tiny_engine(folder, device, **settings)))
         yield stack
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from moesaic.core.errors import StartupError
 from moesaic.core.layout import Layout
 from moesaic.models.spec import AttentionSpec, ModelSpec, Part, RecurrentSpec
 from moesaic.runner.copier import Copier
@@ -43,10 +44,16 @@ class Gather(NamedTuple):
 def pieces_of(runner: Runner, copier: Copier) -> list[list[Piece]]:
     """Describe each pool's pages, in a way that is the same for every layout."""
     split = {tensor.data_ptr(): piece for tensor, piece in _split_tensors(runner)}
-    return [
+    pieces = [
         [split.get(part.data_ptr(), Piece(1, (Heads(1, part.shape[1]),))) for part in pool.parts]
         for pool in copier.pools
     ]
+    for own, pool in zip(pieces, copier.pools, strict=True):
+        for (rows, runs), part in zip(own, pool.parts, strict=True):
+            row = sum(len(runner.model.part.key_heads(total)) * nbytes for total, nbytes in runs)
+            if rows * row != part.shape[1]:  # others would read it at the wrong places
+                raise StartupError("With prefill groups, a shard's ranks must split heads evenly.")
+    return pieces
 
 
 def _split_tensors(runner: Runner) -> Iterator[tuple[Tensor, Piece]]:
