@@ -32,12 +32,16 @@ def echo(request):
 
 
 def scripted_groups(monkeypatch, **info):
-    """Return the shard that stands for every group from now on."""
     shard = ScriptedShard(replace(INFO, **info))
     shard.script = echo
+    return groups_of(shard, monkeypatch)
+
+
+def groups_of(shard, monkeypatch):
+    """Let a shard in this process stand for every group from now on, and return it."""
 
     class Group:
-        name, secret = "scripted", SECRET
+        name, secret = "here", SECRET
 
         def __init__(self, settings, number):
             self._server = ShardServer(shard, SECRET)

@@ -4,6 +4,13 @@ from moesaic.llm.inputs import InputError, TextPrompt, TokensPrompt
 from moesaic.llm.llm import LLM
 from moesaic.llm.outputs import CompletionOutput, Logprob, RequestOutput
 from moesaic.llm.params import GuidedDecodingParams, SamplingParams, StructuredOutputsParams
+from moesaic.llm.pooling import (
+    ClassificationOutput,
+    EmbeddingOutput,
+    PoolingParams,
+    PoolingRequestOutput,
+    ScoringOutput,
+)
 
 __all__ = [
     "LLM",
@@ -11,6 +18,11 @@ __all__ = [
     "GuidedDecodingParams",
     "InputError",
     "Logprob",
+    "ClassificationOutput",
+    "EmbeddingOutput",
+    "PoolingParams",
+    "PoolingRequestOutput",
+    "ScoringOutput",
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",

@@ -12,7 +12,7 @@ from moesaic.llm.inputs import Input, blaming
 from moesaic.llm.outputs import CompletionOutput, OutputWriter, RequestOutput
 from moesaic.llm.progress import Advance
 from moesaic.offline.service import LocalService
-from moesaic.offline.window import open_window, prefix_key, weight_of
+from moesaic.offline.window import open_window, weight_of
 from moesaic.router.metrics.record import RequestRecord
 from moesaic.router.request.generation_request import MAX_CHOICES, GenerationRequest, Handling
 from moesaic.router.router import Prepared
@@ -40,14 +40,6 @@ class _Checked(NamedTuple):
     prepared: Prepared | None  # images are read again in their turn, since all might not fit
 
 
-def in_cache_order(asked: Sequence[Asked], as_bytes: Callable[[Any], bytes]) -> list[int]:
-    keys = []
-    for index, each in enumerate(asked):
-        with blaming(index):
-            keys.append((each.priority, prefix_key(as_bytes(each.given))))
-    return sorted(range(len(keys)), key=keys.__getitem__)
-
-
 class GenerateCall:
     """Checks all prompts at full speed while the first ones run, so a bad one wastes little."""
 
@@ -55,14 +47,13 @@ class GenerateCall:
         self,
         service: LocalService,
         asked: Sequence[Asked],
-        read: Callable[[Any], Input],
-        advance: Advance,
+        read: Callable[[Any], Input]
     ) -> None:
-        self._service, self._asked, self._read, self._advance = service, asked, read, advance
+        self._service, self._asked, self._read = service, asked, read
         self._checked: asyncio.Queue[_Checked] = asyncio.Queue()
-        self._outputs: dict[int, RequestOutput] = {}
+        self.outputs: dict[int, RequestOutput] = {}
 
-    async def run(self, order: Sequence[int]) -> list[RequestOutput]:
+    async def run(self, order: Sequence[int], advance: Advance) -> None:
         router, unchecked = self._service.router, iter(order)
         await self._service.until_ready()
         self._writer = OutputWriter(router.vocabulary, router.info.eos_token_ids)
@@ -76,8 +67,7 @@ class GenerateCall:
                     weight = weight_of(
                         min(n - first, MAX_CHOICES), 0 if checked.prepared else 2**18
                     )
-                    await start(partial(self._answer, checked, first), weight)
-        return [self._outputs[index] for index in range(len(order))]
+                    await start(partial(self._answer, checked, first, advance), weight)
 
     async def _check(self, unchecked: Iterator[int]) -> None:
         service, turn_ends = self._service, 0.0
@@ -100,14 +90,15 @@ class GenerateCall:
             fields["handling"] = Handling(asked.priority, cache_salt=cache_salt)
         return replace(asked.request, prompts=(prompt,), **fields), text
 
-    async def _answer(self, checked: _Checked, first: int) -> None:
+    async def _answer(self, checked: _Checked, first: int, advance: Advance) -> None:
         """Run the prompt's choices from `first` on, as many as a request may have."""
         with blaming(checked.position):
             output, choices = await self._service.run(partial(self._generate, checked, first))
-        output = self._outputs.setdefault(checked.position, output)
+        output = self.outputs.setdefault(checked.position, output)
         output.outputs = sorted(output.outputs + choices, key=lambda choice: choice.index)
+        output.finished = len(output.outputs) == self._asked[checked.position].n
         read = 0 if first else len(output.prompt_token_ids)
-        self._advance(len(choices), read, sum(len(choice.token_ids) for choice in choices))
+        advance(len(choices), read, sum(len(choice.token_ids) for choice in choices))
 
     async def _generate(
         self, checked: _Checked, first: int

@@ -1,7 +1,7 @@
 """Reads prompts and chats in the forms that vLLM's offline API takes."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, NotRequired, TypedDict, TypeVar
 
@@ -10,6 +10,7 @@ from PIL.Image import Image
 from moesaic.core.errors import InvalidRequestError, MoesaicError
 from moesaic.core.packed_ids import PackedIds
 from moesaic.llm.values import as_json, image_file, plain
+from moesaic.offline.window import prefix_key
 from moesaic.router.api.openai.chats import ChatPrompt
 from moesaic.router.api.options import Templated
 from moesaic.router.request.generation_request import Prompt
@@ -25,6 +26,8 @@ _FORMS = "must be a string, a list of token ids, or a dict with prompt or prompt
 
 class InputError(MoesaicError, ValueError):
     """A call's arguments are wrong. `index` is that of the prompt at fault, if one is."""
+
+    outputs: Sequence[Any] = ()  # those that had ended, with None for each of the others
 
     def __init__(self, problem: str, index: int | None = None) -> None:
         super().__init__(problem if index is None else f"In input {index}, {problem}")
@@ -86,6 +89,20 @@ def one_each(name: str, given: T | Sequence[T], count: int) -> Sequence[T]:
     if len(given) != count:
         raise InputError(f"{name}: has {len(given)} entries for {count} prompts")
     return given
+
+
+def in_cache_order(
+    prompts: Sequence[Any], as_bytes: Callable[[Any], bytes], priorities: Sequence[int] = ()
+) -> list[int]:
+    """Return the order in which to run them, in which those that begin alike are neighbours."""
+    keys = []
+    try:
+        for prompt in prompts:
+            keys.append(prefix_key(as_bytes(prompt)))
+    except InvalidRequestError as error:
+        raise InputError(str(error), len(keys)) from None
+    order = sorted(range(len(keys)), key=keys.__getitem__)
+    return sorted(order, key=priorities.__getitem__) if priorities else order
 
 
 def prompt_bytes(given: Any) -> bytes:

@@ -4,19 +4,19 @@ import logging
 import operator
 import os
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from importlib import import_module
 from itertools import count
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from moesaic.commands.launch.line import take_effect
 from moesaic.commands.terminal import logging_as_asked
 from moesaic.llm.arguments import launch_of
 from moesaic.llm.background import Background
-from moesaic.llm.generating import Asked, GenerateCall, in_cache_order
+from moesaic.llm.generating import Asked, GenerateCall
 from moesaic.llm.inputs import (
     Input,
     InputError,
@@ -24,6 +24,7 @@ from moesaic.llm.inputs import (
     blaming,
     chat_bytes,
     chat_list,
+    in_cache_order,
     one_each,
     prompt_bytes,
     prompt_list,
@@ -32,13 +33,32 @@ from moesaic.llm.inputs import (
 )
 from moesaic.llm.outputs import RequestOutput
 from moesaic.llm.params import SamplingParams, read_sampling, read_tokenization
+from moesaic.llm.pooling import (
+    CLASSIFY,
+    EMBED,
+    SCORE,
+    ClassificationOutput,
+    EmbeddingOutput,
+    Item,
+    PoolingCall,
+    PoolingParams,
+    PoolingRequestOutput,
+    ScoringOutput,
+    Task,
+    read_options,
+)
 from moesaic.llm.progress import UseTqdm, progress
 from moesaic.llm.values import plain
 from moesaic.offline.service import fetch_model
+from moesaic.router.control import actions
+from moesaic.router.control.plane import ControlPlane
 from moesaic.router.request.sampling import MODEL_DEFAULTS
+
+T = TypeVar("T")
 
 Messages = Sequence[Mapping[str, Any]]
 Sampling = SamplingParams | Sequence[SamplingParams] | None
+Pooling = PoolingParams | Sequence[PoolingParams] | None
 
 
 class LLM:
@@ -113,6 +133,60 @@ class LLM:
         asked = self._ask(chat_list(messages), sampling_params, tokenization_kwargs)
         return self._generate(asked, chat_bytes, partial(read_chat, options), use_tqdm)
 
+    def embed(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        *,
+        use_tqdm: UseTqdm = True,
+        pooling_params: Pooling = None,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """Return each prompt's embedding. The model must pool, as with `runner="pooling"`."""
+        cut = {"truncate_prompt_tokens": truncate_prompt_tokens, **(tokenization_kwargs or {})}
+        return self._pool(EMBED, prompt_list(prompts), pooling_params, cut, use_tqdm)
+
+    def classify(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        *,
+        use_tqdm: UseTqdm = True,
+        pooling_params: Pooling = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        """Return each label's probability for each prompt."""
+        cut = tokenization_kwargs or {}
+        return self._pool(CLASSIFY, prompt_list(prompts), pooling_params, cut, use_tqdm)
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        /,
+        *,
+        use_tqdm: UseTqdm = True,
+        pooling_params: Pooling = None,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """Score each document against the one query, or against its own."""
+        firsts, seconds = prompt_list(queries), prompt_list(documents)
+        paired = firsts * len(seconds) if len(firsts) == 1 else firsts
+        pairs = list(zip(one_each("queries", paired, len(seconds)), seconds, strict=True))
+        cut = {"truncate_prompt_tokens": truncate_prompt_tokens, **(tokenization_kwargs or {})}
+        return self._pool(SCORE, pairs, pooling_params, cut, use_tqdm)
+
+    def reset_prefix_cache(self) -> bool:
+        self._change(actions.reset_prefix_cache)
+        return True
+
+    def start_profile(self) -> None:
+        """Trace every rank, into the folder that `profiler_config` names."""
+        self._change(actions.start_profile)
+
+    def stop_profile(self) -> None:
+        self._change(actions.stop_profile)
+
     def get_default_sampling_params(self) -> SamplingParams:
         """Return what a call without `sampling_params` uses: the model's generation config."""
         config = self._service.router.generation_config
@@ -160,7 +234,41 @@ class LLM:
         read: Callable[[Any], Input],
         use_tqdm: UseTqdm,
     ) -> list[RequestOutput]:
-        order = in_cache_order(asked, as_bytes)
-        with progress(use_tqdm, sum(each.n for each in asked)) as advance:
-            call = GenerateCall(self._service, asked, read, advance)
-            return self._background.call(call.run(order))
+        prompts, priorities = [each.given for each in asked], [each.priority for each in asked]
+        order = in_cache_order(prompts, as_bytes, priorities)
+        call = GenerateCall(self._service, asked, read)
+        return self._run(call, order, use_tqdm, sum(each.n for each in asked))
+
+    def _pool(
+        self,
+        task: Task[T],
+        inputs: Sequence[Any],
+        params: Pooling,
+        tokenization: Mapping[str, Any],
+        use_tqdm: UseTqdm,
+    ) -> list[PoolingRequestOutput[T]]:
+        all_params = one_each("pooling_params", params, len(inputs))
+        distinct = {id(each): each for each in all_params}
+        read = {key: read_options(each, tokenization) for key, each in distinct.items()}
+        items = [
+            Item(str(next(self._ids)), given, read[id(each)])
+            for given, each in zip(inputs, all_params, strict=True)
+        ]
+        order = in_cache_order(inputs, task.as_bytes)
+        return self._run(PoolingCall(self._service, items, task), order, use_tqdm, len(order))
+
+    def _run(
+        self, call: GenerateCall | PoolingCall[T], order: list[int], use_tqdm: UseTqdm, total: int
+    ) -> list[Any]:
+        try:
+            with progress(use_tqdm, total) as advance:
+                self._background.call(call.run(order, advance))
+        except InputError as error:
+            error.outputs = list(map(call.outputs.get, range(len(order))))
+            raise
+        return [call.outputs[index] for index in range(len(order))]
+
+    def _change(self, action: Callable[[ControlPlane], Awaitable[T]]) -> T:
+        service = self._service
+        with blaming():
+            return self._background.call(service.run(partial(action, service.router.control)))

@@ -34,6 +34,8 @@ def fetch_model(settings: Settings) -> PinnedSettings:
     """Check and download the model. The settings that come back name its folder."""
     if sys.platform != "linux":
         raise StartupError("Moesaic runs models on Linux only.")
+    if settings.prefill_groups:
+        raise StartupError("--prefill-groups needs `moesaic serve`. Here, use --groups.")
     settings, folder = locate_target(settings)
     check_model(settings, folder)
     with_weights = settings.load_format != "dummy"
