@@ -1,6 +1,7 @@
 """`LLM` and `run-batch` with engines in this process: embeddings, scores, images and commands."""
 
 import json
+import re
 from contextlib import contextmanager
 
 import numpy as np
@@ -21,6 +22,7 @@ from tests.support.pooling import (
     texts,
 )
 from tests.support.toy_tokenizer import VOCAB_SIZE, save_toy_tokenizer
+from tests.support.vision import IMAGE, greedy_after, picture, save_vision_checkpoint
 
 
 @contextmanager
@@ -52,7 +54,9 @@ def test_embeddings_match_sentence_transformers_in_order(embedder):
 
 def test_each_input_may_have_its_own_pooling_params(embedder):
     llm, reference = embedder
-    short, whole = embeddings(llm.embed(["Hi"] * 2, pooling_params=[PoolingParams(dimensions=8), None]))
+    short, whole = embeddings(
+        llm.embed(["Hi"] * 2, pooling_params=[PoolingParams(dimensions=8), None])
+    )
     assert_close(whole, one_by_one(reference, ["Hi"])[0])
     assert_close(short, whole[:8] / np.linalg.norm(whole[:8]))
 
@@ -84,7 +88,9 @@ def test_a_reranker_matches_sentence_transformers(tmp_path):
         scores = [each.outputs.score for each in llm.score(queries, documents)]
         with pytest.raises(ValueError, match="has 3 entries for 2"):
             llm.score(queries, documents[:2])
-    assert_close(scores, reference.predict(list(zip(queries, documents, strict=True)), batch_size=1))
+    assert_close(
+        scores, reference.predict(list(zip(queries, documents, strict=True)), batch_size=1)
+    )
 
 
 @pytest.mark.slow
@@ -119,3 +125,19 @@ def test_resetting_the_prefix_cache(tmp_path):
         assert [cached(), cached(), llm.reset_prefix_cache(), cached()] == [0, 32, True, 0]
         with pytest.raises(ValueError, match="runner pooling"):
             llm.embed("Hi")
+
+
+@pytest.mark.slow
+def test_images_in_chats_and_beside_prompts_match_transformers(tmp_path):
+    model, image = save_vision_checkpoint("qwen2_5_vl", tmp_path), picture(90, 60)
+    params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logit_bias={IMAGE: -100})
+    parts = [{"type": "image_pil", "image_pil": image}, {"type": "text", "text": "What is it?"}]
+    with llm_of(tmp_path) as llm:
+        [chat] = llm.chat([{"role": "user", "content": parts}], params)
+        prompt = re.sub("(<image>)+", "<image>", chat.prompt)
+        [raw] = llm.generate({"prompt": prompt, "multi_modal_data": {"image": image}}, params)
+        with pytest.raises(ValueError, match="placed 0 of 1 images"):
+            llm.generate({"prompt": "No marker", "multi_modal_data": {"image": [image]}})
+    ids = chat.outputs[0].token_ids
+    assert ids == greedy_after(model, tmp_path, [[image, "What is it?"]], ids, [IMAGE])
+    assert (raw.prompt_token_ids, raw.outputs[0].token_ids) == (chat.prompt_token_ids, ids)

@@ -44,10 +44,7 @@ class GenerateCall:
     """Checks all prompts at full speed while the first ones run, so a bad one wastes little."""
 
     def __init__(
-        self,
-        service: LocalService,
-        asked: Sequence[Asked],
-        read: Callable[[Any], Input]
+        self, service: LocalService, asked: Sequence[Asked], read: Callable[[Any], Input]
     ) -> None:
         self._service, self._asked, self._read = service, asked, read
         self._checked: asyncio.Queue[_Checked] = asyncio.Queue()

@@ -82,7 +82,11 @@ def read_options(params: PoolingParams | None, tokenization: Mapping[str, Any]) 
         raise InputError("pooling_params: must be moesaic.PoolingParams")
     with blaming():
         given = plain("pooling_params", params or {})
-        given |= {name: x for name, x in plain("tokenization_kwargs", tokenization).items() if x is not None}
+        given |= {
+            name: x
+            for name, x in plain("tokenization_kwargs", tokenization).items()
+            if x is not None
+        }
         return Options.read(given)
 
 
@@ -138,9 +142,7 @@ SCORE = Task(_pair_bytes, _score, ScoringOutput)
 
 
 class PoolingCall(Generic[T]):
-    def __init__(
-        self, service: LocalService, items: Sequence[Item], task: Task[T]
-    ) -> None:
+    def __init__(self, service: LocalService, items: Sequence[Item], task: Task[T]) -> None:
         self._service, self._items = service, items
         self._as_bytes, self._pool, self._wrap = task
         self.outputs: dict[int, PoolingRequestOutput[T]] = {}
@@ -174,6 +176,8 @@ class PoolingCall(Generic[T]):
                 raise InputError(f"{found[1]}: {error.problem}", batch[int(found[2])]) from None
             raise InputError(str(error)) from None
         documents = pooled.prompt_ids[-len(batch) :]  # an embedding model's queries come first
-        for index, item, values, ids in zip(batch, items, pooled.values.tolist(), documents, strict=True):
+        for index, item, values, ids in zip(
+            batch, items, pooled.values.tolist(), documents, strict=True
+        ):
             self.outputs[index] = PoolingRequestOutput(item.id, self._wrap(values), list(ids))
         advance(len(batch), pooled.usage.prompt_tokens, 0)
