@@ -80,6 +80,8 @@ def require_same_config(folder: Path, published: ModelSpec, overrides: Mapping[s
 
 
 def require_updatable(model: Decoder) -> None:
+    if model.spec.pooling and model.spec.pooling.dense:
+        raise StartupError("An embedding model with Dense modules cannot be updated.")
     if any(name.rpartition(".")[2].startswith(ORDER) for name, _ in model.named_parameters()):
         raise StartupError("Weights in act-order cannot be updated, as each set has its own order.")
 

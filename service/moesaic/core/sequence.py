@@ -128,6 +128,7 @@ class SequenceRequest:
     rules: TokenRules | None = None
     # If set, it ends with no token, and a vector pooled over the prompt from this position on.
     pooled_from: int | None = None
+    experts_from: int | None = None  # if set, it gets its routed experts, from this position on
     hands_over: bool = False  # it stops after one token, and another shard goes on
     lender: Lender | None = None  # the same for all that are submitted together
     lent_tokens: int = 0  # the prefix that the lender has
@@ -245,6 +246,7 @@ class SequenceUpdate(NamedTuple):
     queue_seconds: float = 0.0  # from its arrival at the shard to its first step
     preemptions: int = 0
     vector: bytes = b""  # of float32s, in a pooled sequence's only update
+    routed_experts: bytes = b""  # the records that it lacks, up to its last token but one
     lent_tokens: int | None = None  # if it has stopped to be handed over: the prefix on offer
 
     @property

@@ -129,6 +129,9 @@ class SettingFields(BaseModel):
     enable_sleep_mode: bool = Field(
         default=False, description="Let /sleep free the memory of the weights and the cache."
     )
+    enable_return_routed_experts: bool = Field(
+        default=False, description="Return the experts that each token was routed to."
+    )
     received_weights_dir: str | None = Field(
         default=None,
         min_length=1,

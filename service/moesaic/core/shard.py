@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
 from moesaic.core.control import Command, ServerState
+from moesaic.core.routed_experts import RoutedShape
 from moesaic.core.sequence import SequenceRequest, SequenceUpdate
 
 Role = Literal["", "prefill", "decode"]  # empty without prefill groups
@@ -34,6 +35,7 @@ class ShardInfo:
     takes_commands: bool = True  # false if an earlier shard steps with it, and passes them on
     role: Role = ""
     page_format: str = ""  # equal on the shards that can swap pages, and empty if it cannot
+    routed: RoutedShape | None = None  # if it can return each token's routed experts
 
 
 class ExpertLoad(NamedTuple):

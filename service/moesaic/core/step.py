@@ -6,6 +6,7 @@ from enum import StrEnum
 from itertools import chain, compress, repeat
 from typing import NamedTuple
 
+from moesaic.core.routed_experts import RoutedShape
 from moesaic.core.sequence import Image, SamplingParams, TokenLogprobs
 from moesaic.core.vision_config import VisionConfig
 
@@ -57,6 +58,7 @@ class Capacity:
     images: ImageCapacity | None = None
     verify_limit: int = MAX_VERIFY_ROWS
     fits_narrow_head: bool = True  # an MTP head's own copy of the output projection
+    routed: RoutedShape | None = None  # if each token's routed experts are kept
     pools: bool = False  # a sequence ends with its prompt, and gives a vector
 
     @property

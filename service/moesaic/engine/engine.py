@@ -19,6 +19,7 @@ from moesaic.engine.copies import LeaderCopies
 from moesaic.engine.grammars import Grammars
 from moesaic.engine.guides import NO_TOKEN_LEFT, Guide
 from moesaic.engine.rank import AGREEING, ReadyRank
+from moesaic.engine.routed_experts import PendingExperts
 from moesaic.engine.startup import start_rank
 from moesaic.parallel.agree import agree, announce
 from moesaic.runner.results import PendingResult
@@ -33,6 +34,7 @@ class _Launched(NamedTuple):
     plan: StepPlan
     result: PendingResult
     began: float | None  # None if its time says nothing about its own drafts
+    experts: PendingExperts | None
 
 
 class Engine:
@@ -68,6 +70,7 @@ class Engine:
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
             revision=rank.revision,
             host_cache_tokens=copies.copier.cache_tokens if copies else 0,
+            routed=capacity.routed,
             takes_commands=self.orders.gives,
             page_format=copies.transfers.page_format if copies and copies.transfers else "",
         )
@@ -160,7 +163,7 @@ class Engine:
             if plan is _IDLE:
                 self._idle_steps += 1
             else:
-                launched = _Launched(number, plan, result, began)
+                launched = _Launched(number, plan, result, began, self._fetch_experts(plan))
         self._commit_running()
         self._running = launched
         if launched is not None and not launched.result.overlaps:
@@ -197,6 +200,10 @@ class Engine:
             held, self._held = self._held, {}
             guides = {id_: guide for id_, (_, guide) in held.items() if guide}
             self.add([request for request, _ in held.values()], guides)
+
+    def _fetch_experts(self, plan: StepPlan) -> PendingExperts | None:
+        runner = self.rank.runner
+        return PendingExperts(runner, plan, self.scheduler.samplers) if self.info.routed else None
 
     def _vote(self) -> int:
         return self.policy.vote(len(self.scheduler.running), self._steps.total())
@@ -259,6 +266,8 @@ class Engine:
         self._last_result_at = now
         self.policy.note(step.plan, result, seconds)
         updates = self.scheduler.commit(result)
+        if step.experts:
+            updates = step.experts.add_to(updates)
         for index, update in enumerate(updates) if self._guides else ():
             if (guide := self._guides.get(update.id)) is None:
                 continue

@@ -10,6 +10,7 @@ from moesaic.kernels.inputs import HostRows, StepInputs
 from moesaic.layers.compressed_pages import CompressedPages
 from moesaic.layers.pages import KvPages, LatentPages
 from moesaic.layers.rotary import rotary_table
+from moesaic.layers.routed_pages import RoutedPages
 from moesaic.layers.states import RecurrentStates
 from moesaic.models.spec import (
     STREAMS,
@@ -40,11 +41,15 @@ class CacheStore:
         self.paged: list[KvPages | LatentPages] = []
         self._compressed: list[CompressedPages] = []  # each has pages in several groups
         self._recurrent: list[RecurrentStates] = []
-        self._drafters_pages: dict[int, list[Tensor]] = defaultdict(list)  # by group
+        self._added_pages: dict[int, list[Tensor]] = defaultdict(list)  # by group
         self._page_counts = [group.num_pages for group in capacity.page_groups]
         # The last pass's residual streams, if the MTP head goes on from them.
         shape = (capacity.max_step_tokens, STREAMS, spec.hidden_size)
         self.streams = like.new_zeros(shape) if spec.drafts_from_streams else None
+        self.routed: RoutedPages | None = None
+        if capacity.routed:
+            self.routed = RoutedPages(capacity.routed, spec, capacity, like)
+            self.add_pages(self.routed.pages)
 
         kinds: dict[Op, dict[int, Op]] = defaultdict(dict)
         for each in spec.running_sublayers:
@@ -70,16 +75,16 @@ class CacheStore:
                 self.recurrent |= dict.fromkeys(layers, states)
 
     def add_pages(self, tensor: Tensor, group: int = 0) -> Tensor:
-        """List a drafter's tensor that has a row for each page of a group. Returns it."""
+        """List another tensor that has a row for each page of a group. Returns it."""
         assert len(tensor) == self._page_counts[group]
-        self._drafters_pages[group].append(tensor)
+        self._added_pages[group].append(tensor)
         return tensor
 
     def pages_of(self, group: int) -> list[Tensor]:
         """Return every tensor whose first dimension is this group's page: all that a hit reads."""
         own = [tensor for kind in self.paged if kind.group == group for tensor in kind.pages]
         own += [x for kind in self._compressed for x, where in kind.held if where == group]
-        return own + self._drafters_pages[group]
+        return own + self._added_pages[group]
 
     @property
     def pages(self) -> list[Tensor]:

@@ -83,6 +83,8 @@ class MixtureOfExperts(nn.Module):
         self, x: Tensor, ctx: StepContext, routed: RoutedTokens | None = None
     ) -> Tensor | Unsummed:
         routed, dispatcher = routed or self.router(x, ctx), ctx.dispatcher
+        if ctx.caches.routed is not None:
+            ctx.caches.routed.note(self.layer, routed.expert_ids)
         if self.to_latent is not None:
             routed = routed._replace(hidden=self.to_latent(x))
         # It runs once: while the tokens travel if it can, and otherwise at the end.

@@ -199,8 +199,10 @@ class Router:
     async def write(
         self, generation: Generation, deltas: Sequence[Delta], work: Callable[[], T]
     ) -> T:
-        """Encode a reply. Logprobs and echoed prompts can make it big."""
+        """Encode a reply. Logprobs, echoed prompts and routed experts can make it big."""
         size = 32 * sum(len(token.top) for delta in deltas for token in delta.scored_tokens)
+        ended = (generation.choices[each.choice_index] for each in deltas if each.finish_reason)
+        size += sum(len(choice.routed_records) for choice in ended)
         for delta in deltas if generation.returns_prompt else ():
             choice = generation.choices[delta.choice_index]
             if len(delta.token_ids) == len(choice.token_ids):  # its first
@@ -314,7 +316,13 @@ class Router:
             parser = layout.parser(chat, thinking, self._encoder.tag_ids) if chat else None
             only_prompt = request.wants_only_prompt
             return ChoiceOutput(
-                index, sequence, request.text, self.vocabulary, parser, only_prompt=only_prompt
+                index,
+                sequence,
+                request.text,
+                self.vocabulary,
+                parser,
+                only_prompt=only_prompt,
+                routed=info.routed,
             )
 
         choices = list(starmap(output, enumerate(sequences)))

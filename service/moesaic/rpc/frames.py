@@ -5,6 +5,7 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from moesaic.core.packed_ids import PackedIds
+from moesaic.core.routed_experts import RoutedShape
 from moesaic.core.sequence import (
     FinishReason,
     Image,
@@ -50,6 +51,7 @@ def encode_info(info: ShardInfo) -> pb.Info:
 def decode_info(message: pb.Info) -> ShardInfo:
     values = {field.name: getattr(message, field.name) for field in fields(ShardInfo)}
     values["eos_token_ids"] = tuple(message.eos_token_ids)
+    values["routed"] = RoutedShape(*message.routed) if message.routed else None
     return ShardInfo(**values)
 
 
@@ -109,6 +111,7 @@ def encode_submit(requests: Sequence[SequenceRequest]) -> pb.RouterFrame:
             min_tokens=request.min_tokens,
             prompt_logprobs=request.prompt_logprobs,
             pooled_from=request.pooled_from,
+            experts_from=request.experts_from,
             priority=request.priority,
             cache_salt=request.cache_salt,
             rules=None if same_rules else _encode_rules(request.rules or TokenRules()),
@@ -154,6 +157,7 @@ def decode_submit(message: pb.Submit, patches: Mapping[bytes, bytes]) -> list[Se
                 min_tokens=sequence.min_tokens,
                 prompt_logprobs=scores,
                 pooled_from=sequence.pooled_from if sequence.HasField("pooled_from") else None,
+                experts_from=sequence.experts_from if sequence.HasField("experts_from") else None,
                 priority=sequence.priority,
                 cache_salt=sequence.cache_salt,
                 rules=rules,
@@ -217,6 +221,7 @@ def encode_step(updates: Sequence[SequenceUpdate], cached_tokens: dict[str, int]
         if (
             update.finish_reason
             or update.logprobs
+            or update.routed_experts
             or not update.token_ids
             or update.queue_seconds
             or update.preemptions
@@ -231,6 +236,7 @@ def encode_step(updates: Sequence[SequenceUpdate], cached_tokens: dict[str, int]
                 logprobs=[_encode_logprobs(logprobs) for logprobs in update.logprobs],
                 prompt_logprobs=map(_encode_logprobs, update.prompt_logprobs),
                 vector=update.vector,
+                routed_experts=update.routed_experts,
                 grammar_error=update.grammar_error,
                 queue_seconds=update.queue_seconds,
                 preemptions=update.preemptions,
@@ -260,6 +266,7 @@ def decode_step(step: pb.Step) -> Iterator[SequenceUpdate]:
                 detail.queue_seconds,
                 detail.preemptions,
                 vector=detail.vector,
+                routed_experts=detail.routed_experts,
                 lent_tokens=detail.lent_tokens if detail.HasField("lent_tokens") else None,
             )
 

@@ -42,8 +42,10 @@ class ResponseEncoder:
                 if call is not None:
                     names = {"id": call.id, "name": call.name} if opens else {}
                     choice.tool_calls.add(index=call.position, arguments_json=text, **names)
-            if delta.finish_reason and generation.names_weights:
-                for span in generation.choices[delta.choice_index].weight_versions:
+            if delta.finish_reason:
+                output = generation.choices[delta.choice_index]
+                choice.routed_experts = output.routed_experts() or b""
+                for span in output.weight_versions if generation.names_weights else ():
                     choice.weight_versions.add(**span._asdict())
             if delta.choice_index not in self._started:
                 self._started.add(delta.choice_index)

@@ -66,6 +66,8 @@ def decode_request(request: pb.GenerateRequest, context: int) -> GenerationReque
         constraint=decode_constraint(request),
         prompt_logprobs=optional(request, "prompt_logprobs"),
         echo=request.echo,
+        return_routed_experts=request.return_routed_experts,
+        routed_experts_prompt_start=request.routed_experts_prompt_start,
         add_special_tokens=not request.no_special_tokens_added,
         truncate_prompt_tokens=keep,
         bad_words=tuple(request.bad_words),

@@ -1,7 +1,7 @@
 """The one memory plan. It is arithmetic on the spec, so it is known before anything loads."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,6 +14,7 @@ from moesaic.checkpoint.declaration import declare_model
 from moesaic.checkpoint.drafter_weights import declare_drafter
 from moesaic.checkpoint.safetensors import Checkpoint
 from moesaic.core.errors import StartupError
+from moesaic.core.routed_experts import RoutedShape
 from moesaic.core.settings import Settings
 from moesaic.core.step import (
     MAX_DRAFTS,
@@ -128,6 +129,8 @@ def _plan(
         step_tokens = _with_room_for(min(spec.vision.max_tokens, context), step_tokens, settings)
     sequences, states = min(settings.max_num_seqs, step_tokens), 0
     page_bytes = _page_bytes(own, settings, dtype.itemsize)
+    if routed := _routed_shape(spec, settings, page_bytes):
+        page_bytes[None] += PAGE_SIZE * routed.nbytes
 
     def cache_for(sequences: int) -> _CacheSizes:
         return _CacheSizes(page_bytes, sequences, min(step_tokens, sequences * context))
@@ -139,7 +142,7 @@ def _plan(
         images = _image_capacity(vision, settings, context, step_tokens) if vision else None
         groups = cache.groups(pages)
         capacity = Capacity(sequences, tokens, context, groups, states, drafts, images, verify_rows)
-        capacity = replace(capacity, pools=spec.pooling is not None)
+        capacity = replace(capacity, pools=spec.pooling is not None, routed=routed)
         return capacity, Buckets() if settings.enforce_eager else Buckets.covering(capacity)
 
     def parts_for(sequences: int) -> dict[str, int]:
@@ -219,6 +222,21 @@ def _with_room_for(image_tokens: int, step_tokens: int, settings: Settings) -> i
             f"{image_tokens} tokens in one step. Raise it, or pass --language-model-only."
         )
     return max(step_tokens, image_tokens)
+
+
+def _routed_shape(
+    spec: ModelSpec, settings: Settings, windows: Container[int | None]
+) -> RoutedShape | None:
+    if not settings.enable_return_routed_experts:
+        return None
+    layers = sum(layer < spec.num_layers for layer in spec.moe_layers)
+    if not layers or not spec.moe or spec.pooling or None not in windows:
+        raise StartupError(
+            "--enable-return-routed-experts needs a model that generates, has routed experts, "
+            "and attends to its whole context in some layer."
+        )
+    routing = spec.moe.routing
+    return RoutedShape(layers, routing.top_k, 1 if routing.experts <= 256 else 2)
 
 
 def _page_bytes(own: ModelSpec, settings: Settings, itemsize: int) -> dict[int | None, int]:

@@ -136,6 +136,8 @@ class Runner:
         self.caches.prepare(groups)
         last_tokens = self._tokens_to_finish(plan, inputs)
         self._run(self._forward, inputs, shape, capture and not shape.draft_shape, last_tokens)
+        if self.caches.routed is not None:
+            self.caches.routed.keep(inputs.cache_indices)
         if self._pooler is not None:
             tokens, vectors = plan.num_tokens, self._pooler.pool(plan, inputs)
             return StepOutput(
@@ -187,7 +189,7 @@ class Runner:
         """Return each row's last token, if the step has no graph and reads no other's result."""
         reads_all = plan.scores or self._taps or self.model.draft_head is not None
         reads_all = reads_all or (self._pooler is not None and self._pooler.reads_all)
-        if reads_all or plan.num_tokens <= MAX_PIECEWISE_BUCKET:
+        if reads_all or self.caches.routed or plan.num_tokens <= MAX_PIECEWISE_BUCKET:
             return None
         return inputs.query_ends - 1
 

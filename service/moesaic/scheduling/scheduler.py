@@ -86,6 +86,11 @@ class Scheduler:
         return list(self._open)
 
     @property
+    def samplers(self) -> list[tuple[Sequence, int, int]]:
+        """Those that sample in the latest plan, each with its first row and its rows."""
+        return self._in_flight[-1].samplers
+
+    @property
     def guided(self) -> list[tuple[Sequence, int, int]]:
         """Those that need masks in the latest plan, each with its first row and its rows."""
         return self._in_flight[-1].guided

@@ -244,8 +244,8 @@ LACKED = (
      """enable-force-include-usage response-role=assistant fingerprint-mode=none|full|hash
      fingerprint-value= watermark-config="""),
     ("the engine's details in replies", "--log-requests logs each request's timings.",
-     """aux-output-config= enable-per-request-metrics enable-return-routed-experts
-     enable-trace-replay per-request-spec-decode-metrics=none return-sampling-mask"""),
+     """aux-output-config= enable-per-request-metrics enable-trace-replay
+     per-request-spec-decode-metrics=none return-sampling-mask"""),
     ("/tokenizer_info", "It has /tokenize and /detokenize.", "enable-tokenizer-info-endpoint"),
     ("logging of users' text", "--log-requests logs all but that.", "enable-log-outputs"),
     ("profiling with Nsight", "It has --torch-profiler-dir.", "ray-workers-use-nsight"),

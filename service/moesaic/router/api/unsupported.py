@@ -87,7 +87,10 @@ LACKING = {
     # What only some routes have
     **dict.fromkeys(("n", "best_of"), Lack("use n on /v1/chat/completions", 1)),
     **dict.fromkeys(("logprobs", "top_logprobs"), Lack("use /v1/chat/completions", False)),
-    **dict.fromkeys(("echo", "return_token_ids"), Lack("use /v1/chat/completions", False)),
+    **dict.fromkeys(
+        ("echo", "return_token_ids", "return_routed_experts"),
+        Lack("use /v1/chat/completions", False),
+    ),
     **dict.fromkeys(
         ("prompt_logprobs", "add_generation_prompt", "continue_final_message"),
         Lack("use /v1/chat/completions"),

@@ -3,6 +3,7 @@
 import codecs
 from typing import NamedTuple
 
+from moesaic.core.routed_experts import RoutedShape
 from moesaic.core.sequence import (
     LOWEST_LOGPROB,
     FinishReason,
@@ -65,6 +66,7 @@ class ChoiceOutput:
         parser: Parser | None = None,
         *,
         only_prompt: bool = False,
+        routed: RoutedShape | None = None,
     ) -> None:
         """With `only_prompt`, the token that a shard must sample is dropped."""
         self.index = index
@@ -72,6 +74,7 @@ class ChoiceOutput:
         self.token_ids: list[int] = []  # all so far, from which another shard can continue
         self.prompt_logprobs: list[TokenLogprobs] = []  # complete before the first delta
         self._versions: list[tuple[str, int]] = []  # of the weights, each with its first token
+        self.routed_records, self._routed = bytearray(), routed
         self.reasoning_tokens = 0
         self.queue_seconds, self.preemptions = 0.0, 0  # over all the shards that it has run on
         self.finish_reason: FinishReason | None = None
@@ -92,6 +95,15 @@ class ChoiceOutput:
         ends = [start for _, start in self._versions[1:]] + [len(self.token_ids)]
         return [VersionSpan(*each, end) for each, end in zip(self._versions, ends, strict=False)]
 
+    def routed_experts(self) -> bytes | None:
+        """Return a NumPy file with a row for each token but the last, if all have come."""
+        if self._routed is None or (start := self.request.experts_from) is None:
+            return None
+        tokens = len(self.request.prompt_ids) + len(self.token_ids)
+        size = max(tokens - 1 - start, 0) * self._routed.nbytes
+        records = bytes(self.routed_records[:size])
+        return self._routed.as_npy(records) if len(records) == size else None
+
     def note_version(self, version: str) -> None:
         """Name the weights behind the next tokens."""
         if not self._versions or self._versions[-1][0] != version:
@@ -100,6 +112,7 @@ class ChoiceOutput:
     def add(self, update: SequenceUpdate) -> None:
         """Take in a shard's update. Tokens after the one that ends the choice are dropped."""
         self.prompt_logprobs += update.prompt_logprobs
+        self.routed_records += update.routed_experts
         if update.queue_seconds or update.preemptions:
             self.queue_seconds += update.queue_seconds
             self.preemptions += update.preemptions

@@ -21,6 +21,7 @@ MAX_BAD_WORDS = 4096
 MAX_BAD_WORD_CHARS = 128
 MAX_ALLOWED_TOKEN_IDS = 2**20
 MAX_CONSTRAINT_CHARS = 2**20
+MAX_ROUTED_BYTES = 2**30  # of the prompts of all choices
 MAX_PROMPT_LOGPROBS = 2**22  # entries, over all choices
 MAX_TIMEOUT_S = 7 * 86400
 
@@ -120,6 +121,9 @@ class GenerationRequest:
     images: tuple[ImagePart, ...] = ()  # for the markers in a text. A chat holds its own.
     min_pixels: int | None = None  # of each image
     max_pixels: int | None = None
+    # None returns them if the server keeps them. The prompt's first tokens can be left out.
+    return_routed_experts: bool | None = False
+    routed_experts_prompt_start: int = 0
     handling: Handling = Handling()
 
     def __post_init__(self) -> None:

@@ -4,9 +4,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from moesaic.core.errors import InvalidRequestError
-from moesaic.core.sequence import SamplingParams, SequenceRequest, TokenRules, require_token_ids
+from moesaic.core.sequence import (
+    SamplingParams,
+    SequenceRequest,
+    TokenRules,
+    require_range,
+    require_token_ids,
+)
 from moesaic.core.shard import ShardInfo
-from moesaic.router.request.generation_request import MAX_PROMPT_LOGPROBS, GenerationRequest
+from moesaic.router.request.generation_request import (
+    MAX_PROMPT_LOGPROBS,
+    MAX_ROUTED_BYTES,
+    GenerationRequest,
+)
 from moesaic.router.request.prompts import Encoded, message_ends
 from moesaic.text.chats import Chat
 
@@ -31,6 +41,7 @@ def make_sequences(
             raise InvalidRequestError(
                 "prompt_logprobs", f"would be over {MAX_PROMPT_LOGPROBS} entries in all"
             )
+    experts_from = _experts_from(request, prompts, info)
     sequences: list[SequenceRequest] = []
     sampling = request.sampling.complete(defaults)
     for prompt, encoded in zip(request.prompts, prompts, strict=True):
@@ -54,6 +65,7 @@ def make_sequences(
             priority=request.handling.priority,
             cache_salt=request.handling.salt,
             rules=rules,
+            experts_from=experts_from,
         )
         first.check(info.vocab_size, info.max_model_len)
         sequences.append(first)
@@ -61,3 +73,23 @@ def make_sequences(
             name = f"{id_}-{len(sequences)}"
             sequences.append(replace(first, id=name, choice=choice, prompt_logprobs=None))
     return sequences
+
+
+def _experts_from(
+    request: GenerationRequest, prompts: Sequence[Encoded], info: ShardInfo
+) -> int | None:
+    wanted, start = request.return_routed_experts, request.routed_experts_prompt_start
+    if wanted and not info.routed:
+        problem = "needs a server with --enable-return-routed-experts"
+        raise InvalidRequestError("return_routed_experts", problem)
+    if wanted is False or not info.routed:
+        return None
+    lengths = [len(prompt.ids) for prompt in prompts]
+    require_range("routed_experts_prompt_start", start, 0, min(lengths))
+    if (
+        request.n * sum(length - start for length in lengths) * info.routed.nbytes
+        > MAX_ROUTED_BYTES
+    ):
+        problem = f"must be later, or the routed experts take over {MAX_ROUTED_BYTES} bytes"
+        raise InvalidRequestError("routed_experts_prompt_start", problem)
+    return start

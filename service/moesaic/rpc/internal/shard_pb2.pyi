@@ -59,7 +59,7 @@ class Image(_message.Message):
     def __init__(self, start: _Optional[int] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ..., digest: _Optional[bytes] = ...) -> None: ...
 
 class Sequence(_message.Message):
-    __slots__ = ("id", "prompt_ids", "repeats_previous_prompt", "max_tokens", "sampling", "choice", "stop_token_ids", "boundaries", "images", "output_ids", "min_tokens", "grammar", "prompt_logprobs", "priority", "cache_salt", "has_moved", "rules", "pooled_from", "hands_over", "lent_tokens")
+    __slots__ = ("id", "prompt_ids", "repeats_previous_prompt", "max_tokens", "sampling", "choice", "stop_token_ids", "boundaries", "images", "output_ids", "min_tokens", "grammar", "prompt_logprobs", "priority", "cache_salt", "has_moved", "rules", "pooled_from", "experts_from", "hands_over", "lent_tokens")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
     REPEATS_PREVIOUS_PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -78,6 +78,7 @@ class Sequence(_message.Message):
     HAS_MOVED_FIELD_NUMBER: _ClassVar[int]
     RULES_FIELD_NUMBER: _ClassVar[int]
     POOLED_FROM_FIELD_NUMBER: _ClassVar[int]
+    EXPERTS_FROM_FIELD_NUMBER: _ClassVar[int]
     HANDS_OVER_FIELD_NUMBER: _ClassVar[int]
     LENT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     id: str
@@ -98,9 +99,10 @@ class Sequence(_message.Message):
     has_moved: bool
     rules: TokenRules
     pooled_from: int
+    experts_from: int
     hands_over: bool
     lent_tokens: int
-    def __init__(self, id: _Optional[str] = ..., prompt_ids: _Optional[bytes] = ..., repeats_previous_prompt: bool = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., choice: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., boundaries: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., output_ids: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ..., grammar: _Optional[str] = ..., prompt_logprobs: _Optional[int] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., has_moved: bool = ..., rules: _Optional[_Union[TokenRules, _Mapping]] = ..., pooled_from: _Optional[int] = ..., hands_over: bool = ..., lent_tokens: _Optional[int] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., prompt_ids: _Optional[bytes] = ..., repeats_previous_prompt: bool = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., choice: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., boundaries: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., output_ids: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ..., grammar: _Optional[str] = ..., prompt_logprobs: _Optional[int] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., has_moved: bool = ..., rules: _Optional[_Union[TokenRules, _Mapping]] = ..., pooled_from: _Optional[int] = ..., experts_from: _Optional[int] = ..., hands_over: bool = ..., lent_tokens: _Optional[int] = ...) -> None: ...
 
 class TokenRules(_message.Message):
     __slots__ = ("allowed_ids", "bad_words", "thinking_budget")
@@ -190,7 +192,7 @@ class ShardFrame(_message.Message):
     def __init__(self, info: _Optional[_Union[Info, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., rejection: _Optional[_Union[Rejection, _Mapping]] = ..., draining: _Optional[_Union[Draining, _Mapping]] = ..., patches_wanted: _Optional[_Union[PatchesWanted, _Mapping]] = ..., bulletin: _Optional[_Union[Bulletin, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., state: _Optional[str] = ...) -> None: ...
 
 class Info(_message.Message):
-    __slots__ = ("architecture", "vocab_size", "max_model_len", "max_num_seqs", "cache_tokens", "eos_token_ids", "dtype", "device", "revision", "host_cache_tokens", "takes_commands", "role", "page_format")
+    __slots__ = ("architecture", "vocab_size", "max_model_len", "max_num_seqs", "cache_tokens", "eos_token_ids", "dtype", "device", "revision", "host_cache_tokens", "takes_commands", "role", "page_format", "routed")
     ARCHITECTURE_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
@@ -204,6 +206,7 @@ class Info(_message.Message):
     TAKES_COMMANDS_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     PAGE_FORMAT_FIELD_NUMBER: _ClassVar[int]
+    ROUTED_FIELD_NUMBER: _ClassVar[int]
     architecture: str
     vocab_size: int
     max_model_len: int
@@ -217,7 +220,8 @@ class Info(_message.Message):
     takes_commands: bool
     role: str
     page_format: str
-    def __init__(self, architecture: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., revision: _Optional[str] = ..., host_cache_tokens: _Optional[int] = ..., takes_commands: bool = ..., role: _Optional[str] = ..., page_format: _Optional[str] = ...) -> None: ...
+    routed: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, architecture: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., revision: _Optional[str] = ..., host_cache_tokens: _Optional[int] = ..., takes_commands: bool = ..., role: _Optional[str] = ..., page_format: _Optional[str] = ..., routed: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Step(_message.Message):
     __slots__ = ("ids", "token_counts", "token_ids", "details")
@@ -232,7 +236,7 @@ class Step(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[str]] = ..., token_counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., details: _Optional[_Iterable[_Union[RowDetail, _Mapping]]] = ...) -> None: ...
 
 class RowDetail(_message.Message):
-    __slots__ = ("row", "finish_reason", "cached_tokens", "logprobs", "prompt_logprobs", "grammar_error", "queue_seconds", "preemptions", "vector", "lent_tokens")
+    __slots__ = ("row", "finish_reason", "cached_tokens", "logprobs", "prompt_logprobs", "grammar_error", "queue_seconds", "preemptions", "vector", "routed_experts", "lent_tokens")
     ROW_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -242,6 +246,7 @@ class RowDetail(_message.Message):
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
     VECTOR_FIELD_NUMBER: _ClassVar[int]
+    ROUTED_EXPERTS_FIELD_NUMBER: _ClassVar[int]
     LENT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     row: int
     finish_reason: str
@@ -252,8 +257,9 @@ class RowDetail(_message.Message):
     queue_seconds: float
     preemptions: int
     vector: bytes
+    routed_experts: bytes
     lent_tokens: int
-    def __init__(self, row: _Optional[int] = ..., finish_reason: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., grammar_error: _Optional[str] = ..., queue_seconds: _Optional[float] = ..., preemptions: _Optional[int] = ..., vector: _Optional[bytes] = ..., lent_tokens: _Optional[int] = ...) -> None: ...
+    def __init__(self, row: _Optional[int] = ..., finish_reason: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., grammar_error: _Optional[str] = ..., queue_seconds: _Optional[float] = ..., preemptions: _Optional[int] = ..., vector: _Optional[bytes] = ..., routed_experts: _Optional[bytes] = ..., lent_tokens: _Optional[int] = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("sampled", "top_ids", "top_logprobs")

@@ -1,5 +1,6 @@
 """Writes the replies of /v1/chat/completions and /v1/completions, whole or as events."""
 
+import base64
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -95,10 +96,16 @@ class _ChoicesReply(Reply):
         choice["finish_reason"] = delta.finish_reason
         if self._reply_options.return_token_ids:
             choice["token_ids"] = delta.token_ids
-        if delta.finish_reason and self._generation.names_weights:
-            spans = self._generation.choices[delta.choice_index].weight_versions
-            choice["weight_versions"] = [span._asdict() for span in spans]
-        return choice
+        return choice | self._for_trainers(delta.choice_index) if delta.finish_reason else choice
+
+    def _for_trainers(self, choice_index: int) -> Json:
+        output, fields = self._generation.choices[choice_index], dict[str, Any]()
+        if self._generation.names_weights:
+            fields["weight_versions"] = [span._asdict() for span in output.weight_versions]
+        if output.request.experts_from is not None:
+            file = output.routed_experts()
+            fields["routed_experts"] = file and base64.b64encode(file).decode()
+        return fields
 
     def _usage(self) -> Json:
         usage = self._generation.usage

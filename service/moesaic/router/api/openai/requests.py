@@ -47,6 +47,8 @@ class ChoicesRequest(Generating):
     echo: bool = False
     prompt_logprobs: TopLogprobs = None
     return_token_ids: bool = False
+    return_routed_experts: bool | None = None
+    routed_experts_prompt_start: Integer = 0
     stream_options: StreamOptions | None = None
 
     def choices(
@@ -59,6 +61,9 @@ class ChoicesRequest(Generating):
             self.response_format.constraint("response_format") if self.response_format else None
         )
         own = {"n": self.n, "max_tokens": self.max_tokens, "prompt_logprobs": self.prompt_logprobs}
+        experts = self.return_routed_experts  # as in vLLM, a stream has none unasked
+        fields["return_routed_experts"] = bool(experts) if self.stream else experts
+        fields["routed_experts_prompt_start"] = self.routed_experts_prompt_start
         return self.request(prompts, self.stop, wanted, logprobs, **own | fields)
 
     def reply_options(self, request: GenerationRequest, **fields: Any) -> ReplyOptions:
