@@ -76,7 +76,8 @@ class Pooling:
         normalizes = self.spec.activates if request.normalize is None else request.normalize
 
         def finish(values: Floats) -> Floats:
-            return _normalized(values[:, :size]) if normalizes else values[:, :size].copy()
+            kept = np.ascontiguousarray(values[:, :size])
+            return _normalized(kept) if normalizes else kept
 
         encode = partial(self._singles, request)
         return await self._run(len(request.inputs), encode, finish, request.handling, record)
@@ -177,9 +178,10 @@ class Pooling:
 
 
 def _normalized(values: Floats) -> Floats:
+    """In place, since a large request's rows take hundreds of megabytes."""
     lengths = np.sqrt(np.einsum("ij,ij->i", values, values))
-    units: Floats = values / np.maximum(lengths, 1e-12)[:, None]
-    return units
+    values /= np.maximum(lengths, 1e-12)[:, None]
+    return values
 
 
 def _finite(values: Floats) -> Floats:

@@ -86,9 +86,8 @@ def encode_submit(requests: Sequence[SequenceRequest]) -> pb.RouterFrame:
     frame, previous = pb.RouterFrame(), None
     for request in requests:
         repeats = bool(previous and request.shares_prompt(previous))
-        sampling = _encode_sampling(
-            request.sampling, previous.sampling.logit_bias if previous else ()
-        )
+        bias = previous.sampling.logit_bias if previous else ()
+        sampling = _encode_sampling(request.sampling, bias) if request.pooled_from is None else None
         grammar = None if previous and previous.grammar == request.grammar else request.grammar
         same_rules = request.rules is (previous and previous.rules)
         previous, images = request, () if repeats else request.images
@@ -131,7 +130,8 @@ def decode_submit(message: pb.Submit, patches: Mapping[bytes, bytes]) -> list[Se
     address, secret = message.lender.address, message.lender.secret
     lender = Lender(address, secret) if address else None
     for sequence in message.sequences:
-        sampling = _decode_sampling(sequence.sampling, sampling.logit_bias)
+        if sequence.HasField("sampling"):  # a pooled sequence has none
+            sampling = _decode_sampling(sequence.sampling, sampling.logit_bias)
         grammar = sequence.grammar if sequence.HasField("grammar") else grammar
         rules = _decode_rules(sequence.rules) if sequence.HasField("rules") else rules
         scores = sequence.prompt_logprobs if sequence.HasField("prompt_logprobs") else None

@@ -1,10 +1,10 @@
 """Turns a pooling request into checked token ids, and says which of them are pooled."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby, repeat
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from moesaic.core.errors import InvalidRequestError
 from moesaic.core.packed_ids import PackedIds
@@ -26,7 +26,10 @@ from moesaic.text.tokenizer import read_tokenizer
 
 logger = logging.getLogger(__name__)
 
-_TEXTS_AT_ONCE = 256  # the tokenizer's results take hundreds of bytes a token
+T = TypeVar("T")
+
+# At once. The tokenizer's results take hundreds of bytes a token.
+_MOST_TEXTS, _MOST_CHARS = 256, 2**19
 
 
 class PoolingInput(NamedTuple):
@@ -80,7 +83,11 @@ class PoolingEncoder:
             self._refuse_far_too_long(name, own, info)
         self._refuse_far_too_long("instruction", [prompt], info)
         pairs = zip(queries if queries[1:] else repeat(queries[0]), documents, strict=False)
-        encoded = (Encoded(texts.encode_pair(*pair, prompt, values, cut)) for pair in pairs)
+        encoded = (
+            Encoded(ids)
+            for some in _batches(pairs, lambda pair: len(prompt) + sum(map(len, pair)))
+            for ids in texts.encode_pairs(some, prompt, values, cut)
+        )
         return self._checked("documents", zip(encoded, repeat(0)), info)
 
     def apart(self, request: ScoringRequest, info: ShardInfo) -> list[PoolingInput]:
@@ -110,8 +117,7 @@ class PoolingEncoder:
         skipped = 0 if self._spec.pools_prompt else encoder.prompt_length(prompt, special=special)
         if cut is None:
             self._refuse_far_too_long(name, texts, info)
-        for first in range(0, len(texts), _TEXTS_AT_ONCE):
-            some = texts[first : first + _TEXTS_AT_ONCE]
+        for some in _batches(texts, lambda text: len(prompt) + len(text)):
             for ids in encoder.encode(some, prompt, cut, special=special):
                 yield Encoded(ids), skipped
 
@@ -146,7 +152,9 @@ class PoolingEncoder:
 
     def _limited(self, request: ScoringRequest, texts: PoolingTexts) -> list[Sequence[str]]:
         return [
-            [texts.shortened(text, Cut(most)) for text in own] if most else own
+            [text for some in _batches(own, len) for text in texts.shortened(some, Cut(most))]
+            if most
+            else own
             for own, most in (
                 (request.queries, request.max_tokens_per_query),
                 (request.documents, request.max_tokens_per_doc),
@@ -178,6 +186,17 @@ class PoolingEncoder:
         if self._texts is None:
             raise InvalidRequestError(name, "the model has no tokenizer; embed token ids")
         return self._texts
+
+
+def _batches(inputs: Iterable[T], chars_of: Callable[[T], int]) -> Iterator[list[T]]:
+    batch, chars = [], 0
+    for each in inputs:
+        batch.append(each)
+        if (chars := chars + chars_of(each)) >= _MOST_CHARS or len(batch) == _MOST_TEXTS:
+            yield batch
+            batch, chars = [], 0
+    if batch:
+        yield batch
 
 
 def _cut(truncation: Truncation, info: ShardInfo) -> Cut | None:
