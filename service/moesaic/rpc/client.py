@@ -56,6 +56,32 @@ class Options(TypedDict, total=False):
     seed: int
 
 
+class _PoolingOptions(TypedDict, total=False):
+    use_activation: bool
+    prompt_name: str
+    truncate_prompt_tokens: int
+    truncate_left: bool
+    priority: int
+    cache_salt: str
+
+
+class EmbedOptions(_PoolingOptions, total=False):
+    """The fields of EmbedRequest and of its PoolingOptions, side by side."""
+
+    dimensions: int
+    no_special_tokens_added: bool
+
+
+class RerankOptions(_PoolingOptions, total=False):
+    """The fields of RerankRequest, its PairOptions and its PoolingOptions."""
+
+    top_n: int
+    instruction: str
+    template_kwargs_json: str
+    max_tokens_per_query: int
+    max_tokens_per_doc: int
+
+
 class _Connection:
     _grpc: Any
 
@@ -97,6 +123,20 @@ class Client(_Connection):
             yield from (response for response in call if response.choices)
         finally:
             call.cancel()
+
+    def embed(
+        self, inputs: str | Sequence[Prompt], **options: Unpack[EmbedOptions]
+    ) -> list[list[float]]:
+        """Return each input's embedding. A lone text is one input."""
+        return _vectors(self._stub.Embed(_embed_request(inputs, options), **self._call))
+
+    def rerank(
+        self, query: str, documents: Sequence[str], **options: Unpack[RerankOptions]
+    ) -> list[pb.RankedDocument]:
+        """Return the documents' indices and scores, best first."""
+        return list(
+            self._stub.Rerank(_rerank_request(query, documents, options), **self._call).results
+        )
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         return list(
@@ -146,6 +186,17 @@ class AsyncClient(_Connection):
         finally:
             call.cancel()
 
+    async def embed(
+        self, inputs: str | Sequence[Prompt], **options: Unpack[EmbedOptions]
+    ) -> list[list[float]]:
+        return _vectors(await self._stub.Embed(_embed_request(inputs, options), **self._call))
+
+    async def rerank(
+        self, query: str, documents: Sequence[str], **options: Unpack[RerankOptions]
+    ) -> list[pb.RankedDocument]:
+        request = _rerank_request(query, documents, options)
+        return list((await self._stub.Rerank(request, **self._call)).results)
+
     async def close(self) -> None:
         await self._channel.close()
 
@@ -164,10 +215,34 @@ def _prompt(prompt: Prompt) -> dict[str, Any]:
     return {"token_ids": {"ids": prompt}}
 
 
+def _take(fields: dict[str, Any], message: Any) -> dict[str, Any]:
+    """Move out the fields that belong to a nested message."""
+    names = fields.keys() & message.DESCRIPTOR.fields_by_name.keys()
+    return {name: fields.pop(name) for name in names}
+
+
+def _embed_request(inputs: str | Sequence[Prompt], options: EmbedOptions) -> pb.EmbedRequest:
+    fields: dict[str, Any] = dict(options)
+    prompts = [_prompt(each) for each in ([inputs] if isinstance(inputs, str) else inputs)]
+    return pb.EmbedRequest(inputs=prompts, options=_take(fields, pb.PoolingOptions), **fields)
+
+
+def _vectors(response: pb.EmbedResponse) -> list[list[float]]:
+    return [vector.values[:] for vector in response.vectors]
+
+
+def _rerank_request(
+    query: str, documents: Sequence[str], options: RerankOptions
+) -> pb.RerankRequest:
+    fields: dict[str, Any] = dict(options)
+    pairs, common = _take(fields, pb.PairOptions), _take(fields, pb.PoolingOptions)
+    texts = [documents] if isinstance(documents, str) else documents
+    return pb.RerankRequest(query=query, documents=texts, pairs=pairs, options=common, **fields)
+
+
 def _request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
     fields: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    names = fields.keys() & pb.Sampling.DESCRIPTOR.fields_by_name.keys()
-    sampling = {name: fields.pop(name) for name in names}
+    sampling = _take(fields, pb.Sampling)
     for name in ("stop", "choices", "bad_words"):
         if isinstance(fields.get(name), str):  # or each of its characters would be one
             fields[name] = [fields[name]]
