@@ -6,6 +6,8 @@ import shutil
 import sys
 from pathlib import Path
 
+from moesaic.checkpoint.config import config_for
+from moesaic.checkpoint.pooling import pools
 from moesaic.checkpoint.tokenizer_files import tokenizer_file
 from moesaic.cluster.local.ports import reachable_host
 from moesaic.core.settings import Settings
@@ -17,10 +19,8 @@ from moesaic.text.chat_template import read_templates
 def banner(settings: Settings, model_folder: Path, seconds: float) -> str:
     scheme = "https" if settings.ssl_certfile else "http"
     url = f"{scheme}://{address(reachable_host(settings.host), settings.port)}"
-    prompt = _example_prompt(model_folder, has_template=settings.chat_template is not None)
-    request = {"model": settings.model_name, **prompt, "max_tokens": 64}
-    chats = "messages" in prompt
-    route = "/v1/chat/completions" if chats else "/v1/completions"
+    route, fields = _example(settings, model_folder)
+    request, chats = {"model": settings.model_name, **fields}, "messages" in fields
     chat = f"\n  {_own_command()} chat --url {shlex.quote(url)}\n" if chats else ""
     key = note = ""
     if ApiKeys().required:
@@ -37,6 +37,20 @@ Try it{note}:
   curl {shlex.quote(url + route)} -H 'Content-Type: application/json'{key} \\
     -d {shlex.quote(json.dumps(request))}
 {chat}"""
+
+
+def _example(settings: Settings, folder: Path) -> tuple[str, dict[str, object]]:
+    """Return a route that this model answers, and a request's fields."""
+    if not pools(settings, folder):
+        prompt = _example_prompt(folder, has_template=settings.chat_template is not None)
+        route = "/v1/chat/completions" if "messages" in prompt else "/v1/completions"
+        return route, prompt | {"max_tokens": 64}
+    pooling, has_tokenizer = config_for(settings, folder).pooling, tokenizer_file(folder)
+    assert pooling is not None
+    if pooling.classifies and pooling.size == 1 and has_tokenizer:
+        return "/v1/rerank", {"query": "Where is Paris?", "documents": ["In France.", "Cats purr."]}
+    route = "/classify" if pooling.classifies else "/v1/embeddings"
+    return route, {"input": "Hello!" if has_tokenizer else [1, 2, 3]}
 
 
 def _example_prompt(folder: Path, *, has_template: bool) -> dict[str, object]:
