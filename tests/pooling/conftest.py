@@ -15,6 +15,6 @@ def embedder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def reranker(tmp_path_factory):
     reference = save_reranker(folder := tmp_path_factory.mktemp("reranker"))
-    with PoolingStack(folder) as stack:
+    with PoolingStack(folder, runner="pooling") as stack:
         stack.reference, stack.folder = reference, folder
         yield stack

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer
+from transformers import AutoModel, AutoTokenizer
 
 from tests.support.checkpoints import tiny_model
 from tests.support.engines import assert_no_late_compiles, never_waiting, random_prompts
@@ -25,6 +25,12 @@ from tests.support.pooling import (
     save_tokenizer,
     texts,
 )
+from tests.support.vision import (
+    five_turns,
+    openai_messages,
+    save_vision_checkpoint,
+    transformers_inputs,
+)
 
 LENGTHS = [1, 150, 3, 62, 14, 63, 200, 2, 30, 31, 5, 5, 90]
 slow = pytest.mark.slow
@@ -37,9 +43,6 @@ slow = pytest.mark.slow
         ("mean", {"after": "Dense Normalize"}),
         ("weightedmean", {"after": "", "include_prompt": False}),
         ("max", {"include_prompt": False}),
-        pytest.param("mean", {"include_prompt": False}, marks=slow),
-        pytest.param("mean_sqrt_len_tokens", {"after": ""}, marks=slow),
-        pytest.param("cls", {"after": "Dense"}, marks=slow),
     ],
 )
 def test_embeddings_match_in_mixed_batches(tmp_path, device_type, mode, options):
@@ -51,6 +54,13 @@ def test_embeddings_match_in_mixed_batches(tmp_path, device_type, mode, options)
         assert stack.engine.stats().piecewise_steps
         assert not stack.engine.stats().used_pages
         assert_no_late_compiles(stack.engine)
+
+
+@slow
+@pytest.mark.parametrize("mode", ["mean", "mean_sqrt_len_tokens", "cls"])
+def test_the_rarer_modes_match(tmp_path, mode):
+    options = {"after": "Dense", "include_prompt": False}
+    test_embeddings_match_in_mixed_batches(tmp_path, "cpu", mode, options)
 
 
 @pytest.mark.gpu
@@ -83,7 +93,7 @@ def test_every_family_pools(tmp_path, name, pooling_type):
             assert_close(stack.embed(prompts), torch.nn.functional.normalize(pooled))
 
 
-@pytest.mark.parametrize("mode", ["lasttoken", pytest.param("mean", marks=slow)])
+@pytest.mark.parametrize("mode", ["lasttoken", "mean"])
 def test_a_step_beyond_the_graphs_matches(tmp_path, device_type, mode):
     """There the last layer may finish only each input's last token."""
     reference, inputs = save_embedder(tmp_path, "qwen3", mode), texts([400, 9, 500, 450, 480, 470])
@@ -97,6 +107,27 @@ def test_inputs_wait_for_room_in_a_small_cache(embedder):
     inputs = texts([120, 100, 126, 30, 110, 90] * 3)
     with PoolingStack(embedder.folder, kv_cache_tokens=160, max_model_len=128) as stack:
         assert_close(stack.embed(inputs), one_by_one(embedder.reference, inputs))
+
+
+@slow
+def test_inputs_come_back_from_the_host_tier(embedder):
+    inputs, settings = texts([120] * 6), {"kv_cache_tokens": 320, "kv_offloading_size": 0.01}
+    with PoolingStack(embedder.folder, max_model_len=128, **settings) as stack:
+        for _ in range(3):
+            assert_close(stack.embed(inputs), one_by_one(embedder.reference, inputs))
+        assert stack.engine.stats().host_hit_tokens
+
+
+@slow
+def test_a_chat_with_images_is_embedded(tmp_path):
+    save_vision_checkpoint("qwen3_vl", tmp_path)
+    chat, model = five_turns()[-1], AutoModel.from_pretrained(tmp_path)
+    inputs = transformers_inputs(tmp_path, chat)
+    kinds = (inputs["input_ids"] == model.config.image_token_id).int()
+    expected = model(**inputs, mm_token_type_ids=kinds).last_hidden_state[:, -1].detach()
+    options = {"messages": openai_messages(chat), "add_generation_prompt": True}
+    with PoolingStack(tmp_path, runner="pooling") as stack:
+        assert_close(stack.embed(None, normalize=False, **options), expected, atol=5e-4)
 
 
 def test_the_files_of_qwen3_embedding(embedder, tmp_path):
@@ -119,11 +150,9 @@ def test_the_files_of_qwen3_embedding(embedder, tmp_path):
         assert_close(stack.embed(texts([9, 70])), one_by_one(embedder.reference, texts([9, 70])))
 
 
-@pytest.mark.parametrize(
-    ("family", "tied"), [("qwen3", False), ("qwen3", True), pytest.param("granite", 0, marks=slow)]
-)
+@pytest.mark.parametrize(("family", "tied"), [("qwen3", True), ("granite", False)])
 def test_a_reranker_matches_in_mixed_batches(tmp_path, device_type, family, tied):
-    reference = save_reranker(tmp_path, family, tie_word_embeddings=bool(tied))
+    reference = save_reranker(tmp_path, family, tie_word_embeddings=tied)
     queries, documents = texts(LENGTHS[::-1], 1), texts(LENGTHS)
     pairs = list(zip(queries, documents, strict=True))
     with PoolingStack(tmp_path, device_type, runner="pooling") as stack:

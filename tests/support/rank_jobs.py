@@ -60,6 +60,14 @@ def run_requests(rank, script):
     return tokens, engine.stats()
 
 
+def run_pooled(rank, requests):
+    """Return each request's vector. Every shard steps equally often."""
+    engine = Engine(rank)
+    engine.add(requests)
+    vectors = {update.id: update.vector for _ in range(40) for update in engine.step()}
+    return [memoryview(vectors[request.id]).cast("f").tolist() for request in requests]
+
+
 def run_turns(rank, turns):
     """A shard that is done steps on, until its peers are too."""
     engine, results = Engine(rank, adaptive_speculation=False), []
