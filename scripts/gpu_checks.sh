@@ -252,6 +252,12 @@ tier() {
   done
 }
 
+# An embedding's rate beside a prefill's, in the engine and through a server.
+embeddings() {
+  together tests/pooling/test_{models,trained}.py
+  script bench_embeddings rates "$MODEL_CONFIGS/llama-3.1-8b" 256:1024 1024:128
+}
+
 agents() {
   script bench_long_chats "${GRANITE_FILES:-ibm-granite/granite-3.1-1b-a400m-instruct}" \
     "$MODEL_CONFIGS/chat-templates/qwen3.jinja"
@@ -303,7 +309,7 @@ ranks-tp8() {
 }
 
 whole="kernels checks layouts groups servers faults accuracy families formats memory hybrids"
-whole+=" bench-dense bench-moe bench-hybrid products speculation drafters picking sparse launch router load attention long-contexts tier agents features"
+whole+=" bench-dense bench-moe bench-hybrid products speculation drafters picking sparse launch router load attention long-contexts tier embeddings agents features"
 whole+=" ranks ranks-wide ranks-tp8"
 parts="quick steps deepseek-v4 glm-flash $whole"
 for part in "$@"; do

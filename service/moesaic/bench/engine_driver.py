@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from statistics import mean
 
 from moesaic.bench.forced import ForcedRunner
@@ -36,6 +37,8 @@ def load_engine(settings: Settings, forced_tokens: float | None = None) -> Engin
 def require_room(engine: Engine, workload: Workload) -> None:
     """Raise unless all the streams can run at once, as the decode figures assume."""
     info, length = engine.info, workload.input_len + workload.output_len
+    if engine.rank.memory.capacity.pools and workload.output_len > 1:
+        raise StartupError("A pooling model gives one vector an input. Give --work an OUT of 1.")
     window = engine.rank.memory.capacity.page_groups[0].window
     held = min(length, window + PAGE_SIZE) if window else length
     pages = workload.streams * (pages_for(held) + 1)  # admission keeps one spare for each
@@ -67,7 +70,7 @@ def run_round(
     for updates in _steps(engine, prompts, output_len, sampling):
         now = time.perf_counter() - start
         for update in updates:
-            arrivals[int(update.id)] += [now] * len(update.token_ids)
+            arrivals[int(update.id)] += [now] * (1 if update.vector else len(update.token_ids))
     return arrivals
 
 
@@ -110,6 +113,11 @@ def submit(
         SequenceRequest(str(i), ids, output_len, SamplingParams(**SAMPLINGS[sampling], seed=i))
         for i, ids in enumerate(prompts)
     ]
+    if pooling := engine.rank.runner.model.spec.pooling:
+        last = pooling.reads_one_token
+        requests = [
+            replace(each, pooled_from=last * (len(each.prompt_ids) - 1)) for each in requests
+        ]
     engine.add(requests)
     return [request.id for request in requests]
 
