@@ -40,9 +40,10 @@ class Cut(NamedTuple):
         """A text with too many tokens loses at least a character."""
         if (excess := len(encoding) - self.tokens) <= 0:
             return text
-        if self.keeps_end:
-            return text[max(encoding.token_to_chars(excess - 1)[1], 1) :]
-        return text[: min(encoding.token_to_chars(self.tokens)[0], len(text) - 1)]
+        dropped = encoding.token_to_chars(excess - 1 if self.keeps_end else self.tokens)
+        assert dropped is not None  # only an added token has no place
+        start, end = dropped
+        return text[max(end, 1) :] if self.keeps_end else text[: min(start, len(text) - 1)]
 
 
 class PoolingTexts:
