@@ -33,6 +33,7 @@ REAL_KDA |= {"kv_lora_rank": 512, "qk_nope_head_dim": 256, "v_head_dim": 256, "i
 
 NARROW_EXPERTS = {"hidden_size": 1024, "moe_intermediate_size": 512}
 FP8, EAGER = {"quantization": "fp8"}, {"enforce_eager": True}
+LORA = EAGER | {"enable_lora": True, "max_num_batched_tokens": 400}
 INT4 = {
     "hf_overrides": {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 32}}
 }
@@ -56,6 +57,9 @@ ENGINES = {
     "solve_by_channel": ("glm5_next", REAL_KDA, FP8 | {"speculative_tokens": 3}),
     "grouped": ("qwen3_moe", NARROW_EXPERTS, INT4 | {"max_num_batched_tokens": 400}),
     "_project_down": ("qwen3_moe", NARROW_EXPERTS, FP8 | EAGER | {"max_num_batched_tokens": 400}),
+    "_shrink": ("qwen3_5_moe", {}, LORA | {"max_lora_rank": 64}),
+    "_mark": ("qwen3_moe", NARROW_EXPERTS, LORA | FP8),
+    "_tile_pairs": ("qwen3_moe", NARROW_EXPERTS, LORA | INT4),
 }
 
 

@@ -95,6 +95,7 @@ def main(folder, settings="{}", processors="1", capability="90"):
     """By default the card is a Hopper with so few processors that a tiny model fills it."""
     compile_in_place_of_launching(int(capability), int(processors))
     shadow_the_references()
+    from moesaic.bench.adapters import add_random_adapters
     from moesaic.core.sequence import SamplingParams
     from moesaic.runner import warmup
     from tests.support.engines import GREEDY, generate, random_prompts, tiny_engine
@@ -113,6 +114,9 @@ def main(folder, settings="{}", processors="1", capability="90"):
     penalized = SamplingParams(top_p=0.9, presence_penalty=1, logprobs=2)
     generate(engine, prompts, 20, [GREEDY, penalized] * 4)
     generate(engine, [prompts[2]], 5)
+    if engine.rank.adapters:
+        [name] = add_random_adapters(engine, 1)
+        generate(engine, [*prompts, prompts[2][::-1]], 8, adapter=name)
     variants = list(map(describe, compiled.values()))
     print(json.dumps({"early": variants[:early], "late": variants[early:]}))
 

@@ -2,8 +2,9 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import cycle
 from statistics import mean
 
 from moesaic.bench.forced import ForcedRunner
@@ -46,6 +47,8 @@ def require_room(engine: Engine, workload: Workload) -> None:
     runner = engine.rank.runner
     forced = math.ceil(runner.tokens_per_step) - 1 if isinstance(runner, ForcedRunner) else 0
     verify_rows = workload.streams * (1 + forced) if forced else 0
+    if workload.adapters and runner.adapters is None:
+        raise StartupError("--work with adapters needs --enable-lora.")
     for flag, needed, available in (
         ("--speculative-tokens", forced, runner.capacity.max_drafts),
         (
@@ -54,6 +57,7 @@ def require_room(engine: Engine, workload: Workload) -> None:
             runner.capacity.max_step_tokens,
         ),
         ("--max-model-len", length, info.max_model_len),
+        ("--max-loras", min(workload.adapters, workload.streams), runner.capacity.adapter_slots),
         ("--max-num-seqs", workload.streams, info.max_num_seqs),
         ("--kv-cache-tokens", pages * PAGE_SIZE, info.cache_tokens),
     ):
@@ -63,11 +67,15 @@ def require_room(engine: Engine, workload: Workload) -> None:
 
 
 def run_round(
-    engine: Engine, prompts: list[list[int]], output_len: int, sampling: str = "greedy"
+    engine: Engine,
+    prompts: list[list[int]],
+    output_len: int,
+    sampling: str = "greedy",
+    adapters: Sequence[str] = (),
 ) -> list[list[float]]:
     arrivals: list[list[float]] = [[] for _ in prompts]
     start = time.perf_counter()
-    for updates in _steps(engine, prompts, output_len, sampling):
+    for updates in _steps(engine, prompts, output_len, sampling, adapters):
         now = time.perf_counter() - start
         for update in updates:
             arrivals[int(update.id)] += [now] * (1 if update.vector else len(update.token_ids))
@@ -106,12 +114,18 @@ def count_experts_read(engine: Engine, workload: Workload) -> float | None:
 
 
 def submit(
-    engine: Engine, prompts: list[list[int]], output_len: int, sampling: str = "greedy"
+    engine: Engine,
+    prompts: list[list[int]],
+    output_len: int,
+    sampling: str = "greedy",
+    adapters: Sequence[str] = (),
 ) -> list[str]:
-    """Add a sequence for each prompt, and return their ids."""
+    """Add a sequence for each prompt, and return their ids. They take the adapters in turn."""
     requests = [
-        SequenceRequest(str(i), ids, output_len, SamplingParams(**SAMPLINGS[sampling], seed=i))
-        for i, ids in enumerate(prompts)
+        SequenceRequest(
+            str(i), ids, output_len, SamplingParams(**SAMPLINGS[sampling], seed=i), adapter=name
+        )
+        for (i, ids), name in zip(enumerate(prompts), cycle(adapters or [""]))
     ]
     if pooling := engine.rank.runner.model.spec.pooling:
         last = pooling.reads_one_token
@@ -123,8 +137,12 @@ def submit(
 
 
 def _steps(
-    engine: Engine, prompts: list[list[int]], output_len: int, sampling: str
+    engine: Engine,
+    prompts: list[list[int]],
+    output_len: int,
+    sampling: str,
+    adapters: Sequence[str] = (),
 ) -> Iterator[list[SequenceUpdate]]:
-    submit(engine, prompts, output_len, sampling)
+    submit(engine, prompts, output_len, sampling, adapters)
     while engine.has_work:
         yield engine.step()

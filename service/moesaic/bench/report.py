@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 import torch
 
 from moesaic.bench import engine_driver, floors, server_driver
+from moesaic.bench.adapters import add_random_adapters
 from moesaic.bench.floors import Ceilings
 from moesaic.bench.table import Report
 from moesaic.bench.workload import Percentiles, Timing, Workload, measure
@@ -38,7 +39,8 @@ def bench_engine(
     for work in workloads:
         engine_driver.require_room(engine, work)
     for work in workloads:
-        run_round = partial(engine_driver.run_round, engine, sampling=work.sampling)
+        names = add_random_adapters(engine, work.adapters) if work.adapters else ()
+        run_round = partial(engine_driver.run_round, engine, sampling=work.sampling, adapters=names)
         timing = measure(run_round, work, spec.vocab_size, rounds)
         experts = engine_driver.count_experts_read(engine, work)
         drafts = engine.rank.memory.capacity.drafts_that_fit(work.streams)

@@ -31,6 +31,7 @@ class Workload(NamedTuple):
     output_len: int
     shared: int = 0  # leading tokens that are the same in all prompts
     sampling: str = "greedy"
+    adapters: int = 0  # that the streams take in turn
 
     def prompts(self, vocab_size: int, prefix: list[int] | None = None) -> list[list[int]]:
         prefix, own = prefix or random_ids(self.shared, vocab_size), self.input_len - self.shared

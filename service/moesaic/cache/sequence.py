@@ -7,6 +7,7 @@ from hashlib import blake2b
 from itertools import chain
 
 from moesaic.cache.state_pool import Use
+from moesaic.core.adapters import salted
 from moesaic.core.packed_ids import ID_BYTES, PackedIds
 from moesaic.core.sequence import FinishReason, SequenceRequest
 from moesaic.core.step import PAGE_SIZE
@@ -78,6 +79,7 @@ class Sequence:
         # These name its pages.
         self.sibling: Sequence | None = None  # has the same prompt, and so its first keys
         self.cache_key = b""  # the server's, which changes with its weights
+        self.adapter = ""  # the digest of what its request's adapter was, as it arrived
         self._keys: list[bytes] = []
         self._images: dict[int, bytes] = {}  # those that begin in a page, by its first token
         for image in request.images:
@@ -109,9 +111,14 @@ class Sequence:
         return FinishReason.LENGTH if len(self.token_ids) == self.final_length else None
 
     @property
+    def reply_salt(self) -> bytes:
+        """Names the sequences that may draft from each other's replies. Empty if none may."""
+        return self.request.cache_salt and salted(self.request.cache_salt, self.adapter)
+
+    @property
     def root(self) -> bytes:
         """The parent of its first page's key."""
-        salt = self.request.cache_salt
+        salt = salted(self.request.cache_salt, self.adapter)
         return _key(salt, self.cache_key) if self.cache_key else salt
 
     def rekey(self, cache_key: bytes) -> None:

@@ -72,10 +72,17 @@ def _on_hub(settings: Settings, folder: Path) -> list[str]:
 
 
 def _download(settings: Settings, patterns: Iterable[str]) -> Path:
-    model, key = settings.model, (settings.model, settings.revision)
-    cache = Path(settings.download_dir).expanduser() if settings.download_dir else None
+    key = settings.model, settings.revision
+    revision = _commits.get(key, settings.revision)
+    folder = download(settings.model, revision, patterns, settings.download_dir)
+    _commits[key] = folder.name
+    return folder
+
+
+def download(model: str, revision: str | None, patterns: Iterable[str], to: str | None) -> Path:
+    """Return a folder that is named by its commit, and has the files that match."""
     try:
-        folder = _snapshot(model, _commits.get(key, settings.revision), list(patterns), cache)
+        return _snapshot(model, revision, list(patterns), Path(to).expanduser() if to else None)
     except HFValidationError:
         raise StartupError(f"{model} is neither a folder nor a valid hub name.") from None
     except GatedRepoError:
@@ -87,8 +94,6 @@ def _download(settings: Settings, patterns: Iterable[str]) -> Path:
         raise StartupError(
             f"{model} is not a folder, and could not be downloaded from the hub: {cause}"
         ) from None
-    _commits[key] = folder.name
-    return folder
 
 
 def _snapshot(model: str, revision: str | None, patterns: list[str], cache: Path | None) -> Path:

@@ -259,8 +259,8 @@ def _require_match(
     model: Decoder, checkpoint: Checkpoint, needed: Set[str], used: Set[str]
 ) -> list[str]:
     """Return the names of the tensors that no forward pass reads."""
-    left_out = _left_out(model)
-    unused = {name for name in checkpoint.names - used if not name.startswith(left_out)}
+    absent = left_out(model)
+    unused = {name for name in checkpoint.names - used if not name.startswith(absent)}
     unread = {name for name in unused if _UNREAD.fullmatch(name) or _idle_bias(checkpoint, name)}
     if SCORE in needed:
         unread.discard(SCORE_BIAS)
@@ -301,7 +301,7 @@ def _remedies(missing: Set[str], spec: ModelSpec) -> str:
     return "".join(cure for cure, names in cured.items() if names and enough)
 
 
-def _left_out(model: Decoder) -> tuple[str, ...]:
+def left_out(model: Decoder) -> tuple[str, ...]:
     """Return the prefixes of the tensors that a checkpoint may hold, and this model not run."""
     prefixes: tuple[str, ...] = () if model.vision else tower_roots()
     if model.own_head is None:  # unused, or by `untie_if_stored_apart` a copy

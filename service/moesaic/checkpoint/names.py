@@ -301,5 +301,5 @@ def _shared_expert(model: Decoder, spec: MoeSpec, moe: MixtureOfExperts, prefix:
         return {}
     form = _mlp(model, spec.shared, moe.shared, f"{prefix}.{spec.names.shared}")
     if moe.shared_gate is not None:
-        form[f"{prefix}.{spec.names.shared_gate}.weight"] = whole(moe.shared_gate)
+        form[f"{prefix}.{spec.names.shared_gate}.weight"] = whole(Submatrix.of(moe.shared_gate))
     return form

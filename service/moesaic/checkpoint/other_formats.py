@@ -41,7 +41,10 @@ def refuse_other_formats(model: str, folder: Path, files: Collection[str]) -> No
     if ADAPTER_FILE in files:
         base = read_optional_json(folder / ADAPTER_FILE).get("base_model_name_or_path")
         of_base = f" for {base}" if base else ""
-        raise StartupError(f"{model} is an adapter{of_base}, and no whole model. {MERGE}")
+        raise StartupError(
+            f"{model} is an adapter{of_base}, and no whole model. Serve its base with "
+            f"--enable-lora --lora-modules NAME={model}. Or: {MERGE}"
+        )
     for patterns, what in _FORMATS.items():
         for name in sorted(files):
             if any(fnmatch(name.lower(), pattern) for pattern in patterns):

@@ -12,8 +12,12 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
+from moesaic.checkpoint.adapter_files import about_adapter, pin_adapter
 from moesaic.checkpoint.files import SAFETENSORS, TEMPLATE_FILES, read_text_files, weight_names
 from moesaic.checkpoint.hub import locate_model
+from moesaic.core.adapters import Adapter
 from moesaic.core.errors import StartupError
 from moesaic.core.settings import Settings
 from moesaic.models.spec import ModelSpec
@@ -31,6 +35,7 @@ class PinnedSettings(Settings):
 
     files: Digests  # with those of the weights that the deploying node has
     drafter_files: Digests
+    adapters: dict[str, Adapter] = Field(default={})
 
 
 def pin_model(settings: Settings) -> PinnedSettings:
@@ -41,7 +46,19 @@ def pin_model(settings: Settings) -> PinnedSettings:
         return _digests(folder, with_weights=own.load_format != "dummy")
 
     files = {"files": pinned(settings), "drafter_files": pinned(of_drafter(settings))}
-    return PinnedSettings.model_construct(settings.model_fields_set, **dict(settings) | files)
+    values = dict(settings) | files | {"adapters": pinned_adapters(settings)}
+    return PinnedSettings.model_construct(settings.model_fields_set, **values)
+
+
+def pinned_adapters(settings: Settings) -> dict[str, Adapter]:
+    """Return --lora-modules as the deployment pinned them, or outside one, as they are now."""
+    if isinstance(settings, PinnedSettings):
+        return settings.adapters
+    adapters = {}
+    for name, path in settings.lora_modules:
+        with about_adapter(name):
+            adapters[name] = pin_adapter(path, settings)
+    return adapters
 
 
 def of_drafter(settings: Settings) -> Settings | None:

@@ -18,9 +18,11 @@ def workload(text: str) -> Workload:
             work = work._replace(sampling=option)
         elif option.startswith("shared="):
             work = work._replace(shared=count(option.removeprefix("shared=")))
+        elif option.startswith("adapters="):
+            work = work._replace(adapters=count(option.removeprefix("adapters=")))
         else:
             raise argparse.ArgumentTypeError(
-                f"{option!r} is none of {', '.join(SAMPLINGS)}, shared=N"
+                f"{option!r} is none of {', '.join(SAMPLINGS)}, shared=N, adapters=N"
             )
     if work.shared >= input_len:
         raise argparse.ArgumentTypeError(f"in {text!r}, shared must be less than the prompt")

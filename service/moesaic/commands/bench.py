@@ -29,7 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         metavar="STREAMS:IN:OUT[:OPTION]",
         help="Streams at once, and each one's tokens in and out. Options: shared=N for a cached "
-        "prefix, and chat or nucleus for sampling. Or chats: agents:CHATS:START:END[:pause=S], "
+        "prefix, adapters=N for so many random ones, and chat or nucleus for sampling. "
+        "Or chats: agents:CHATS:START:END[:pause=S], "
         "or evicted:LENGTH:NEW for a turn of one that has left the device. May be repeated. "
         "Default: 1:1024:128 and 64:1024:128.",
     )
@@ -88,6 +89,9 @@ def run(args: argparse.Namespace) -> int:
         raise StartupError("--engine starts no server, so it takes neither --url nor --faults.")
     if args.url and "://" not in args.url:
         args.url = f"http://{args.url}"
+    adapted = any(isinstance(work, Workload) and work.adapters for work in args.work or ())
+    if adapted and (args.url or args.faults or args.rehearse):
+        raise StartupError("--work with adapters takes no --url, --faults or --rehearse.")
     if args.gpus_per_node and not args.rehearse:
         raise StartupError("--gpus-per-node needs --rehearse.")
     if args.rehearse:

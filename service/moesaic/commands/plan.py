@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from moesaic.bench.workload import Workload
 from moesaic.commands.arguments import count, positive, workload
 from moesaic.commands.flags import add_settings_flags, settings_from_flags
+from moesaic.core.errors import StartupError
 
 if TYPE_CHECKING:
     from moesaic.bench.layouts import Estimate
@@ -95,6 +96,8 @@ def run(args: argparse.Namespace) -> int:
     memory_bytes = int((args.gpu_memory or gib) * 2**30)
     machines = Machines(args.gpus, args.gpus_per_node, memory_bytes, Ceilings(copy_rate, flops))
     work = args.work or Workload(16 * args.gpus, 1024, 128)
+    if work.adapters:
+        raise StartupError("`moesaic plan` does not model adapters. `moesaic bench` times them.")
     dtype = choose_dtype(settings, spec, torch.device("cuda"))
     estimates = estimate_layouts(spec, settings, dtype, machines, work)
     if args.json:

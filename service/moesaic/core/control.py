@@ -5,6 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from moesaic.core.adapters import Adapter
+
 
 class Value(BaseModel):
     """A value that travels as JSON."""
@@ -45,6 +47,7 @@ class ServerState(Value):
     serial: int = 0  # grows with each change
     cache_key: str = ""  # is part of every page's key, so a new one hides all that is cached
     profiling: bool = False
+    adapters: dict[str, Adapter | None] = {}  # what has become of --lora-modules, by name
     paused: PauseMode | None = None
     aborts: int = 0  # each one more ends all open sequences
     asleep: frozenset[Tag] = frozenset()

@@ -126,6 +126,7 @@ class SequenceRequest:
     priority: int = 0  # lower runs first
     cache_salt: bytes = b""  # up to 16 bytes. Only equal salts share a prefix.
     rules: TokenRules | None = None
+    adapter: str = ""  # by name
     # If set, it ends with no token, and a vector pooled over the prompt from this position on.
     pooled_from: int | None = None
     experts_from: int | None = None  # if set, it gets its routed experts, from this position on
@@ -140,7 +141,7 @@ class SequenceRequest:
     def shares_prompt(self, other: "SequenceRequest") -> bool:
         """Whether both have the very same prompt, as a request's choices do."""
         same = self.prompt_ids is other.prompt_ids and self.images is other.images
-        return same and self.cache_salt == other.cache_salt
+        return same and self.cache_salt == other.cache_salt and self.adapter == other.adapter
 
     def check(self, vocab_size: int, max_model_len: int, *, known_prompt: bool = False) -> None:
         """Raise InvalidRequestError unless a model with these limits can run this."""

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from moesaic.core.quantization import QuantizationFlag
-from moesaic.core.setting_types import Hosts, JsonObject, Names, Origins
+from moesaic.core.setting_types import Hosts, JsonObject, LoraModules, Names, Origins, Words
 from moesaic.core.step import MAX_DRAFTS
 
 ToolCallParser = Literal[
@@ -246,6 +246,24 @@ class SettingFields(BaseModel):
     )
     adaptive_speculation: bool = Field(
         default=True, description="Draft fewer tokens, or none, whenever that measures faster."
+    )
+    enable_lora: bool = Field(default=False, description="Make room for LoRA adapters.")
+    lora_modules: LoraModules = Field(
+        default=(),
+        description="Adapters to serve, each as NAME=PATH, with a folder or a hub name. "
+        "A request picks one by its `model`.",
+    )
+    max_loras: int | None = Field(
+        default=None,
+        ge=1,
+        le=256,
+        description="The adapters on a shard's devices at once. Others wait in host memory. "
+        "Default: what fits in 2 GiB of a rank, from 1 to 16.",
+    )
+    max_lora_rank: int = Field(default=16, ge=1, le=512, description="The largest adapter's rank.")
+    lora_target_modules: Words = Field(
+        default=(),
+        description="The layers that adapters may change, such as q_proj. Default: all.",
     )
     language_model_only: bool = Field(
         default=False, description="Leave out the vision tower and its memory, and refuse images."

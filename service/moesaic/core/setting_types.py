@@ -41,6 +41,27 @@ def _origin(text: str) -> str:
     raise ValueError(f"{text} is no origin, such as https://app.example.com:8443, nor *")
 
 
+def _lora_modules(value: Any) -> Any:
+    """Read a mapping from names to paths, or entries in either of vLLM's forms."""
+    if isinstance(value, dict) and value.keys().isdisjoint({"name", "path"}):
+        value = [{"name": name, "path": path} for name, path in value.items()]
+    modules: dict[str, str] = {}
+    for entry in value if isinstance(value, list | tuple) else [value]:
+        match _from_json(entry) if str(entry).lstrip().startswith("{") else entry:
+            case {"name": str(name), "path": str(path)} | [str(name), str(path)]:
+                pass
+            case str(text):
+                name, _, path = text.partition("=")
+            case _:
+                name = path = ""
+        if not name or not path:
+            raise ValueError(f"{entry} is not NAME=PATH, nor JSON with a name and a path")
+        if name in modules:
+            raise ValueError(f"names {name} twice")
+        modules[name] = path
+    return tuple(modules.items())
+
+
 def _names(value: Any) -> Any:
     if value == []:
         raise ValueError("holds no name")
@@ -52,5 +73,7 @@ def _names(value: Any) -> Any:
 
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_from_json)]
 Names = Annotated[str | tuple[str, ...], BeforeValidator(_names)]
+LoraModules = Annotated[tuple[tuple[str, str], ...], BeforeValidator(_lora_modules)]
+Words = Annotated[tuple[str, ...], BeforeValidator(_words)]
 Hosts = Annotated[tuple[Annotated[str, AfterValidator(read_entry)], ...], BeforeValidator(_words)]
 Origins = Annotated[tuple[Annotated[str, AfterValidator(_origin)], ...], BeforeValidator(_words)]

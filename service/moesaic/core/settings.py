@@ -184,6 +184,14 @@ class Settings(SettingFields):
         return self
 
     @model_validator(mode="after")
+    def _adapters_have_names(self) -> Self:
+        if self.lora_modules and not self.enable_lora:
+            raise StartupError("--lora-modules needs --enable-lora.")
+        for name in dict(self.lora_modules).keys() & self.model_names:
+            raise StartupError(f"--lora-modules gives an adapter the model's name, {name}.")
+        return self
+
+    @model_validator(mode="after")
     def _key_has_a_certificate(self) -> Self:
         if self.ssl_keyfile and not self.ssl_certfile:
             raise StartupError("--ssl-keyfile needs --ssl-certfile.")

@@ -87,6 +87,7 @@ class ShardStats:
     expert_load: tuple[ExpertLoad, ...] = ()  # of this shard's ranks, under expert parallelism
     images_encoded: int = 0
     image_hits: int = 0  # in the cache of embeddings. A prefix hit needs no embeddings at all.
+    adapter_loads: int = 0  # copies from the host to the device
     drafted: tuple[int, ...] = ()  # tokens, by their position in a draft
     accepted: tuple[int, ...] = ()
 

@@ -6,6 +6,7 @@ from enum import StrEnum
 from itertools import chain, compress, repeat
 from typing import NamedTuple
 
+from moesaic.core.adapters import NO_ADAPTER, AdapterLoad
 from moesaic.core.routed_experts import RoutedShape
 from moesaic.core.sequence import Image, SamplingParams, TokenLogprobs
 from moesaic.core.vision_config import VisionConfig
@@ -59,6 +60,7 @@ class Capacity:
     verify_limit: int = MAX_VERIFY_ROWS
     fits_narrow_head: bool = True  # an MTP head's own copy of the output projection
     routed: RoutedShape | None = None  # if each token's routed experts are kept
+    adapter_slots: int = 0
     pools: bool = False  # a sequence ends with its prompt, and gives a vector
 
     @property
@@ -133,6 +135,7 @@ class SlotSetup(NamedTuple):
     fixed_mask: bytes = b""  # the tokens that it may ever sample, in place of those two
     cache_salt: bytes = b""
     pooled_from: int = 0
+    adapter: int = NO_ADAPTER  # its slot
 
 
 class Reply(NamedTuple):
@@ -210,6 +213,7 @@ class Demand(NamedTuple):
     drafts: int
     drafting: int  # sequences
     shares: bool = False  # whether it has shared prefixes
+    adapted: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -230,6 +234,8 @@ class StepPlan:
     merges: tuple[Merge, ...] = ()
     scores: tuple[Score, ...] = ()
     guided: tuple[int, ...] = ()  # the rows that sample under a mask made for this step
+    adapted: bool = False  # whether a row may have an adapter
+    adapter_loads: tuple[AdapterLoad, ...] = ()
 
     @property
     def spans(self) -> list[int]:
@@ -265,8 +271,8 @@ class StepPlan:
     @property
     def demand(self) -> Demand:
         tokens = self.num_tokens or int(self.encode is not None)  # it needs a step, though no row
-        shares = bool(self.prefixes)
-        return Demand(tokens, bool(self.prefills), self.drafts, len(self.drafting), shares)
+        drafting, shares = len(self.drafting), bool(self.prefixes)
+        return Demand(tokens, bool(self.prefills), self.drafts, drafting, shares, self.adapted)
 
 
 class GraphMode(StrEnum):
@@ -285,6 +291,8 @@ class StepShape:
     draft_shape: "StepShape | None" = None  # of the passes that make them, a row a sequence
     next_drafts: int = 0  # the most that a shard's next plan may have
     shares: bool = False  # whether any shard has shared prefixes
+    adapted: bool = False  # whether any shard has adapters
+    adapter_loads: tuple[AdapterLoad, ...] = ()  # of all shards, whose tokens may come here
     prefills: bool = field(default=False, compare=False)  # in any shard. Only leaders know.
 
     @property
@@ -293,9 +301,10 @@ class StepShape:
         return self.drafts > 0 or self.shares
 
     @property
-    def graph_key(self) -> tuple[GraphMode, int, bool]:
-        """Tiled steps have decode graphs of their own, so plain ones keep their own kernels."""
-        return self.mode, self.num_tokens, self.mode is GraphMode.DECODE and self.tiled
+    def graph_key(self) -> tuple[GraphMode, int, bool, bool]:
+        """Steps with tiles or adapters have graphs of their own, so plain ones pay for neither."""
+        tiled = self.mode is GraphMode.DECODE and self.tiled
+        return self.mode, self.num_tokens, tiled, self.adapted
 
     def tokens_run(self, plan: StepPlan) -> int:
         """Return how many tokens a shard runs, padding included. No kernel takes zero."""

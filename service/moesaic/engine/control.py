@@ -9,7 +9,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Protocol
+from typing import Any, Protocol
 
 from moesaic.core.control import Command, ServerState, Verb
 from moesaic.core.errors import InvalidRequestError, MoesaicError
@@ -56,7 +56,7 @@ class RankControl:
             report = self._run(command)
         except Exception as error:
             refusal, failure = _described(error), error
-        outcomes = self._gather((report, refusal))
+        outcomes: list[_Outcome] = self.gather((report, refusal))
         self._topology.heartbeat.begin()
         refusals = [each for _, each in outcomes if each]
         if not refusals:
@@ -89,13 +89,14 @@ class RankControl:
             change()
         return ""
 
-    def _gather(self, outcome: _Outcome) -> list[_Outcome]:
+    def gather(self, said: Any) -> list[Any]:
+        """Return what each rank says, as JSON. A `Change` that asks must ask on all of them."""
         topology, store = self._topology, self._topology.store
         if store is None or topology.world.size == 1:
-            return [outcome]
+            return [said]
         self._number += 1
         own, first = topology.rank_info.rank, topology.heartbeat.cohort
-        store.set(f"outcome {self._number}/{own}", json.dumps(outcome))
+        store.set(f"outcome {self._number}/{own}", json.dumps(said))
         keys = [f"outcome {self._number}/{first + n}" for n in range(topology.world.size)]
         outcomes = [json.loads(store.get(key)) for key in keys]
         store.delete_key(f"outcome {self._number - 1}/{own}")  # all have read it by now

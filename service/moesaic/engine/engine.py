@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from moesaic.core.adapters import ADAPTER_GONE
 from moesaic.core.control import Command, ServerState, Verb
 from moesaic.core.sequence import FinishReason, SequenceRequest, SequenceUpdate
 from moesaic.core.settings import Settings
@@ -23,6 +24,7 @@ from moesaic.engine.routed_experts import PendingExperts
 from moesaic.engine.startup import start_rank
 from moesaic.parallel.agree import agree, announce
 from moesaic.runner.results import PendingResult
+from moesaic.scheduling.adapters import AdapterSlots
 from moesaic.scheduling.draft_policy import DraftPolicy
 from moesaic.scheduling.scheduler import Scheduler
 
@@ -46,14 +48,17 @@ class Engine:
         self.rank = rank
         self.orders = Orders(rank.topology)
         self.buckets = rank.memory.buckets
-        runner, capacity = rank.runner, rank.memory.capacity
+        runner, capacity, library = rank.runner, rank.memory.capacity, rank.adapters
         self._copies = copies = rank.copies if isinstance(rank.copies, LeaderCopies) else None
         self.scheduler = Scheduler(
             capacity,
             prefix_caching=prefix_caching,
             graph_tokens=max(self.buckets.piecewise, default=0),
             host_tier=copies is not None,
+            adapters=library and AdapterSlots(library.adapters.own_slots, library.digests),
         )
+        if library is not None:
+            library.in_use = lambda: self.scheduler.open_adapters
         if copies and (tier := self.scheduler.cache.tier):
             copies.serve(tier)
         passes = runner.drafter.passes if runner.drafter else lambda _: ()
@@ -118,6 +123,9 @@ class Engine:
             self._held |= {each.id: (each, guides.get(each.id)) for each in requests}
             return
         for request in requests:
+            if request.adapter and not self.scheduler.digest_of(request.adapter):  # just unloaded
+                self._updates.append(SequenceUpdate(request.id, (), grammar_error=ADAPTER_GONE))
+                continue
             sequence = self.scheduler.add(request)
             if request.is_guided:
                 self._guides[request.id] = guide = guides[request.id]
@@ -190,6 +198,8 @@ class Engine:
 
     def _adopt(self, old: ServerState, new: ServerState) -> None:
         """Follow a change of state that every rank has made."""
+        if self.scheduler.adapters and (library := self.rank.adapters):
+            self.scheduler.adapters.follow(library.digests, library.adapters.on_host)
         self._frozen = new.frozen
         if new.aborts != old.aborts:
             self.abort(ids := [*self.scheduler.open_ids, *self._held])
@@ -313,6 +323,7 @@ class Engine:
             expert_load=balancer.load if balancer else (),
             images_encoded=scheduler.images.encoded if scheduler.images else 0,
             image_hits=scheduler.images.hits if scheduler.images else 0,
+            adapter_loads=scheduler.adapters.loaded if scheduler.adapters else 0,
             drafted=tuple(self.policy.acceptance.drafted.tolist()),
             accepted=tuple(self.policy.acceptance.accepted.tolist()),
             **(self._copies.stats() if self._copies else {}),

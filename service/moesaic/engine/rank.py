@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from moesaic.core.step import StepPlan, StepShape
+from moesaic.engine.adapters import AdapterLibrary
 from moesaic.engine.control import RankControl
 from moesaic.engine.copies import FollowerCopies, LeaderCopies
 from moesaic.kernels.backends import CompileCounter
@@ -34,6 +35,7 @@ class ReadyRank:
     revision: str
     copies: LeaderCopies | FollowerCopies | None  # if there is a host tier
     control: RankControl
+    adapters: AdapterLibrary | None = None
 
     def launch(
         self, plan: StepPlan, shape: StepShape, masks: MaskSource | None = None

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from moesaic.checkpoint.adapter_layout import AdapterLayout
 from moesaic.checkpoint.cache_scales import with_cache_scales, with_scales_of_one
 from moesaic.checkpoint.config import config_for, read_config
 from moesaic.checkpoint.declaration import declare_model
@@ -21,6 +22,7 @@ from moesaic.checkpoint.tokenizer_files import tokenizer_file
 from moesaic.core.errors import StartupError
 from moesaic.core.rank_info import ALONE, RankInfo
 from moesaic.core.settings import Settings
+from moesaic.engine.adapters import AdapterLibrary
 from moesaic.engine.control import RankControl
 from moesaic.engine.copies import FollowerCopies, LeaderCopies
 from moesaic.engine.default_drafts import with_default_drafts
@@ -42,6 +44,7 @@ from moesaic.parallel.fused_sums import start_fused_sums
 from moesaic.parallel.placement import Placement
 from moesaic.parallel.topology import Topology, join
 from moesaic.quant.formats import token_format
+from moesaic.runner.adapters import Adapters
 from moesaic.runner.balancer import Balancer
 from moesaic.runner.budget import memory_budget
 from moesaic.runner.memory import MemoryPlan, plan_memory
@@ -237,6 +240,11 @@ def _make_ready(
         runner = runner_type(
             model, memory.capacity, real_tokens, topology.shard, dispatcher, drafter
         )
+        if settings.enable_lora:
+            sites = AdapterLayout(model.spec, model.part, settings)
+            runner.adapters = Adapters(sites, model, memory.capacity, placement)
+    control = RankControl(topology)
+    library = runner.adapters and AdapterLibrary(runner.adapters, settings, control.gather)
     copier = start_tier(runner, settings, host_bytes)
     # Each rank would fit its own scales, and no other group could then read its pages.
     warmup = warm_up(runner, memory.buckets, fits_scales=not settings.prefill_groups)
@@ -256,11 +264,21 @@ def _make_ready(
             else LeaderCopies(copier, links.followers, transfers)
         )
     sleep.runner, weights = runner, LiveWeights(runner, origin, settings)
-    control = RankControl(topology, [sleep, weights, Drafts(runner)])
+    control.parts += [sleep, weights, Drafts(runner), *([library] if library else [])]
     control.do_task = Updates(weights, topology.world.rank, like.device).do
     control.parts.append(Profiler(settings.torch_profiler_dir, topology.rank_info.rank))
     return ReadyRank(
-        runner, topology, balancer, memory, warmup, compiles, vocabulary, revision, copies, control
+        runner,
+        topology,
+        balancer,
+        memory,
+        warmup,
+        compiles,
+        vocabulary,
+        revision,
+        copies,
+        control,
+        library,
     )
 
 

@@ -23,6 +23,7 @@ class Buckets:
     draft: tuple[int, ...] = ()
     patches: tuple[int, ...] = ()  # for the vision tower
     verify: tuple[int, ...] = ()  # for decodes with drafts or shared prefixes
+    adapters: bool = False  # the model has a second graph of each size, for steps with them
 
     @classmethod
     def covering(cls, capacity: Capacity) -> "Buckets":
@@ -34,6 +35,7 @@ class Buckets:
             draft=_sizes(1, drafting) if drafting else (),
             patches=_patch_sizes(capacity.images) if capacity.images else (),
             verify=(*(size for size in _VERIFY_SIZES if size < rows), rows) if rows > 1 else (),
+            adapters=capacity.adapter_slots > 0,
         )
         return replace(buckets, decode=(), verify=()) if capacity.pools else buckets
 
@@ -44,6 +46,7 @@ class Buckets:
         drafts, shares = (1, False) if self.draft else (0, True)  # either leads to the same graph
         shapes += [StepShape(GraphMode.DECODE, size, drafts, shares=shares) for size in self.verify]
         shapes += [StepShape(GraphMode.PIECEWISE, size) for size in self.piecewise]
+        shapes += [replace(shape, adapted=True) for shape in shapes if self.adapters]
         return sorted(shapes, key=lambda shape: -shape.num_tokens)
 
     @property
@@ -64,8 +67,8 @@ class Buckets:
         most = Demand._make(map(max, zip(*demands, strict=True)))
         tiled = most.drafts > 0 or most.shares
         shape = self.shape_for(most.tokens, decode_only=not most.prefills, tiled=tiled)
-        if most.prefills or most.shares:
-            shape = replace(shape, prefills=most.prefills, shares=most.shares)
+        if most.prefills or most.shares or most.adapted:
+            shape = replace(shape, prefills=most.prefills, shares=most.shares, adapted=most.adapted)
         if not most.drafts:
             return shape
         sizes = Buckets(decode=self.sharing_draft if most.shares else self.draft)

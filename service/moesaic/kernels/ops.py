@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any, ParamSpec
 
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
+from moesaic.kernels import adapter_inputs
 from moesaic.kernels.reference import (
+    adapters,
     attention,
     compressed,
     dense,
@@ -23,6 +25,7 @@ from moesaic.kernels.reference import (
     latent_work,
     logits,
     moves,
+    pairs,
     placement,
     pools,
     qk_norm,
@@ -138,6 +141,12 @@ run_fp8_experts = _kernel(fp8.run_fp8_experts, lambda: triton.fp8.run_fp8_expert
 run_four_bit_experts = _kernel(
     four_bit.run_four_bit_experts, lambda: triton.four_bit.run_four_bit_experts
 )
+add_updates = _kernel(adapters.add_updates, lambda: triton.adapters.add_updates)
+mark_routes = _kernel(adapters.mark_routes, lambda: triton.adapters.mark_routes)
+tile_pairs = _kernel(adapters.tile_pairs, lambda: triton.adapters.tile_pairs)
+fill_tiles = opaque(adapter_inputs.fill_tiles)
+multiply_pairs = _kernel(pairs.multiply_pairs, lambda: triton.pairs.multiply_pairs)
+sum_pairs = _kernel(pairs.sum_pairs, lambda: triton.pairs.sum_pairs)
 address_experts = _kernel(placement.address_experts, lambda: triton.placement.address_experts)
 claim_experts = _kernel(placement.claim_experts, lambda: triton.placement.claim_experts)
 move_pages = _kernel(moves.move_pages, lambda: triton.moves.move_pages)

@@ -5,6 +5,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from moesaic.layers.updates import LinearUpdates
 from moesaic.models.spec import Activation, NormSpec
 from moesaic.quant.interface import Params, WeightFormat
 from moesaic.quant.plain import Plain
@@ -48,15 +49,27 @@ class Linear(Matrix):
     def __init__(self, inputs: int, outputs: int, *, bias: bool = False) -> None:
         super().__init__(outputs, inputs)
         self.bias = parameter(outputs) if bias else None
+        self.updates: LinearUpdates | None = None  # if adapters may change it
+
+    @property
+    def running_updates(self) -> LinearUpdates | None:
+        return self.updates if self.updates and self.updates.step.tiles else None
 
     def forward(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         out = x.new_empty((x.shape[0], self.shape[0])) if out is None else out
         self.format.linear(out, x, self.params, self.bias)
+        if updates := self.running_updates:
+            updates.add(out, out, x, None)
         return out
 
     def activated(self, x: Tensor, activation: Activation) -> Tensor:
         out = x.new_empty((x.shape[0], self.shape[0] // activation.projections))
-        self.format.activated_linear(out, x, self.params, self.bias, activation)
+        if updates := self.running_updates:
+            product = x.new_empty((len(x), self.shape[0]))
+            self.format.linear(product, x, self.params, self.bias)
+            updates.add(out, product, x, activation)
+        else:
+            self.format.activated_linear(out, x, self.params, self.bias, activation)
         return out
 
 

@@ -12,6 +12,7 @@ from moesaic.kernels.expert_inputs import ExpertExtras
 from moesaic.layers.context import StepContext
 from moesaic.layers.linear import ExactLinear, Linear, Matrix, parameter
 from moesaic.layers.mlp import Mlp
+from moesaic.layers.updates import ExpertUpdates
 from moesaic.models.spec import ModelSpec, MoeSpec, RoutingSpec
 from moesaic.parallel.collectives import Unsummed
 from moesaic.parallel.dispatch import RoutedTokens
@@ -37,6 +38,8 @@ class ExpertRouter(nn.Module):
         if self.spec.float32_logits:
             logits = x.new_empty((x.shape[0], self.spec.experts), dtype=torch.float32)
             ops.float32_linear(logits, x, self.gate.weight)
+            if updates := self.gate.running_updates:
+                updates.add(logits, logits, x, None)
         else:
             logits = self.gate(x)
         expert_ids = x.new_empty((x.shape[0], self.spec.top_k), dtype=torch.int32)
@@ -59,11 +62,20 @@ class RoutedExperts(nn.Module):
         self.gate_up, self.down = Matrix(count, height, hidden), Matrix(count, hidden, spec.width)
         self.gate_up_bias = parameter(count, height) if spec.gate_up_bias else None
         self.down_bias = parameter(count, hidden) if spec.down_bias else None
+        self.updates: ExpertUpdates | None = None  # if adapters may change them
+
+    @property
+    def running_updates(self) -> ExpertUpdates | None:
+        return self.updates if self.updates and self.updates.step.tiles else None
 
     def forward(self, out: Tensor, tokens: RoutedTokens, spread: int) -> None:
         gate_up = self.gate_up
         extras = ExpertExtras(self.activation, self.gate_up_bias, self.down_bias)
-        gate_up.format.experts(out, tokens, gate_up.params, self.down.params, spread, extras)
+        if updates := self.running_updates:
+            stacks = gate_up.format.stacks(gate_up.params, self.down.params, self.activation)
+            updates.run(out, tokens, stacks, spread, extras)
+        else:
+            gate_up.format.experts(out, tokens, gate_up.params, self.down.params, spread, extras)
 
 
 class MixtureOfExperts(nn.Module):
@@ -77,7 +89,7 @@ class MixtureOfExperts(nn.Module):
         self.from_latent = Linear(spec.latent_size, hidden) if spec.latent_size else None
         self.experts = RoutedExperts(spec, local_experts, spec.token_size(hidden))
         self.shared = Mlp(spec.shared, hidden) if spec.shared else None
-        self.shared_gate = parameter(1, hidden) if spec.shared and spec.shared_gate else None
+        self.shared_gate = ExactLinear(hidden, 1) if spec.shared and spec.shared_gate else None
 
     def forward(
         self, x: Tensor, ctx: StepContext, routed: RoutedTokens | None = None
@@ -85,6 +97,8 @@ class MixtureOfExperts(nn.Module):
         routed, dispatcher = routed or self.router(x, ctx), ctx.dispatcher
         if ctx.caches.routed is not None:
             ctx.caches.routed.note(self.layer, routed.expert_ids)
+        if updates := self.experts.running_updates:
+            updates.mark(routed)
         if self.to_latent is not None:
             routed = routed._replace(hidden=self.to_latent(x))
         # It runs once: while the tokens travel if it can, and otherwise at the end.
@@ -97,8 +111,11 @@ class MixtureOfExperts(nn.Module):
         out = result.addend if isinstance(result, Unsummed) else result
         if self.from_latent is not None:
             out = self.from_latent(out)
-        if shared is not None and self.shared_gate is not None:
-            ops.add_gated(out, shared(), x, self.shared_gate)
+        if shared is not None and (gate := self.shared_gate) is not None:
+            if gate.running_updates:
+                out.addcmul_(shared(), gate(x).sigmoid())
+            else:
+                ops.add_gated(out, shared(), x, gate.weight)
         elif shared is not None:
             out.add_(shared())
         return ctx.shard.to_sum(out) if isinstance(result, Unsummed) else out

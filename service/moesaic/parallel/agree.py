@@ -8,6 +8,7 @@ from typing import Any
 
 import msgpack
 
+from moesaic.core.adapters import AdapterLoad
 from moesaic.core.sequence import Image, SamplingParams
 from moesaic.core.step import (
     CopyState,
@@ -29,7 +30,7 @@ from moesaic.core.step import (
 from moesaic.graphs.buckets import Buckets
 from moesaic.parallel.links import Channel, Link
 
-_CLAIM = struct.Struct("!I?BI?B")  # a shard's Demand, and its vote
+_CLAIM = struct.Struct("!I?BI??B")  # a shard's Demand and its vote. Any adapter loads follow.
 _SAMPLING_FIELDS = [field.name for field in fields(SamplingParams)]
 _PLAN_FIELDS = [field.name for field in fields(StepPlan)]
 
@@ -42,14 +43,18 @@ def agree(
     Every leader sends one claim to each peer and reads one from each, so a claim also wakes them.
     Each votes for a number of drafts in the next step, and the lowest wins.
     """
-    own = (*plan.demand, vote)
+    claims, loads = [own := (*plan.demand, vote)], plan.adapter_loads
     for peer in peers:
-        peer.send(_CLAIM.pack(*own))
-    claims = [own, *(_CLAIM.unpack(peer.receive()) for peer in peers)]
+        peer.send(_CLAIM.pack(*own) + (msgpack.packb(loads) if loads else b""))
+    for message in (peer.receive() for peer in peers):
+        claims.append(_CLAIM.unpack_from(message))
+        if more := message[_CLAIM.size :]:
+            loads += tuple(map(AdapterLoad._make, msgpack.unpackb(more)))
     demands = [Demand._make(claim[:-1]) for claim in claims]
     if not any(demand.tokens for demand in demands):
         return None
-    return replace(buckets.fit(demands), next_drafts=min(claim[-1] for claim in claims))
+    next_drafts = min(claim[-1] for claim in claims)
+    return replace(buckets.fit(demands), next_drafts=next_drafts, adapter_loads=loads)
 
 
 def announce(plan: StepPlan, shape: StepShape, followers: Sequence[Link]) -> None:
@@ -103,12 +108,14 @@ _ITEM_READERS: dict[str, Callable[[Any], Any]] = {
     "snapshots": Snapshot._make,
     "merges": Merge._make,
     "scores": Score._make,
+    "adapter_loads": AdapterLoad._make,
 }
 
 
 def _pack_shape(shape: StepShape) -> tuple[Any, ...]:
     inner = shape.draft_shape and _pack_shape(shape.draft_shape)
-    return shape.mode, shape.num_tokens, shape.drafts, inner, shape.next_drafts, shape.shares
+    rest = shape.next_drafts, shape.shares, shape.adapted, shape.adapter_loads
+    return shape.mode, shape.num_tokens, shape.drafts, inner, *rest
 
 
 def _unpack_shape(mode: str, tokens: int, drafts: int, inner: Any, *rest: Any) -> StepShape:

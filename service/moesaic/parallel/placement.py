@@ -37,6 +37,12 @@ class Placement:
             layer: torch.empty((num_experts, 1 + layout.size), dtype=torch.int32, device=device)
             for layer in self.layers
         }
+        # The expert that each of this rank's local ids stands for.
+        self.held = {
+            layer: torch.empty(self.experts_per_rank, dtype=torch.int32, device=device)
+            for layer in self.layers
+        }
+        self._rank = rank
         self._first_own, self._turn = rank * self.experts_per_rank, rank // layout.tp
         first = np.array([layout.first_experts(num_experts, n) for n in range(layout.size)])
         for layer in self.layers:
@@ -52,6 +58,8 @@ class Placement:
             table[expert, 0] += 1
             table[expert, table[expert, 0]] = physical
         target.copy_(staged, non_blocking=True)
+        own = torch.tensor(experts[self._rank], dtype=torch.int32, device="cpu")
+        self.held[layer].copy_(own.pin_memory() if target.is_cuda else own, non_blocking=True)
 
     def address(self, layer: int, expert_ids: Tensor, rows: slice) -> Tensor:
         """Return physical ids for some rows of ids, and count them as sent."""

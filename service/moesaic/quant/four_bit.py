@@ -100,6 +100,11 @@ class FourBit(WeightFormat):
         extras: ExpertExtras,
     ) -> None:
         x, ids, weights, _ = tokens
-        inner = gate_up["weight"].shape[1] // extras.activation.projections
-        first, second = self.matrix(gate_up), self.matrix(down, held_group(self.scheme, inner))
+        first, second = self.stacks(gate_up, down, extras.activation)
         ops.run_four_bit_experts(out, x, ids, weights, first, second, spread, extras)
+
+    def stacks(
+        self, gate_up: Params, down: Params, activation: Activation
+    ) -> tuple[FourBitMatrix, FourBitMatrix]:
+        inner = gate_up["weight"].shape[1] // activation.projections
+        return self.matrix(gate_up), self.matrix(down, held_group(self.scheme, inner))

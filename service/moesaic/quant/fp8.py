@@ -96,10 +96,13 @@ class Fp8Format(WeightFormat):
         extras: ExpertExtras,
     ) -> None:
         x, ids, weights, x_scales = tokens
-        second = Fp8Matrix(down["weight"], down["scales"], self.whole_group)
-        ops.run_fp8_experts(
-            out, x, x_scales, ids, weights, self.matrix(gate_up), second, spread, extras
-        )
+        first, second = self.stacks(gate_up, down, extras.activation)
+        ops.run_fp8_experts(out, x, x_scales, ids, weights, first, second, spread, extras)
+
+    def stacks(
+        self, gate_up: Params, down: Params, activation: Activation
+    ) -> tuple[Fp8Matrix, Fp8Matrix]:
+        return self.matrix(gate_up), Fp8Matrix(down["weight"], down["scales"], self.whole_group)
 
     def token_format(self, like: Tensor) -> type[TokenFormat]:
         """Send FP8 tokens where the experts would quantise them anyway. The CPU's do not."""

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moesaic.core.quantization import Scheme
 from moesaic.kernels import ops
+from moesaic.kernels.adapter_inputs import Stack
 from moesaic.kernels.expert_inputs import ExpertExtras
 from moesaic.kernels.token_formats import TokenFormat
 from moesaic.models.spec import Activation
@@ -129,6 +130,10 @@ class WeightFormat(Protocol):
 
         No piece of `down` starts past its first row.
         """
+
+    def stacks(self, gate_up: Params, down: Params, activation: Activation) -> tuple[Stack, Stack]:
+        """Return the experts' two stacks as kernels take them."""
+        return gate_up["weight"], down["weight"]
 
     def token_format(self, like: Tensor) -> type[TokenFormat]:
         """Return the smallest form in which `experts` takes such tokens at no further loss."""

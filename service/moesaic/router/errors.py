@@ -13,6 +13,11 @@ class UnknownModelError(InvalidRequestError):
         super().__init__("model", f"{asked[:200]!r} is not served here. The model is {names}")
 
 
+class UnknownAdapterError(UnknownModelError):
+    def __init__(self, field: str, name: str) -> None:
+        InvalidRequestError.__init__(self, field, f"the adapter {name[:200]!r} is not loaded")
+
+
 class RequestTooLargeError(InvalidRequestError):
     """The body is over the size limit: HTTP 413, or gRPC RESOURCE_EXHAUSTED."""
 

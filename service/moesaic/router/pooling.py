@@ -23,7 +23,7 @@ from moesaic.router.metrics.counters import Metrics
 from moesaic.router.metrics.record import RequestRecord, Usage
 from moesaic.router.reply.vectors import Vectors
 from moesaic.router.request.executors import Executors
-from moesaic.router.request.generation_request import GenerationRequest, Handling, Prompt
+from moesaic.router.request.generation_request import GenerationRequest, Prompt
 from moesaic.router.request.intake import Intake
 from moesaic.router.request.pooling_inputs import PoolingEncoder, PoolingInput
 from moesaic.router.request.pooling_request import EmbeddingRequest, ScoringRequest
@@ -55,6 +55,7 @@ class RouterParts(NamedTuple):
     intake: Intake
     executors: Executors
     metrics: Metrics
+    adapter_for: Callable[[str], str]
 
 
 class Pooling:
@@ -80,14 +81,14 @@ class Pooling:
             return _normalized(kept) if normalizes else kept
 
         encode = partial(self._singles, request)
-        return await self._run(len(request.inputs), encode, finish, request.handling, record)
+        return await self._run(len(request.inputs), encode, finish, request, record)
 
     async def classify(self, request: EmbeddingRequest, record: RequestRecord) -> Pooled:
         if not self.spec.classifies:
             raise InvalidRequestError("model", "has no classifier's head; use /v1/embeddings")
         encode = partial(self._singles, request)
         finish = partial(self._scores, activates=request.normalize)
-        return await self._run(len(request.inputs), encode, finish, request.handling, record)
+        return await self._run(len(request.inputs), encode, finish, request, record)
 
     async def score(self, request: ScoringRequest, record: RequestRecord) -> Pooled:
         """A classifier reads each pair together. Another model's score is a cosine."""
@@ -113,23 +114,24 @@ class Pooling:
             cosines: Floats = (units[:queries] * units[queries:]).sum(1)
             return cosines
 
-        return await self._run(len(request.documents), encode, finish, request.handling, record)
+        return await self._run(len(request.documents), encode, finish, request, record)
 
     async def _run(
         self,
         count: int,
         encode: Callable[[], Awaitable[list[PoolingInput]]],
         finish: Callable[[Floats], Floats],
-        handling: Handling,
+        request: EmbeddingRequest | ScoringRequest,
         record: RequestRecord,
     ) -> Pooled:
-        parts, vectors = self._parts, None
+        parts, vectors, handling = self._parts, None, request.handling
+        adapter = parts.adapter_for(request.model)
         record.request_id = handling.request_id
         with parts.admission.admit(-(-count // INPUTS_A_SEQUENCE), urgent=handling.priority < 0):
             try:
                 async with asyncio.timeout(handling.timeout):
                     inputs = await encode()
-                    vectors = Vectors(inputs, self.spec.size, parts.metrics)
+                    vectors = Vectors(inputs, self.spec.size, parts.metrics, adapter)
                     values = await vectors.compute(parts.shards, parts.retries, handling)
             except TimeoutError:
                 raise DeadlineError(handling.timeout or 0) from None

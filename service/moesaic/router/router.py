@@ -13,12 +13,14 @@ from typing import NamedTuple, TypeVar
 
 from moesaic.checkpoint.files import read_text_files
 from moesaic.checkpoint.pooling import pools
+from moesaic.core.adapters import salted
 from moesaic.core.errors import InvalidRequestError, UnavailableError
 from moesaic.core.sequence import SequenceRequest, TokenRules, require_token_ids
 from moesaic.core.settings import Settings
 from moesaic.core.shard import ShardInfo, ShardKey, ShardStats
 from moesaic.router.api.keys import ApiKeys
 from moesaic.router.api.uploads import Uploads
+from moesaic.router.control.adapters import ServedAdapters
 from moesaic.router.control.plane import ControlPlane
 from moesaic.router.dispatch.admission import Admission, Ticket
 from moesaic.router.dispatch.assignment import Assignment, RetryPolicy
@@ -89,6 +91,7 @@ class Router:
             prefill_threshold=settings.prefill_threshold,
         )
         self.control = ControlPlane(self._shards)
+        self.adapters = ServedAdapters(settings, self.control)
         self._intake = Intake(settings, model_folder, self.executors, self._shards)
         self._encoder, self.max_request_bytes = self._intake.encoder, self._intake.max_request_bytes
         self.uploads = Uploads(self.max_request_bytes)
@@ -102,7 +105,13 @@ class Router:
         self.admission = Admission(self._shards, settings.max_queued_seqs, settings.routers)
         self._retries = RetryPolicy(settings.max_retries, settings.recovery_timeout, not local)
         parts = RouterParts(
-            self._shards, self.admission, self._retries, self._intake, self.executors, self.metrics
+            self._shards,
+            self.admission,
+            self._retries,
+            self._intake,
+            self.executors,
+            self.metrics,
+            self.adapter_for,
         )
         self.pools = pools(settings, model_folder)
         self._pooling = Pooling(settings, model_folder, parts) if self.pools else None
@@ -162,8 +171,19 @@ class Router:
         return self._pooling
 
     def check_model(self, name: str | None) -> None:
-        if name and name != self.model_name and name not in self.settings.model_names:
-            raise UnknownModelError(name, self.settings.model_names)
+        self.adapter_for(name)
+
+    def adapter_for(self, name: str | None) -> str:
+        """Return a request's `model` if it is an adapter, or nothing if it is the model itself."""
+        if not name or name == self.model_name or name in self.settings.model_names:
+            return ""
+        if name not in self.adapters:
+            raise UnknownModelError(name, [*self.settings.model_names, *self.adapters.all()][:20])
+        return name
+
+    def name_of(self, model: str | None) -> str:
+        """Return what a reply calls the `model` of a request that has run."""
+        return model if model and model not in self.settings.model_names else self.model_name
 
     def check_size(self, request_bytes: int) -> None:
         if request_bytes > self.max_request_bytes:
@@ -302,14 +322,16 @@ class Router:
     ) -> Generation:
         arrived_at, salt = time.monotonic(), request.handling.salt
         request, prompts, grammar, rules = prepared or await self._prepare(request)
+        adapter = self.adapter_for(request.model)
         first, thinking, layout = request.prompts[0], prompts[0].thinking, self._encoder.layout
         chat = first if isinstance(first, Chat) and request.text.parses else None
         # Nothing waits from here to the submit, so the shard cannot begin to drain in between.
         contents = [(prompt.ids, prompt.images) for prompt in prompts]
-        route, id_ = self._shards.pick(contents, request.n, salt), secrets.token_hex(8)
+        route = self._shards.pick(contents, request.n, salted(salt, adapter))
+        id_ = secrets.token_hex(8)
         info = _with_ends(route.connection.info, self._encoder.eos_token_ids)
         sequences = make_sequences(
-            id_, request, prompts, grammar, rules, info, self.sampling_defaults
+            id_, request, prompts, grammar, rules, info, self.sampling_defaults, adapter
         )
 
         def output(index: int, sequence: SequenceRequest) -> ChoiceOutput:

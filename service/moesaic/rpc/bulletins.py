@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Collection, Sequence, Sized
 from typing import Protocol
 
+from moesaic.core.adapters import salted
 from moesaic.core.sequence import SequenceRequest
 from moesaic.core.shard import ShardInfo
 from moesaic.router.dispatch.prefixes import PrefixRecord, block_keys
@@ -40,7 +41,8 @@ class Bulletins:
         for earlier, request in zip([None, *requests], requests, strict=False):
             if earlier is not None and request.shares_prompt(earlier):
                 continue
-            if keys := block_keys(request.prompt_ids, request.images, request.cache_salt):
+            salt = salted(request.cache_salt, request.adapter)
+            if keys := block_keys(request.prompt_ids, request.images, salt):
                 self._record.add(keys)
                 self._prompts.append((sender, pb.Blocks(keys=keys)))
         self.note_load()

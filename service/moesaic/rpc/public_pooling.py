@@ -97,6 +97,7 @@ def _embedding_request(message: pb.EmbedRequest, context: int) -> EmbeddingReque
         dimensions=optional(message, "dimensions"),
         normalize=optional(message.options, "use_activation"),
         add_special_tokens=not message.no_special_tokens_added,
+        model=message.model,
         **_common(message.options),
     )
 
@@ -116,6 +117,7 @@ def _scoring_request(
         template_values=values,
         max_tokens_per_query=pairs.max_tokens_per_query,
         max_tokens_per_doc=pairs.max_tokens_per_doc,
+        model=message.model,
         **_common(message.options),
     )
 

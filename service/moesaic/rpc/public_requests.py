@@ -76,6 +76,7 @@ def decode_request(request: pb.GenerateRequest, context: int) -> GenerationReque
         min_pixels=optional(request, "min_pixels"),
         max_pixels=optional(request, "max_pixels"),
         handling=Handling(request.priority, None, request.cache_salt),  # gRPC keeps the deadline
+        model=request.model,
     )
 
 

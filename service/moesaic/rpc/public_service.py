@@ -84,7 +84,7 @@ class PublicService(VllmEngineService, AdminService, PoolingService):
             admit(self.__router, request)
             info = self.__router.info
             return pb.GetModelInfoResponse(
-                model=self.__router.model_name,
+                model=self.__router.name_of(request.model),
                 architecture=info.architecture,
                 vocab_size=info.vocab_size,
                 max_model_len=info.max_model_len,

@@ -1,5 +1,6 @@
 """How many bytes each part of a rank takes, by arithmetic on the model's spec."""
 
+from moesaic.checkpoint.adapter_layout import AdapterLayout
 from moesaic.core.layout import Layout
 from moesaic.core.step import PAGE_SIZE, Capacity, ImageCapacity, pages_for
 from moesaic.graphs.buckets import Buckets
@@ -60,11 +61,8 @@ def fixed_parts(
 
     scratch = on_gpu * max((each.scratch_bytes for each in spec.quantization.schemes), default=0)
 
-    def received(tokens: int) -> int:
-        return layout.size * layout.tokens_per_rank(tokens) if layout.sends_tokens else tokens
-
     def activations(tokens: int, rows: int, float_copies_of_logits: int) -> int:
-        routed = min(received(tokens), MAX_EXPERT_ROWS)
+        routed = min(_received(layout, tokens), MAX_EXPERT_ROWS)
         widest = max(max(tokens * c.activations, routed * c.expert_activations) for c in costs)
         widest += int(widest * max((s.scratch_share for s in spec.quantization.schemes), default=0))
         logits = (
@@ -117,7 +115,7 @@ def fixed_parts(
         # Tokens and results, and the collective dispatcher's packed copy of each. Either
         # dispatcher must fit, since the choice comes later.
         token_bytes = spec.routed_size * itemsize + routing_bytes(spec)
-        parts["all-to-all"] = 4 * received(tokens) * token_bytes
+        parts["all-to-all"] = 4 * _received(layout, tokens) * token_bytes
     if layout.balances and (moe := spec.moe):  # one layer's experts, on their way in
         held = layout.experts_per_rank(moe.routing.experts)
         parts["expert moves"] = held * max(cost.expert_weights for cost in costs) * itemsize
@@ -139,6 +137,30 @@ def fixed_parts(
             layers += len(buckets.patches) * (spec.vision.depth if spec.vision else 0)
             parts["graphs"] = pool + layers * _GRAPH_BYTES_PER_LAYER
     return parts
+
+
+def adapter_scratch(
+    adapters: AdapterLayout,
+    spec: ModelSpec,
+    layout: Layout,
+    capacity: Capacity,
+    buckets: Buckets,
+    itemsize: int,
+) -> int:
+    """Return what a step with adapters adds: shrunk rows, and experts' pairs before activation."""
+    total, top_k = 0, spec.moe.routing.top_k if spec.moe else 0
+    for tokens in (capacity.max_step_tokens, max(buckets.piecewise, default=0)):  # eager, graphs
+        rows = min(_received(layout, tokens), MAX_EXPERT_ROWS)
+        sizes = [4 * max(4 * tokens, 4096) * site.most_rows for site in adapters.dense.each]
+        for site in adapters.experts.each[::2]:  # gate and up. FP8 tokens are widened first.
+            _, outputs, inputs = site.shape
+            sizes.append(rows * (top_k * (outputs * itemsize + 4 * site.most_rows) + 8 * inputs))
+        total += int(_ALLOCATOR_SLACK * max(sizes))
+    return total
+
+
+def _received(layout: Layout, tokens: int) -> int:
+    return layout.size * layout.tokens_per_rank(tokens) if layout.sends_tokens else tokens
 
 
 def _drafter_bytes(

@@ -10,6 +10,7 @@ from operator import attrgetter
 import torch
 
 from moesaic.cache.sizing import longest_context, size_groups
+from moesaic.checkpoint.adapter_layout import AdapterLayout
 from moesaic.checkpoint.declaration import declare_model
 from moesaic.checkpoint.drafter_weights import declare_drafter
 from moesaic.checkpoint.safetensors import Checkpoint
@@ -28,7 +29,7 @@ from moesaic.core.step import (
 from moesaic.core.vision_config import VisionConfig
 from moesaic.graphs.buckets import Buckets
 from moesaic.models.spec import ModelSpec, RecurrentSpec
-from moesaic.runner.footprint import GIB, fixed_parts
+from moesaic.runner.footprint import GIB, adapter_scratch, fixed_parts
 from moesaic.runner.narrow_head import head_to_narrow, narrow_bytes
 
 _CPU_CACHE_BYTES = 4 * GIB
@@ -73,7 +74,8 @@ def plan_memory(
     weights = model.weight_bytes(dtype.itemsize)
     if spec.drafter:
         weights += declare_drafter(spec.drafter, spec.part(layout)).weight_bytes(dtype.itemsize)
-    plan = partial(_with_best_step, spec, settings, dtype, budget, on_gpu, context)
+    adapters = AdapterLayout(spec, model.part, settings) if settings.enable_lora else None
+    plan = partial(_with_best_step, spec, settings, dtype, budget, on_gpu, context, adapters)
     memory = plan(weights)
     if (head := head_to_narrow(model, dtype.itemsize, on_gpu=on_gpu)) is None:
         return memory
@@ -93,9 +95,10 @@ def _with_best_step(
     budget: int,
     on_gpu: bool,
     context: int,
+    adapters: AdapterLayout | None,
     weights: int,
 ) -> MemoryPlan:
-    plan = partial(_plan, spec, settings, dtype, budget, on_gpu, context, weights)
+    plan = partial(_plan, spec, settings, dtype, budget, on_gpu, context, adapters, weights)
     if settings.max_num_batched_tokens or not on_gpu:
         return plan(settings.max_num_batched_tokens or 512)
     # Large steps prefill faster, but are not worth a shorter context or fewer sequences.
@@ -119,6 +122,7 @@ def _plan(
     budget: int,
     on_gpu: bool,
     context: int,
+    adapters: AdapterLayout | None,
     weights: int,
     step_tokens: int,
 ) -> MemoryPlan:
@@ -131,6 +135,7 @@ def _plan(
     page_bytes = _page_bytes(own, settings, dtype.itemsize)
     if routed := _routed_shape(spec, settings, page_bytes):
         page_bytes[None] += PAGE_SIZE * routed.nbytes
+    slots = adapters.slots(dtype.itemsize) if adapters else 0
 
     def cache_for(sequences: int) -> _CacheSizes:
         return _CacheSizes(page_bytes, sequences, min(step_tokens, sequences * context))
@@ -142,12 +147,18 @@ def _plan(
         images = _image_capacity(vision, settings, context, step_tokens) if vision else None
         groups = cache.groups(pages)
         capacity = Capacity(sequences, tokens, context, groups, states, drafts, images, verify_rows)
-        capacity = replace(capacity, pools=spec.pooling is not None, routed=routed)
+        capacity = replace(
+            capacity, pools=spec.pooling is not None, routed=routed, adapter_slots=slots
+        )
         return capacity, Buckets() if settings.enforce_eager else Buckets.covering(capacity)
 
     def parts_for(sequences: int) -> dict[str, int]:
         capacity, buckets = sized_for(cache_for(sequences), context, 0)
-        return fixed_parts(spec, layout, weights, capacity, buckets, dtype.itemsize, on_gpu)
+        parts = fixed_parts(spec, layout, weights, capacity, buckets, dtype.itemsize, on_gpu)
+        if adapters:
+            scratch = adapter_scratch(adapters, spec, layout, capacity, buckets, dtype.itemsize)
+            parts["adapters"] = slots * adapters.slot_bytes(dtype.itemsize) + scratch
+        return parts
 
     def affordable_states(sequences: int) -> int:
         left = budget - sum(parts_for(sequences).values())
@@ -180,6 +191,7 @@ def _plan(
         length = "--max-model-len" if settings.kv_cache_tokens is None else "--kv-cache-tokens"
         length += ", --state-slots" * bool(settings.state_slots)
         remedy = f"lower {length}, --max-num-seqs or --max-num-batched-tokens"
+        remedy += ", or --max-loras or --max-lora-rank" * bool(adapters)
         if spec.vision:
             remedy += ", or --max-image-tokens (--language-model-only frees all that images take)"
         if parts["weights"] > budget:

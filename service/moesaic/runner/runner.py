@@ -1,6 +1,7 @@
 """Runs the model: eagerly, into a recorder, or as a replay."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from moesaic.layers.decoder import Decoder, Product
 from moesaic.layers.draft_model import DraftModel
 from moesaic.parallel.collectives import Collectives
 from moesaic.parallel.dispatch import Dispatcher
+from moesaic.runner.adapters import Adapters
 from moesaic.runner.buffers import StepBuffers
 from moesaic.runner.drafters import Drafter, HeadDrafter, Pass
 from moesaic.runner.host_copies import HostCopies, upload
@@ -72,7 +74,8 @@ class Runner:
         self.caches = CacheStore(spec.shard(model.part), capacity, like)
         self._shard, self._dispatcher = shard, dispatcher
         self._recorder: Recorder = CudaRecorder() if like.is_cuda else CpuRecorder()
-        self._replays: dict[tuple[Pass, GraphMode, int, bool], Call] = {}
+        self._replays: dict[tuple[Pass, GraphMode, int, bool, bool], Call] = {}
+        self.adapters: Adapters | None = None  # given before warm-up
         self.real_tokens = real_tokens
         self._place_masks: Call | None = None  # of the step being launched
         # Outputs are static and shared, or each graph would keep a copy of its own alive.
@@ -123,6 +126,10 @@ class Runner:
         drafter's if there is a `draft_shape`, and otherwise the model's.
         """
         self._follow(plan)
+        if self.adapters is not None:  # before the embedding, so that kernels may read it early
+            self.adapters.follow(plan, shape.adapter_loads)
+            if shape.adapted:
+                self.adapters.fill(plan, shape.tokens_run(plan))
         if self.encoder is not None and plan.encode is not None:
             self.encoder.encode(plan.encode)
         if shape.draft_shape is not None:
@@ -224,7 +231,8 @@ class Runner:
             self._replays[key]()
 
     def _forward(self, hidden: Tensor, ctx: StepContext) -> None:
-        self.model(hidden, ctx.inputs.embeddings, ctx)
+        with self.adapters.applied() if self.adapters and ctx.shape.adapted else nullcontext():
+            self.model(hidden, ctx.inputs.embeddings, ctx)
         if self.drafter is not None:
             self.drafter.remember(hidden, ctx)
         if ctx.shape.mode is GraphMode.DECODE:

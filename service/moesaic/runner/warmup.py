@@ -68,7 +68,8 @@ def warm_up(runner: Runner, buckets: Buckets, *, fits_scales: bool = True) -> Wa
         if done % 16 == 0:
             logger.info("Capturing graphs: %d of %d", done, len(shapes))
         if on_gpu:  # cuBLAS loads a kernel for this very size
-            _run(runner, plan, replace(_eagerly(plan, shape.shares), drafts=shape.drafts))
+            eager = _eagerly(plan, shape.shares)
+            _run(runner, plan, replace(eager, drafts=shape.drafts, adapted=shape.adapted))
         _run(runner, plan, shape, capture=True)
         if on_gpu:  # the first replay uploads the graphs
             _run(runner, plan, shape)
@@ -115,6 +116,8 @@ def _build_kernels(runner: Runner) -> None:
     steps += [(plan, _eagerly(plan, shares=True)) for plan in sharing]
     if capacity.pools:
         steps = [(plan, shape) for plan, shape in steps if not (plan.decodes or plan.scores)]
+    if runner.adapters is not None:
+        steps += [(plan, replace(shape, adapted=True)) for plan, shape in steps if not plan.encode]
     for done, (plan, shape) in enumerate(steps):
         if done % 6 == 0:
             logger.info("Building kernels: %d of %d sizes", done, len(steps))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from moesaic.cache.manager import Admission, CacheManager
 from moesaic.cache.sequence import Sequence
+from moesaic.core.adapters import ADAPTER_GONE, NO_ADAPTER
 from moesaic.core.sequence import FinishReason, SequenceRequest, SequenceUpdate, TokenLogprobs
 from moesaic.core.shard import QUEUE_BUCKETS_S
 from moesaic.core.step import (
@@ -25,6 +26,7 @@ from moesaic.core.step import (
     StepPlan,
     StepResult,
 )
+from moesaic.scheduling.adapters import AdapterSlots
 from moesaic.scheduling.images import ImagePlanner
 from moesaic.scheduling.shared_prefixes import SharedPrefixes
 from moesaic.scheduling.turns import Turns
@@ -51,12 +53,14 @@ class Scheduler:
         prefix_caching: bool,
         graph_tokens: int = 0,  # of the largest step that has a graph
         host_tier: bool = False,
+        adapters: AdapterSlots | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.cache = CacheManager(capacity, prefix_caching=prefix_caching, host_tier=host_tier)
         has_chats = prefix_caching and not capacity.pools
         self.turns = Turns(self.cache, capacity, clock) if has_chats else None
         self.images = ImagePlanner(capacity.images) if capacity.images else None
+        self.adapters = adapters
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # by precedence, like those that wait
         self.copying: deque[Sequence] = deque()  # each has its room, and waits for the host tier
@@ -98,15 +102,25 @@ class Scheduler:
     def sequence_for(self, request: SequenceRequest) -> Sequence:
         sequence = Sequence(request, self._clock(), next(self._arrivals))
         sequence.cache_key = self._cache_key
+        if request.adapter:  # one that is gone must not have the base's keys
+            sequence.adapter = self.digest_of(request.adapter) or ADAPTER_GONE
         return sequence
+
+    def digest_of(self, adapter: str) -> str | None:
+        return self.adapters.digests.get(adapter) if self.adapters else None
+
+    @property
+    def open_adapters(self) -> set[str]:
+        return {each.adapter for each in self._open.values() if each.adapter}
 
     def add(self, request: SequenceRequest) -> Sequence:
         if request.id in self._open:
             raise ValueError(f"sequence {request.id!r} is already open")
         self._open[request.id] = sequence = self.sequence_for(request)
         place = bisect_left(self.waiting, sequence.precedence, key=_PRECEDENCE)
-        if place and request.shares_prompt(self.waiting[place - 1].request):
-            sequence.sibling = self.waiting[place - 1]
+        before = self.waiting[place - 1] if place else None
+        if before and request.shares_prompt(before.request) and before.adapter == sequence.adapter:
+            sequence.sibling = before
         self.waiting.insert(place, sequence)
         if self.turns:
             self.turns.add(sequence)
@@ -129,6 +143,7 @@ class Scheduler:
         self._cache_key, self._replies = cache_key, []
         for sequence in self.waiting:
             self.cache.forget(sequence)
+            self._let_go_of_adapter(sequence)
             sequence.rekey(cache_key)
         self.cache.clear()
         if self.images:
@@ -185,6 +200,7 @@ class Scheduler:
             self.turns.steps += 1
         masked = [each for each in samplers if each[0].planned >= each[0].guided_from]
         self._in_flight.append(_InFlight(samplers, masked, list(scores)))
+        adapted = self.adapters is not None and self.adapters.in_use
         if self._capacity.pools:  # these need no further step, so the next may have their room
             for sequence, _, _ in samplers:
                 self._release(sequence)
@@ -205,6 +221,8 @@ class Scheduler:
             merges=merges,
             scores=tuple(scores.values()),
             guided=tuple(guided),
+            adapted=adapted,
+            adapter_loads=self.adapters.take_loads() if self.adapters else (),
         )
 
     def commit(self, result: StepResult) -> list[SequenceUpdate]:
@@ -318,10 +336,24 @@ class Scheduler:
                 return sequence
             if outcome is Admission.COPYING:
                 self.copying.append(sequence)
+                self._hold_adapter(sequence)
             else:
+                self._let_go_of_adapter(sequence)
                 insort(self.waiting, sequence, key=_PRECEDENCE)
 
     def _next_waiting(self) -> Sequence | None:
+        if (sequence := self._next_in_turn()) is None or self.adapters is None:
+            return sequence
+        return self.adapters.choose(sequence, self.waiting)
+
+    def _hold_adapter(self, sequence: Sequence) -> int:
+        return self.adapters.hold(sequence) if self.adapters else NO_ADAPTER
+
+    def _let_go_of_adapter(self, sequence: Sequence) -> None:
+        if self.adapters:
+            self.adapters.let_go(sequence)
+
+    def _next_in_turn(self) -> Sequence | None:
         if not self.waiting or len(self._free_slots) <= len(self.copying):
             return None
         # A preempted sequence is recomputed from its tokens, so the last one must have arrived.
@@ -354,7 +386,7 @@ class Scheduler:
             self.queue_seconds += waited
             self.queue_counts[bisect_left(QUEUE_BUCKETS_S, waited)] += 1
         insort(self.running, sequence, key=_PRECEDENCE)
-        return _set_up_slot(sequence)
+        return _set_up_slot(sequence, self._hold_adapter(sequence))
 
     def _preempt_last(self) -> None:
         sequence = self.running.pop()
@@ -379,11 +411,13 @@ class Scheduler:
         else:
             self._dequeue(sequence)
         self.cache.forget(sequence)
+        self._let_go_of_adapter(sequence)
 
     def _vacate(self, sequence: Sequence) -> None:
         if self.turns:
             self.turns.vacate(sequence)
         self.cache.release(sequence)
+        self._let_go_of_adapter(sequence)
         self._free_slots.append(sequence.slot)
         if self.images:
             self.images.vacate(sequence)
@@ -394,7 +428,7 @@ def _remove(queue: MutableSequence[Sequence], sequence: Sequence) -> None:
     del queue[bisect_left(queue, sequence.precedence, key=_PRECEDENCE)]
 
 
-def _set_up_slot(sequence: Sequence) -> SlotSetup:
+def _set_up_slot(sequence: Sequence, adapter: int) -> SlotSetup:
     request = sequence.request
     setup = SlotSetup(
         slot=sequence.slot,
@@ -405,7 +439,8 @@ def _set_up_slot(sequence: Sequence) -> SlotSetup:
         state=sequence.state,
         images=tuple(image._replace(patches=b"") for image in request.images),
         fixed_mask=sequence.fixed_mask,
-        cache_salt=request.cache_salt,
+        cache_salt=sequence.reply_salt,
+        adapter=adapter,
         pooled_from=request.pooled_from or 0,
     )
     # A step's own masks hold the stop tokens back by themselves.
@@ -430,7 +465,7 @@ def _pooled(sequence: Sequence, vector: bytes) -> SequenceUpdate:
 
 
 def _salted_reply(sequence: Sequence) -> Reply | None:
-    salt, ids = sequence.request.cache_salt, sequence.token_ids
+    salt, ids = sequence.reply_salt, sequence.token_ids
     first = max(len(sequence.request.prompt_ids), len(ids) - MAX_REPLY_TOKENS)
     return Reply(salt, ids[first:]) if salt and first < len(ids) else None
 

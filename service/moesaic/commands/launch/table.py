@@ -179,8 +179,9 @@ _ACCEPTED = {
         checkpoint-prepare-on-startup
 
         enable-mixed-moe-lora-format enable-moe-shared-loras enable-tower-connector-lora
-        fully-sharded-loras lora-dtype= lora-target-modules=+ max-cpu-loras=
-        max-lora-cls-labels= max-lora-rank= max-loras= specialize-active-lora""",
+        max-lora-cls-labels=""",
+    "all adapters stay in host memory, in the model's type, and each is cut as its layer is.": """
+        fully-sharded-loras lora-dtype= max-cpu-loras= specialize-active-lora""",
 }
 
 _PROXY = "Put a proxy in front for that."
@@ -188,8 +189,8 @@ _LOWER = "Use more GPUs, or --quantization fp8."
 
 # What we lack, the nearest thing that we have, and the flags that ask for it.
 LACKED = (
-    ("LoRA adapters", "Merge the adapter into the weights, and serve those.",
-     "enable-lora lora-modules=+ default-mm-loras= enable-prompt-adapter prompt-adapters=+"),
+    ("prompt adapters, and adapters chosen by a request's media", "It has --lora-modules.",
+     "default-mm-loras= enable-prompt-adapter prompt-adapters=+"),
     ("diffusion models", "It serves causal decoders.", "diffusion-config="),
     ("pipeline parallelism", "Use --tensor-parallel-size, or -dp with --enable-expert-parallel.",
      "pipeline-parallel-size=1"),

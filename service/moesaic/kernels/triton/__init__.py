@@ -1,6 +1,7 @@
 """Triton kernels. Each has the name and arguments of its reference, which documents it."""
 
 from moesaic.kernels.triton import (
+    adapters,
     attention,
     block_attention,
     compressed,
@@ -18,6 +19,7 @@ from moesaic.kernels.triton import (
     latent_work,
     logits,
     moves,
+    pairs,
     placement,
     pools,
     prompt_attention,
@@ -34,6 +36,7 @@ from moesaic.kernels.triton import (
 from moesaic.kernels.triton.compiler import guard_the_compiler
 
 __all__ = [
+    "adapters",
     "attention",
     "block_attention",
     "compressed",
@@ -51,6 +54,7 @@ __all__ = [
     "latent_work",
     "logits",
     "moves",
+    "pairs",
     "placement",
     "pools",
     "prompt_attention",

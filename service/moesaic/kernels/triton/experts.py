@@ -3,7 +3,6 @@
 A pair is one token with one of its chosen experts, numbered `token * top_k + choice`.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,6 +13,7 @@ from moesaic.kernels.triton.activation import activated
 from moesaic.kernels.triton.overlap import overlapping, wait_for_earlier
 from moesaic.kernels.triton.tiles import choose_tilings, multiplies_pairs_alone
 from moesaic.kernels.tuned_tiles import ExpertTiles, TileSizes
+from moesaic.models.spec import Activation
 
 _HEADROOM = 2  # times an even share of the pairs, before a program takes a second tile
 
@@ -109,7 +109,8 @@ def _project_tile(
 ):
     """Run a tile of the gate and up product, or with `pair_weights`, of the down product."""
     FIRST: tl.constexpr = pair_weights is None
-    GATED: tl.constexpr = FIRST and ACTIVATION.gated
+    ACTIVATES: tl.constexpr = FIRST and ACTIVATION is not None
+    GATED: tl.constexpr = ACTIVATES and ACTIVATION.gated
     HEIGHT: tl.constexpr = 2 * N if GATED else N
     COLUMN_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     tile = program // COLUMN_TILES
@@ -138,10 +139,11 @@ def _project_tile(
         first += tl.load(bias)
         if GATED:
             second += tl.load(bias + N)
-    if FIRST:
+    result = first
+    if ACTIVATES:
         result = activated(first, second, ACTIVATION)
-    else:
-        result = first * tl.load(pair_weights + pairs, real, 0.0)[:, None]
+    if not FIRST:
+        result *= tl.load(pair_weights + pairs, real, 0.0)[:, None]
     at = pairs.to(tl.int64)[:, None] * N + columns[None, :]
     tl.store(out + at, result, real[:, None] & (columns < N)[None, :])
 
@@ -234,25 +236,43 @@ def run_experts(
         vectors.run_experts(out, x, expert_ids, weights, gate_up, down, extras)
         return
     gate_up_tiling, down_tiling = tilings or choose_tilings(pairs_per_expert, down)
-    members, counts = group_pairs(expert_ids, experts)
-
-    def project(
-        source: Tensor, matrices: Tensor, scales: Tensor | None, tiling: TileSizes
-    ) -> Tensor:
-        width, bias = (inner, extras.gate_up_bias) if scales is None else (hidden, extras.down_bias)
-        tiling = tiling._replace(
-            columns=min(tiling.columns, max(1 << (width - 1).bit_length(), 64))
-        )
-        row_tiles = row_tiles_to_launch(pairs, experts, tiling.rows, spread)
-        target = torch.empty((pairs, width), dtype=x.dtype, device=x.device)
-        _project[(row_tiles * triton.cdiv(width, tiling.columns),)](
-            *(target, source, matrices, bias, scales, members, counts, tokens, extras.activation),
-            *(experts, top_k, width, source.shape[1], tiling.rows, tiling.columns, tiling.depth),
-            spread > 1,
-            num_warps=tiling.warps,
-            num_stages=tiling.stages,
-        )
-        return target
-
-    results = project(project(x, gate_up, None, gate_up_tiling), down, weights, down_tiling)
+    groups, (activation, gate_up_bias, down_bias) = group_pairs(expert_ids, experts), extras
+    between, results = x.new_empty((pairs, inner)), x.new_empty((pairs, hidden))
+    _launch(between, x, gate_up, gate_up_bias, None, groups, activation, gate_up_tiling, spread)
+    _launch(results, between, down, down_bias, weights, groups, activation, down_tiling, spread)
     sum_pairs(out, results, expert_ids, spread)
+
+
+def project_pairs(
+    out: Tensor,
+    x: Tensor,
+    expert_ids: Tensor,
+    shares: Tensor | None,
+    stack: Tensor,
+    bias: Tensor | None,
+    spread: int,
+) -> None:
+    _, tiling = choose_tilings(len(out) / spread / len(stack), stack)
+    _launch(out, x, stack, bias, shares, group_pairs(expert_ids, len(stack)), None, tiling, spread)
+
+
+def _launch(
+    out: Tensor,
+    x: Tensor,
+    stack: Tensor,
+    bias: Tensor | None,
+    shares: Tensor | None,
+    groups: tuple[Tensor, Tensor],
+    activation: Activation | None,
+    tiling: TileSizes,
+    spread: int,
+) -> None:
+    (pairs, width), (experts, tokens) = out.shape, groups[0].shape
+    columns = min(tiling.columns, max(1 << (width - 1).bit_length(), 64))
+    row_tiles = row_tiles_to_launch(pairs, experts, tiling.rows, spread)
+    _project[(row_tiles * triton.cdiv(width, columns),)](
+        *(out, x, stack, bias, shares, *groups, tokens, activation, experts, pairs // tokens),
+        *(width, x.shape[1], tiling.rows, columns, tiling.depth, spread > 1),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )

@@ -250,7 +250,7 @@ def _multiply_tile(
         first += tl.load(bias + columns % N)
         if GATED:
             second += tl.load(bias + N + columns % N)
-    if FIRST:
+    if FIRST and ACTIVATION is not None:
         first = activated(first, second, ACTIVATION)
     if pair_weights is not None:
         first *= tl.load(pair_weights + rows)
@@ -364,6 +364,44 @@ def fp8_linear(
         )
 
 
+def _launch(
+    out: Tensor,
+    source: tuple[Tensor, Tensor | None],
+    stack: Fp8Matrix,
+    bias: Tensor | None,
+    routing: tuple[Tensor | None, tuple[Tensor, Tensor], int],
+    tiling: TileSizes,
+    activation: Activation | None = None,
+    quantized: tuple[Tensor, Tensor] | None = None,
+) -> None:
+    """Run a grouped product. `routing` has the pairs' weights, their groups and the spread."""
+    (shares, groups, spread), (values, scales, form) = routing, parts(stack)
+    (pairs, width), (experts, tokens) = (quantized[0] if quantized else out).shape, groups[0].shape
+    row_tiles = row_tiles_to_launch(pairs, experts, tiling.rows, spread)
+    _multiply[(row_tiles * triton.cdiv(width, tiling.columns),)](
+        *(out, quantized, *source, values, _described(values, tiling), scales, bias, shares),
+        *(*groups, tokens, activation, width, experts, pairs // tokens, width, form),
+        *(tiling.rows, tiling.columns, spread > 1),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )
+
+
+def project_pairs(
+    out: Tensor,
+    x: Tensor,
+    expert_ids: Tensor,
+    shares: Tensor | None,
+    stack: Fp8Matrix,
+    bias: Tensor | None,
+    spread: int,
+) -> None:
+    experts = len(stack.values)
+    _, tiling = choose_tilings(len(out) / spread / experts, stack.values)
+    routing = shares, group_pairs(expert_ids, experts), spread
+    _launch(out, _quantized(x), stack, bias, routing, tiling)
+
+
 def run_fp8_experts(
     out: Tensor,
     x: Tensor,
@@ -394,16 +432,9 @@ def run_fp8_experts(
         quantized: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
         width, bias = (inner, gate_up_bias) if shares is None else (hidden, down_bias)
-        values, scales, form = parts(matrix)
         target = out.new_empty((pairs, width)) if quantized is None else out
-        row_tiles = row_tiles_to_launch(pairs, experts, tiling.rows, spread)
-        _multiply[(row_tiles * triton.cdiv(width, tiling.columns),)](
-            *(target, quantized, *source, values, _described(values, tiling), scales, bias, shares),
-            *(*groups, tokens, activation, width, experts, top_k, width, form),
-            *(tiling.rows, tiling.columns, spread > 1),
-            num_warps=tiling.warps,
-            num_stages=tiling.stages,
-        )
+        routing = shares, groups, spread
+        _launch(target, source, matrix, bias, routing, tiling, activation, quantized)
         return target
 
     def gate(tiling: TileSizes) -> tuple[Tensor, Tensor | None]:

@@ -1,5 +1,7 @@
 """The routes that change the server, with vLLM's names and fields."""
 
+from pydantic import Field
+
 from moesaic.router.api import rollouts
 from moesaic.router.api.action import Action, Fields
 from moesaic.router.api.adapter import Json
@@ -36,7 +38,37 @@ async def _stop_profile(router: Router, _: StopProfile) -> Json:
     return {}
 
 
+class LoadLoraAdapter(Fields):
+    """Serve a LoRA adapter, from a folder on every node or from the hub."""
+
+    hints = frozenset({"is_3d_lora_weight"})  # its tensors show that
+
+    lora_name: str = Field(min_length=1, max_length=1024)
+    lora_path: str = Field(min_length=1, max_length=4096)
+    load_inplace: bool = False
+
+
+async def _load_lora_adapter(router: Router, fields: LoadLoraAdapter) -> Json:
+    await router.adapters.load(fields.lora_name, fields.lora_path, replace=fields.load_inplace)
+    return {}
+
+
+class UnloadLoraAdapter(Fields):
+    """Stop serving an adapter. Its open requests finish."""
+
+    hints = frozenset({"lora_int_id"})
+
+    lora_name: str
+
+
+async def _unload_lora_adapter(router: Router, fields: UnloadLoraAdapter) -> Json:
+    await router.adapters.unload(fields.lora_name)
+    return {}
+
+
 ACTIONS = (
+    Action("/v1/load_lora_adapter", "LoadLoraAdapter", LoadLoraAdapter, _load_lora_adapter),
+    Action("/v1/unload_lora_adapter", "UnloadLoraAdapter", UnloadLoraAdapter, _unload_lora_adapter),
     Action("/reset_prefix_cache", "ResetPrefixCache", ResetPrefixCache, _reset_prefix_cache),
     Action("/start_profile", "StartProfile", StartProfile, _start_profile),
     Action("/stop_profile", "StopProfile", StopProfile, _stop_profile),

@@ -4,6 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from functools import partial
 
 from starlette.requests import HTTPConnection
@@ -34,7 +35,7 @@ class _Exchange:
     def __init__(self, router: Router, scope: Scope, receive: Receive, send: Send) -> None:
         self.record: RequestRecord = scope[RECORD]
         self.upload: Upload = router.uploads.open()
-        self.size = 0
+        self.size, self.adapter = 0, ""
         self._router, self.scope, self._receive, self._send = router, scope, receive, send
         self._chunks: list[bytes] = []
         self._streamed: Reply | None = None
@@ -59,7 +60,7 @@ class _Exchange:
     async def parse(self) -> Json:
         """Parse the body and drop its bytes, since the request may run for long."""
         body = await self._router.read(self.size, self.parse_now)
-        self._router.check_model(body.get("model"))
+        self.adapter = self._router.adapter_for(body.get("model"))
         return body
 
     def parse_now(self) -> Json:
@@ -153,10 +154,11 @@ class GenerationEndpoint(_Endpoint):
                     raise
 
     async def _generate(self, asked: ApiRequest, exchange: _Exchange) -> None:
-        router = self._router
-        async with router.generate(asked.request, exchange.record) as generation:
+        router, adapter = self._router, exchange.adapter
+        request = replace(asked.request, model=adapter) if adapter else asked.request
+        async with router.generate(request, exchange.record) as generation:
             exchange.upload.release()
-            reply = asked.reply(generation, router.model_name, router.vocabulary)
+            reply = asked.reply(generation, router.name_of(adapter), router.vocabulary)
             if asked.stream:
                 await exchange.send_stream(generation, reply)
                 return

@@ -19,7 +19,7 @@ _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # Where the operator keeps things, and an address that may hold a password.
 _PRIVATE_SETTINGS = {
     *("ssl_certfile", "ssl_keyfile", "download_dir", "otlp_traces_endpoint"),
-    "torch_profiler_dir",
+    *("torch_profiler_dir", "lora_modules", "adapters"),
 }
 
 
@@ -34,6 +34,7 @@ def create_app(router: Router) -> ASGIApp:
             "created": int(created.timestamp()),
             "owned_by": "moesaic",
             "max_model_len": context,
+            "parent": router.model_name if name in router.adapters else None,
             # Anthropic's clients ask the same route, and read these.
             "type": "model",
             "display_name": name,
@@ -43,8 +44,8 @@ def create_app(router: Router) -> ASGIApp:
         }
 
     async def list_models(request: Request) -> Response:
-        """The model that is served, under each of its names."""
-        cards = list(map(model_card, router.settings.model_names))
+        """The model that is served, under each of its names, and its adapters."""
+        cards = list(map(model_card, [*router.settings.model_names, *router.adapters.all()]))
         return JSONResponse({"object": "list", "data": cards, "has_more": False})
 
     async def get_model(request: Request) -> Response:

@@ -47,6 +47,7 @@ class PoolingBody(Body):
             "prompt_name": self.prompt_name,
             "truncation": Truncation(self.truncate_prompt_tokens, self.truncation_side),
             "handling": Handling(self.priority, self.timeout, self.cache_salt, self.request_id),
+            "model": self.model or "",
         }
 
     def reply(

@@ -95,7 +95,7 @@ Fields = TypeVar("Fields", bound=_Scoring)
 async def score(router: Router, body: Json, size: int, record: RequestRecord) -> list[bytes]:
     fields, _, pooled = await _scored(ScoreRequest, router, body, size, record)
     data = ({"object": "score", "index": n, "score": each} for n, each in enumerate(pooled.values))
-    write = partial(fields.reply, pooled, "score", router.model_name, "data", data)
+    write = partial(fields.reply, pooled, "score", router.name_of(fields.model), "data", data)
     return await router.executors.read(_ENTRY_BYTES * len(pooled.values), write)
 
 
@@ -107,7 +107,9 @@ async def rerank(router: Router, body: Json, size: int, record: RequestRecord) -
         return {"index": index, "relevance_score": pooled.values[index], **text}
 
     results = map(result, best_first(pooled, fields.top_n))
-    write = partial(fields.reply, pooled, "rerank", router.model_name, "results", results)
+    write = partial(
+        fields.reply, pooled, "rerank", router.name_of(fields.model), "results", results
+    )
     return await router.executors.read(size + _ENTRY_BYTES * len(pooled.values), write)
 
 

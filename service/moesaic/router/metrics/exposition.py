@@ -53,6 +53,7 @@ _COUNTERS = {
     "expert_moves": ("moesaic_expert_moves", "Experts that balancing copied to the shard's ranks."),
     "images_encoded": ("moesaic_images_encoded", "Images, or their squares, that were encoded."),
     "image_hits": ("moesaic_image_cache_hits", "Those whose embeddings were in the cache."),
+    "adapter_loads": ("moesaic_adapter_loads", "Adapters that were copied to the device."),
 }
 METRIC_NAMES = {field: name for field, (name, _) in (_GAUGES | _COUNTERS).items()}
 _DRAFT_COUNTERS = {

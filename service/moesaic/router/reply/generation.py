@@ -5,10 +5,12 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 
+from moesaic.core.adapters import ADAPTER_GONE
 from moesaic.core.errors import InvalidRequestError, UnavailableError
 from moesaic.core.sequence import FinishReason, SequenceUpdate
 from moesaic.router.dispatch.admission import Ticket
 from moesaic.router.dispatch.assignment import Assignment, Owner
+from moesaic.router.errors import UnknownAdapterError
 from moesaic.router.metrics.counters import Metrics
 from moesaic.router.metrics.record import ChoiceRun, Run, Usage
 from moesaic.router.reply.output import ChoiceOutput, Delta
@@ -149,6 +151,8 @@ class Generation:
         self._metrics.continuations.inc()
 
     def _add(self, choice: ChoiceOutput, update: SequenceUpdate) -> None:
+        if update.grammar_error == ADAPTER_GONE:
+            raise UnknownAdapterError("model", choice.request.adapter)
         if update.grammar_error:
             problem = f"cannot be enforced: {update.grammar_error}"
             raise InvalidRequestError(self._grammar_field, problem)

@@ -10,11 +10,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from moesaic.core.adapters import ADAPTER_GONE, salted
 from moesaic.core.errors import UnavailableError
 from moesaic.core.packed_ids import PackedIds
 from moesaic.core.sequence import FinishReason, SequenceRequest, SequenceUpdate, TokenLogprobs
 from moesaic.router.dispatch.assignment import Assignment, RetryPolicy
 from moesaic.router.dispatch.shard_pool import ShardPool
+from moesaic.router.errors import UnknownAdapterError
 from moesaic.router.metrics.counters import Metrics
 from moesaic.router.metrics.record import ChoiceRun, Run, Usage
 from moesaic.router.request.generation_request import Handling
@@ -38,9 +40,11 @@ class _Input:
 class Vectors:
     """Collects the inputs' vectors. A batch whose shard is lost runs its rest on another."""
 
-    def __init__(self, inputs: Sequence[PoolingInput], size: int, metrics: Metrics) -> None:
+    def __init__(
+        self, inputs: Sequence[PoolingInput], size: int, metrics: Metrics, adapter: str = ""
+    ) -> None:
         self.id = secrets.token_hex(8)
-        self._inputs, self._metrics = inputs, metrics
+        self._inputs, self._metrics, self._adapter = inputs, metrics, adapter
         self._values = np.empty((len(inputs), size), np.float32)
         self._runs = [
             ChoiceRun(len(each.ids), 0, FinishReason.ABORT, 0, 0, None, None) for each in inputs
@@ -60,7 +64,7 @@ class Vectors:
             for indices in self._batches():
                 batch = [self._input(index, handling.priority, salt) for index in indices]
                 prompts = [(each.request.prompt_ids, each.request.images) for each in batch]
-                route = shards.pick(prompts, 1, salt)
+                route = shards.pick(prompts, 1, salted(salt, self._adapter))
                 self._assignments.append(Assignment(shards, retries, route, weakref.proxy(self)))
                 self._assignments[-1].start(batch)
                 self._metrics.prompt_tokens.inc(sum(len(self._inputs[n].ids) for n in indices))
@@ -92,6 +96,9 @@ class Vectors:
             self.on_error(UnavailableError("An administrator has aborted the request."))
             return
         index, choice.finish_reason = choice.index, FinishReason.STOP
+        if update.grammar_error == ADAPTER_GONE:
+            self.on_error(UnknownAdapterError("model", self._adapter))
+            return
         try:
             self._values[index] = np.frombuffer(update.vector, np.float32)
         except ValueError as error:  # of another model's size. It fails this request alone.
@@ -133,6 +140,7 @@ class Vectors:
             images=images,
             priority=priority,
             cache_salt=salt,
+            adapter=self._adapter,
             pooled_from=pooled.start,
         )
         return _Input(index, request, [], [])

@@ -125,6 +125,7 @@ class GenerationRequest:
     return_routed_experts: bool | None = False
     routed_experts_prompt_start: int = 0
     handling: Handling = Handling()
+    model: str = ""  # one of its names, or an adapter's
 
     def __post_init__(self) -> None:
         if not 1 <= self.n <= MAX_CHOICES:

@@ -45,6 +45,7 @@ class EmbeddingRequest:
     add_special_tokens: bool = True
     truncation: Truncation = Truncation()
     handling: Handling = field(default_factory=Handling)
+    model: str = ""
 
     def __post_init__(self) -> None:
         require_some("input", self.inputs)
@@ -64,6 +65,7 @@ class ScoringRequest:
     max_tokens_per_doc: int = 0
     truncation: Truncation = Truncation()
     handling: Handling = field(default_factory=Handling)
+    model: str = ""
 
     def __post_init__(self) -> None:
         require_some("queries", self.queries)

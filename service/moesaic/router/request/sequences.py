@@ -29,6 +29,7 @@ def make_sequences(
     rules: TokenRules | None,
     info: ShardInfo,
     defaults: SamplingParams,
+    adapter: str = "",
 ) -> list[SequenceRequest]:
     """Return one sequence a choice. `info` must have all the end-of-sequence ids."""
     stop_token_ids, eos_token_ids = request.stop_token_ids, frozenset(info.eos_token_ids)
@@ -66,6 +67,7 @@ def make_sequences(
             cache_salt=request.handling.salt,
             rules=rules,
             experts_from=experts_from,
+            adapter=adapter,
         )
         first.check(info.vocab_size, info.max_model_len)
         sequences.append(first)

@@ -40,6 +40,16 @@ class AdminServiceStub(object):
         Args:
             channel: A grpc.Channel.
         """
+        self.LoadLoraAdapter = channel.unary_unary(
+                '/moesaic.v1.AdminService/LoadLoraAdapter',
+                request_serializer=moesaic_dot_v1_dot_admin__pb2.LoadLoraAdapterRequest.SerializeToString,
+                response_deserializer=moesaic_dot_v1_dot_admin__pb2.LoadLoraAdapterResponse.FromString,
+                _registered_method=True)
+        self.UnloadLoraAdapter = channel.unary_unary(
+                '/moesaic.v1.AdminService/UnloadLoraAdapter',
+                request_serializer=moesaic_dot_v1_dot_admin__pb2.UnloadLoraAdapterRequest.SerializeToString,
+                response_deserializer=moesaic_dot_v1_dot_admin__pb2.UnloadLoraAdapterResponse.FromString,
+                _registered_method=True)
         self.ResetPrefixCache = channel.unary_unary(
                 '/moesaic.v1.AdminService/ResetPrefixCache',
                 request_serializer=moesaic_dot_v1_dot_admin__pb2.ResetPrefixCacheRequest.SerializeToString,
@@ -141,6 +151,20 @@ class AdminServiceServicer(object):
     """Each call needs an admin key, and is UNIMPLEMENTED on a server that has none. It returns when
     every rank of every group has done it. The HTTP route of the same name has the same fields.
     """
+
+    def LoadLoraAdapter(self, request, context):
+        """Serves a LoRA adapter, which a request then picks by its `model`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadLoraAdapter(self, request, context):
+        """Stops serving one. Its open requests finish.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
     def ResetPrefixCache(self, request, context):
         """Forgets all that is cached. Open requests are computed again.
@@ -275,6 +299,16 @@ class AdminServiceServicer(object):
 
 def add_AdminServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'LoadLoraAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadLoraAdapter,
+                    request_deserializer=moesaic_dot_v1_dot_admin__pb2.LoadLoraAdapterRequest.FromString,
+                    response_serializer=moesaic_dot_v1_dot_admin__pb2.LoadLoraAdapterResponse.SerializeToString,
+            ),
+            'UnloadLoraAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadLoraAdapter,
+                    request_deserializer=moesaic_dot_v1_dot_admin__pb2.UnloadLoraAdapterRequest.FromString,
+                    response_serializer=moesaic_dot_v1_dot_admin__pb2.UnloadLoraAdapterResponse.SerializeToString,
+            ),
             'ResetPrefixCache': grpc.unary_unary_rpc_method_handler(
                     servicer.ResetPrefixCache,
                     request_deserializer=moesaic_dot_v1_dot_admin__pb2.ResetPrefixCacheRequest.FromString,
@@ -382,6 +416,60 @@ class AdminService(object):
     """Each call needs an admin key, and is UNIMPLEMENTED on a server that has none. It returns when
     every rank of every group has done it. The HTTP route of the same name has the same fields.
     """
+
+    @staticmethod
+    def LoadLoraAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesaic.v1.AdminService/LoadLoraAdapter',
+            moesaic_dot_v1_dot_admin__pb2.LoadLoraAdapterRequest.SerializeToString,
+            moesaic_dot_v1_dot_admin__pb2.LoadLoraAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadLoraAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesaic.v1.AdminService/UnloadLoraAdapter',
+            moesaic_dot_v1_dot_admin__pb2.UnloadLoraAdapterRequest.SerializeToString,
+            moesaic_dot_v1_dot_admin__pb2.UnloadLoraAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def ResetPrefixCache(request,

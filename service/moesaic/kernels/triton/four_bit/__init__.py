@@ -60,7 +60,6 @@ def run_four_bit_experts(
     paired = multiplies_pairs_alone(pairs_per_expert) and pairs <= shapes.MOST_LONE_PAIRS
     results = out if paired else out.new_empty((pairs, second.columns))
     groups = () if paired else experts.group_pairs(expert_ids, count)
-    routing: tuple[object, ...]
     for target, source, tensors, shares, activation, problem in (
         (between, x, _tensors(gate_up, extras.gate_up_bias), None, extras.activation, first),
         (results, between, _tensors(down, extras.down_bias), weights, None, second),
@@ -69,24 +68,54 @@ def run_four_bit_experts(
             tiles, splits = shapes.choose_paired(problem, power_of_2(pairs), x.device)
             programs = pairs * ceil(problem.height / tiles.rows) * splits
             shared = _shared(x, tiles, programs, splits * top_k)
-            routing = shared, shares, expert_ids, splits, shares_reads(tokens)
-            kernel = products.paired
-        else:
-            tiles = shapes.choose_grouped(problem, pairs_per_expert, x.device)
-            programs = experts.row_tiles_to_launch(pairs, count, tiles.tokens, spread)
-            programs *= ceil(problem.height / tiles.rows)
-            kernel, routing = (
-                products.grouped,
-                (shares, *groups, tokens, count, shapes.narrower(tiles)),
+            products.paired[(programs,)](
+                *(target, source, tensors, shared, shares, expert_ids, splits),
+                *(shares_reads(tokens), top_k, activation, problem, tiles),
+                num_warps=tiles.warps,
+                maxnreg=tiles.registers,
             )
-        kernel[(programs,)](
-            *(target, source, tensors, *routing, top_k, activation, problem, tiles),
-            *(() if paired else (spread > 1,)),
-            num_warps=tiles.warps,
-            maxnreg=tiles.registers,
-        )
+        else:
+            _grouped(target, source, tensors, shares, groups, activation, problem, spread)
     if not paired:
         experts.sum_pairs(out, results, expert_ids, spread)
+
+
+def project_pairs(
+    out: Tensor,
+    x: Tensor,
+    expert_ids: Tensor,
+    shares: Tensor | None,
+    stack: FourBitMatrix,
+    bias: Tensor | None,
+    spread: int,
+) -> None:
+    if _suits_kernels(x, problem := _problem(stack, None)):
+        groups = experts.group_pairs(expert_ids, len(stack.values))
+        _grouped(out, x, _tensors(stack, bias), shares, groups, None, problem, spread)
+    else:
+        floats = dequantized(stack).to(x.dtype)
+        experts.project_pairs(out, x, expert_ids, shares, floats, bias, spread)
+
+
+def _grouped(
+    out: Tensor,
+    x: Tensor,
+    tensors: tuple[Tensor | None, ...],
+    shares: Tensor | None,
+    groups: tuple[Tensor, ...],
+    activation: Activation | None,
+    problem: Problem,
+    spread: int,
+) -> None:
+    pairs, (count, tokens) = len(out), groups[0].shape
+    tiles = shapes.choose_grouped(problem, pairs / spread / count, x.device)
+    row_tiles = experts.row_tiles_to_launch(pairs, count, tiles.tokens, spread)
+    products.grouped[(row_tiles * ceil(problem.height / tiles.rows),)](
+        *(out, x, tensors, shares, *groups, tokens, count, shapes.narrower(tiles)),
+        *(pairs // tokens, activation, problem, tiles, spread > 1),
+        num_warps=tiles.warps,
+        maxnreg=tiles.registers,
+    )
 
 
 def _problem(matrix: FourBitMatrix, activation: Activation | None) -> Problem:

@@ -72,7 +72,7 @@ async def embed(router: Router, body: Json, size: int, record: RequestRecord) ->
             packed = rows.astype(np.dtype(fields.embed_dtype).newbyteorder(order), copy=False)
             rows = (b64encode(row).decode() for row in packed)
         data = ({"object": "embedding", "index": n, "embedding": row} for n, row in enumerate(rows))
-        return fields.reply(pooled, "embd", router.model_name, "data", data)
+        return fields.reply(pooled, "embd", router.name_of(fields.model), "data", data)
 
     return await router.executors.read(pooled.values.size, write)
 
@@ -87,7 +87,7 @@ async def classify(router: Router, body: Json, size: int, record: RequestRecord)
         {"index": n, "label": labels.get(int(row.argmax())), "probs": row, "num_classes": len(row)}
         for n, row in enumerate(pooled.values)
     )
-    write = partial(fields.reply, pooled, "classify", router.model_name, "data", data)
+    write = partial(fields.reply, pooled, "classify", router.name_of(fields.model), "data", data)
     return await router.executors.read(64 * pooled.values.size, write)
 
 
