@@ -258,6 +258,12 @@ embeddings() {
   script bench_embeddings rates "$MODEL_CONFIGS/llama-3.1-8b" 256:1024 1024:128
 }
 
+adapters() {
+  together "tests/kernels/test_adapters.py tests/adapters/test_slots.py" \
+    "tests/adapters/test_models.py -n 10" tests/adapters/test_ranks.py
+  script bench_adapters "$MODEL_CONFIGS/llama-3.1-8b" 64:1024:128:adapters=16 1:1024:128:adapters=1
+}
+
 agents() {
   script bench_long_chats "${GRANITE_FILES:-ibm-granite/granite-3.1-1b-a400m-instruct}" \
     "$MODEL_CONFIGS/chat-templates/qwen3.jinja"
@@ -309,7 +315,7 @@ ranks-tp8() {
 }
 
 whole="kernels checks layouts groups servers faults accuracy families formats memory hybrids"
-whole+=" bench-dense bench-moe bench-hybrid products speculation drafters picking sparse launch router load attention long-contexts tier embeddings agents features"
+whole+=" bench-dense bench-moe bench-hybrid products speculation drafters picking sparse launch router load attention long-contexts tier embeddings adapters agents features"
 whole+=" ranks ranks-wide ranks-tp8"
 parts="quick steps deepseek-v4 glm-flash $whole"
 for part in "$@"; do

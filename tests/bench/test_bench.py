@@ -7,6 +7,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from moesaic.bench import engine_driver, floors
+from moesaic.bench.adapters import add_random_adapters
 from moesaic.bench.report import bench_engine
 from moesaic.bench.workload import Workload, measure, time_rounds
 from moesaic.checkpoint.config import read_config
@@ -17,6 +18,7 @@ from moesaic.core.errors import StartupError
 from moesaic.core.settings import Settings
 from moesaic.runner.results import PendingResult
 from tests.support.checkpoints import save_hybrid, save_tiny_checkpoint, tiny_model
+from tests.support.engines import generate, tiny_engine
 from tests.support.plain_head import random_head
 from tests.support.real_shapes import config_folder
 from tests.support.server import MOESAIC, free_port, serve
@@ -35,6 +37,18 @@ def bench(*args, exit_code=0):
     assert done.returncode == exit_code, done.stderr
     assert "Traceback" not in done.stderr
     return done.stderr if exit_code else done.stdout
+
+
+def test_streams_take_random_adapters_in_turn(folder):
+    options = {"load_format": "dummy", "enforce_eager": True, "max_num_seqs": 4, "max_loras": 3}
+    engine = tiny_engine(folder, enable_lora=True, max_model_len=64, **options)
+    names = add_random_adapters(engine, workload("4:8:2:adapters=3").adapters)
+    engine_driver.run_round(engine, [[5] * 8] * 4, 2, adapters=names)
+    assert engine.stats().adapter_loads == 3
+    plain, adapted = (generate(engine, [[5] * 8], 1, adapter=x)[0] for x in ("", names[0]))
+    assert not torch.equal(plain.logits[0], adapted.logits[0])
+    with pytest.raises(StartupError, match="--max-loras"):
+        engine_driver.require_room(engine, workload("4:8:2:adapters=4"))
 
 
 def test_figures_from_a_known_clock():

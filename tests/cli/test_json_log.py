@@ -60,7 +60,7 @@ def test_libraries_children_warnings_and_crashes_are_json():
 
 @pytest.mark.parametrize(
     ("flags", "said"),
-    [(["--enable-lora", "--port=0"], "lacks LoRA"), (["--host=[1.2.3.4.5"], "--host")],
+    [(["--enable-elastic-ep", "--port=0"], "lacks resizing"), (["--host=[1.2.3.4.5"], "--host")],
 )
 def test_a_failed_start_is_one_json_line_at_any_level(tmp_path, flags, said):
     (path := tmp_path / "a.yaml").write_text("log-format: json\nlog-level: CRITICAL\nseed: 1\n")

@@ -193,13 +193,14 @@ def test_a_refusal_says_why(line, said):
 
 
 def test_all_faults_come_at_once(capsys):
-    line = "serve m --enable-lora -pp 2 --lora-modules a=b c=d --bogus 1 --port 0 --seed 1"
+    line = "serve m --enable-prompt-adapter -pp 2 --prompt-adapters a=b c=d --bogus 1"
+    line += " --port 0 --seed 1"
     assert run(line.split()) == 1
     first, *faults = capsys.readouterr().err.splitlines()
     assert first == "error: This line has 4 faults:"
     assert [fault.strip().partition(":")[0] for fault in faults] == [
         "--bogus",
-        "--enable-lora, --lora-modules",
+        "--enable-prompt-adapter, --prompt-adapters",
         "--pipeline-parallel-size",
         "Invalid settings. port",
     ]

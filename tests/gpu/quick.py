@@ -34,6 +34,7 @@ SELECTION = {
     "tests/models/test_deepseek_v4.py": ["hit_on_the_host"],
     "tests/models/test_keys.py": ["layers_may_differ"],
     "tests/quant/test_published.py": ["dense_layers.*(awq]|ct-mxfp4)", "in_graphs.*modelopt-mixed"],
+    "tests/adapters/test_models.py": ["every_family.*qwen3_next"],
     "tests/checkpoint/test_reading.py": [""],
     "tests/kernels": [""],
 }
