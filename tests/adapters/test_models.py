@@ -17,6 +17,7 @@ from tests.support.engines import (
     assert_no_late_compiles,
     generate,
     random_prompts,
+    reference_logits,
     run_all,
     tiny_engine,
 )
@@ -94,6 +95,20 @@ def test_a_step_past_the_graphs_adapts_each_rows_last_token(tmp_path, device_typ
     engine = tiny_engine(tmp_path / "base", device_type, **adapters.settings | sizes)
     adapters.run(engine, [400, 399, 380, 410, 300, 333], 2)
     assert_no_late_compiles(engine)
+
+
+def test_the_error_in_bfloat16_is_within_twice_pefts_own(llama, device_type):
+    options = llama.settings | {"dtype": "bfloat16", "enforce_eager": device_type == "cpu"}
+    engine, requests = tiny_engine(llama.root / "base", device_type, **options), llama.requests()
+    narrow = {name: deepcopy(model).bfloat16() for name, model in llama.models.items()}
+    ours, theirs = dict.fromkeys(narrow, 0), dict.fromkeys(narrow, 0)
+    for request, result in zip(requests, run_all(engine, requests), strict=True):
+        name, text = request.adapter, (request.prompt_ids, result.token_ids)
+        exact = reference_logits(llama.models[name], *text)
+        ours[name] += (torch.stack(result.logits).cpu() - exact).square().sum()
+        theirs[name] += (reference_logits(narrow[name], *text) - exact).square().sum()
+    for name in narrow:
+        assert ours[name].sqrt() <= 2 * theirs[name].sqrt(), name
 
 
 def test_ranks_and_alphas_by_layer(llama, tmp_path):

@@ -6,10 +6,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from moesaic.checkpoint.revision import pin_model
 from moesaic.core.errors import StartupError
 from moesaic.core.settings import Settings
-from tests.support.adapters import edit_config
+from moesaic.engine.engine import Engine
+from tests.support.adapters import LIMITS, edit_config, save_adapter
 from tests.support.engines import tiny_engine
+from tests.support.family import tiny_families
 
 WEIGHTS = "adapter_model.safetensors"
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -75,6 +78,40 @@ def test_what_does_not_fit_is_refused(message, llama, tmp_path):
     CASES[message](shutil.copytree(llama.root / "odd", tmp_path / "odd"))
     with pytest.raises(StartupError, match=f"^The adapter sql: .*{message}"):
         start(llama, tmp_path / "odd")
+
+
+@pytest.mark.parametrize(
+    ("family", "layer"),
+    [
+        ("llama", "lm_head"),
+        ("llama", "embed_tokens"),
+        ("deepseek_v3", "kv_b_proj"),
+        pytest.param("glm5_next", "f_b_proj", marks=pytest.mark.slow),
+        pytest.param("glm5_next", "g_b_proj", marks=pytest.mark.slow),
+        pytest.param("deepseek_v4", "o_a_proj", marks=pytest.mark.slow),
+        pytest.param("qwen3_vl", "qkv", marks=pytest.mark.slow),  # of the tower
+    ],
+)
+def test_no_layer_is_left_out_in_silence(family, layer, tmp_path):
+    kind = tiny_families()[family]
+    kind.save(model := kind.model(), tmp_path / "base")
+    save_adapter(model, tmp_path / "a", target_modules=[layer])
+    with pytest.raises(StartupError, match=f"^The adapter a: .*{layer}.*merge_and_unload"):
+        tiny_engine(tmp_path / "base", enable_lora=True, lora_modules=[f"a={tmp_path / 'a'}"])
+
+
+def test_only_a_server_whose_adapters_can_change_starts_without_their_first_files(llama, tmp_path):
+    modules = {"a": str(shutil.copytree(llama.root / "odd", tmp_path / "a"))}
+    modules["b"] = str(llama.root / "few")
+    options = {"enable_lora": True, "enforce_eager": True, "device": "cpu", "speculative_tokens": 0}
+    settings = Settings(model=str(llama.root / "base"), lora_modules=modules, **options | LIMITS)
+    fixed, changing = pin_model(settings), pin_model(settings, adapters_change=True)
+    shutil.rmtree(tmp_path / "a")
+    with pytest.raises(StartupError, match=r"^The adapter a: "):
+        Engine.load(fixed)
+    assert Engine.load(changing).scheduler.adapters.digests.keys() == {"b"}
+    with pytest.raises(StartupError, match=r"^The adapter b: .*leaves out"):
+        Engine.load(changing.model_copy(update={"lora_target_modules": ("q_proj",)}))
 
 
 def test_target_modules_save_memory_and_refuse_the_rest(llama):

@@ -4,20 +4,25 @@ import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from copy import deepcopy
 
 import anthropic
 import grpc
+import numpy as np
 import openai
+import peft
 import pytest
 
 from moesaic.core.shard import ShardKey
 from moesaic.engine.loop import EngineLoop
+from moesaic.rpc.client import Client, _embed_request, _vectors
 from moesaic.rpc.v1 import admin_pb2
 from moesaic.rpc.v1 import inference_pb2 as pb
-from tests.support.adapters import LIMITS, Adapters, edit_config
-from tests.support.admin import ADMIN, METADATA, AdminStack, cached
+from tests.support.adapters import LIMITS, Adapters, edit_config, save_adapter
+from tests.support.admin import ADMIN, KEY, METADATA, AdminStack, cached
 from tests.support.checkpoints import tiny_model
 from tests.support.engines import random_prompts, reference_logits, tiny_engine
+from tests.support.pooling import PoolingStack, assert_close, one_by_one, save_embedder, texts
 from tests.support.ranks import start_ranks
 from tests.support.router_stack import eventually
 from tests.support.server import serve
@@ -30,12 +35,18 @@ def is_of(model, tokens, prompt=PROMPT):
     return reference_logits(model, prompt, tokens).argmax(1).tolist() == tokens
 
 
+def assert_logprobs(model, reply, prompt=PROMPT):
+    tokens, ours = tokens_of(reply), reply["choices"][0]["logprobs"]["token_logprobs"]
+    logprobs = reference_logits(model, prompt, tokens).log_softmax(1)
+    assert ours == pytest.approx(logprobs[range(len(tokens)), tokens].tolist(), abs=5e-4)
+
+
 def tokens_of(reply):
     return reply["choices"][0]["token_ids"]
 
 
 def add_engine(stack, folder, key="shard-0"):
-    names = {"enable_lora", "lora_modules", "max_loras"}
+    names = {"enable_lora", "lora_modules", "max_loras", "enable_sleep_mode"}
     options = stack.router.settings.model_dump(include=names) | LIMITS | {"enforce_eager": True}
     engine = tiny_engine(folder / "base", **options)
     stack.add_shard(key, EngineLoop(engine))
@@ -71,7 +82,7 @@ def test_every_api_picks_an_adapter_by_its_name(llama):
         ours = openai.OpenAI(base_url=f"{url}/v1", api_key="-")
         theirs = anthropic.Anthropic(base_url=url, api_key="-")
         assert [(x.id, x.parent) for x in ours.models.list()] == [("base", None), ("odd", "base")]
-        texts = {}
+        said = {}
         for name in ("odd", "base"):
             one = ours.chat.completions.create(
                 model=name, messages=chat, max_tokens=8, temperature=0
@@ -80,8 +91,8 @@ def test_every_api_picks_an_adapter_by_its_name(llama):
             other = theirs.messages.create(messages=chat, max_tokens=8, **greedy)
             third = ours.responses.create(input=chat, max_output_tokens=8, **greedy)
             assert one.model == other.model == third.model == name
-            texts[name] = {one.choices[0].message.content, other.content[0].text, third.output_text}
-        assert len(texts["odd"]) == len(texts["base"]) == 1 < len(texts["odd"] | texts["base"])
+            said[name] = {one.choices[0].message.content, other.content[0].text, third.output_text}
+        assert len(said["odd"]) == len(said["base"]) == 1 < len(said["odd"] | said["base"])
         status, message = refusal(stack, "/v1/completions", {"model": "od", "prompt": "a"})
         assert (status, "'odd'" in message) == (404, True)
         assert str(llama.root / "odd") not in stack.request("/server_info")[1]
@@ -93,7 +104,7 @@ def test_adapters_come_and_go_while_requests_run(llama):
 
     with serving(llama) as stack, ThreadPoolExecutor(2) as pool:
         engine = add_engine(stack, llama.root)
-        load("new", "wide")
+        assert load("new", "wide")["message"].startswith("Success")
         assert is_of(llama.models["wide"], tokens_of(stack.sample(PROMPT, model="new")))
         # One runs, and one waits for the only slot.
         early = [pool.submit(stack.sample, PROMPT, 80, model=name) for name in ("odd", "new")]
@@ -132,7 +143,7 @@ def test_a_refused_load_changes_nothing(llama, tmp_path):
                 )
             assert error.value.code() is grpc.StatusCode.INVALID_ARGUMENT
         body = {"lora_name": "odd", "lora_path": good}
-        assert "already loaded" in refusal(stack, LOAD, body)[1]
+        assert "has already been loaded" in refusal(stack, LOAD, body)[1]
         assert stack.request(LOAD, body)[0] == 401
         assert refusal(stack, UNLOAD, {"lora_name": "x"})[0] == 404
         assert stack.state.serial == 0
@@ -159,6 +170,45 @@ def test_a_new_group_takes_over_the_adapters_and_their_requests(llama, tmp_path,
         assert "no longer holds the files that were loaded" in caplog.text
         stack.do(LOAD, load_lost | {"load_inplace": True})
         assert is_of(llama.models["few"], tokens_of(stack.sample(PROMPT, model="lost")))
+
+
+def test_adapters_outlast_a_sleep_and_follow_new_weights(llama, tmp_path):
+    updated = deepcopy(llama.models["odd"])
+    for name, weight in updated.named_parameters():
+        weight.data *= 1 if ".lora_" in name else 1.2
+    deepcopy(updated).unload().save_pretrained(tmp_path)
+    with serving(llama, enable_sleep_mode=True) as stack:
+        add_engine(stack, llama.root)
+        assert_logprobs(llama.models["odd"], stack.sample(PROMPT, model="odd"))
+        stack.do("/sleep?level=2")
+        stack.do(LOAD, {"lora_name": "new", "lora_path": str(llama.root / "wide")})
+        stack.do("/wake_up")
+        for name, source in (("odd", "odd"), ("new", "wide")):
+            assert_logprobs(llama.models[source], stack.sample(PROMPT, model=name))
+        stack.load(tmp_path)
+        assert_logprobs(updated, stack.sample(PROMPT, model="odd"))
+
+
+@pytest.mark.slow
+def test_embeddings_match_sentence_transformers_with_the_adapter(tmp_path):
+    reference, inputs = save_embedder(tmp_path, mode="lasttoken"), texts([3, 70, 20])
+    expected, body = {"base": one_by_one(reference, inputs)}, reference[0].auto_model
+    config = {"target_modules": "all-linear", "task_type": "FEATURE_EXTRACTION"}
+    save_adapter(body, tmp_path / "a", **config)
+    peft.PeftModel.from_pretrained(body, tmp_path / "a")  # it changes the body in place
+    expected["a"] = one_by_one(reference, inputs)
+    assert abs(expected["a"] - expected["base"]).max() > 0.05
+    options = {"enable_lora": True, "lora_modules": [f"a={tmp_path / 'a'}"]}
+    with (
+        PoolingStack(tmp_path, served_model_name="base", **options) as stack,
+        ThreadPoolExecutor(2) as pool,
+    ):
+        for _ in range(2):  # the second finds its pages cached
+            found = pool.map(lambda name: stack.embed(inputs, model=name), expected)
+            for ours, theirs in zip(found, expected.values(), strict=True):
+                assert_close(ours, theirs)
+        request = _embed_request(inputs, {"model": "a"})
+        assert_close(np.array(_vectors(stack.grpc.Embed(request))), expected["a"])
 
 
 @pytest.mark.slow
@@ -190,13 +240,32 @@ def test_all_ranks_keep_an_adapter_that_one_shard_still_needs(tmp_path):
 
 
 @pytest.mark.slow
-def test_vllms_flags_start_a_server_with_adapters(llama):
-    modules = (
-        f"odd={llama.root / 'odd'}",
-        json.dumps({"name": "w", "path": str(llama.root / "wide")}),
-    )
-    flags = "--max-loras=2", "--max-cpu-loras=8", "--max-num-seqs=4", "--max-model-len=64", "-tp=2"
-    with serve(llama.root / "base", "--enable-lora", "--lora-modules", *modules, *flags) as server:
-        for name, source in (("odd", "odd"), ("w", "wide")):
+def test_a_real_server_survives_a_killed_rank_after_its_adapter_was_overwritten(llama, tmp_path):
+    def check(server, **sources):
+        for name, source in sources.items():
             body = {"model": name, "prompt": PROMPT, "temperature": 0, "return_token_ids": True}
-            assert is_of(llama.models[source], tokens_of(server.post("/v1/completions", body)))
+            reply = server.post("/v1/completions", body | {"logprobs": 0, "max_tokens": 4})
+            assert_logprobs(llama.models[source], reply)
+
+    def groups(server):
+        lines = map(json.loads, server.log.splitlines())
+        return [each["rank_pids"] for each in lines if each["message"] == "A group is ready"]
+
+    folder = shutil.copytree(llama.root / "odd", tmp_path / "a")
+    modules = f"a={folder}", json.dumps({"name": "w", "path": str(llama.root / "wide")})
+    flags = f"""--max-loras=2 --max-cpu-loras=8 --max-num-seqs=4 --max-model-len=64 -tp=2
+        --enforce-eager --admin-key={KEY} --log-format=json --enable-lora --lora-modules""".split()
+    with serve(llama.root / "base", *flags, *modules, timeout_s=600) as server:
+        check(server, a="odd", w="wide")
+        with Client(server.grpc_address) as client:
+            reply = client.generate(PROMPT, model="w", max_tokens=4, temperature=0)
+            assert is_of(llama.models["wide"], [*reply.choices[0].token_ids])
+        shutil.copytree(llama.root / "few", folder, dirs_exist_ok=True)
+        server.headers |= ADMIN
+        server.post(LOAD, {"lora_name": "a", "lora_path": str(folder), "load_inplace": True})
+        [pids] = groups(server)
+        [rank] = [each for each in server.processes() if each.pid == pids[-1]]
+        rank.kill()
+        server.wait_until(lambda: len(groups(server)) == 2, 600)
+        server.wait_until(lambda: server.request("GET", "/health")[0] == 200)
+        check(server, a="few", w="wide")

@@ -64,6 +64,11 @@ def test_a_successor_is_connected_before_the_old_group_is_let_go(rig):
         ({"max_image_tokens": 64}, "max_image_tokens"),
         ({"hf_overrides": {"image_token_id": 7}}, "hf_overrides"),
         ({"files": {"tokenizer.json": "another"}, "drafter_files": {}}, "tokenizer.json"),
+        ({"enable_lora": True}, "enable_lora"),
+        (
+            {"files": {}, "drafter_files": {}, "adapters": {"a": {"path": "p", "digest": "d"}}},
+            "the adapter a",
+        ),
     ],
     ids=str,
 )

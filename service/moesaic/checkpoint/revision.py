@@ -38,7 +38,9 @@ class PinnedSettings(Settings):
     adapters: dict[str, Adapter] = Field(default={})
 
 
-def pin_model(settings: Settings) -> PinnedSettings:
+def pin_model(settings: Settings, *, adapters_change: bool = False) -> PinnedSettings:
+    """Where adapters may be replaced or unloaded, groups must start without their first files."""
+
     def pinned(own: Settings | None) -> Digests:
         if own is None:
             return {}
@@ -46,7 +48,11 @@ def pin_model(settings: Settings) -> PinnedSettings:
         return _digests(folder, with_weights=own.load_format != "dummy")
 
     files = {"files": pinned(settings), "drafter_files": pinned(of_drafter(settings))}
-    values = dict(settings) | files | {"adapters": pinned_adapters(settings)}
+    adapters = {
+        name: each.model_copy(update={"optional": adapters_change})
+        for name, each in pinned_adapters(settings).items()
+    }
+    values = dict(settings) | files | {"adapters": adapters}
     return PinnedSettings.model_construct(settings.model_fields_set, **values)
 
 

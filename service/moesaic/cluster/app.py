@@ -20,6 +20,7 @@ from moesaic.cluster.timing import HEALTH_PERIOD_S, drain_s, stop_s
 from moesaic.cluster.tls_check import require_tls_in_force
 from moesaic.core.errors import StartupError
 from moesaic.core.settings import SERVE_OPTIONS, Settings
+from moesaic.router.api.keys import ApiKeys
 from moesaic.text.chat_template import given_template
 
 ROUTER = "Router"
@@ -51,7 +52,8 @@ def bind(settings: Settings, *, local: bool) -> serve.Application:
     """Bind routers to groups."""
     settings = with_device(settings)
     settings = settings.model_copy(update={"drain_timeout": drain_s(settings, local=local)})
-    settings = pin_model(settings)  # a process that starts later must find the same files
+    # A process that starts later must find the same files.
+    settings = pin_model(settings, adapters_change=ApiKeys().has_admin)
     shared: dict[str, Any] = {
         "logging_config": {"enable_access_log": False, "encoding": settings.log_format.upper()},
         "graceful_shutdown_wait_loop_s": 0.05,

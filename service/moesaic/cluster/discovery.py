@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from moesaic.checkpoint.revision import differing, pinned_files
+from moesaic.checkpoint.revision import differing, pinned_adapters, pinned_files
 from moesaic.core.errors import UnavailableError
 from moesaic.core.settings import Settings
 from moesaic.core.shard import ShardKey
@@ -47,7 +47,9 @@ def _inputs(settings: Settings) -> dict[str, Any]:
 
     A router and a group must agree on them, since old and new run together in an update.
     """
-    return {name: getattr(settings, name) for name in _OF_THE_MODEL} | pinned_files(settings)
+    adapters = {f"the adapter {name}": x.digest for name, x in pinned_adapters(settings).items()}
+    own = {name: getattr(settings, name) for name in _OF_THE_MODEL}
+    return own | {"enable_lora": settings.enable_lora or None} | pinned_files(settings) | adapters
 
 
 class ShardWatcher:

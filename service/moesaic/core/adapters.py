@@ -20,8 +20,7 @@ class Adapter(BaseModel):
     path: str  # a folder, or a name on the hub
     commit: str | None = None  # on the hub
     digest: str
-    # It has been served. A new group that can no longer read it then starts without it.
-    proven: bool = False
+    optional: bool = False  # a new group that can no longer read it starts without it
 
 
 class AdapterLoad(NamedTuple):

@@ -30,8 +30,9 @@ class AdapterLibrary:
         self.adapters, self._settings, self._gather = adapters, settings, gather
         self.in_use: Callable[[], Iterable[str]] = tuple  # only a shard's first rank knows
         self._at_start = pinned_adapters(settings)
-        self.digests = {name: each.digest for name, each in self._at_start.items()}
-        adapters.on_host |= self._read(self._at_start)
+        self.digests: dict[str, str] = {}
+        if self._at_start:
+            self._change(self._at_start, self._read(self._at_start, must_fit=True))
 
     def prepare(self, old: ServerState, new: ServerState) -> Change | None:
         if new.adapters == old.adapters:
@@ -42,16 +43,18 @@ class AdapterLibrary:
         except StartupError as error:
             raise InvalidRequestError("lora_path", str(error)) from None
 
-    def _read(self, wanted: Mapping[str, Adapter]) -> _Read:
+    def _read(self, wanted: Mapping[str, Adapter], *, must_fit: bool = False) -> _Read:
         adapters, read = self.adapters, {}
         for name, each in wanted.items():
             if each.digest in adapters.on_host or each.digest in read:
                 continue
+            files = None
             try:
                 with about_adapter(name):
-                    read[each.digest] = adapters.read(read_adapter(each, self._settings))
+                    files = read_adapter(each, self._settings)
+                    read[each.digest] = adapters.read(files)
             except StartupError as error:
-                if not each.proven:
+                if not each.optional or (must_fit and files):
                     raise
                 logger.error("%s This group refuses its requests until it is loaded again.", error)
         return read

@@ -55,7 +55,7 @@ class Engine:
             prefix_caching=prefix_caching,
             graph_tokens=max(self.buckets.piecewise, default=0),
             host_tier=copies is not None,
-            adapters=library and AdapterSlots(library.adapters.own_slots, library.digests),
+            adapters=AdapterSlots(library.adapters.own_slots, library.digests) if library else None,
         )
         if library is not None:
             library.in_use = lambda: self.scheduler.open_adapters

@@ -244,7 +244,7 @@ def _make_ready(
             sites = AdapterLayout(model.spec, model.part, settings)
             runner.adapters = Adapters(sites, model, memory.capacity, placement)
     control = RankControl(topology)
-    library = runner.adapters and AdapterLibrary(runner.adapters, settings, control.gather)
+    library = AdapterLibrary(runner.adapters, settings, control.gather) if runner.adapters else None
     copier = start_tier(runner, settings, host_bytes)
     # Each rank would fit its own scales, and no other group could then read its pages.
     warmup = warm_up(runner, memory.buckets, fits_scales=not settings.prefill_groups)

@@ -20,6 +20,7 @@ _make_stub: Callable[[Any], Any] = InferenceServiceStub
 class Options(TypedDict, total=False):
     """The fields of GenerateRequest and of its Sampling, side by side."""
 
+    model: str  # an adapter's name
     max_tokens: int
     min_tokens: int
     n: int
@@ -57,6 +58,7 @@ class Options(TypedDict, total=False):
 
 
 class _PoolingOptions(TypedDict, total=False):
+    model: str
     use_activation: bool
     prompt_name: str
     truncate_prompt_tokens: int

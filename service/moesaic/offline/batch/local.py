@@ -21,7 +21,7 @@ _SHAPING = {
     *("hf_overrides", "chat_template", "default_chat_template_kwargs", "generation_config"),
     *("override_generation_config", "tool_call_parser", "quantization", "load_format"),
     *("max_image_tokens", "min_pixels", "max_pixels", "runner", "convert", "pooler_config"),
-    "lora_modules",
+    "adapters",
 }
 
 

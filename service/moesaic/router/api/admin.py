@@ -50,7 +50,7 @@ class LoadLoraAdapter(Fields):
 
 async def _load_lora_adapter(router: Router, fields: LoadLoraAdapter) -> Json:
     await router.adapters.load(fields.lora_name, fields.lora_path, replace=fields.load_inplace)
-    return {}
+    return {"message": f"Success: LoRA adapter '{fields.lora_name}' added successfully."}
 
 
 class UnloadLoraAdapter(Fields):
@@ -63,7 +63,7 @@ class UnloadLoraAdapter(Fields):
 
 async def _unload_lora_adapter(router: Router, fields: UnloadLoraAdapter) -> Json:
     await router.adapters.unload(fields.lora_name)
-    return {}
+    return {"message": f"Success: LoRA adapter '{fields.lora_name}' removed successfully."}
 
 
 ACTIONS = (

@@ -9,7 +9,7 @@ from moesaic.core.adapters import MAX_ADAPTERS, Adapter, served
 from moesaic.core.control import ServerState
 from moesaic.core.errors import InvalidRequestError, StartupError
 from moesaic.core.settings import Settings
-from moesaic.router.control.plane import ControlPlane
+from moesaic.router.control.plane import ControlPlane, Held
 from moesaic.router.errors import UnknownAdapterError
 
 
@@ -38,12 +38,12 @@ class ServedAdapters:
             self._require_room(name, served(self._at_start, state.adapters), replace)
             return self._with(state, name, adapter)
 
-        def prove(state: ServerState) -> ServerState:
-            proven = adapter.model_copy(update={"proven": True})
-            return self._with(state, name, proven) if state.adapters.get(name) == adapter else state
+        async def change(held: Held) -> None:
+            await held.change(add)  # which every present group must accept
+            optional = adapter.model_copy(update={"optional": True})
+            await held.change(lambda state: self._with(state, name, optional))
 
-        await self._control.change(add)
-        await self._control.change(prove)
+        await self._control.exclusively(change)
 
     async def unload(self, name: str) -> None:
         """Refuse new requests for it. Open ones finish."""
@@ -68,7 +68,7 @@ class ServedAdapters:
             raise InvalidRequestError("lora_name", f"{name!r} is the model's own name")
         if name in present and not replace:
             raise InvalidRequestError(
-                "lora_name", f"{name!r} is already loaded; set load_inplace to replace it"
+                "lora_name", f"{name!r} has already been loaded; set load_inplace to replace it"
             )
         if name not in present and len(present) >= MAX_ADAPTERS:
             raise InvalidRequestError("lora_name", f"would be one of over {MAX_ADAPTERS} adapters")
