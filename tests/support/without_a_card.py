@@ -16,6 +16,7 @@ from inspect import isfunction
 from types import SimpleNamespace
 from unittest import mock
 
+import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
@@ -91,10 +92,28 @@ def describe(kernel):
     }
 
 
+def tile_as_on_a_gpu():
+    """Take a card's tiles, and let a tiny model's contexts count as long."""
+    from moesaic.kernels import attention, latent_attention, prompt_routes
+    from moesaic.runner import warmup
+    from moesaic.scheduling import shared_prefixes
+
+    for module in (attention, latent_attention):
+
+        def widths(spec, _, dtype, own=module.tile_widths):
+            with mock.patch("torch.empty", lambda size, dtype, device: torch.zeros(size).to(dtype)):
+                return own(spec, SimpleNamespace(type="cuda"), dtype)
+
+        module.tile_widths = widths
+    prompt_routes.LONG_CONTEXT = warmup.LONG_CONTEXT = 64
+    shared_prefixes.LEAST_SAVING = shared_prefixes._LEAST_PAGES = 1
+
+
 def main(folder, settings="{}", processors="1", capability="90"):
     """By default the card is a Hopper with so few processors that a tiny model fills it."""
     compile_in_place_of_launching(int(capability), int(processors))
     shadow_the_references()
+    tile_as_on_a_gpu()
     from moesaic.bench.adapters import add_random_adapters
     from moesaic.core.sequence import SamplingParams
     from moesaic.runner import warmup
@@ -114,6 +133,7 @@ def main(folder, settings="{}", processors="1", capability="90"):
     penalized = SamplingParams(top_p=0.9, presence_penalty=1, logprobs=2)
     generate(engine, prompts, 20, [GREEDY, penalized] * 4)
     generate(engine, [prompts[2]], 5)
+    generate(engine, [prompts[2][: 150 - 7 * n] + prompts[n][:20] for n in range(6)], 5)
     if engine.rank.adapters:
         [name] = add_random_adapters(engine, 1)
         generate(engine, [*prompts, prompts[2][::-1]], 8, adapter=name)
