@@ -13,5 +13,6 @@ def test_a_reservation_made_before_any_worker_is_cut_again_for_smaller_pods():
     with tempfile.TemporaryDirectory(prefix="m-", dir="/tmp") as folder:
         env |= _isolation() | {"RAY_TMPDIR": folder, "RAY_enable_worker_prestart": "0"}
         said = run(sys.executable, ROOT / "tests/support/growing_cluster.py", env=env)
-    bundles, still_requested = json.loads(said.splitlines()[-1])
-    assert (bundles, still_requested) == ([4, 4], [])
+    bundles, groups_left, still_requested = json.loads(said.splitlines()[-1])
+    assert (bundles, groups_left) == ([4, 4], 1)
+    assert "own" in str(still_requested)

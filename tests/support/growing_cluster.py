@@ -1,6 +1,7 @@
 """Reserves tp8 on a Ray cluster without workers, and plays an autoscaler whose pods have 4 GPUs.
 
-It prints the GPUs of each bundle that it got, and what is still asked of the autoscaler.
+It prints the GPUs of each bundle that it got, the placement groups that it leaves, and what
+became of an operator's own request to the autoscaler.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ from unittest.mock import DEFAULT, patch
 import ray
 from ray._private.node import Node
 from ray._private.ray_constants import AUTOSCALER_RESOURCE_REQUEST_CHANNEL
+from ray.autoscaler.sdk import request_resources
 from ray.cluster_utils import Cluster
 from ray.experimental.internal_kv import _internal_kv_get
 
@@ -29,19 +31,21 @@ def wanted_gpus():
     groups = [
         each for each in ray.util.placement_group_table().values() if each["state"] == "PENDING"
     ]
-    asks = [requested(), *(each["bundles"].values() for each in groups)]
-    sizes = [[bundle["GPU"] for bundle in bundles] for bundles in asks]
-    return max(sum(each) for each in sizes if max(each, default=0) <= POD_GPUS)
+    sizes = [[bundle["GPU"] for bundle in each["bundles"].values()] for each in groups]
+    return max((sum(each) for each in sizes if max(each) <= POD_GPUS), default=0)
 
 
 async def main(cluster):
     settings = Settings(model="m", device="cuda", tensor_parallel_size=8, placement_timeout=30)
+    request_resources(bundles=[{"own": 1}])
     reserving, gpus = asyncio.create_task(reservation.reserve(settings)), 0
     while not (await asyncio.wait([reserving], timeout=0.1))[0]:
         if gpus < wanted_gpus():
             cluster.add_node(num_cpus=POD_GPUS, num_gpus=POD_GPUS, **NODE)
             gpus += POD_GPUS
-    print(json.dumps([[each["GPU"] for each in reserving.result().bundle_specs], requested()]))
+    bundles = [each["GPU"] for each in reserving.result().bundle_specs]
+    left = sum(each["state"] != "REMOVED" for each in ray.util.placement_group_table().values())
+    print(json.dumps([bundles, left, requested()]))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ from contextlib import suppress
 
 import ray
 from ray import serve
-from ray.autoscaler.sdk import request_resources
 from ray.util.placement_group import PlacementGroup
 
 from moesaic.cluster.ray_internals import free_resources
@@ -67,7 +66,7 @@ async def reserve(settings: Settings) -> PlacementGroup:
         return placement
 
     sizes = sizes_to_ask_for(layout, whole_room())
-    placement, called_for_a_node = ask(sizes), False
+    placement, scout = ask(sizes), None
     try:
         while True:
             with suppress(TimeoutError):
@@ -76,8 +75,10 @@ async def reserve(settings: Settings) -> PlacementGroup:
                 return placement
             # An autoscaler ignores a cut too large for its nodes. One node shows their size.
             if not any(room := whole_room()):
-                request_resources(bundles=[needs])
-                called_for_a_node = True
+                scout = scout or ask([1])
+            elif scout:
+                ray.util.remove_placement_group(scout)
+                scout = None
             free = room_on(free_resources())
             if (better := bundle_sizes(layout, free) or sizes_to_ask_for(layout, room)) != sizes:
                 ray.util.remove_placement_group(placement)
@@ -90,8 +91,8 @@ async def reserve(settings: Settings) -> PlacementGroup:
                 ray.util.remove_placement_group(placement)
                 raise _no_room(settings)
     finally:
-        if called_for_a_node:
-            request_resources(bundles=[])
+        if scout:
+            ray.util.remove_placement_group(scout)
 
 
 def _no_room(settings: Settings) -> StartupError:
