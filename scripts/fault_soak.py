@@ -6,6 +6,7 @@ It fails if a token is lost or repeated, or a stream ends whose own router and p
 import argparse
 import asyncio
 import json
+import math
 import os
 import random
 import sys
@@ -25,10 +26,13 @@ from tests.support.server import is_alive
 from tests.support.tools import ROOT
 
 CONFIG = (ROOT / "deploy" / "serve" / "router-nodes.yaml").read_text()
-GROUPS, STREAMS = 2, 12
+GROUPS, PREFILL_GROUPS, STREAMS = 2, 1, 12
 SETTINGS = {
     "device": "cpu",
     "groups": GROUPS,
+    "prefill_groups": PREFILL_GROUPS,
+    "prefill_threshold": 64,
+    "kv_offloading_size": 0.1,
     "enforce_eager": True,
     "max_num_seqs": 16,
     "kv_cache_tokens": 16384,
@@ -36,19 +40,25 @@ SETTINGS = {
 }
 # Of 200. The slow ones are rare.
 MIX = {
-    "kill_rank": 30,
-    "freeze_rank": 5,
-    "kill_group": 15,
-    "kill_router": 25,
+    "kill_rank": 18,
+    "freeze_rank": 3,
+    "kill_group": 8,
+    "kill_prefill_rank": 12,
+    "freeze_prefill_rank": 3,
+    "kill_prefill_group": 6,
+    "reset_transfer": 30,
+    "silence_transfer": 4,
+    "kill_router": 20,
     "freeze_router": 4,
-    "kill_proxy": 30,
+    "kill_proxy": 25,
     "freeze_proxy": 4,
     "kill_proxy_manager": 6,
     "kill_head": 5,
-    "reset_link": 72,
+    "reset_link": 48,
     "silence_link": 4,
 }
-GAUGES = "sequences_waiting", "sequences_running", "cache_pages_used", "requests_open"
+GAUGES = ["cache_pages_used", "requests_open"]
+GAUGES += [f"sequences_{state}" for state in ("transferring", "waiting", "running")]
 
 
 @dataclass
@@ -65,15 +75,16 @@ async def until(condition, limit_s=300):
 
 
 class Soak:
-    def __init__(self, cluster, relay, folder, seed):
-        self.cluster, self.relay, self.folder = cluster, relay, folder
+    def __init__(self, cluster, folder, seed):
+        self.cluster, self.folder = cluster, folder
+        self.relay, self.transfers = LinkRelay(), LinkRelay()  # from routers; from decode shards
         self.rng = random.Random(seed)
 
-    def start(self, desk):
+    def start(self, desks):
         model = save_tiny_checkpoint("qwen3_moe", self.folder / "model")
-        watched = {"SOAK_RELAY": str(desk), "SOAK_REQUESTS": str(self.folder)}
+        watched = {"SOAK_RELAYS": " ".join(map(str, desks)), "SOAK_REQUESTS": str(self.folder)}
         watched["PYTHONPATH"] = os.pathsep.join(map(str, [ROOT, ROOT / "service"]))
-        self.worker = self.cluster.add_worker(cpus=GROUPS)
+        self.worker = self.cluster.add_worker(cpus=GROUPS + PREFILL_GROUPS)
         self.nodes = [
             self.cluster.add_router_node(host, "tests.support.watched_routers", **watched)
             for host in ROUTER_HOSTS
@@ -86,7 +97,7 @@ class Soak:
         """Every router reaches every group, and every node's proxy a router."""
         links = Counter(link.port for link in list(self.relay.links) if not link.silent)
         return (
-            list(links.values()) == [len(self.nodes)] * GROUPS
+            list(links.values()) == [len(self.nodes)] * (GROUPS + PREFILL_GROUPS)
             and len(self.cluster.replicas("Router", "RUNNING")) == len(self.nodes)
             and all(node.api.answers() for node in self.nodes)
         )
@@ -105,6 +116,8 @@ class Soak:
             if not link.silent:
                 link.reset()
             await until(lambda: link not in self.relay.links)
+        elif part == "transfer":
+            await self.fail_transfers(how)
         else:
             victim = await asyncio.to_thread(self.choose_victim, part, fault)
             victim.kill() if how == "kill" else victim.suspend()
@@ -114,11 +127,31 @@ class Soak:
         self.streams.fault = None
         await self.more_replies()
 
+    async def fail_transfers(self, how):
+        """Spoil new transfers, each at another point, until a shard has counted a failure."""
+
+        def spoil(link):
+            link.silent = how == "silence"
+            link.bytes_left = math.inf if link.silent else self.rng.randrange(4096)
+
+        before = await asyncio.to_thread(self.count, "failed_transfers")
+        self.transfers.on_link = spoil
+        await until(lambda: self.count("failed_transfers") > before)
+        self.transfers.on_link = lambda link: None
+
+    def count(self, name):
+        return self.nodes[0].api.metric(f"moesaic_{name}_total")
+
+    def prefills(self, rank):
+        return any(each.laddr.port in self.transfers.servers for each in rank.net_connections())
+
     def choose_victim(self, part, fault):
-        if part == "rank":
-            return self.rng.choice(self.worker.processes_named("ray::Rank"))
-        if part == "group":
-            name = "ray::ServeReplica:moesaic:Group"
+        of_prefill = part.startswith("prefill")
+        if part.endswith("rank"):
+            ranks = self.worker.processes_named("ray::Rank")
+            return self.rng.choice([each for each in ranks if self.prefills(each) == of_prefill])
+        if part.endswith("group"):
+            name = f"ray::ServeReplica:moesaic:{'Prefill' * of_prefill}Group"
             return self.rng.choice([p for node in self.nodes for p in node.processes_named(name)])
         node = self.rng.choice(self.nodes)
         if part == "router":
@@ -161,12 +194,11 @@ def draw_faults(count, rng):
 
 
 async def soak(arguments):
-    relay, seconds = LinkRelay(), {}
+    seconds = {}
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         cluster = stack.enter_context(ray_cluster_with_redis(Path(folder)))
-        run = Soak(cluster, relay, Path(folder), arguments.seed)
-        desk = await relay.start()
-        await asyncio.to_thread(run.start, desk)
+        run = Soak(cluster, Path(folder), arguments.seed)
+        await asyncio.to_thread(run.start, [await run.relay.start(), await run.transfers.start()])
         await until(run.is_whole)
         streams = run.streams
         await streams.learn_replies()
@@ -183,12 +215,13 @@ async def soak(arguments):
         await load
         assert not streams.wrong + run.unexcused()
         await until(run.is_free)
-        continued = await asyncio.to_thread(run.nodes[0].api.metric, "moesaic_continuations_total")
-    await until(lambda: not relay.links)
+        continued = await asyncio.to_thread(run.count, "continuations")
+    await until(lambda: not run.relay.links + run.transfers.links)
     return {
         "faults": {kind: len(each) for kind, each in seconds.items()},
         "whole": streams.whole.total(),
         "continued": continued,
+        "transfers": run.transfers.joined,
         "cut_with_their_router_or_proxy": sum(bool(each.tokens) for each in streams.failed),
         "refused": sum(not each.tokens for each in streams.failed),
     }

@@ -13,4 +13,4 @@ def test_two_hundred_faults_lose_and_repeat_no_token():
     print(printed)
     report = json.loads(printed)
     assert sum(report["faults"].values()) == 200
-    assert report["continued"] > 0
+    assert min(report["continued"], report["transfers"]) > 0

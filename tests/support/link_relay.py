@@ -1,6 +1,7 @@
-"""A relay on loopback that stands between routers and shards, and can cut a link."""
+"""A relay on loopback that stands before shards, and can cut a link."""
 
 import asyncio
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +14,7 @@ class Link:
     port: int
     ends: tuple[asyncio.StreamWriter, asyncio.StreamWriter]
     silent: bool = False
+    bytes_left: float = math.inf  # until it is reset
 
     def reset(self):
         for end in self.ends:
@@ -21,6 +23,9 @@ class Link:
     async def carry(self, reader, writer):
         with suppress(OSError):
             while data := await reader.read(2**16):
+                self.bytes_left -= len(data)
+                if self.bytes_left < 0:
+                    break
                 if not self.silent:
                     writer.write(data)
                     await writer.drain()
@@ -30,8 +35,9 @@ class Link:
 
 class LinkRelay:
     def __init__(self):
-        self.links = []
-        self._servers = {}  # by the port that each leads to
+        self.links, self.joined = [], 0
+        self.servers = {}  # by the port that each leads to
+        self.on_link = lambda link: None
 
     async def start(self):
         """Return the port at which `relayed` asks."""
@@ -40,9 +46,9 @@ class LinkRelay:
 
     async def _tell_port(self, reader, writer):
         port = int(await reader.readline())
-        if port not in self._servers:
-            self._servers[port] = await asyncio.start_server(partial(self._join, port), "127.0.0.1")
-        writer.write(b"%d\n" % _port_of(self._servers[port]))
+        if port not in self.servers:
+            self.servers[port] = await asyncio.start_server(partial(self._join, port), "127.0.0.1")
+        writer.write(b"%d\n" % _port_of(self.servers[port]))
         writer.close()
 
     async def _join(self, port, reader, writer):
@@ -52,6 +58,8 @@ class LinkRelay:
             writer.transport.abort()
             return
         self.links.append(link := Link(port, (writer, far_writer)))
+        self.joined += 1
+        self.on_link(link)
         await asyncio.gather(link.carry(reader, far_writer), link.carry(far_reader, writer))
         link.reset()
         self.links.remove(link)

@@ -1,6 +1,7 @@
-"""Preloaded on the fault soak's router nodes. Routers use its relay, and list their requests."""
+"""Preloaded on the fault soak's router nodes. Routers use its relays, and list their requests."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from moesaic.router.router import Router
@@ -11,7 +12,11 @@ _connect, _generate = ShardClient.connect, Router.generate
 
 
 async def connect(address, *rest):
-    return await _connect(await relayed(int(os.environ["SOAK_RELAY"]), address), *rest)
+    links, transfers = map(int, os.environ["SOAK_RELAYS"].split())
+    client = await _connect(await relayed(links, address), *rest)
+    if client.info.role == "prefill":
+        client.lender = replace(client.lender, address=await relayed(transfers, address))
+    return client
 
 
 def generate(router, request, *rest):
