@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from benchmarks import profile_steps
+from benchmarks import bench_replies, profile_steps
 from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.dialects import published
 from tests.support.tools import run
@@ -41,3 +41,11 @@ def test_a_long_chats_turns_are_timed_through_every_api(tmp_path):
     save_toy_tokenizer(tmp_path, chat_template=published("qwen3"))
     output = run(sys.executable, "-m", "benchmarks.bench_long_chats", tmp_path)
     assert len(re.findall(r"_turn_ms +[\d.,]+ +[\d.,]+$", output, re.M)) == 5
+
+
+@pytest.mark.slow
+def test_output_tokens_are_timed_through_every_api(tmp_path):
+    save_tiny_checkpoint("qwen3_moe", tmp_path)
+    save_toy_tokenizer(tmp_path, chat_template=published("qwen3"))
+    output = run(sys.executable, "-m", "benchmarks.bench_replies", tmp_path, "--streams=2")
+    assert re.findall(r"^(\w+)(?: +[\d.,]+){3}$", output, re.M) == list(bench_replies.CASES)

@@ -196,6 +196,29 @@ def test_chat_logprobs_give_the_bytes_of_partial_characters(stack, shard):
     assert [(entry.token, entry.logprob) for entry in top] == [("A", -1), ("B", -2)]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_no_text_ends_a_line_for_any_client(stack, shard, stream):
+    text = "a\x85b\u2028c\u2029d\x1c\x0b\r\né"
+    shard.say(*text.encode(), END)
+    body = {"prompt": text, "echo": True, "stream": stream, "max_tokens": 99}
+    lines = stack.request("/v1/completions", body)[1].splitlines()
+    chunks = [json.loads(line.removeprefix("data: ")) for line in lines if "{" in line]
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == 2 * text
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"request_id": "a\ud800"},
+        {"messages": [{"role": "assistant", "content": "a\ud800"}], "echo": True},
+        {"tools": [{"type": "function", "function": {"name": "a\ud800"}}]},
+    ],
+)
+def test_half_a_character_is_refused_before_a_reply_could_repeat_it(stack, shard, fields):
+    body = {"messages": [{"role": "user", "content": "Hi"}]} | fields
+    assert stack.request("/v1/chat/completions", body)[0] == 400
+
+
 def test_logprobs_are_strict_json_whatever_the_shard_says(stack, shard):
     shard.say(END)
     shard.score = lambda token, count: TokenLogprobs(-math.inf, ((65, math.nan),))

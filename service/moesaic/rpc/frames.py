@@ -2,11 +2,15 @@
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import asdict, fields
+from itertools import islice
 from typing import Any
+
+import numpy as np
 
 from moesaic.core.packed_ids import PackedIds
 from moesaic.core.routed_experts import RoutedShape
 from moesaic.core.sequence import (
+    LOWEST_LOGPROB,
     FinishReason,
     Image,
     Lender,
@@ -219,10 +223,13 @@ def encode_step(updates: Sequence[SequenceUpdate], cached_tokens: dict[str, int]
     step.ids.extend([update.id for update in updates])
     step.token_counts.extend([len(update.token_ids) for update in updates])
     step.token_ids.extend([token_id for update in updates for token_id in update.token_ids])
+    if scored := [each for update in updates for each in update.logprobs]:
+        step.scored_rows.extend([row for row, update in enumerate(updates) if update.logprobs])
+        step.logprobs.CopyFrom(_encode_logprobs(scored))
     for row, update in enumerate(updates):
         if (
             update.finish_reason
-            or update.logprobs
+            or update.prompt_logprobs
             or update.routed_experts
             or not update.token_ids
             or update.queue_seconds
@@ -235,8 +242,7 @@ def encode_step(updates: Sequence[SequenceUpdate], cached_tokens: dict[str, int]
                 row=row,
                 finish_reason=update.finish_reason or "",
                 cached_tokens=update.cached_tokens,
-                logprobs=[_encode_logprobs(logprobs) for logprobs in update.logprobs],
-                prompt_logprobs=map(_encode_logprobs, update.prompt_logprobs),
+                prompt_logprobs=_encode_logprobs(update.prompt_logprobs),
                 vector=update.vector,
                 routed_experts=update.routed_experts,
                 grammar_error=update.grammar_error,
@@ -251,19 +257,21 @@ def decode_step(step: pb.Step) -> Iterator[SequenceUpdate]:
     """Yield a step's updates. `cached_tokens` is 0 in those where it was not sent."""
     token_ids = tuple(step.token_ids)
     details = {detail.row: detail for detail in step.details}
+    scored_rows, scored = set(step.scored_rows), _decode_logprobs(step.logprobs)
     end = 0
     for row, (id_, count) in enumerate(zip(step.ids, step.token_counts, strict=True)):
         start, end = end, end + count
+        logprobs = tuple(islice(scored, count)) if row in scored_rows else ()
         if (detail := details.get(row)) is None:
-            yield SequenceUpdate(id_, token_ids[start:end])
+            yield SequenceUpdate(id_, token_ids[start:end], logprobs)
         else:
             yield SequenceUpdate(
                 id_,
                 token_ids[start:end],
-                tuple(_decode_logprobs(logprobs) for logprobs in detail.logprobs),
+                logprobs,
                 FinishReason(detail.finish_reason) if detail.finish_reason else None,
                 detail.cached_tokens,
-                tuple(map(_decode_logprobs, detail.prompt_logprobs)),
+                tuple(_decode_logprobs(detail.prompt_logprobs)),
                 detail.grammar_error,
                 detail.queue_seconds,
                 detail.preemptions,
@@ -273,14 +281,21 @@ def decode_step(step: pb.Step) -> Iterator[SequenceUpdate]:
             )
 
 
-def _encode_logprobs(logprobs: TokenLogprobs) -> pb.Logprobs:
+def _encode_logprobs(tokens: Sequence[TokenLogprobs]) -> pb.Logprobs:
     return pb.Logprobs(
-        sampled=logprobs.sampled,
-        top_ids=[token_id for token_id, _ in logprobs.top],
-        top_logprobs=[logprob for _, logprob in logprobs.top],
+        sampled=[token.sampled for token in tokens],
+        top_counts=[len(token.top) for token in tokens],
+        top_ids=[id_ for token in tokens for id_, _ in token.top],
+        top_logprobs=[logprob for token in tokens for _, logprob in token.top],
     )
 
 
-def _decode_logprobs(message: pb.Logprobs) -> TokenLogprobs:
-    top = tuple(zip(message.top_ids, message.top_logprobs, strict=True))
-    return TokenLogprobs(message.sampled, top)
+def _decode_logprobs(message: pb.Logprobs) -> Iterator[TokenLogprobs]:
+    top = zip(message.top_ids[:], _finite(message.top_logprobs), strict=True)
+    for sampled, count in zip(_finite(message.sampled), message.top_counts, strict=True):
+        yield TokenLogprobs(sampled, tuple(islice(top, count)))
+
+
+def _finite(logprobs: Sequence[float]) -> list[float]:
+    bounded: list[float] = np.fmax(logprobs[:], LOWEST_LOGPROB).tolist()  # a slice is read in C
+    return bounded

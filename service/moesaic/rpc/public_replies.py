@@ -35,9 +35,10 @@ class ResponseEncoder:
                 text=delta.text,
                 reasoning=delta.reasoning,
                 token_ids=delta.token_ids,
-                logprobs=[self._logprobs(*token[:3]) for token in delta.scored_tokens],
                 finish_reason=_FINISH_REASONS[delta.finish_reason],
             )
+            for id_, logprob, top, _ in delta.scored_tokens:
+                self._score(choice.logprobs.add(), id_, logprob, top)
             for _, text, call, opens in delta.parts:
                 if call is not None:
                     names = {"id": call.id, "name": call.name} if opens else {}
@@ -65,21 +66,23 @@ class ResponseEncoder:
     def _prompt_of(self, output: ChoiceOutput) -> pb.Choice:
         choice, ids = pb.Choice(), output.request.prompt_ids
         if output.prompt_logprobs:
-            pairs = zip(ids[1:], output.prompt_logprobs, strict=True)
-            choice.prompt_logprobs.extend(
-                self._logprobs(id_, each.sampled, each.top) for id_, each in pairs
-            )
+            for id_, each in zip(ids[1:], output.prompt_logprobs, strict=True):
+                self._score(choice.prompt_logprobs.add(), id_, each.sampled, each.top)
         if self._echo:
             choice.prompt_text = self._vocabulary.decode(ids)
             choice.prompt_token_ids.extend(ids)
         return choice
 
-    def _logprobs(
-        self, token_id: int, logprob: float, top: Iterable[tuple[int, float]]
-    ) -> pb.PositionLogprobs:
-        bytes_of = self._vocabulary.token_bytes
-        sampled, *others = (
-            pb.TokenLogprob(token_id=id_, logprob=value, token_bytes=bytes_of(id_))
-            for id_, value in ((token_id, logprob), *top)
-        )
-        return pb.PositionLogprobs(sampled=sampled, top=others)
+    def _score(
+        self,
+        position: pb.PositionLogprobs,
+        token_id: int,
+        logprob: float,
+        top: Iterable[tuple[int, float]],
+    ) -> None:
+        """Fill it in place: a message that is made apart gets memory of its own, and is copied."""
+        bytes_of, sampled, add = self._vocabulary.token_bytes, position.sampled, position.top.add
+        sampled.token_id, sampled.logprob = token_id, logprob
+        sampled.token_bytes = bytes_of(token_id)
+        for id_, value in top:
+            add(token_id=id_, logprob=value, token_bytes=bytes_of(id_))

@@ -4,6 +4,8 @@ import gc
 import json
 from typing import Any
 
+import orjson
+
 from moesaic.core.errors import InvalidRequestError
 
 MAX_JSON_DEPTH = 100
@@ -13,6 +15,13 @@ _TOO_DEEP = f"is nested more than {MAX_JSON_DEPTH} deep"
 
 _to_text = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False).encode
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+
+
+def output_json(value: object) -> str:
+    """As `to_json`, but ten times as quick with numbers. Its text must be valid Unicode."""
+    text = orjson.dumps(value).decode()
+    # Clients that read events with `str.splitlines` would cut a line at these.
+    return text.replace("\x85", r"\u0085").replace("\u2028", r"\u2028").replace("\u2029", r"\u2029")
 
 
 def parse_json(name: str, text: str | bytes) -> Any:

@@ -22,6 +22,7 @@ class Reply(ABC):
     """Writes a generation's output in one API's format, whole or as server-sent events."""
 
     keep_alive = b": keep-alive\n\n"
+    encode: Callable[[Json], str] = staticmethod(to_json)  # of a whole reply
 
     def __init__(self, generation: Generation, model_name: str, vocabulary: Vocabulary) -> None:
         self._generation, self._model_name, self._vocabulary = generation, model_name, vocabulary

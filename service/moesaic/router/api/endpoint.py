@@ -164,7 +164,7 @@ class GenerationEndpoint(_Endpoint):
                 return
             choices = await generation.whole()
             whole = await router.write(
-                generation, choices, lambda: reply.pieces(to_json(reply.whole(choices)))
+                generation, choices, lambda: reply.pieces(reply.encode(reply.whole(choices)))
             )
             await exchange.send_json(whole)
 

@@ -4,7 +4,7 @@ import re
 import secrets
 from collections.abc import Sequence
 
-from moesaic.text.json_values import to_json
+from moesaic.text.json_values import output_json
 
 _ONE_WRITE_BYTES = 2**18
 
@@ -19,13 +19,13 @@ class SharedJson:
     def text(self, text: str) -> str:
         """Return a mark to put within a string."""
         mark = f"{self._prefix}+{len(self._values)};"
-        self._values[mark] = to_json(text)[1:-1].encode()
+        self._values[mark] = output_json(text)[1:-1].encode()
         return mark
 
     def items(self, items: Sequence[object]) -> str:
         """Return a mark to put in a list, for at least one item."""
         mark = f"{self._prefix}-{len(self._values)}"
-        self._values[to_json(mark)] = to_json(items)[1:-1].encode()
+        self._values[output_json(mark)] = output_json(items)[1:-1].encode()
         return mark
 
     def pieces(self, json: str) -> list[bytes]:

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from moesaic.core.routed_experts import RoutedShape
 from moesaic.core.sequence import (
-    LOWEST_LOGPROB,
     FinishReason,
     SequenceRequest,
     SequenceUpdate,
@@ -123,7 +122,9 @@ class ChoiceOutput:
                 return
             self.token_ids.append(token_id)
             if update.logprobs:
-                self._score(token_id, update.logprobs[position])
+                found = update.logprobs[position]
+                scored = ScoredToken(token_id, found.sampled, found.top, self._num_characters)
+                self._scored_tokens.append(scored)
             if token_id in self.request.stop_token_ids:
                 self._stopped_by = token_id
                 self._finish(FinishReason.STOP)
@@ -155,11 +156,6 @@ class ChoiceOutput:
     def _drop_partial_scores(self) -> None:
         if len(self.prompt_logprobs) < len(self.request.prompt_ids) - 1:
             self.prompt_logprobs.clear()
-
-    def _score(self, token_id: int, logprobs: TokenLogprobs) -> None:
-        top = tuple((id_, max(LOWEST_LOGPROB, logprob)) for id_, logprob in logprobs.top)
-        sampled = max(LOWEST_LOGPROB, logprobs.sampled)
-        self._scored_tokens.append(ScoredToken(token_id, sampled, top, self._num_characters))
 
     def _decode(self, data: bytes, *, final: bool = False) -> bool:
         """Add a token's bytes to the text, and return whether the text has ended."""

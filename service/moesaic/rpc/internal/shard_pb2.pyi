@@ -226,23 +226,26 @@ class Info(_message.Message):
     def __init__(self, architecture: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., revision: _Optional[str] = ..., host_cache_tokens: _Optional[int] = ..., takes_commands: bool = ..., role: _Optional[str] = ..., page_format: _Optional[str] = ..., routed: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("ids", "token_counts", "token_ids", "details")
+    __slots__ = ("ids", "token_counts", "token_ids", "details", "scored_rows", "logprobs")
     IDS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_COUNTS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     DETAILS_FIELD_NUMBER: _ClassVar[int]
+    SCORED_ROWS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     ids: _containers.RepeatedScalarFieldContainer[str]
     token_counts: _containers.RepeatedScalarFieldContainer[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     details: _containers.RepeatedCompositeFieldContainer[RowDetail]
-    def __init__(self, ids: _Optional[_Iterable[str]] = ..., token_counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., details: _Optional[_Iterable[_Union[RowDetail, _Mapping]]] = ...) -> None: ...
+    scored_rows: _containers.RepeatedScalarFieldContainer[int]
+    logprobs: Logprobs
+    def __init__(self, ids: _Optional[_Iterable[str]] = ..., token_counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., details: _Optional[_Iterable[_Union[RowDetail, _Mapping]]] = ..., scored_rows: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Union[Logprobs, _Mapping]] = ...) -> None: ...
 
 class RowDetail(_message.Message):
-    __slots__ = ("row", "finish_reason", "cached_tokens", "logprobs", "prompt_logprobs", "grammar_error", "queue_seconds", "preemptions", "vector", "routed_experts", "lent_tokens")
+    __slots__ = ("row", "finish_reason", "cached_tokens", "prompt_logprobs", "grammar_error", "queue_seconds", "preemptions", "vector", "routed_experts", "lent_tokens")
     ROW_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
-    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_ERROR_FIELD_NUMBER: _ClassVar[int]
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -253,25 +256,26 @@ class RowDetail(_message.Message):
     row: int
     finish_reason: str
     cached_tokens: int
-    logprobs: _containers.RepeatedCompositeFieldContainer[Logprobs]
-    prompt_logprobs: _containers.RepeatedCompositeFieldContainer[Logprobs]
+    prompt_logprobs: Logprobs
     grammar_error: str
     queue_seconds: float
     preemptions: int
     vector: bytes
     routed_experts: bytes
     lent_tokens: int
-    def __init__(self, row: _Optional[int] = ..., finish_reason: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., grammar_error: _Optional[str] = ..., queue_seconds: _Optional[float] = ..., preemptions: _Optional[int] = ..., vector: _Optional[bytes] = ..., routed_experts: _Optional[bytes] = ..., lent_tokens: _Optional[int] = ...) -> None: ...
+    def __init__(self, row: _Optional[int] = ..., finish_reason: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., prompt_logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., grammar_error: _Optional[str] = ..., queue_seconds: _Optional[float] = ..., preemptions: _Optional[int] = ..., vector: _Optional[bytes] = ..., routed_experts: _Optional[bytes] = ..., lent_tokens: _Optional[int] = ...) -> None: ...
 
 class Logprobs(_message.Message):
-    __slots__ = ("sampled", "top_ids", "top_logprobs")
+    __slots__ = ("sampled", "top_counts", "top_ids", "top_logprobs")
     SAMPLED_FIELD_NUMBER: _ClassVar[int]
+    TOP_COUNTS_FIELD_NUMBER: _ClassVar[int]
     TOP_IDS_FIELD_NUMBER: _ClassVar[int]
     TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
-    sampled: float
+    sampled: _containers.RepeatedScalarFieldContainer[float]
+    top_counts: _containers.RepeatedScalarFieldContainer[int]
     top_ids: _containers.RepeatedScalarFieldContainer[int]
     top_logprobs: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, sampled: _Optional[float] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
+    def __init__(self, sampled: _Optional[_Iterable[float]] = ..., top_counts: _Optional[_Iterable[int]] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Rejection(_message.Message):
     __slots__ = ("ids", "field", "problem")

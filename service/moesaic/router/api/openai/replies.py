@@ -14,7 +14,7 @@ from moesaic.router.reply.generation import Generation
 from moesaic.router.reply.output import Delta, ScoredToken
 from moesaic.router.request.generation_request import GenerationRequest
 from moesaic.text.calls.parts import CallHeader, Part
-from moesaic.text.json_values import to_json
+from moesaic.text.json_values import output_json, to_json
 from moesaic.text.vocabulary import Vocabulary
 
 
@@ -32,6 +32,7 @@ class _ChoicesReply(Reply):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    encode = staticmethod(output_json)
 
     def __init__(
         self,
@@ -83,8 +84,8 @@ class _ChoicesReply(Reply):
         return f"data: {to_json(openai_error(failure))}\n\n"
 
     def _event(self, choice: Json, fields: Json) -> str:
-        closing = "," + to_json(fields)[1:] if fields else "}"
-        return f"{self._chunk_opening}{to_json(choice)}]{closing}\n\n"
+        closing = "," + output_json(fields)[1:] if fields else "}"
+        return f"{self._chunk_opening}{output_json(choice)}]{closing}\n\n"
 
     def _opening_choices(self, delta: Delta) -> list[Json]:
         """A choice's first delta, as one or more chunks."""
@@ -194,15 +195,12 @@ class ChatReply(_ChoicesReply):
         return {"index": call.position} | body if self._reply_options.stream else body
 
     def _scored(self, token: ScoredToken) -> Json:
-        top = [self._token(*entry) for entry in token.top]
-        return self._token(token.id, token.logprob) | {"top_logprobs": top}
-
-    def _token(self, token_id: int, logprob: float) -> Json:
-        return {
-            "token": self._vocabulary.label(token_id),
-            "logprob": logprob,
-            "bytes": list(self._vocabulary.token_bytes(token_id)),
-        }
+        label, byte_values = self._vocabulary.label, self._vocabulary.byte_values
+        sampled, *top = [
+            {"token": label(id_), "logprob": logprob, "bytes": byte_values(id_)}
+            for id_, logprob in ((token.id, token.logprob), *token.top)
+        ]
+        return sampled | {"top_logprobs": top}
 
 
 class _Prompt(NamedTuple):
