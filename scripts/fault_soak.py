@@ -9,6 +9,7 @@ import json
 import math
 import os
 import random
+import signal
 import sys
 import tempfile
 import time
@@ -232,6 +233,7 @@ def main():
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--only", nargs="+", choices=MIX, help="these faults, in this order")
     parser.add_argument("--seed", type=int, default=0)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or the cluster would outlive it
     print(json.dumps(asyncio.run(soak(parser.parse_args()))))
 
 
