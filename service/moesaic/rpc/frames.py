@@ -224,7 +224,7 @@ def encode_step(updates: Sequence[SequenceUpdate], cached_tokens: dict[str, int]
     step.token_counts.extend([len(update.token_ids) for update in updates])
     step.token_ids.extend([token_id for update in updates for token_id in update.token_ids])
     if scored := [each for update in updates for each in update.logprobs]:
-        step.scored_rows.extend([row for row, update in enumerate(updates) if update.logprobs])
+        step.logprob_counts.extend([len(update.logprobs) for update in updates])
         step.logprobs.CopyFrom(_encode_logprobs(scored))
     for row, update in enumerate(updates):
         if (
@@ -257,11 +257,11 @@ def decode_step(step: pb.Step) -> Iterator[SequenceUpdate]:
     """Yield a step's updates. `cached_tokens` is 0 in those where it was not sent."""
     token_ids = tuple(step.token_ids)
     details = {detail.row: detail for detail in step.details}
-    scored_rows, scored = set(step.scored_rows), _decode_logprobs(step.logprobs)
+    logprob_counts, scored = step.logprob_counts[:], _decode_logprobs(step.logprobs)
     end = 0
     for row, (id_, count) in enumerate(zip(step.ids, step.token_counts, strict=True)):
         start, end = end, end + count
-        logprobs = tuple(islice(scored, count)) if row in scored_rows else ()
+        logprobs = tuple(islice(scored, logprob_counts[row])) if logprob_counts else ()
         if (detail := details.get(row)) is None:
             yield SequenceUpdate(id_, token_ids[start:end], logprobs)
         else:

@@ -226,20 +226,20 @@ class Info(_message.Message):
     def __init__(self, architecture: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., revision: _Optional[str] = ..., host_cache_tokens: _Optional[int] = ..., takes_commands: bool = ..., role: _Optional[str] = ..., page_format: _Optional[str] = ..., routed: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("ids", "token_counts", "token_ids", "details", "scored_rows", "logprobs")
+    __slots__ = ("ids", "token_counts", "token_ids", "details", "logprob_counts", "logprobs")
     IDS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_COUNTS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     DETAILS_FIELD_NUMBER: _ClassVar[int]
-    SCORED_ROWS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROB_COUNTS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     ids: _containers.RepeatedScalarFieldContainer[str]
     token_counts: _containers.RepeatedScalarFieldContainer[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     details: _containers.RepeatedCompositeFieldContainer[RowDetail]
-    scored_rows: _containers.RepeatedScalarFieldContainer[int]
+    logprob_counts: _containers.RepeatedScalarFieldContainer[int]
     logprobs: Logprobs
-    def __init__(self, ids: _Optional[_Iterable[str]] = ..., token_counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., details: _Optional[_Iterable[_Union[RowDetail, _Mapping]]] = ..., scored_rows: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Union[Logprobs, _Mapping]] = ...) -> None: ...
+    def __init__(self, ids: _Optional[_Iterable[str]] = ..., token_counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., details: _Optional[_Iterable[_Union[RowDetail, _Mapping]]] = ..., logprob_counts: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Union[Logprobs, _Mapping]] = ...) -> None: ...
 
 class RowDetail(_message.Message):
     __slots__ = ("row", "finish_reason", "cached_tokens", "prompt_logprobs", "grammar_error", "queue_seconds", "preemptions", "vector", "routed_experts", "lent_tokens")
