@@ -1,4 +1,5 @@
 import asyncio
+import random
 from dataclasses import astuple, replace
 from queue import SimpleQueue
 
@@ -133,6 +134,22 @@ def test_updates_survive_a_frame_and_cached_tokens_are_sent_once():
     told = dict.fromkeys("abcdefgh", 0)
     assert list(frames.decode_step(frames.encode_step(updates, told).step)) == updates
     assert not frames.encode_step(updates[-1:], told).step.details
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_every_row_of_a_frame_keeps_its_own_logprobs(seed):
+    rng = random.Random(seed)
+
+    def some(most):
+        return tuple(scored(rng.randrange(99), rng.randrange(4)) for _ in range(most))
+
+    updates = []
+    for row in range(30):
+        tokens = tuple(rng.choices(range(99), k=rng.randrange(4)))
+        logprobs, of_prompt = some(rng.choice((0, len(tokens)))), some(rng.choice((0, 0, 3)))
+        updates.append(SequenceUpdate(str(row), tokens, logprobs, prompt_logprobs=of_prompt))
+    frame = frames.encode_step(updates, {update.id: 0 for update in updates})
+    assert list(frames.decode_step(frame.step)) == updates
 
 
 def test_a_step_is_one_frame_with_only_that_routers_sequences(rig):
