@@ -206,6 +206,12 @@ sparse() {
   glm-flash
 }
 
+sweep() {
+  script bench_sweep "$MODEL_CONFIGS"/{llama-3.1-8b,qwen3-30b-a3b-fp8,gpt-oss-20b,qwen3.5-0.8b} \
+    --seed "${SEED:-0}" --cells 8
+  bench qwen3-30b-a3b-fp8 --rounds 1 --work={24:1500:200:rate=4,96:1500:200:rate=16}
+}
+
 launch() {
   local launch=(script bench_router "$MODEL_CONFIGS/llama-3.1-8b")
   echo "Cold:" && TRITON_CACHE_DIR=$(mktemp -d) unbuilt "${launch[@]}"
@@ -315,7 +321,7 @@ ranks-tp8() {
 }
 
 whole="kernels checks layouts groups servers faults accuracy families formats memory hybrids"
-whole+=" bench-dense bench-moe bench-hybrid products speculation drafters picking sparse launch router load attention long-contexts tier embeddings adapters agents features"
+whole+=" bench-dense bench-moe bench-hybrid products speculation drafters picking sparse sweep launch router load attention long-contexts tier embeddings adapters agents features"
 whole+=" ranks ranks-wide ranks-tp8"
 parts="quick steps deepseek-v4 glm-flash $whole"
 for part in "$@"; do

@@ -61,6 +61,23 @@ def test_figures_from_a_known_clock():
     assert (timing.first_token_ms.p50, timing.inter_token_ms.p99) == pytest.approx((200, 10))
 
 
+def test_steady_arrivals_are_timed_from_when_each_was_sent():
+    def run_round(prompts, output_len):
+        return [[0.5 * i + 0.1 + 0.01 * t for t in range(output_len)] for i in range(len(prompts))]
+
+    timing = measure(run_round, workload("3:8:11:rate=2"), 100, rounds=2)
+    assert timing.output_tokens_per_s == pytest.approx(33 / 1.2)
+    assert (timing.first_token_ms.p99, timing.decode_step_ms) == pytest.approx((100, 10))
+
+
+def test_steady_arrivals_need_not_fit_at_once_and_none_comes_early(folder):
+    engine = tiny_engine(folder, max_num_seqs=2, max_model_len=64, enforce_eager=True)
+    engine_driver.require_room(engine, work := workload("5:8:3:rate=50:logprobs"))
+    arrivals = engine_driver.run_round(engine, work.prompts(99), 3, work.sampling, (), 0.02)
+    assert [len(times) for times in arrivals] == [3] * 5
+    assert all(times[0] > 0.02 * number for number, times in enumerate(arrivals))
+
+
 def test_the_compute_floor_counts_what_torch_counts_in_transformers(tmp_path):
     model = tiny_model("qwen3_moe")
     model.set_attn_implementation("eager")

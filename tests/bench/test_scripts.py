@@ -49,3 +49,12 @@ def test_output_tokens_are_timed_through_every_api(tmp_path):
     save_toy_tokenizer(tmp_path, chat_template=published("qwen3"))
     output = run(sys.executable, "-m", "benchmarks.bench_replies", tmp_path, "--streams=2")
     assert re.findall(r"^(\w+)(?: +[\d.,]+){3}$", output, re.M) == list(bench_replies.CASES)
+
+
+@pytest.mark.slow
+def test_a_sweep_ranks_each_shapes_prefill_and_decode(tmp_path):
+    save_tiny_checkpoint("qwen3_moe", tmp_path)
+    sizes = "--cells=3", "--streams=8", "--tokens=1024", "--device=cpu", "--enforce-eager"
+    output = run(sys.executable, "-m", "benchmarks.bench_sweep", tmp_path, *sizes)
+    shares = [float(share) for share in re.findall(r"^ *([\d.]+)%", output, re.M)]
+    assert (len(shares), shares) == (6, sorted(shares))

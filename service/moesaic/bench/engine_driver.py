@@ -36,7 +36,9 @@ def load_engine(settings: Settings, forced_tokens: float | None = None) -> Engin
 
 
 def require_room(engine: Engine, workload: Workload) -> None:
-    """Raise unless all the streams can run at once, as the decode figures assume."""
+    """Raise unless all the streams of a burst can run at once, as its decode figures assume."""
+    name = ":".join(map(str, workload[:3]))
+    workload = workload._replace(streams=1) if workload.rate else workload
     info, length = engine.info, workload.input_len + workload.output_len
     if engine.rank.memory.capacity.pools and workload.output_len > 1:
         raise StartupError("A pooling model gives one vector an input. Give --work an OUT of 1.")
@@ -62,7 +64,6 @@ def require_room(engine: Engine, workload: Workload) -> None:
         ("--kv-cache-tokens", pages * PAGE_SIZE, info.cache_tokens),
     ):
         if needed > available:
-            name = ":".join(map(str, workload[:3]))
             raise StartupError(f"--work {name} needs {flag} {needed}, and there is {available}.")
 
 
@@ -72,10 +73,12 @@ def run_round(
     output_len: int,
     sampling: str = "greedy",
     adapters: Sequence[str] = (),
+    spacing_s: float = 0.0,
 ) -> list[list[float]]:
     arrivals: list[list[float]] = [[] for _ in prompts]
     start = time.perf_counter()
-    for updates in _steps(engine, prompts, output_len, sampling, adapters):
+    requests = _requests(engine, prompts, output_len, sampling, adapters)
+    for updates in _steps(engine, requests, spacing_s):
         now = time.perf_counter() - start
         for update in updates:
             arrivals[int(update.id)] += [now] * (1 if update.vector else len(update.token_ids))
@@ -94,12 +97,13 @@ def count_experts_read(engine: Engine, workload: Workload) -> float | None:
 
     model, buckets = engine.rank.runner.model, engine.buckets
     routers = [module for module in model.stack.modules() if isinstance(module, ExpertRouter)]
-    if not routers or workload.output_len == 1:
+    if not routers or workload.output_len == 1 or workload.rate:
         return None
     hooks = [router.register_forward_hook(note) for router in routers]
     try:
         prompts = workload.prompts(engine.info.vocab_size)
-        for step, _ in enumerate(_steps(engine, prompts, workload.output_len, workload.sampling)):
+        requests = _requests(engine, prompts, workload.output_len, workload.sampling)
+        for step, _ in enumerate(_steps(engine, requests)):
             # Hooks fire only in eager steps. Those are slow, so a long run takes a sample.
             eager = workload.output_len < 32 or step % 8 == 0
             engine.buckets = Buckets() if eager else buckets
@@ -113,14 +117,20 @@ def count_experts_read(engine: Engine, workload: Workload) -> float | None:
     return mean(experts for tokens, experts in counts if tokens == fullest)
 
 
-def submit(
+def submit(engine: Engine, prompts: list[list[int]], output_len: int) -> list[str]:
+    """Add a greedy sequence for each prompt, and return their ids."""
+    engine.add(requests := _requests(engine, prompts, output_len))
+    return [request.id for request in requests]
+
+
+def _requests(
     engine: Engine,
     prompts: list[list[int]],
     output_len: int,
     sampling: str = "greedy",
     adapters: Sequence[str] = (),
-) -> list[str]:
-    """Add a sequence for each prompt, and return their ids. They take the adapters in turn."""
+) -> list[SequenceRequest]:
+    """One for each prompt. They take the adapters in turn."""
     requests = [
         SequenceRequest(
             str(i), ids, output_len, SamplingParams(**SAMPLINGS[sampling], seed=i), adapter=name
@@ -132,17 +142,18 @@ def submit(
         requests = [
             replace(each, pooled_from=last * (len(each.prompt_ids) - 1)) for each in requests
         ]
-    engine.add(requests)
-    return [request.id for request in requests]
+    return requests
 
 
 def _steps(
-    engine: Engine,
-    prompts: list[list[int]],
-    output_len: int,
-    sampling: str,
-    adapters: Sequence[str] = (),
+    engine: Engine, requests: Sequence[SequenceRequest], spacing_s: float = 0.0
 ) -> Iterator[list[SequenceUpdate]]:
-    submit(engine, prompts, output_len, sampling, adapters)
-    while engine.has_work:
-        yield engine.step()
+    start, sent = time.perf_counter(), 0
+    while sent < len(requests) or engine.has_work:
+        elapsed = time.perf_counter() - start
+        due = 1 + int(elapsed / spacing_s) if spacing_s else len(requests)
+        if new := requests[sent:due]:
+            engine.add(new)
+            sent += len(new)
+        if engine.has_work:
+            yield engine.step()

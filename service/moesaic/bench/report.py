@@ -40,7 +40,7 @@ def bench_engine(
         engine_driver.require_room(engine, work)
     for work in workloads:
         names = add_random_adapters(engine, work.adapters) if work.adapters else ()
-        run_round = partial(engine_driver.run_round, engine, sampling=work.sampling, adapters=names)
+        run_round = partial(engine_driver.run_round, engine, adapters=names, **_sending(work))
         timing = measure(run_round, work, spec.vocab_size, rounds)
         experts = engine_driver.count_experts_read(engine, work)
         drafts = engine.rank.memory.capacity.drafts_that_fit(work.streams)
@@ -72,7 +72,7 @@ def bench_server(
     spec, device, dtype = describe(settings)
     run_round = partial(server_driver.run_round, url, headers, settings.model_name)
     timings = [
-        measure(partial(run_round, sampling=work.sampling), work, spec.vocab_size, rounds)
+        measure(partial(run_round, **_sending(work)), work, spec.vocab_size, rounds)
         for work in workloads
     ]
     # Only a server on this machine has this machine's ceilings.
@@ -96,6 +96,10 @@ def describe(settings: Settings) -> tuple[ModelSpec, torch.device, torch.dtype]:
     return with_drafter(spec, settings), device, choose_dtype(settings, spec, device)
 
 
+def _sending(work: Workload) -> Report:
+    return {"sampling": work.sampling, "spacing_s": work.spacing_s}
+
+
 def _row(
     spec: ModelSpec,
     settings: Settings,
@@ -114,7 +118,8 @@ def _row(
             row[name] = value
     if timing.decode_step_ms and timing.tokens_per_step:
         row["ms_per_step"] = timing.decode_step_ms * timing.tokens_per_step
-        row["decode_tokens_per_s"] = 1e3 * work.streams / timing.decode_step_ms
+        rate = 1e3 * work.streams / timing.decode_step_ms
+        row["decode_tokens_per_s"] = None if work.rate else rate
     else:
         row |= dict.fromkeys(("ms_per_step", "decode_tokens_per_s"))
     if settings.adaptive_speculation and (timing.tokens_per_step or 1) < _MOSTLY_PLAIN:
@@ -124,12 +129,13 @@ def _row(
     row |= dict.fromkeys(
         ("prefill_floor_ms", "prefill_floor_ratio", "decode_floor_ms", "decode_floor_ratio")
     )
-    if ceilings:
-        floor = 1e3 * floors.prefill_flops(spec, work) / ceilings.matmul_flops
-        row |= {"prefill_floor_ms": floor, "prefill_floor_ratio": floor / timing.prefill_ms}
+    if ceilings is None or timing.prefill_ms is None:  # steady arrivals have no one batch
+        return row
+    floor = 1e3 * floors.prefill_flops(spec, work) / ceilings.matmul_flops
+    row |= {"prefill_floor_ms": floor, "prefill_floor_ratio": floor / timing.prefill_ms}
     drafted = drafts or (timing.tokens_per_step or 1) >= _MOSTLY_PLAIN
     steady = not (drafted and settings.adaptive_speculation)  # or steps have no one floor
-    if ceilings and steady and timing.inter_token_ms and timing.inter_token_ms.p50:
+    if steady and timing.inter_token_ms and timing.inter_token_ms.p50:
         size = floors.decode_bytes(spec, work, dtype.itemsize, experts_read or even or 0)
         if drafts and spec.runs_draft:
             size += drafts * floors.draft_bytes(spec, work, dtype.itemsize)

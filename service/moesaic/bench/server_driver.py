@@ -70,16 +70,20 @@ def run_round(
     prompts: list[list[int]],
     output_len: int,
     sampling: str = "greedy",
+    spacing_s: float = 0.0,
 ) -> list[list[float]]:
     options = {"model": model, "max_tokens": output_len, "return_token_ids": True}
 
-    async def timed(session: aiohttp.ClientSession, ids: list[int], start: float) -> list[float]:
-        arrivals, _ = await stream(session, root_of(url), options | {"prompt": ids}, sampling)
+    async def timed(session: aiohttp.ClientSession, number: int, start: float) -> list[float]:
+        if spacing_s:
+            await asyncio.sleep(start + number * spacing_s - time.perf_counter())
+        body = options | {"prompt": prompts[number]}
+        arrivals, _ = await stream(session, root_of(url), body, sampling)
         return [arrival - start for arrival in arrivals]
 
     async def all_streams() -> list[list[float]]:
         async with connect(url, headers) as session:
             start = time.perf_counter()
-            return await gather_streams(timed(session, ids, start) for ids in prompts)
+            return await gather_streams(timed(session, n, start) for n in range(len(prompts)))
 
     return asyncio.run(all_streams())

@@ -20,9 +20,11 @@ def workload(text: str) -> Workload:
             work = work._replace(shared=count(option.removeprefix("shared=")))
         elif option.startswith("adapters="):
             work = work._replace(adapters=count(option.removeprefix("adapters=")))
+        elif option.startswith("rate="):
+            work = work._replace(rate=positive(option.removeprefix("rate=")))
         else:
             raise argparse.ArgumentTypeError(
-                f"{option!r} is none of {', '.join(SAMPLINGS)}, shared=N, adapters=N"
+                f"{option!r} is none of {', '.join(SAMPLINGS)}, shared=N, adapters=N, rate=R"
             )
     if work.shared >= input_len:
         raise argparse.ArgumentTypeError(f"in {text!r}, shared must be less than the prompt")

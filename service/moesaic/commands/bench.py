@@ -29,8 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         metavar="STREAMS:IN:OUT[:OPTION]",
         help="Streams at once, and each one's tokens in and out. Options: shared=N for a cached "
-        "prefix, adapters=N for so many random ones, and chat or nucleus for sampling. "
-        "Or chats: agents:CHATS:START:END[:pause=S], "
+        "prefix, adapters=N for so many random ones, rate=R for so many prompts a second, and "
+        "chat, nucleus or logprobs for sampling. Or chats: agents:CHATS:START:END[:pause=S], "
         "or evicted:LENGTH:NEW for a turn of one that has left the device. May be repeated. "
         "Default: 1:1024:128 and 64:1024:128.",
     )
@@ -94,6 +94,8 @@ def run(args: argparse.Namespace) -> int:
         raise StartupError("--work with adapters takes no --url, --faults or --rehearse.")
     if args.gpus_per_node and not args.rehearse:
         raise StartupError("--gpus-per-node needs --rehearse.")
+    if (args.rehearse or args.faults) and any(getattr(w, "rate", 0) for w in args.work or ()):
+        raise StartupError("--rehearse and --faults take no --work with a rate.")
     if args.rehearse:
         figures = _rehearsed(args)
     elif any(not isinstance(work, Workload) for work in args.work or ()):

@@ -96,8 +96,8 @@ def run(args: argparse.Namespace) -> int:
     memory_bytes = int((args.gpu_memory or gib) * 2**30)
     machines = Machines(args.gpus, args.gpus_per_node, memory_bytes, Ceilings(copy_rate, flops))
     work = args.work or Workload(16 * args.gpus, 1024, 128)
-    if work.adapters:
-        raise StartupError("`moesaic plan` does not model adapters. `moesaic bench` times them.")
+    if work.adapters or work.rate:
+        raise StartupError("`moesaic plan` models no adapters or rate. `moesaic bench` times them.")
     dtype = choose_dtype(settings, spec, torch.device("cuda"))
     estimates = estimate_layouts(spec, settings, dtype, machines, work)
     if args.json:
