@@ -117,9 +117,11 @@ def count_experts_read(engine: Engine, workload: Workload) -> float | None:
     return mean(experts for tokens, experts in counts if tokens == fullest)
 
 
-def submit(engine: Engine, prompts: list[list[int]], output_len: int) -> list[str]:
-    """Add a greedy sequence for each prompt, and return their ids."""
-    engine.add(requests := _requests(engine, prompts, output_len))
+def submit(
+    engine: Engine, prompts: list[list[int]], output_len: int, sampling: str = "greedy"
+) -> list[str]:
+    """Add a sequence for each prompt, and return their ids."""
+    engine.add(requests := _requests(engine, prompts, output_len, sampling))
     return [request.id for request in requests]
 
 
