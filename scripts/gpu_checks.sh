@@ -284,7 +284,6 @@ agents() {
 features() {
   script bench_agree
   script bench_delta_prefill # needs fla-core
-  script bench_latent_attention
   script bench_images
   script bench_grammars "$MODEL_CONFIGS/llama-3.1-8b"
 }
@@ -297,11 +296,18 @@ rehearse() {
 wide=(--data-parallel-size 32 --enable-expert-parallel --max-num-batched-tokens 2048)
 narrow=(--tensor-parallel-size 8 --max-num-batched-tokens 512 --max-num-seqs 32 --work={1,32}:1968:64)
 
+# DeepSeek-V3 against the targets in docs/parallelism.md.
 ranks() {
   is_h200 || return 0
   rehearse deepseek-v3 "${wide[@]}" --work={128,256}:1968:64
+  rehearse deepseek-v3 "${wide[@]}" --work=256:1968:64 --enable-dbo
   rehearse deepseek-v3 "${narrow[@]}"
-  together "tests/parallel/test_sums.py" "tests/bench/test_rehearsal.py" \
+  script bench_latent_attention
+}
+
+exchanges() {
+  together tests/parallel/test_{sums,across_nodes}.py "tests/parallel/test_halves.py -n 4" \
+    "tests/bench/test_rehearsal.py tests/kernels/test_wide_latents.py" \
     "$(echo tests/kernels/test_{experts,four_bit}.py) -k no_peer"
 }
 
@@ -322,7 +328,7 @@ ranks-tp8() {
 
 whole="kernels checks layouts groups servers faults accuracy families formats memory hybrids"
 whole+=" bench-dense bench-moe bench-hybrid products speculation drafters picking sparse sweep launch router load attention long-contexts tier embeddings adapters agents features"
-whole+=" ranks ranks-wide ranks-tp8"
+whole+=" exchanges ranks ranks-wide ranks-tp8"
 parts="quick steps deepseek-v4 glm-flash $whole"
 for part in "$@"; do
   [[ " $parts " == *" $part "* ]] || { echo "usage: $0 [PART ...], of: $parts" >&2 && exit 2; }

@@ -119,6 +119,20 @@ def test_deepseek_v3_sums_once_a_sublayer_and_pays_for_the_network_between_nodes
     assert on_the_wire / 8 < group.seconds(group.exchanges(128), forwards=True) < on_the_wire / 4
 
 
+def test_nccl_ep_is_modelled_near_its_published_rate_and_halves_hide_all_but_its_starts():
+    spec = read_config(config_folder("deepseek-v3"))
+    group = Group(spec, Layout(1, 32, True), 2, 8)
+    _, combine = group.all_to_all(128)
+    # Its README has 50 GB/s at these sizes, on 32 H100s, counting a row for each chosen expert.
+    assert combine.seconds(8) == pytest.approx(128 * 8 * 2 * 7168 / 50e9, rel=0.1)
+    assert [each.kind for each in group.all_to_all(257)] == [Kind.ALL_TO_ALL] * 6
+    halves = group.exchanges(256, halved=True)
+    assert halves == group.exchanges(128) + group.exchanges(128)
+    exposed = group.seconds(halves) - group.hidden_seconds(256, 1, 1)
+    assert exposed == pytest.approx(58 * 4 * combine.start_s)
+    assert group.hidden_seconds(256, 0, 1e-3) == pytest.approx(1e-3)
+
+
 def test_only_layouts_that_fit_are_listed(capsys):
     folder = config_folder("qwen3-30b-a3b")
     roomy, tight = (plan(capsys, folder, "--gpus=4", *more) for more in ([], ["--gpu-memory=24"]))

@@ -98,6 +98,17 @@ def test_measured_and_modelled_times_are_apart(capsys, folder, device_type, layo
     assert (planned["exchanges"], planned["link_ms"]) == (row["exchanges"], links)
 
 
+def test_halves_double_the_exchanges_and_hide_some_of_their_time(capsys, folder):
+    flags = "--device=cpu", "--work=16:3:6", "--enable-dbo", "--dbo-decode-token-threshold=16"
+    report = bench(capsys, folder, *flags, *layout_flags("dp16+ep"), "--work=8:3:6")
+    halved, whole = report["workloads"]
+    assert (halved["exchanges"], whole["modelled_hidden_link_ms"]) == (2 * whole["exchanges"], None)
+    exposed = halved["modelled_link_ms"] - halved["modelled_hidden_link_ms"]
+    assert 0 < exposed < halved["modelled_link_ms"]
+    total = halved["measured_step_ms"] + exposed
+    assert halved["modelled_tokens_per_gpu_s"] == pytest.approx(16e3 / total)
+
+
 def test_forced_drafts_count_their_passes(capsys, tmp_path):
     model = tiny_model("qwen3_5_moe")
     save_hybrid(model, random_head(model), tmp_path)
@@ -119,6 +130,7 @@ def test_forced_drafts_count_their_passes(capsys, tmp_path):
         (["--rehearse", "--work=1:8:1"], "OUT over 1"),
         (["--rehearse", "--tensor-parallel-size=3"], "cannot split"),
         (["--tensor-parallel-size=2"], "pass --rehearse"),
+        (["--rehearse", "--enable-dbo", *layout_flags("tp2+ep")], "would not use --enable-dbo"),
         (["--gpus-per-node=4"], "needs --rehearse"),
     ],
 )

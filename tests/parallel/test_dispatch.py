@@ -114,7 +114,6 @@ def dispatcher_line(ranks):
     [
         ("dp2+ep", {}, "the ranks run on the CPU"),
         ("dp2+ep", {"all2all_backend": "collective"}, "it was asked for"),
-        ("dp2+ep", {"nodes": ("a", "b")}, "the group spans 2 nodes"),
         ("dp2", {}, "every rank needs every token without --enable-expert-parallel"),
     ],
 )

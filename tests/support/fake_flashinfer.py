@@ -16,7 +16,7 @@ import torch.nn.functional as F
 
 from moesaic import kernels
 from moesaic.kernels.token_formats import Fp8Tokens
-from moesaic.parallel import choice, fused_sums
+from moesaic.parallel import choice, fused_sums, trials
 
 
 class Exchange:
@@ -73,6 +73,7 @@ class AllReduce:
             raise RuntimeError("no link")
         self._fault, self._ranks, self._like, self._max_tokens = fault, ranks, like, max_tokens
         self._waits = fault in ("waits", "stuck")
+        trials.launch_aside = lambda launch, _: launch() or (lambda: not self._waits)
         self.calls = Counter()
 
     def all_reduce(self, tensor):
@@ -95,10 +96,6 @@ class AllReduce:
         replays = any(frame.name == "_replay" for frame in traceback.extract_stack(limit=8))
         return addend if self._fault == "graph" and replays else total
 
-    def launch_aside(self, launch):
-        launch()
-        return lambda: not self._waits
-
     def release(self):
         self._waits = self._fault == "stuck"
 
@@ -106,7 +103,7 @@ class AllReduce:
 def install_all_reduce(index, fault=None):
     """Rank 1 has the `fault`. Steps of more than 24 tokens are too large."""
     if fault in ("open", "waits", "stuck"):
-        fused_sums.TIME_LIMIT_S = 3
+        fused_sums._Trial.time_limit_s = 3
     fault = fault if index == 1 else None
     load = mock.Mock(side_effect=RuntimeError("no link") if fault == "load" else None)
     fake = SimpleNamespace(load_all_reduce=load, AllReduce=partial(AllReduce, fault))

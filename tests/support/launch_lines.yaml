@@ -146,7 +146,7 @@
     vllm serve deepseek-ai/DeepSeek-V2-Lite --trust-remote-code --data-parallel-size 2
     --enable-expert-parallel --enable-dbo --all2all-backend deepep_low_latency
   tiny: deepseek_v2
-  settings: {data_parallel_size: 2, enable_expert_parallel: true}
+  settings: {data_parallel_size: 2, enable_expert_parallel: true, enable_dbo: true}
 - source: a report in vLLM's issues
   line: >-
     vllm serve deepseek-ai/DeepSeek-V2-Lite-Chat --trust-remote-code -tp 1

@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 from moesaic.bench.schemes import token_bytes
 from moesaic.core.layout import Layout
+from moesaic.core.step import halves_of
 from moesaic.models.spec import ModelSpec, MoeSpec, Sublayer
 from moesaic.parallel.collectives import most_fused_tokens
 from moesaic.parallel.dispatch import MAX_FIXED_R
+from moesaic.parallel.nccl_ep_dispatch import unsuited_tokens
 from moesaic.runner.footprint import routing_bytes
 from moesaic.runner.sampler import row_shares
 
@@ -18,6 +20,8 @@ from moesaic.runner.sampler import row_shares
 NVLINK_BYTES_PER_S, NETWORK_BYTES_PER_S = 450e9, 50e9
 # NCCL's own model of its low-latency ring (src/graph/tuning.cc): a start, and then each hop.
 _START_S, _NVLINK_HOP_S, _NETWORK_HOP_S = 6.6e-6, 0.6e-6, 2.7e-6
+# NCCL EP's own fit of its dispatch (ll_dispatch_policy.h): a start, and each peer on another node.
+_EP_START_S, _EP_PEER_S = 35.3e-6, 1.95e-6
 
 
 class Kind(StrEnum):
@@ -26,6 +30,7 @@ class Kind(StrEnum):
     ALL_GATHER = "all-gather"
     REDUCE_SCATTER = "reduce-scatter"
     ALL_TO_ALL = "all-to-all"
+    NCCL_EP = "NCCL EP's all-to-all"
 
 
 class Exchange(NamedTuple):
@@ -37,6 +42,10 @@ class Exchange(NamedTuple):
     def bytes_a_peer(self) -> float:
         return 2 * self.nbytes / self.ranks if self.kind is Kind.ALL_REDUCE else self.nbytes
 
+    @property
+    def start_s(self) -> float:
+        return _EP_START_S if self.kind is Kind.NCCL_EP else _START_S
+
     def seconds(self, gpus_per_node: int, *, forwards: bool = False) -> float:
         """A ring passes every rank, and twice in an all-reduce. The others take one hop.
 
@@ -44,14 +53,16 @@ class Exchange(NamedTuple):
         """
         nodes, near = math.ceil(self.ranks / gpus_per_node), min(self.ranks, gpus_per_node)
         slowest = max((near - 1) / NVLINK_BYTES_PER_S, (self.ranks - near) / NETWORK_BYTES_PER_S)
-        if self.kind in (Kind.FUSED_ALL_REDUCE, Kind.ALL_TO_ALL):
+        if self.kind is Kind.NCCL_EP:
+            hops_s = (self.ranks - near) * _EP_PEER_S
+        elif self.kind in (Kind.FUSED_ALL_REDUCE, Kind.ALL_TO_ALL):
             hops_s = _NVLINK_HOP_S if nodes == 1 else _NETWORK_HOP_S
         else:
             hops_s = (self.ranks - nodes) * _NVLINK_HOP_S + (nodes - 1) * _NETWORK_HOP_S
             hops_s *= 2 if self.kind is Kind.ALL_REDUCE else 1
             if forwards and nodes > 1:
                 slowest = (self.ranks - 1) / min(NVLINK_BYTES_PER_S, near * NETWORK_BYTES_PER_S)
-        return _START_S + hops_s + self.bytes_a_peer * slowest
+        return self.start_s + hops_s + self.bytes_a_peer * slowest
 
 
 class Group(NamedTuple):
@@ -64,12 +75,19 @@ class Group(NamedTuple):
     fuses_sums: bool = True  # where it can
     all2all_backend: str = "auto"
 
-    def exchanges(self, rows: int, sublayers: Sequence[Sublayer] = ()) -> Counter[Exchange]:
+    def exchanges(
+        self, rows: int, sublayers: Sequence[Sublayer] = (), *, halved: bool = False
+    ) -> Counter[Exchange]:
         """Count a rank's exchanges in a decode step, or in a pass of other `sublayers`."""
-        tp, part = self.layout.tp, self.spec.part(self.layout)
-        usage = self.spec.usage(self.itemsize)
         found = [self._sum_of_hidden(rows), *self._sampling(rows)]  # the first is the embedding's
-        for op in (each.op.shard(part) for each in sublayers or self.spec.sublayers):
+        for own in halves_of(rows) if halved else [slice(0, rows)]:
+            found += self._in_sublayers(own.stop - own.start, sublayers or self.spec.sublayers)
+        return Counter(each for each in found if each.ranks > 1)
+
+    def _in_sublayers(self, rows: int, sublayers: Sequence[Sublayer]) -> list[Exchange]:
+        tp, part = self.layout.tp, self.spec.part(self.layout)
+        usage, found = self.spec.usage(self.itemsize), []
+        for op in (each.op.shard(part) for each in sublayers):
             if floats := op.inner_sums(tp):
                 found.append(Exchange(Kind.ALL_REDUCE, tp, rows * 4 * floats))
             travels = isinstance(op, MoeSpec) and self.layout.sends_tokens
@@ -79,12 +97,25 @@ class Group(NamedTuple):
                 found.append(Exchange(Kind.ALL_GATHER, tp, own * self.itemsize))
             elif not op.REPLICATED:
                 found.append(self._sum_of_hidden(rows))
-        return Counter(each for each in found if each.ranks > 1)
+        return found
 
     def seconds(self, exchanges: Counter[Exchange], *, forwards: bool = False) -> float:
         return sum(
             count * each.seconds(self.gpus_per_node, forwards=forwards)
             for each, count in exchanges.items()
+        )
+
+    def hidden_seconds(self, rows: int, experts_s: float, others_s: float) -> float:
+        """Return the link time that halves hide, in a step whose own work takes these two times.
+
+        Of a layer's two dispatches, one runs beside a half's experts, and one beside its other
+        sublayers. So do the combines. An exchange's start is work for the GPU, and is never hidden.
+        """
+        layers, (first, _) = self._moe_layers, halves_of(rows)
+        return layers * sum(
+            min(each.seconds(self.gpus_per_node) - each.start_s, work_s / layers / 2)
+            for each in self.all_to_all(first.stop)
+            for work_s in (experts_s, others_s)
         )
 
     def all_to_all(self, rows: int) -> list[Exchange]:
@@ -94,26 +125,39 @@ class Group(NamedTuple):
             return []
         routing, token = routing_bytes(spec), token_bytes(spec, self.itemsize)
         result = spec.routed_size * self.itemsize
-        if not self.routes_in_graphs and r <= MAX_FIXED_R:
+        backend = self.backend if r <= MAX_FIXED_R or self.backend == "flashinfer" else "collective"
+        if backend == "collective" and r <= MAX_FIXED_R:
             there = Exchange(Kind.ALL_GATHER, size, r * (token + routing))
             return [there, Exchange(Kind.REDUCE_SCATTER, size, r * result)]
         sent = r * self._share_of_a_peer(spec.moe)
         parts = [sent * (token + routing), sent * result]
-        if not self.routes_in_graphs:  # the counts go first, and then each tensor on its own
+        if backend == "collective":  # the counts go first, and then each tensor on its own
             parts += [0] * (3 + (token < result))
-        return [Exchange(Kind.ALL_TO_ALL, size, nbytes) for nbytes in parts]
+        kind = Kind.NCCL_EP if backend == "nccl_ep" else Kind.ALL_TO_ALL
+        return [Exchange(kind, size, nbytes) for nbytes in parts]
 
     def all_to_all_bytes(self, rows: int) -> float:
         """Count the tokens and results that a rank sends in a decode step."""
-        layers = sum(isinstance(each.op, MoeSpec) for each in self.spec.sublayers)
-        return layers * (self.layout.size - 1) * sum(each.nbytes for each in self.all_to_all(rows))
+        return (
+            self._moe_layers
+            * (self.layout.size - 1)
+            * sum(each.nbytes for each in self.all_to_all(rows))
+        )
 
     @property
-    def routes_in_graphs(self) -> bool:
-        """Whether even a small step sends a token only to its experts' ranks."""
-        reaches = self.layout.size <= self.gpus_per_node or self.all2all_backend == "flashinfer"
+    def backend(self) -> str:
+        """The dispatcher that GPUs would take, if its library starts."""
+        backend, within_a_node = self.all2all_backend, self.layout.size <= self.gpus_per_node
+        if backend == "auto":
+            backend = "flashinfer" if within_a_node else "nccl_ep"
         suits = self.layout.spreads_experts and self.itemsize == 2
-        return suits and reaches and self.all2all_backend != "collective"
+        if backend == "nccl_ep" and unsuited_tokens(self.itemsize, self.spec.routed_size):
+            suits = False
+        return backend if suits else "collective"
+
+    @property
+    def _moe_layers(self) -> int:
+        return sum(isinstance(each.op, MoeSpec) for each in self.spec.sublayers)
 
     def _share_of_a_peer(self, moe: MoeSpec) -> float:
         """Return the share of a rank's tokens that one other rank needs."""

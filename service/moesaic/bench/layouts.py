@@ -97,7 +97,9 @@ def _estimate(
     held = min(length, capacity.page_groups[0].window or length)
     runs = own.streams <= min(capacity.max_sequences, cache_tokens // held)
     runs &= length <= capacity.max_model_len
-    group = Group(spec, layout, itemsize, machines.gpus_per_node)
+    group = Group(
+        spec, layout, itemsize, machines.gpus_per_node, all2all_backend=settings.all2all_backend
+    )
     rows = memory.buckets.shape_for(own.streams, decode_only=True).num_tokens
     exchanges = group.exchanges(rows)
     link_s = group.seconds(exchanges)
@@ -125,11 +127,25 @@ def device_seconds(
 ) -> float:
     """Return the floor of a rank's own work in a decode step. `work` is its shard's."""
     part = spec.part(layout)
-    read = computed = 0.0  # of this rank's experts: in a step, and for each of its shard's tokens
-    if moe := spec.moe:
-        held = layout.experts_per_rank(moe.routing.experts) / moe.routing.experts
-        read = held * (floors.evenly_routed_experts(spec, work.streams * layout.dp) or 0)
-        computed = held * moe.routing.top_k * layout.dp
+    read, computed = _own_experts(spec, layout, work)
     flops = work.streams * floors.decode_flops(spec, part, computed)
     reading_s = floors.decode_bytes(spec, work, itemsize, read, part) / ceilings.copy_bytes_per_s
     return max(reading_s, flops / ceilings.matmul_flops)
+
+
+def experts_share(spec: ModelSpec, layout: Layout, work: Workload, itemsize: int) -> float:
+    """Return the routed experts' share of the bytes that a rank reads in a decode step."""
+    without, whole = (
+        floors.decode_bytes(spec, work, itemsize, read, spec.part(layout))
+        for read in (0, _own_experts(spec, layout, work)[0])
+    )
+    return 1 - without / whole
+
+
+def _own_experts(spec: ModelSpec, layout: Layout, work: Workload) -> tuple[float, float]:
+    """Return how many of a layer's a rank reads in a step, and runs for each token of its shard."""
+    if (moe := spec.moe) is None:
+        return 0, 0
+    held = layout.experts_per_rank(moe.routing.experts) / moe.routing.experts
+    reached = floors.evenly_routed_experts(spec, work.streams * layout.dp) or 0
+    return held * reached, held * moe.routing.top_k * layout.dp

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from moesaic.bench import engine_driver, floors
 from moesaic.bench.exchanges import Exchange, Group
-from moesaic.bench.layouts import device_seconds
+from moesaic.bench.layouts import device_seconds, experts_share
 from moesaic.bench.stand_ins import AbsentPeers, ForcedRehearsedRunner, RehearsedRunner
 from moesaic.bench.table import Report
 from moesaic.bench.workload import Workload, random_ids
 from moesaic.core.errors import StartupError
 from moesaic.core.settings import Settings
-from moesaic.core.step import Demand
+from moesaic.core.step import Demand, StepShape
 from moesaic.engine.engine import Engine
 from moesaic.engine.startup import start_rank
 from moesaic.host.heap import keep_collections_out_of_steps
@@ -42,6 +42,11 @@ def rehearse(
     rank, model = engine.rank, engine.rank.runner.model
     how = not settings.disable_custom_all_reduce, settings.all2all_backend
     group = Group(model.spec, rank.topology.layout, model.embedding.itemsize, gpus_per_node, *how)
+    has_twins = group.backend == "nccl_ep" or (group.backend, group.layout.tp) == ("collective", 1)
+    if rank.runner.halves is not None and not has_twins:
+        raise StartupError(
+            f"A real group of {group.layout} would not use --enable-dbo. Leave it out."
+        )
     for work in workloads:
         engine_driver.require_room(engine, work)
     rows = [_row(engine, group, work, rounds, ceilings) for work in workloads]
@@ -51,6 +56,7 @@ def rehearse(
         "dtype": engine.info.dtype,
         "rehearsed_rank_of": str(group.layout),
         "gpus_per_node": gpus_per_node,
+        "modelled_all_to_all": group.backend if group.layout.sends_tokens else None,
         "weights_gib": rank.memory.parts["weights"] / GIB,
         "copy_tb_per_s": ceilings.copy_bytes_per_s / 1e12,
         "matmul_tflops": ceilings.matmul_flops / 1e12,
@@ -85,8 +91,15 @@ def _row(
         name = ":".join(map(str, work[:3]))
         raise StartupError(f"In --work {name}, the streams never all decode at once. Raise OUT.")
     drafts = memory.capacity.drafts_that_fit(work.streams)
-    exchanges = _exchanges(engine, group, work.streams, drafts)
+    shape = engine.buckets.fit([Demand(work.streams * (1 + drafts), False, drafts, work.streams)])
+    halved = runner.twin_for(shape) is not None
+    exchanges = _exchanges(group, shape, halved)
     compute_s, link_s = statistics.median(step.seconds for step in steps), group.seconds(exchanges)
+    hidden_s = 0.0
+    if halved:
+        half = work._replace(streams=-(-work.streams // 2))
+        experts_s = compute_s * experts_share(group.spec, group.layout, half, group.itemsize)
+        hidden_s = group.hidden_seconds(shape.num_tokens, experts_s, compute_s - experts_s)
     per_gpu = statistics.mean(step.tokens for step in steps) / group.layout.tp
     floor_s = device_seconds(group.spec, group.layout, work, group.itemsize, ceilings)
     return work._asdict() | {
@@ -98,7 +111,8 @@ def _row(
         "exchanges": exchanges.total(),
         "modelled_link_ms": 1e3 * link_s,
         "modelled_link_ms_at_best": 1e3 * group.seconds(exchanges, forwards=True),
-        "modelled_tokens_per_gpu_s": per_gpu / (compute_s + link_s),
+        "modelled_hidden_link_ms": 1e3 * hidden_s if halved else None,
+        "modelled_tokens_per_gpu_s": per_gpu / (compute_s + link_s - hidden_s),
     }
 
 
@@ -115,10 +129,9 @@ def _full_steps(engine: Engine, prompts: list[list[int]], work: Workload) -> lis
     return steps
 
 
-def _exchanges(engine: Engine, group: Group, streams: int, drafts: int) -> Counter[Exchange]:
-    shape = engine.buckets.fit([Demand(streams * (1 + drafts), False, drafts, streams)])
-    exchanges = group.exchanges(shape.num_tokens)
+def _exchanges(group: Group, shape: StepShape, halved: bool) -> Counter[Exchange]:
+    exchanges = group.exchanges(shape.num_tokens, halved=halved)
     if shape.draft_shape and group.spec.draft and group.spec.runs_draft:
         one_pass = group.exchanges(shape.draft_shape.num_tokens, group.spec.draft.sublayers)
-        return sum([one_pass] * drafts, exchanges)
+        return sum([one_pass] * shape.drafts, exchanges)
     return exchanges

@@ -1,7 +1,8 @@
 """Plays a rank's peers, so that it can be timed alone. Its answers are nonsense."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -22,12 +23,14 @@ from moesaic.parallel.dispatch import (
     Dispatcher,
     ExpertWork,
     LocalDispatcher,
+    Meanwhile,
     RoutedTokens,
 )
 from moesaic.parallel.placement import Placement
 from moesaic.parallel.topology import Topology
 from moesaic.runner.runner import Runner
 
+T = TypeVar("T")
 _LEHMER_FACTOR, _LEHMER_MODULUS = 48271, 2**31 - 1
 
 
@@ -94,11 +97,22 @@ class PeersRows(AllToAllDispatcher):
         table = _turned_experts(experts, placement, topology.layout.dp)
         self._turned = torch.tensor(table, dtype=torch.int32, device=like.device)
 
-    def _dispatch(
-        self, layer: int, tokens: RoutedTokens, shape: StepShape, graph_break: GraphBreak
+    def dispatch(
+        self,
+        layer: int,
+        tokens: RoutedTokens,
+        shape: StepShape,
+        graph_break: GraphBreak,
+        meanwhile: Meanwhile = None,
     ) -> ExpertWork:
         self._shard_ids = tokens.expert_ids
-        return super()._dispatch(layer, tokens, shape, graph_break)
+        return super().dispatch(layer, tokens, shape, graph_break, meanwhile)
+
+    def twin(self) -> Dispatcher:
+        return self
+
+    def _beside(self, exchange: Callable[[], T], r: int, meanwhile: Meanwhile) -> T:
+        return exchange()
 
     def _send(
         self, tokens: RoutedTokens, r: int, graph_break: GraphBreak

@@ -37,7 +37,7 @@ _SETTINGS = (
     "max_image_tokens",
     "image_cache_tokens",
 )
-_SPREAD_SETTINGS = ("enable_eplb", "num_redundant_experts")
+_SPREAD_SETTINGS = ("all2all_backend", "enable_eplb", "num_redundant_experts")
 _MAX_GPUS = 1024
 _COLUMNS: "dict[str, Callable[[Estimate], str]]" = {
     "layout": lambda each: each.layout,

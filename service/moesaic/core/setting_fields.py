@@ -321,9 +321,17 @@ class SettingFields(BaseModel):
         ge=32,
         description="A prompt goes to a prefill group if this many of its tokens are not cached.",
     )
-    all2all_backend: Literal["auto", "flashinfer", "collective"] = Field(
+    all2all_backend: Literal["auto", "flashinfer", "nccl_ep", "collective"] = Field(
         default="auto",
-        description="How tokens reach their experts. auto takes FlashInfer where it can start.",
+        description="How tokens reach their experts. "
+        "auto takes FlashInfer within a node and NCCL EP across nodes, where they can start.",
+    )
+    enable_dbo: bool = Field(
+        default=False,
+        description="Decode in two halves: one is computed while the other's tokens travel.",
+    )
+    dbo_decode_token_threshold: int = Field(
+        default=64, ge=16, le=256, description="The fewest rows that --enable-dbo splits."
     )
     disable_custom_all_reduce: bool = Field(
         default=False, description="Sum a shard's results through NCCL alone, never FlashInfer."

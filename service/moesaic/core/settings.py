@@ -77,6 +77,8 @@ GROUP_SETTINGS = frozenset(
         "enable_expert_parallel",
         "groups",
         "all2all_backend",
+        "enable_dbo",
+        "dbo_decode_token_threshold",
         "disable_custom_all_reduce",
         "enable_eplb",
         "num_redundant_experts",
@@ -149,6 +151,7 @@ class Settings(SettingFields):
             (self.enable_eplb, "--enable-eplb"),
             (self.num_redundant_experts, "--num-redundant-experts"),
             (self.all2all_backend == "flashinfer", "--all2all-backend flashinfer"),
+            (self.all2all_backend == "nccl_ep", "--all2all-backend nccl_ep"),
         ):
             if asked and not self.layout.spreads_experts:
                 raise StartupError(f"{flag} needs --enable-expert-parallel and at least two ranks.")

@@ -311,6 +311,12 @@ class StepShape:
         return max(plan.num_tokens, 1) if self.mode is GraphMode.EAGER else self.num_tokens
 
 
+def halves_of(rows: int) -> tuple[slice, slice]:
+    """Split a step of 16 rows or more. The second half starts aligned, as kernels expect."""
+    cut = -(-rows // 16) * 8
+    return slice(0, cut), slice(cut, rows)
+
+
 REJECTED = -1
 
 

@@ -40,6 +40,7 @@ from moesaic.layers.decoder import Decoder
 from moesaic.layers.linear import Matrix
 from moesaic.models.spec import ModelSpec
 from moesaic.parallel.choice import StandIns, choose_dispatcher
+from moesaic.parallel.dispatch import Dispatcher
 from moesaic.parallel.fused_sums import start_fused_sums
 from moesaic.parallel.placement import Placement
 from moesaic.parallel.topology import Topology, join
@@ -48,7 +49,7 @@ from moesaic.runner.adapters import Adapters
 from moesaic.runner.balancer import Balancer
 from moesaic.runner.budget import memory_budget
 from moesaic.runner.memory import MemoryPlan, plan_memory
-from moesaic.runner.runner import Runner
+from moesaic.runner.runner import Halves, Runner
 from moesaic.runner.transport import require_nixl
 from moesaic.runner.warmup import warm_up
 from moesaic.text.tokenizer import GrammarVocabulary, count_real_tokens, read_grammar_vocabulary
@@ -230,7 +231,8 @@ def _make_ready(
     tokens = token_format(formats, routed, moe.routing.top_k if moe else 0)
     most = memory.capacity.max_step_tokens
     if stand_ins is None:
-        dispatcher = choose_dispatcher(settings.all2all_backend, topology, placement, most, tokens)
+        backend, twins = settings.all2all_backend, settings.enable_dbo
+        dispatcher = choose_dispatcher(backend, topology, placement, most, tokens, twins=twins)
         start_fused_sums(topology, like[:0], most, wanted=not settings.disable_custom_all_reduce)
     else:
         experts = moe.routing.experts if moe else 0
@@ -245,6 +247,8 @@ def _make_ready(
             runner.adapters = Adapters(sites, model, memory.capacity, placement)
     control = RankControl(topology)
     library = AdapterLibrary(runner.adapters, settings, control.gather) if runner.adapters else None
+    if settings.enable_dbo:
+        runner.halves = _halves(settings, dispatcher)
     copier = start_tier(runner, settings, host_bytes)
     # Each rank would fit its own scales, and no other group could then read its pages.
     warmup = warm_up(runner, memory.buckets, fits_scales=not settings.prefill_groups)
@@ -280,6 +284,19 @@ def _make_ready(
         control,
         library,
     )
+
+
+def _halves(settings: Settings, dispatcher: Dispatcher) -> Halves | None:
+    if settings.enforce_eager or (twin := dispatcher.twin()) is None:
+        logger.warning(
+            "--enable-dbo has no effect. It needs graphs, and an all-to-all by NCCL EP, "
+            "or by collectives with --tensor-parallel-size 1."
+        )
+        return None
+    logger.info(
+        "Decode steps of %d rows or more run in halves", settings.dbo_decode_token_threshold
+    )
+    return Halves(twin, settings.dbo_decode_token_threshold)
 
 
 def choose_device(settings: Settings, index: int = 0) -> torch.device:

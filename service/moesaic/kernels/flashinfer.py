@@ -6,7 +6,6 @@ import math
 import os
 import shutil
 import sysconfig
-from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -312,13 +311,6 @@ class AllReduce:
     def _launch(self, addend: Tensor, pattern: int, **arguments: Any) -> None:
         how = {"launch_with_pdl": True, "use_oneshot": True, "fp32_acc": True}
         self._comm.allreduce_fusion(addend, self._workspace, pattern, **how, **arguments)
-
-    def launch_aside(self, launch: Callable[[], None]) -> Callable[[], bool]:
-        """Launch on a stream that no other waits for. Return the test of whether it is done."""
-        torch.cuda.synchronize()
-        with torch.cuda.stream(stream := torch.cuda.Stream()):
-            launch()
-        return stream.query
 
     def release(self) -> None:
         """End a kernel that waits for a peer, by writing zeros where that peer's part should be."""

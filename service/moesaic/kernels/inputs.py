@@ -147,6 +147,12 @@ class HostRows(NamedTuple):
     snapshots: dict[int, int]  # the state to save after a token, by its index in the step
     verifies: bool = False  # whether a decode may have drafts. It holds for all replays of a graph.
     decode_runs: TokenRuns | None = None  # if the decode rows attend in tiles. That holds likewise.
+    first_token: int = 0  # if these are the rows of a step's second half
+
+    @classmethod
+    def of_decodes(cls, rows: int, first_token: int) -> "HostRows":
+        none, no_pages = np.empty(0, np.int64), np.empty((0, 0), np.int32)
+        return cls(rows, none, none, no_pages, none, {}, first_token=first_token)
 
 
 class KvCache(NamedTuple):

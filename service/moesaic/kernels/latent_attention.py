@@ -49,16 +49,24 @@ class LatentBackend:
             keys = pages_for(capacity.max_model_len) * PAGE_SIZE // indexer.tokens_per_key
             self._scores = torch.empty((MOST_TOKENS, keys), device=device)
             # Each token's keys, from the last layer that chose.
-            self._chosen = self._scores.new_empty((tokens, _list_width(indexer)), dtype=torch.int32)
+            self._all_chosen = self._scores.new_empty(
+                (tokens, _list_width(indexer)), dtype=torch.int32
+            )
             if indexer.pool:
-                self._best_pools = self._chosen.new_empty((tokens, indexer.top_k // indexer.pool))
-                self._ends = self._chosen.new_empty(tokens, dtype=torch.int64)
+                self._best_pools = self._all_chosen.new_empty(
+                    (tokens, indexer.top_k // indexer.pool)
+                )
+                self._all_ends = self._all_chosen.new_empty(tokens, dtype=torch.int64)
         widths = tile_widths(spec, device, dtype)
         self._planner = TilePlanner(widths, capacity.max_rows, device) if widths else None
 
     def prepare(self, inputs: StepInputs, host: HostRows) -> None:
         self._inputs, self._first_prefill = inputs, host.num_decodes
         self._tiles = self._planner.for_decodes(inputs, host) if self._planner else None
+        if indexer := self._latent.indexer:
+            self._chosen = self._all_chosen[host.first_token :]
+            if indexer.pool:
+                self._ends = self._all_ends[host.first_token :]
         self._expanded: list[PromptRow] = []
         self._absorbed: list[PromptRow] = []
         self._sparse: list[PromptRow] = []

@@ -121,6 +121,11 @@ class CacheStore:
         for states in self._recurrent:
             states.prepare(*groups[0])
 
+    def focus(self, groups: Sequence[StepInputs], first_token: int) -> None:
+        """Turn to some rows of a decode step, which attend without tiles. It fits in a graph."""
+        rows = HostRows.of_decodes(len(groups[0].slots), first_token)
+        self.prepare([(inputs, rows) for inputs in groups])
+
     def copy_state(self, source: int, target: int) -> None:
         for part in self.snapshots:
             part[:, target] = part[:, source]

@@ -27,3 +27,5 @@ class StepContext:
     image_features: Tensor | None = None
     # For a drafter: a number of layers, and where to copy the stream after them.
     taps: Sequence[tuple[int, Tensor]] = ()
+    twin: Dispatcher | None = None  # if the step runs in halves: the second's
+    first_token: int = 0  # of this half, in buffers that outlast a sublayer

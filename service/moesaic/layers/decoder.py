@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from moesaic.kernels import ops
 from moesaic.layers.context import StepContext
 from moesaic.layers.draft_head import DraftHead
+from moesaic.layers.halves import run_in_halves
 from moesaic.layers.layer_input import LayerEmbedding
 from moesaic.layers.linear import Linear, parameter
 from moesaic.layers.moe import MixtureOfExperts
@@ -88,7 +89,10 @@ class Decoder(nn.Module):
         """Write the hidden states, after the final norm, to `out`. `embeddings` is not changed."""
         if self.layer_embedding is not None:
             ctx = replace(ctx, layer_inputs=self.layer_embedding(embeddings, ctx.inputs.token_ids))
-        self.stack(out, embeddings, ctx)
+        if ctx.twin is None:
+            self.stack(out, embeddings, ctx)
+        else:
+            run_in_halves(self.stack, out, embeddings, ctx)
 
     def project(
         self,

@@ -50,7 +50,7 @@ class PoolingIndexer(nn.Module):
     ) -> None:
         self.query(compressed, pages.indexing[layer].queries[: len(x)].flatten(1))
         weights = PoolWeights(self.key_gain, self.key_bias, self.gate_bias)
-        pages.pool(layer, self.projection(x), weights, ctx.inputs)
+        pages.pool(layer, self.projection(x), weights, ctx.inputs, ctx.shape.mode)
 
 
 class LatentAttention(nn.Module):

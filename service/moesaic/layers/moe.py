@@ -12,6 +12,7 @@ from moesaic.kernels.expert_inputs import ExpertExtras
 from moesaic.layers.context import StepContext
 from moesaic.layers.linear import ExactLinear, Linear, Matrix, parameter
 from moesaic.layers.mlp import Mlp
+from moesaic.layers.pacing import Paced, Trip
 from moesaic.layers.updates import ExpertUpdates
 from moesaic.models.spec import ModelSpec, MoeSpec, RoutingSpec
 from moesaic.parallel.collectives import Unsummed
@@ -91,33 +92,35 @@ class MixtureOfExperts(nn.Module):
         self.shared = Mlp(spec.shared, hidden) if spec.shared else None
         self.shared_gate = ExactLinear(hidden, 1) if spec.shared and spec.shared_gate else None
 
-    def forward(
+    def paced(
         self, x: Tensor, ctx: StepContext, routed: RoutedTokens | None = None
-    ) -> Tensor | Unsummed:
+    ) -> Paced[Tensor | Unsummed]:
         routed, dispatcher = routed or self.router(x, ctx), ctx.dispatcher
         if ctx.caches.routed is not None:
-            ctx.caches.routed.note(self.layer, routed.expert_ids)
+            ctx.caches.routed.note(self.layer, routed.expert_ids, ctx.first_token)
         if updates := self.experts.running_updates:
             updates.mark(routed)
         if self.to_latent is not None:
             routed = routed._replace(hidden=self.to_latent(x))
-        # It runs once: while the tokens travel if it can, and otherwise at the end.
+        # It runs once: while the tokens travel if it can, and otherwise after the experts.
         shared = None if self.shared is None else cache(partial(self.shared.addend, x))
-        work = dispatcher.dispatch(self.layer, routed, ctx.shape, ctx.graph_break, shared)
+        step = ctx.shape, ctx.graph_break
+        work = yield Trip(partial(dispatcher.dispatch, self.layer, routed, *step), shared)
         for results, tokens in _in_chunks(work.results, work.tokens):
             self.experts(results, tokens, work.spread)
+        addend = None if shared is None else shared()
         combine = dispatcher.combine if shared is None else dispatcher.combine_as_addend
-        result = combine(work.results, len(x), ctx.shape, ctx.graph_break)
+        result = yield Trip(partial(combine, work.results, len(x), *step))
         out = result.addend if isinstance(result, Unsummed) else result
         if self.from_latent is not None:
             out = self.from_latent(out)
-        if shared is not None and (gate := self.shared_gate) is not None:
+        if addend is not None and (gate := self.shared_gate) is not None:
             if gate.running_updates:
-                out.addcmul_(shared(), gate(x).sigmoid())
+                out.addcmul_(addend, gate(x).sigmoid())
             else:
-                ops.add_gated(out, shared(), x, gate.weight)
-        elif shared is not None:
-            out.add_(shared())
+                ops.add_gated(out, addend, x, gate.weight)
+        elif addend is not None:
+            out.add_(addend)
         return ctx.shard.to_sum(out) if isinstance(result, Unsummed) else out
 
 

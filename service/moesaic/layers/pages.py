@@ -222,14 +222,22 @@ class LatentPages(_Pages[Latents]):
                     if own.pool:
                         self._pools[layer] = Pools(keys, members[0], own.shifted)
 
-    def pool(self, layer: int, projected: Tensor, weights: PoolWeights, inputs: StepInputs) -> None:
+    def pool(
+        self,
+        layer: int,
+        projected: Tensor,
+        weights: PoolWeights,
+        inputs: StepInputs,
+        mode: GraphMode,
+    ) -> None:
         """Add the step's tokens to their pools, and note their indexer heads' weights."""
         # A piecewise graph is replayed with any number of rows, so it must see all that may be.
-        slots, table = (
-            each.as_strided((self._max_rows, *each.shape[1:]), each.stride())
-            for each in (inputs.slots, inputs.page_table)
-        )
-        inputs = inputs._replace(slots=slots, page_table=table)
+        if mode is not GraphMode.DECODE:
+            slots, table = (
+                each.as_strided((self._max_rows, *each.shape[1:]), each.stride())
+                for each in (inputs.slots, inputs.page_table)
+            )
+            inputs = inputs._replace(slots=slots, page_table=table)
         out = self.indexing[layer].head_weights[: len(projected)]
         ops.pool_keys(out, self._pools[layer], projected, weights, inputs, IndexerSpec.NORM_EPS)
 

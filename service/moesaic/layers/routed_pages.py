@@ -19,7 +19,7 @@ class RoutedPages:
         self.pages = self.by_token[:tokens].view(-1, PAGE_SIZE, *size)
         self._columns = dict(zip(spec.moe_layers, self.of_step.unbind(1), strict=False))
 
-    def note(self, layer: int, expert_ids: Tensor, first_token: int = 0) -> None:
+    def note(self, layer: int, expert_ids: Tensor, first_token: int) -> None:
         """Take a layer's choice for some of the step's tokens. An MTP head's is left out."""
         if (column := self._columns.get(layer)) is not None:
             column[first_token : first_token + len(expert_ids)].copy_(expert_ids)

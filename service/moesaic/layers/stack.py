@@ -19,7 +19,8 @@ from moesaic.layers.linear import gains, parameter
 from moesaic.layers.mamba import Mamba2
 from moesaic.layers.mlp import Mlp
 from moesaic.layers.moe import MixtureOfExperts
-from moesaic.layers.residual import Closing, Residual
+from moesaic.layers.pacing import Paced, run_alone
+from moesaic.layers.residual import Closing, Residual, Update
 from moesaic.layers.streams import StreamMixer, StreamResidual
 from moesaic.models.spec import (
     AttentionSpec,
@@ -36,7 +37,7 @@ from moesaic.models.spec import (
     Sublayer,
     first_after_caches,
 )
-from moesaic.parallel.collectives import summed
+from moesaic.parallel.collectives import Unsummed, summed
 
 OpModule = (
     Attention
@@ -70,6 +71,12 @@ class SublayerModule(nn.Module):
         post_norm = self.post_norm
         return None if post_norm is None else Closing((post_norm,), self.stream_scale)
 
+    def paced(self, x: Tensor, ctx: StepContext) -> Paced[Tensor | Unsummed]:
+        if isinstance(self.op, MixtureOfExperts):
+            return (yield from self.op.paced(x, ctx))
+        update: Tensor | Unsummed = self.op(x, ctx)
+        return update
+
 
 class _SideBySide(NamedTuple):
     """A sublayer and the experts beside it, which the stream sees as one with three inputs."""
@@ -87,12 +94,13 @@ class _SideBySide(NamedTuple):
         norms = _all(first.post_norm, experts.post_norm, experts.joint_norm)
         return Closing(norms, experts.stream_scale)
 
-    def op(self, inputs: Tensor, ctx: StepContext) -> tuple[Tensor, Tensor]:
+    def paced(self, inputs: Tensor, ctx: StepContext) -> Paced[tuple[Tensor, Tensor]]:
         """Route first, so that the MLP's weights are fetched while those small kernels run."""
         (first, second, chosen_by), experts = inputs.unbind(), self.experts.op
         assert isinstance(experts, MixtureOfExperts)
         routed = experts.router(chosen_by, ctx)._replace(hidden=second)
-        return summed(self.first.op(first, ctx)), summed(experts(second, ctx, routed))
+        update = summed(self.first.op(first, ctx))
+        return update, summed((yield from experts.paced(second, ctx, routed)))
 
 
 def _all(*norms: Tensor | None) -> tuple[Tensor, ...]:
@@ -139,8 +147,8 @@ class _WithImageFeatures(NamedTuple):
     def closing(self) -> None:
         assert self.sublayer.closing is None, "the features would be normed"
 
-    def op(self, x: Tensor, ctx: StepContext) -> Tensor:
-        update = summed(self.sublayer.op(x, ctx))
+    def paced(self, x: Tensor, ctx: StepContext) -> Paced[Tensor]:
+        update = summed((yield from self.sublayer.paced(x, ctx)))
         if ctx.image_features is None or ctx.shape.mode is GraphMode.DECODE:
             return update
         features = ctx.image_features[self.sublayer.spec.layer]
@@ -184,10 +192,14 @@ class Stack(nn.Module):
 
     def forward(self, out: Tensor, x: Tensor, ctx: StepContext) -> None:
         """Write the hidden states, after the final norm, to `out`. `x` is not changed."""
-        residual, (last, *others) = self.residual(out, ctx.caches.streams), self._stages
+        run_alone(self.paced(out, x, ctx))
+
+    def paced(self, out: Tensor, x: Tensor, ctx: StepContext) -> Paced[None]:
+        streams = None if ctx.caches.streams is None else ctx.caches.streams[ctx.first_token :]
+        residual, (last, *others) = self.residual(out, streams), self._stages
         x = residual.enter(x, last.pre_norm)
         self._tap(0, residual, ctx)
-        update = last.op(x, ctx)
+        update: Update = yield from last.paced(x, ctx)
         for index, sublayer in enumerate(others, 1):
             x = residual.between(update, last.closing, sublayer.pre_norm)
             self._tap(index, residual, ctx)
@@ -201,7 +213,7 @@ class Stack(nn.Module):
                 ctx = replace(ctx, inputs=inputs)
                 if ctx.layer_inputs is not None:
                     ctx = replace(ctx, layer_inputs=ctx.layer_inputs[wanted])
-            update, last = sublayer.op(x, ctx), sublayer
+            update, last = (yield from sublayer.paced(x, ctx)), sublayer
         residual.leave(update, last.closing, self.final_norm)
         self._tap(len(self._stages), residual, ctx)
 

@@ -8,15 +8,19 @@ from torch import Tensor
 
 from moesaic.core.errors import StartupError
 from moesaic.core.layout import Layout
+from moesaic.host import transports
 from moesaic.kernels.token_formats import TokenFormat
 from moesaic.parallel.collective_dispatch import CollectiveDispatcher
 from moesaic.parallel.dispatch import Dispatcher, LocalDispatcher
 from moesaic.parallel.flashinfer_dispatch import FlashInferDispatcher
+from moesaic.parallel.nccl_ep_dispatch import unsuited_tokens
+from moesaic.parallel.nccl_ep_trial import start_nccl_ep
 from moesaic.parallel.placement import Placement
 from moesaic.parallel.topology import Topology
 
 logger = logging.getLogger(__name__)
 
+_NAMES = {"flashinfer": "FlashInfer", "nccl_ep": "NCCL EP"}
 _HANDLES = (
     "If that is about handles to GPU memory: ranks pass them through sockets in the temporary "
     "folder, so run a node's ranks in one container"
@@ -44,39 +48,49 @@ def choose_dispatcher(
     placement: Placement | None,
     max_step_tokens: int,
     tokens: TokenFormat,
+    *,
+    twins: bool = False,
 ) -> Dispatcher:
+    """With `twins`, a second batch will need a dispatcher too."""
     if not topology.layout.sends_tokens:
         return LocalDispatcher(topology.shard)
     max_r, like = topology.layout.tokens_per_rank(max_step_tokens), tokens.like
-    label = tokens.label
-    obstacle = _foreseen_obstacle(backend, topology, placement, like)
-    if obstacle is None and placement is not None:
-        started = _start_flashinfer(topology, placement, tokens, max_r)
+    nodes = len(set(topology.rank_info.nodes))
+    # Forcing FlashInfer across nodes is for racks whose NVLink spans them.
+    library = backend if backend != "auto" else "flashinfer" if nodes == 1 else "nccl_ep"
+    why = f"the group spans {nodes} nodes" if nodes > 1 else "NVLink joins all the ranks"
+    started: Dispatcher | str | None = _foreseen_obstacle(library, topology, placement, like)
+    if started is None and placement is not None:
+        if library == "flashinfer":
+            started = _start_flashinfer(topology, placement, tokens, max_r)
+        else:
+            started = start_nccl_ep(topology, placement, tokens, max_r, twins=twins)
         if not isinstance(started, str):
-            why = "it was asked for" if backend == "flashinfer" else "NVLink joins all the ranks"
-            logger.info("%s: FlashInfer, since %s", label, why)
+            why = why if backend == "auto" else "it was asked for"
+            logger.info("%s: %s, since %s", tokens.label, _NAMES[library], why)
             return started
-        obstacle = started
-    if backend == "flashinfer":
-        raise StartupError(f"--all2all-backend flashinfer cannot be used, since {obstacle}.")
-    logger.info("%s: %s, since %s", label, "NCCL" if like.is_cuda else "gloo", obstacle)
+    if backend in _NAMES:
+        raise StartupError(f"--all2all-backend {backend} cannot be used, since {started}.")
+    logger.info("%s: %s, since %s", tokens.label, "NCCL" if like.is_cuda else "gloo", started)
     return CollectiveDispatcher(topology, placement, tokens, max_r)
 
 
 def _foreseen_obstacle(
-    backend: str, topology: Topology, placement: Placement | None, like: Tensor
+    library: str, topology: Topology, placement: Placement | None, like: Tensor
 ) -> str | None:
-    nodes = len(set(topology.rank_info.nodes))
-    if backend == "collective":
+    if library == "collective":
         return "it was asked for"
     if placement is None:
         return "every rank needs every token without --enable-expert-parallel"
-    if nodes > 1 and backend == "auto":  # forcing it is for racks whose NVLink spans nodes
-        return f"the group spans {nodes} nodes"
     if not like.is_cuda:
         return "the ranks run on the CPU"
-    if like.itemsize != 2:
-        return "FlashInfer's needs bfloat16 or float16"
+    if library == "flashinfer":
+        return None if like.itemsize == 2 else "FlashInfer's needs bfloat16 or float16"
+    if obstacle := unsuited_tokens(like.itemsize, like.shape[1]):
+        return obstacle
+    spans_nodes = len(set(topology.rank_info.nodes)) > 1
+    if spans_nodes and any(topology.share("rdma", transports.rdma_problem())):
+        return "NCCL EP needs RDMA on every node"
     return None
 
 

@@ -1,6 +1,7 @@
 """The all-to-all over NCCL or gloo, which reaches across nodes."""
 
 from functools import partial
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -36,14 +37,21 @@ class CollectiveDispatcher(AllToAllDispatcher):
         sent = self._outbox.hidden  # whose room the sums take over, if it has their type
         self._sums = sent if sent.dtype == tokens.like.dtype else self._room_for(rows)
 
+    def twin(self) -> Self | None:
+        """A small step keeps no state. But two of NCCL's communicators must not run at once."""
+        return self if self._shard.size == 1 else None
+
+    def _require_same(self, r: int) -> None:
+        if not self._format.like.is_cuda:  # a GPU would return wrong values, and no error
+            self._world.require_same("R", r)
+
     def _room_for(self, rows: int) -> Tensor:
         return self._format.like.new_empty((rows, self._format.like.shape[1]))
 
     def _send(
         self, tokens: RoutedTokens, r: int, graph_break: GraphBreak
     ) -> tuple[RoutedTokens, Tensor]:
-        if not tokens.hidden.is_cuda:  # a GPU would return wrong values, and no error
-            self._world.require_same("R", r)
+        self._require_same(r)
         count, rows = len(tokens.hidden), self._world.size * r
         if r <= MAX_FIXED_R:
             results = self._room_for(rows)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,9 @@ from moesaic.parallel.topology import Topology
 # in a graph, as they must in a decode graph, which has no breaks.
 MAX_FIXED_R = MAX_DECODE_BUCKET
 
+T = TypeVar("T")
+Meanwhile = Callable[[], object] | None  # work for an exchange to call, if it can run beside it
+
 
 class RoutedTokens(NamedTuple):
     """Hidden states, with the experts that each token chose and their weights."""
@@ -35,8 +38,13 @@ class RoutedTokens(NamedTuple):
         return [tensor for tensor in self if tensor is not None]
 
     def rows(self, part: slice) -> "RoutedTokens":
-        scales = None if self.scales is None else self.scales[part]
-        return RoutedTokens(self.hidden[part], self.expert_ids[part], self.weights[part], scales)
+        return self.each(lambda tensor: tensor[part])
+
+    def each(self, change: Callable[[Tensor], Tensor]) -> "RoutedTokens":
+        scales = None if self.scales is None else change(self.scales)
+        return RoutedTokens(
+            change(self.hidden), change(self.expert_ids), change(self.weights), scales
+        )
 
 
 class ExpertWork(NamedTuple):
@@ -60,22 +68,32 @@ class Dispatcher(Protocol):
         tokens: RoutedTokens,
         shape: StepShape,
         graph_break: GraphBreak,
-        meanwhile: Callable[[], object] | None = None,
+        meanwhile: Meanwhile = None,
     ) -> ExpertWork:
-        """Take all the shard's tokens, and return those that this rank's experts compute.
-
-        It calls `meanwhile` if that can run while they travel.
-        """
+        """Take all the shard's tokens, and return those that this rank's experts compute."""
 
     def combine(
-        self, results: Tensor, num_tokens: int, shape: StepShape, graph_break: GraphBreak
+        self,
+        results: Tensor,
+        num_tokens: int,
+        shape: StepShape,
+        graph_break: GraphBreak,
+        meanwhile: Meanwhile = None,
     ) -> Tensor | Unsummed:
         """Return, for each of the shard's tokens, the sum of its experts' results."""
 
     def combine_as_addend(
-        self, results: Tensor, num_tokens: int, shape: StepShape, graph_break: GraphBreak
+        self,
+        results: Tensor,
+        num_tokens: int,
+        shape: StepShape,
+        graph_break: GraphBreak,
+        meanwhile: Meanwhile = None,
     ) -> Tensor | Unsummed:
         """Likewise, but always leave the shard's exchange to an all-reduce that follows anyway."""
+
+    def twin(self) -> "Dispatcher | None":
+        """Return one for a second batch, whose exchanges may fall between this one's."""
 
 
 class LocalDispatcher:
@@ -90,23 +108,31 @@ class LocalDispatcher:
         tokens: RoutedTokens,
         shape: StepShape,
         graph_break: GraphBreak,
-        meanwhile: Callable[[], object] | None = None,
+        meanwhile: Meanwhile = None,
     ) -> ExpertWork:
         return ExpertWork(tokens, torch.empty_like(tokens.hidden))
 
     def combine(
-        self, results: Tensor, num_tokens: int, shape: StepShape, graph_break: GraphBreak
+        self,
+        results: Tensor,
+        num_tokens: int,
+        shape: StepShape,
+        graph_break: GraphBreak,
+        meanwhile: Meanwhile = None,
     ) -> Tensor | Unsummed:
         return self._shard.to_sum(results)
 
     combine_as_addend = combine
 
+    def twin(self) -> None:
+        return None
+
 
 class AllToAllDispatcher(ABC):
     """The base of the dispatchers that send tokens to other ranks.
 
-    Each rank sends its own part of its shard's tokens, at most R. It receives `ranks * R` rows,
-    ordered by source, and a row that holds no token has the ids -1.
+    Each rank sends its own part of its shard's tokens, at most R. It receives `ranks * R` rows
+    or more, and a row that holds no token has the ids -1.
     """
 
     def __init__(
@@ -123,15 +149,7 @@ class AllToAllDispatcher(ABC):
         tokens: RoutedTokens,
         shape: StepShape,
         graph_break: GraphBreak,
-        meanwhile: Callable[[], object] | None = None,
-    ) -> ExpertWork:
-        exchange = partial(self._dispatch, layer, tokens, shape, graph_break)
-        if meanwhile is None or self._tokens_per_rank(shape) > MAX_FIXED_R:  # which breaks graphs
-            return exchange()
-        return self._side.overlap(exchange, meanwhile)
-
-    def _dispatch(
-        self, layer: int, tokens: RoutedTokens, shape: StepShape, graph_break: GraphBreak
+        meanwhile: Meanwhile = None,
     ) -> ExpertWork:
         own = self._own_part(len(tokens.hidden))
         hidden, scales = self._format.encode(tokens.hidden[own])
@@ -140,18 +158,41 @@ class AllToAllDispatcher(ABC):
         else:
             ids = self._placement.address(layer, tokens.expert_ids, own)
         sent = RoutedTokens(hidden, ids, tokens.weights[own], scales)
-        received, results = self._send(sent, self._tokens_per_rank(shape), graph_break)
+        return self.send(sent, self._tokens_per_rank(shape), graph_break, meanwhile)
+
+    def send(
+        self, tokens: RoutedTokens, r: int, graph_break: GraphBreak, meanwhile: Meanwhile = None
+    ) -> ExpertWork:
+        """Send this rank's own tokens, which are encoded and have physical ids."""
+        posted = self._beside(partial(self._send, tokens, r, graph_break), r, meanwhile)
+        received, results = self._arrived(*posted, r)
         if self._placement is None:
             return ExpertWork(received, results)
         local = self._placement.claim(received.expert_ids)
-        return ExpertWork(received._replace(expert_ids=local), results, self._world.size)
+        return ExpertWork(received._replace(expert_ids=local), results, len(local) // r)
+
+    def bring_back(
+        self,
+        results: Tensor,
+        sent: int,
+        r: int,
+        graph_break: GraphBreak,
+        meanwhile: Meanwhile = None,
+    ) -> Tensor:
+        """Return R rows, of which the first `sent` are the sums for the tokens sent."""
+        return self._beside(partial(self._bring_back, results, sent, r, graph_break), r, meanwhile)
 
     def combine(
-        self, results: Tensor, num_tokens: int, shape: StepShape, graph_break: GraphBreak
+        self,
+        results: Tensor,
+        num_tokens: int,
+        shape: StepShape,
+        graph_break: GraphBreak,
+        meanwhile: Meanwhile = None,
     ) -> Tensor:
         own, part_size = self._own_part(num_tokens), self._layout.tokens_per_rank(num_tokens)
         r = self._tokens_per_rank(shape)
-        part = self._bring_back(results, own.stop - own.start, r, graph_break)[:part_size]
+        part = self.bring_back(results, own.stop - own.start, r, graph_break, meanwhile)[:part_size]
         if self._shard.size == 1:
             return part
         whole = part.new_empty((self._shard.size * part_size, part.shape[1]))
@@ -159,16 +200,36 @@ class AllToAllDispatcher(ABC):
         return whole[:num_tokens]
 
     def combine_as_addend(
-        self, results: Tensor, num_tokens: int, shape: StepShape, graph_break: GraphBreak
+        self,
+        results: Tensor,
+        num_tokens: int,
+        shape: StepShape,
+        graph_break: GraphBreak,
+        meanwhile: Meanwhile = None,
     ) -> Tensor | Unsummed:
         if self._shard.size == 1:
-            return self.combine(results, num_tokens, shape, graph_break)
+            return self.combine(results, num_tokens, shape, graph_break, meanwhile)
         own, r = self._own_part(num_tokens), self._tokens_per_rank(shape)
         sent = own.stop - own.start
-        part = self._bring_back(results, sent, r, graph_break)
+        part = self.bring_back(results, sent, r, graph_break, meanwhile)
         addend = part.new_zeros((num_tokens, part.shape[1]))
         addend[own].copy_(part[:sent])
         return self._shard.to_sum(addend)
+
+    def twin(self) -> Dispatcher | None:
+        return None
+
+    def _beside(self, exchange: Callable[[], T], r: int, meanwhile: Meanwhile) -> T:
+        """Run an exchange to its end, and if that breaks no graph, `meanwhile` beside it."""
+        if meanwhile is None or r > MAX_FIXED_R:
+            return exchange()
+        return self._side.overlap(exchange, meanwhile)
+
+    def _arrived(
+        self, tokens: RoutedTokens, results: Tensor, r: int
+    ) -> tuple[RoutedTokens, Tensor]:
+        """Finish what `_send` returned, now that the exchange has ended."""
+        return tokens, results
 
     def _tokens_per_rank(self, shape: StepShape) -> int:
         """Return R, from the bucket in a capture, and from the largest shard in an eager step."""
@@ -186,5 +247,6 @@ class AllToAllDispatcher(ABC):
         """Return the rows received, and a buffer for their results. Their ids are physical."""
 
     @abstractmethod
-    def _bring_back(self, results: Tensor, sent: int, r: int, graph_break: GraphBreak) -> Tensor:
-        """Return R rows, of which the first `sent` are the sums for the tokens sent."""
+    def _bring_back(
+        self, results: Tensor, sent: int, r: int, graph_break: GraphBreak
+    ) -> Tensor: ...

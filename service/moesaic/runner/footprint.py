@@ -20,6 +20,7 @@ from moesaic.models.spec import (
     Part,
 )
 from moesaic.parallel.collectives import most_fused_tokens
+from moesaic.parallel.dispatch import MAX_FIXED_R
 from moesaic.runner.text_drafter import REPLY_BYTES
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -31,6 +32,7 @@ _GRAPH_BYTES_PER_LAYER = 256 << 10
 _ALLOCATOR_SLACK = 1.5
 # Estimates: a communicator's channels, and the buffers for sending to one more rank.
 _NCCL_BYTES, _NCCL_BYTES_PER_PEER = 768 * MIB, 32 * MIB
+_GPUS_A_NODE = 8
 
 
 def routing_bytes(spec: ModelSpec) -> int:
@@ -125,6 +127,11 @@ def fixed_parts(
             communicators = 2 if layout.tp > 1 and layout.dp > 1 else 1
             peers = (layout.size if layout.sends_tokens else layout.tp) - 1
             parts["NCCL"] = communicators * _NCCL_BYTES + peers * _NCCL_BYTES_PER_PEER
+            # A group this large spans nodes. NCCL EP has a communicator, two banks of two buffers,
+            # and for each half of a step, an inbox and results.
+            if layout.spreads_experts and layout.size > _GPUS_A_NODE:
+                places = layout.size * min(layout.tokens_per_rank(tokens), MAX_FIXED_R)
+                parts["NCCL"] += _NCCL_BYTES + 8 * places * spec.routed_size * itemsize
             # The fused all-reduce has four buffers, each with room for every rank's part.
             parts["NCCL"] += 4 * layout.tp * most_fused_tokens(layout.tp, hidden) * hidden * 2
         if shapes := buckets.shapes:

@@ -54,6 +54,13 @@ class StepOutput(NamedTuple):
     result: PendingResult
 
 
+class Halves(NamedTuple):
+    """What a runner needs to run decode steps in halves."""
+
+    twin: Dispatcher
+    fewest_rows: int
+
+
 class Runner:
     """Runs step plans on one rank's model, and owns its buffers, caches and graphs."""
 
@@ -77,6 +84,7 @@ class Runner:
         self._replays: dict[tuple[Pass, GraphMode, int, bool, bool], Call] = {}
         self.adapters: Adapters | None = None  # given before warm-up
         self.real_tokens = real_tokens
+        self.halves: Halves | None = None  # set before any graph is captured
         self._place_masks: Call | None = None  # of the step being launched
         # Outputs are static and shared, or each graph would keep a copy of its own alive.
         self._hidden = like.new_empty((capacity.max_step_tokens, spec.hidden_size))
@@ -208,6 +216,8 @@ class Runner:
         capture: bool,
         last_tokens: Tensor | None = None,
     ) -> None:
+        twin = self.twin_for(shape) if work == self._forward else None
+
         def run(graph_break: GraphBreak) -> None:
             ctx = StepContext(
                 shape=shape,
@@ -219,16 +229,30 @@ class Runner:
                 last_tokens=last_tokens,
                 image_features=None if self.encoder is None else self.encoder.features,
                 taps=self._taps,
+                twin=twin,
             )
             work(self._hidden[: len(inputs.embeddings)], ctx)
 
         key = (work, *shape.graph_key)
         if capture:
+            if twin is not None and self.device.type == "cuda":  # to load the halves' kernels
+                run(call_now)
             self._replays[key] = self._recorder.capture(run)
         elif shape.mode is GraphMode.EAGER:
             run(call_now)
         else:
             self._replays[key]()
+
+    def twin_for(self, shape: StepShape) -> Dispatcher | None:
+        """Return the second half's dispatcher, if such a step runs in halves."""
+        if self.halves is None or shape.mode is not GraphMode.DECODE:
+            return None
+        if shape.adapted:  # its tokens are grouped by adapter over the whole step
+            return None
+        # A recurrent layer takes a token and its drafts together, and the cut could part them.
+        if shape.tiled and self.capacity.max_drafts and self.caches.recurrent:
+            return None
+        return self.halves.twin if shape.num_tokens >= self.halves.fewest_rows else None
 
     def _forward(self, hidden: Tensor, ctx: StepContext) -> None:
         with self.adapters.applied() if self.adapters and ctx.shape.adapted else nullcontext():

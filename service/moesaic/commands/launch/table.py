@@ -147,9 +147,9 @@ _ACCEPTED = {
         ngram-prompt-lookup-min= num-lookahead-slots= num-scheduler-steps= preemption-mode=
         prefill-schedule-interval= scheduler-delay-factor= watermark=
 
-        dbo-decode-token-threshold= dbo-prefill-token-threshold=
+        dbo-prefill-token-threshold=
         disable-nccl-for-dp-synchronization dp-sync-interval= enable-batch-sharded-sampling
-        enable-dbo enable-shm-tensor-arena eplb-log-balancedness eplb-window-size=
+        enable-shm-tensor-arena eplb-log-balancedness eplb-window-size=
         expert-placement-strategy= numa-bind numa-bind-cpus=+ numa-bind-nodes=+ ubatch-size=
 
         ignore-patterns=+ max-parallel-loading-workers= model-loader-extra-config=

@@ -114,7 +114,7 @@ def kv_cache_dtype(launch: Launch, flag: str, value: str) -> None:
 def all2all_backend(launch: Launch, flag: str, value: str) -> None:
     ours = {"allgather_reducescatter": "collective", "naive": "collective"}.get(value, value)
     if value.startswith(("deepep", "pplx", "mori", "moonep", "nixl", "flashinfer_")):
-        launch.note(flag, "Moesaic takes FlashInfer's where it can start, and else collectives.")
+        launch.note(flag, "Moesaic takes FlashInfer's or NCCL EP's, and else collectives.")
         ours = "auto"
     launch.settings["all2all_backend"] = ours
 
