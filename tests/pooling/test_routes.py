@@ -173,6 +173,7 @@ def test_truncation_spares_a_pairs_template(reranker):
         (EMBED, {"input": "a", "dimensions": 0}, "dimensions: must be from 1 to 64"),
         (EMBED, {"input": "a", "dimension": 8}, "did you mean dimensions"),
         (EMBED, {"input": "a", "prompt_name": "x"}, "prompts: .*query"),
+        (EMBED, {"input": ["a", [1]], "prompt_name": "query"}, "prompt_name: is only for texts"),
         (EMBED, {"input": "abc", "truncate_prompt_tokens": 2}, "leaves no room"),
         (EMBED, {"input": "a", "truncate_prompt_tokens": 513}, "at most the context"),
         (EMBED, {"messages": [{"role": "user", "content": "a"}]}, "template"),

@@ -49,6 +49,8 @@ class EmbeddingRequest:
 
     def __post_init__(self) -> None:
         require_some("input", self.inputs)
+        if self.prompt_name is not None and not all(isinstance(each, str) for each in self.inputs):
+            raise InvalidRequestError("prompt_name", "is only for texts, not token ids or chats")
 
 
 @dataclass(frozen=True, slots=True)
