@@ -5,6 +5,7 @@ rates CONFIG INPUTS:TOKENS ...  A prefill's rate, and beside it an embedding's, 
 router                          The CPU time of a request, with a shard that answers at once.
 """
 
+import gc
 import http.client
 import json
 import multiprocessing
@@ -37,6 +38,7 @@ from tests.support.served_models import SMOL
 from tests.support.server import serve
 
 ROUNDS = 3
+READ_BYTES = 2**16  # at once, or the client's cost for a long reply would count much
 SIZE = 4096  # of an embedding, for `router`
 
 
@@ -83,16 +85,17 @@ class InstantShard(ScriptedShard):
 
 def time_request(stack: RouterStack, name: str, path: str, **body: Any) -> None:
     """The time includes the shard's end of the connection, and a plain client's."""
-    data, connection = (
-        json.dumps(body).encode(),
-        http.client.HTTPConnection("127.0.0.1", stack.port),
-    )
+    gc.freeze()  # as a server's router does
+    data = json.dumps(body).encode()
+    connection = http.client.HTTPConnection("127.0.0.1", stack.port)
     costs: list[float] = []
     while len(costs) < ROUNDS or sum(costs) < 0.2:
         start = time.process_time()
         connection.request("POST", path, data)
         reply = connection.getresponse()
-        text = reply.read()
+        text = reply.read(READ_BYTES)
+        while reply.read(READ_BYTES):
+            pass
         costs.append(time.process_time() - start)
         assert reply.status == 200, text
     tokens = json.loads(text[: text.index(b"}}") + 2] + b"}")["usage"]["prompt_tokens"]

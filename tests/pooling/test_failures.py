@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from moesaic.core.sequence import FinishReason, SequenceUpdate
-from tests.support.router_stack import RouterStack, eventually
+from tests.support.router_stack import MODEL, RouterStack, eventually
 from tests.support.scripted_shard import ScriptedShard
 
 INPUTS = [[id_] for id_ in range(200)]
@@ -52,6 +52,18 @@ def test_a_request_spreads_over_shards_and_a_lost_ones_rest_runs_again(stack):
     assert [each["embedding"] for each in json.loads(reply.result()[1])["data"]] == INPUTS
     assert len(second.submitted) == len(INPUTS) - 10
     assert stack.metric("moesaic_prompt_tokens_total") == len(INPUTS)
+
+
+@pytest.mark.parametrize(("count", "header"), [(2, "content-length"), (600, "transfer-encoding")])
+def test_only_a_long_reply_is_sent_as_it_is_written(stack, count, header):
+    shard, inputs = stack.add_shard(shard=EchoShard()), (INPUTS * 3)[:count]
+    create = stack.openai.embeddings.with_raw_response.create
+    with ThreadPoolExecutor(1) as client:
+        reply = client.submit(create, model=MODEL, input=inputs, extra_body={"normalize": False})
+        eventually(lambda: len(shard.open) == count)
+        shard.answer()
+    assert header in reply.result().headers
+    assert [each.embedding for each in reply.result().parse().data] == [ids * 64 for ids in inputs]
 
 
 def test_a_client_that_leaves_frees_the_shard(stack):

@@ -2,10 +2,11 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 from starlette.requests import HTTPConnection
 from starlette.types import Receive, Scope, Send
@@ -22,6 +23,7 @@ from moesaic.router.reply.generation import Generation
 from moesaic.router.router import Router
 from moesaic.text.json_values import to_json
 
+_JSON_HEADER = b"content-type", b"application/json"
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -69,9 +71,21 @@ class _Exchange:
 
     async def send_json(self, pieces: list[bytes]) -> None:
         length = b"content-length", b"%d" % sum(map(len, pieces))
-        headers = [length, (b"content-type", b"application/json")]
+        headers = [length, _JSON_HEADER]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         await self._send_body(pieces, more=False)
+
+    async def send_json_as_written(self, pieces: Iterator[bytes]) -> None:
+        """Write each piece when the client has room for it, so a long reply is never held whole."""
+        first, second = next(pieces), next(pieces, None)
+        if second is None:
+            await self.send_json([first])
+            return
+        await self._send({"type": "http.response.start", "status": 200, "headers": [_JSON_HEADER]})
+        for piece in chain((first, second), pieces):
+            await self._send_body([piece], more=True)
+            await asyncio.sleep(0)  # a send to a quick client lets no other request run
+        await self._send_body([b""], more=False)
 
     async def send_stream(self, generation: Generation, reply: Reply) -> None:
         router, send, more = self._router, self._send, True
@@ -209,7 +223,7 @@ class PoolingEndpoint(_Endpoint):
     def __init__(
         self,
         router: Router,
-        ask: Callable[[Router, Json, int, RequestRecord], Awaitable[list[bytes]]],
+        ask: Callable[[Router, Json, int, RequestRecord], Awaitable[Iterator[bytes]]],
     ) -> None:
         super().__init__(router)
         self._ask = ask
@@ -219,4 +233,4 @@ class PoolingEndpoint(_Endpoint):
             async with exchange.receive():
                 body = await exchange.parse()
                 pieces = await self._ask(self._router, body, exchange.size, exchange.record)
-                await exchange.send_json(pieces)
+                await exchange.send_json_as_written(pieces)

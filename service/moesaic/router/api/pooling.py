@@ -1,7 +1,7 @@
 """What the routes of a pooling model share: their common fields, and the form of their replies."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Annotated, Any, Literal
 
@@ -16,7 +16,8 @@ from moesaic.router.request.generation_request import MAX_TIMEOUT_S, Handling
 from moesaic.router.request.pooling_request import Truncation
 from moesaic.text.json_values import to_json
 
-_ENTRIES_A_PIECE = 32  # orjson holds the GIL
+# Small enough to hold the event loop only briefly, and for the allocator to reuse their memory.
+_ENTRIES_AT_ONCE, _PIECE_BYTES = 8, 2**17
 
 
 class PoolingBody(Body):
@@ -52,8 +53,8 @@ class PoolingBody(Body):
 
     def reply(
         self, pooled: Pooled, prefix: str, model: str, name: str, entries: Iterable[Json]
-    ) -> list[bytes]:
-        """Return a reply's JSON in pieces. Its list `name` has the entries, which may hold arrays.
+    ) -> Iterator[bytes]:
+        """Yield a reply's JSON in pieces. Its list `name` has the entries, which may hold arrays.
 
         orjson writes a float32 array many times quicker than `json` would, and in half the digits.
         """
@@ -67,9 +68,11 @@ class PoolingBody(Body):
             "usage": usage
             | {"prompt_tokens_details": {"cached_tokens": pooled.usage.cached_tokens}},
         }
-        pieces, start, rest = [], f'{to_json(head)[:-1]},"{name}":['.encode(), iter(entries)
-        while some := list(islice(rest, _ENTRIES_A_PIECE)):
-            pieces.append(start + orjson.dumps(some, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1])
-            start = b","
-        pieces[-1] += b"]}"
-        return pieces
+        piece, comma, rest = f'{to_json(head)[:-1]},"{name}":['.encode(), b"", iter(entries)
+        while some := list(islice(rest, _ENTRIES_AT_ONCE)):
+            if len(piece) >= _PIECE_BYTES:
+                yield piece
+                piece = b""
+            written = memoryview(orjson.dumps(some, option=orjson.OPT_SERIALIZE_NUMPY))
+            piece, comma = b"".join((piece, comma, written[1:-1])), b","
+        yield piece + b"]}"

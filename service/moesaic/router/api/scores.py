@@ -1,6 +1,6 @@
 """/v1/score and /v1/rerank, as vLLM has them. The latter also suits Jina's and Cohere's clients."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -17,8 +17,6 @@ from moesaic.router.pooling import Pooled
 from moesaic.router.request.pooling_request import ScoringRequest
 from moesaic.router.router import Router
 from moesaic.text.json_values import as_text
-
-_ENTRY_BYTES = 64
 
 
 class _Scoring(PoolingBody):
@@ -92,14 +90,13 @@ class RerankRequest(_Scoring):
 Fields = TypeVar("Fields", bound=_Scoring)
 
 
-async def score(router: Router, body: Json, size: int, record: RequestRecord) -> list[bytes]:
+async def score(router: Router, body: Json, size: int, record: RequestRecord) -> Iterator[bytes]:
     fields, _, pooled = await _scored(ScoreRequest, router, body, size, record)
     data = ({"object": "score", "index": n, "score": each} for n, each in enumerate(pooled.values))
-    write = partial(fields.reply, pooled, "score", router.name_of(fields.model), "data", data)
-    return await router.executors.read(_ENTRY_BYTES * len(pooled.values), write)
+    return fields.reply(pooled, "score", router.name_of(fields.model), "data", data)
 
 
-async def rerank(router: Router, body: Json, size: int, record: RequestRecord) -> list[bytes]:
+async def rerank(router: Router, body: Json, size: int, record: RequestRecord) -> Iterator[bytes]:
     fields, request, pooled = await _scored(RerankRequest, router, body, size, record)
 
     def result(index: int) -> Json:
@@ -107,10 +104,7 @@ async def rerank(router: Router, body: Json, size: int, record: RequestRecord) -
         return {"index": index, "relevance_score": pooled.values[index], **text}
 
     results = map(result, best_first(pooled, fields.top_n))
-    write = partial(
-        fields.reply, pooled, "rerank", router.name_of(fields.model), "results", results
-    )
-    return await router.executors.read(size + _ENTRY_BYTES * len(pooled.values), write)
+    return fields.reply(pooled, "rerank", router.name_of(fields.model), "results", results)
 
 
 def best_first(pooled: Pooled, top_n: int) -> list[int]:

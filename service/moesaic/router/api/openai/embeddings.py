@@ -1,6 +1,7 @@
 """/v1/embeddings, and vLLM's /classify, which takes the same inputs."""
 
 from base64 import b64encode
+from collections.abc import Iterator
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -61,23 +62,19 @@ class ClassifyRequest(EmbedTextRequest):
     """Each label's score for texts, for token ids, or for a chat."""
 
 
-async def embed(router: Router, body: Json, size: int, record: RequestRecord) -> list[bytes]:
+async def embed(router: Router, body: Json, size: int, record: RequestRecord) -> Iterator[bytes]:
     fields, request = await router.read(size, partial(_read, body, router.context))
     pooled = await router.pooling.embed(request, record)
-
-    def write() -> list[bytes]:
-        rows: Any = pooled.values
-        if fields.encoding_format == "base64":
-            order: Any = ">" if fields.endianness == "big" else "<"
-            packed = rows.astype(np.dtype(fields.embed_dtype).newbyteorder(order), copy=False)
-            rows = (b64encode(row).decode() for row in packed)
-        data = ({"object": "embedding", "index": n, "embedding": row} for n, row in enumerate(rows))
-        return fields.reply(pooled, "embd", router.name_of(fields.model), "data", data)
-
-    return await router.executors.read(pooled.values.size, write)
+    rows: Any = pooled.values
+    if fields.encoding_format == "base64":
+        order: Any = ">" if fields.endianness == "big" else "<"
+        dtype = np.dtype(fields.embed_dtype).newbyteorder(order)
+        rows = (b64encode(row.astype(dtype, copy=False)).decode() for row in rows)
+    data = ({"object": "embedding", "index": n, "embedding": row} for n, row in enumerate(rows))
+    return fields.reply(pooled, "embd", router.name_of(fields.model), "data", data)
 
 
-async def classify(router: Router, body: Json, size: int, record: RequestRecord) -> list[bytes]:
+async def classify(router: Router, body: Json, size: int, record: RequestRecord) -> Iterator[bytes]:
     fields, request = await router.read(size, partial(_read, body, router.context))
     if request.dimensions is not None:
         raise InvalidRequestError("dimensions", "is only for embeddings")
@@ -87,8 +84,7 @@ async def classify(router: Router, body: Json, size: int, record: RequestRecord)
         {"index": n, "label": labels.get(int(row.argmax())), "probs": row, "num_classes": len(row)}
         for n, row in enumerate(pooled.values)
     )
-    write = partial(fields.reply, pooled, "classify", router.name_of(fields.model), "data", data)
-    return await router.executors.read(64 * pooled.values.size, write)
+    return fields.reply(pooled, "classify", router.name_of(fields.model), "data", data)
 
 
 def _read(body: Json, context: int) -> tuple[_Options, EmbeddingRequest]:
