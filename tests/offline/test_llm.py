@@ -211,6 +211,19 @@ def test_ctrl_c_ends_a_call_and_keeps_the_model(llm, shard):
     assert texts(llm.generate("next")) == ["next"]
 
 
+def test_a_sleeping_model_refuses_calls(llm):
+    with pytest.raises(ValueError, match=r"^level: "):
+        llm.sleep(3)
+    llm.sleep()
+    with pytest.raises(ValueError, match=r"^tags"):
+        llm.wake_up(["wieghts"])
+    llm.wake_up(["weights"])
+    with pytest.raises(MoesaicError, match="asleep"):
+        llm.generate("a")
+    llm.wake_up()
+    assert (llm.is_sleeping(), texts(llm.generate("a"))) == (False, ["a"])
+
+
 def test_calls_from_threads_and_from_within_an_event_loop(llm):
     async def in_a_notebook():
         return llm.generate("cell")

@@ -11,12 +11,13 @@ import torch
 
 from moesaic import LLM, SamplingParams
 from moesaic.cli import run
-from moesaic.core.errors import StartupError
+from moesaic.core.errors import MoesaicError, StartupError
 from tests.support.checkpoints import tiny_model
 from tests.support.offline import completion_line, read_lines, write_lines
 from tests.support.router_stack import eventually
 from tests.support.server import is_alive, running, wait_until
 from tests.support.toy_tokenizer import VOCAB_SIZE, save_toy_tokenizer
+from tests.support.trainer import saved, stepped
 
 QUICK = {"enforce_eager": True, "kv_cache_tokens": 4096, "dtype": "float32", "device": "cpu"}
 FLAGS = [f"--{name}={value}" for name, value in QUICK.items()]
@@ -76,6 +77,40 @@ def test_outputs_match_transformers_and_del_ends_the_ranks(model, folder, layout
         llm.generate([10**6])
     assert len(ranks()) == (2 if layout else 1)
     del llm
+    assert not ranks()
+
+
+@pytest.mark.slow
+def test_a_model_sleeps_takes_new_weights_and_leaves_its_device(
+    model, folder, tmp_path, monkeypatch, device_type
+):
+    def assert_holds_its_cache(holds):
+        """On a card that nothing else uses. The cache is most of its share, a half."""
+        if device_type == "cuda":
+            free, total = torch.cuda.mem_get_info()
+            assert (at_first - free > total / 4) == holds
+
+    at_first = torch.cuda.mem_get_info()[0] if device_type == "cuda" else 0
+    on_a_card = {"device": "cuda", "dtype": "float32", "gpu_memory_utilization": 0.5}
+    settings = on_a_card | {"kv_offloading_size": 0} if device_type == "cuda" else QUICK
+    saved(new := stepped(model, 1), tmp_path / "new")
+    monkeypatch.chdir(tmp_path)
+    with LLM(folder, **settings, enable_sleep_mode=True) as llm:
+        assert_greedy(model, llm.generate(PROMPTS, GREEDY)[1])
+        assert_holds_its_cache(True)
+        llm.sleep(level=2)
+        assert_holds_its_cache(False)
+        llm.wake_up(["weights"])
+        llm.reload_weights("new")
+        with pytest.raises(MoesaicError, match="asleep"):
+            llm.generate("Hi")
+        llm.wake_up()
+        assert_greedy(new, llm.generate(PROMPTS, GREEDY)[1])
+        [rank] = ranks()
+        rank.kill()
+        assert_greedy(new, llm.generate(PROMPTS, GREEDY)[1])
+        assert_holds_its_cache(True)
+    assert_holds_its_cache(False)
     assert not ranks()
 
 

@@ -28,6 +28,7 @@ from tests.support.offline import (
 )
 from tests.support.router_stack import RouterStack, eventually
 from tests.support.server import free_port, running
+from tests.support.toy_tokenizer import END
 
 
 @pytest.fixture(scope="module")
@@ -238,10 +239,55 @@ def test_no_other_file_is_harmed(batch, capsys):
         assert batch.run() == 1
         assert path.read_text() == "notes\n"
         path.unlink()
-    with Output(str(batch.output), None):
+    with Output(str(batch.output), "another.jsonl", None):
         assert batch.run() == 1
     assert "Another run is writing" in capsys.readouterr().err
     assert batch.input.read_bytes() == before
+
+
+def test_an_empty_input_empties_no_output(batch, capsys):
+    batch.write(["a"])
+    batch.run()
+    batch.input.write_text("\n")
+    assert batch.run("--overwrite") == 1
+    assert "The input is empty" in capsys.readouterr().err
+    assert batch.texts() == ["a"]
+
+
+def test_a_private_output_has_a_private_journal(batch):
+    batch.output.touch(0o600)
+    with Output(str(batch.output), str(batch.input), None):
+        assert batch.journal.stat().st_mode & 0o777 == 0o600
+
+
+def test_runs_of_other_inputs_may_print_at_once(batch, tmp_path, capsysbinary):
+    batch.write(["a"])
+    with Output("-", "another.jsonl", str(tmp_path)):
+        assert batch.run("-o", "-", "--output-tmp-dir", tmp_path) == 0
+    assert text_of(json.loads(capsysbinary.readouterr().out)) == "a"
+
+
+@pytest.mark.parametrize(
+    ("url", "body"),
+    [
+        ("/v1/completions", {"prompt": "Hi"}),
+        ("/v1/responses", {"input": "Hi"}),
+        ("/v1/messages", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}),
+    ],
+)
+def test_a_reply_that_the_server_aborts_is_asked_for_again(batch, shard, url, body):
+    write_lines(batch.input, [json.dumps({"custom_id": "a", "url": url, "body": body})])
+    shard.say()
+
+    def abort():
+        eventually(lambda: shard.open)
+        shard.say([*b"Whole", END])
+        shard.end_all()
+
+    threading.Thread(target=abort).start()
+    assert batch.run() == 0
+    assert len(shard.submitted) == 2
+    assert '"Whole"' in batch.output.read_text()
 
 
 def test_a_full_or_absent_server_is_waited_for(tmp_path, monkeypatch):

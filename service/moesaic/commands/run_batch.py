@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
             raise MoesaicError(f"Cannot index the batch: {error}. Set TMPDIR.") from None
         lines, failed = summary.lines, summary.failed
         logger.info("Wrote %d lines: %d succeeded, and %d failed.", lines, lines - failed, failed)
-    return int(0 < lines == failed)
+    return int(lines == failed)
 
 
 def _with_dashes(word: str) -> str:
@@ -90,7 +90,7 @@ def _with_dashes(word: str) -> str:
 
 
 def _run(own: argparse.Namespace, target: Target) -> Summary:
-    output = Output(own.output_file, own.output_tmp_dir)
+    output = Output(own.output_file, own.input_file, own.output_tmp_dir)
     with suppress(FileNotFoundError):
         if output.path and output.path.samefile(Path(own.input_file).expanduser()):
             raise MoesaicError("The output would replace the input. Name another file.")

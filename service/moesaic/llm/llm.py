@@ -4,7 +4,7 @@ import logging
 import operator
 import os
 import random
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
@@ -14,6 +14,7 @@ from typing import Any, Self, TypeVar
 
 from moesaic.commands.launch.line import take_effect
 from moesaic.commands.terminal import logging_as_asked
+from moesaic.core.errors import MoesaicError
 from moesaic.llm.arguments import launch_of
 from moesaic.llm.background import Background
 from moesaic.llm.generating import Asked, GenerateCall
@@ -50,7 +51,8 @@ from moesaic.llm.pooling import (
 from moesaic.llm.progress import UseTqdm, progress
 from moesaic.llm.values import plain
 from moesaic.offline.service import fetch_model
-from moesaic.router.control import actions
+from moesaic.router.api.rollouts import Sleep, WakeUp
+from moesaic.router.control import actions, updates
 from moesaic.router.control.plane import ControlPlane
 from moesaic.router.request.sampling import MODEL_DEFAULTS
 
@@ -180,6 +182,26 @@ class LLM:
         self._change(actions.reset_prefix_cache)
         return True
 
+    def sleep(self, level: int = 1) -> None:
+        """Free the GPUs' memory once running sequences have ended. It needs `enable_sleep_mode`."""
+        with blaming():
+            level = Sleep.read({"level": plain("level", level)}).level
+        self._change(partial(actions.sleep, level=level, mode="wait"))
+
+    def wake_up(self, tags: Collection[str] | None = None) -> None:
+        """Take back the memory of "weights" or "kv_cache", or all."""
+        with blaming():
+            parts = WakeUp.read({"tags": plain("tags", tags or [])}).tags
+        self._change(partial(actions.wake_up, tags=parts))
+
+    def is_sleeping(self) -> bool:
+        return bool(self._service.router.control.state.asleep)
+
+    def reload_weights(self, folder: str | os.PathLike[str] | None = None) -> None:
+        """Load a folder's weights in place, by default the model's own."""
+        path = os.path.abspath(os.path.expanduser(folder)) if folder else ""
+        self._change(partial(updates.load_folder, path=path))
+
     def start_profile(self) -> None:
         """Trace every rank, into the folder that `profiler_config` names."""
         self._change(actions.start_profile)
@@ -260,6 +282,8 @@ class LLM:
     def _run(
         self, call: GenerateCall | PoolingCall[T], order: list[int], use_tqdm: UseTqdm, total: int
     ) -> list[Any]:
+        if self.is_sleeping():  # a server would hold the request, but who would wake this?
+            raise MoesaicError("The model is asleep. Call wake_up() first.")
         try:
             with progress(use_tqdm, total) as advance:
                 self._background.call(call.run(order, advance))

@@ -108,9 +108,7 @@ class LocalService:
         while self._failure is None and len(self.router.shard_keys) < shards:
             await asyncio.sleep(POLL_S if self._groups or not self._faults else 1)
         if self._failure is not None:
-            raise copy(
-                self._failure
-            )  # a traceback would hold its callers for as long as this lives
+            raise copy(self._failure)  # a traceback would hold its callers as long as this lives
 
     def _make_router(self) -> Router:
         folder = Path(self.settings.model)

@@ -27,8 +27,8 @@ def is_url(name: str) -> bool:
     return name.lower().startswith(("http://", "https://"))
 
 
-def _shown(url: str) -> str:
-    return url.partition("?")[0]  # the rest may be a signature
+def _shown(name: str) -> str:
+    return name.partition("?")[0] if is_url(name) else name  # the rest may be a signature
 
 
 @contextmanager
@@ -57,26 +57,28 @@ class Output:
 
     journal: BinaryIO
 
-    def __init__(self, name: str, tmp_dir: str | None) -> None:
-        self._name, self.shown = name, _shown(name) if is_url(name) else name
+    def __init__(self, name: str, source: str, tmp_dir: str | None) -> None:
+        self._name, self.shown = name, _shown(name)
         path = Path(name).expanduser()
         is_stream = name in ("-", "/dev/stdout") or path.is_fifo() or path.is_char_device()
         self.path = None if is_stream or is_url(name) else path.resolve()
         if self.path and self.path.is_dir():
             raise MoesaicError(f"{name} is a folder. Name a file for the results.")
+        if self.path and self.path.exists() and not os.access(self.path, os.W_OK):
+            raise MoesaicError(f"{name} is read-only.")  # which would not stop a rename
         home = self.path.parent if self.path else Path()
         self.scratch = Path(tmp_dir).expanduser() if tmp_dir else home
         for folder in (home, self.scratch):
             folder.mkdir(parents=True, exist_ok=True)
         if self.path:  # whatever `tmp_dir` is, so that two runs on one file meet
             self.journal_path = self.path.with_name(self.path.name + JOURNAL_SUFFIX)
-        else:
-            tag = blake2b(os.fsencode(self.shown), digest_size=8).hexdigest()
+        else:  # by the input too, since runs side by side may all write to "-"
+            tag = blake2b(os.fsencode(f"{_shown(source)}\0{self.shown}"), digest_size=8).hexdigest()
             self.journal_path = self.scratch / f"moesaic-batch-{tag}{JOURNAL_SUFFIX}"
 
     def __enter__(self) -> Self:
         while True:
-            self.journal = self.journal_path.open("a+b")
+            self.journal = open(self.journal_path, "a+b", opener=self._open_like_the_output)
             try:
                 fcntl.flock(self.journal, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -105,6 +107,11 @@ class Output:
             with open(Path(self._name).expanduser(), "wb") as stream:
                 stream.writelines(lines)
         self.journal.truncate(0)
+
+    def _open_like_the_output(self, path: str, flags: int) -> int:
+        """Results that are private in the output are so in the journal too."""
+        mode = self.path.stat().st_mode if self.path and self.path.exists() else 0o666
+        return os.open(path, flags, mode & 0o666 | 0o600)
 
     def _replace(self, path: Path, lines: Iterable[bytes]) -> None:
         whole = path.with_name(f".{path.name}.sorted")  # the next run reuses one that a kill left

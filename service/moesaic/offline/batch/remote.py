@@ -66,13 +66,13 @@ class RemoteTarget:
         while True:
             try:
                 answer = await self._ask("POST", url, body)
-                if answer.status == 200:
-                    json.loads(answer.body)  # or one bad body would spoil the output
+                # Parsed in any case, or one bad body would spoil the output.
+                if answer.status == 200 and _is_aborted(json.loads(answer.body)):
+                    answer = _failure(503, "aborted", "The server aborted the reply.")
                 if answer.status not in (429, *_AWAY):
                     return answer
             except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-                failure = {"code": "no_reply", "message": f"The server gave no reply: {error}"}
-                answer = Answer(502, to_json({"error": failure}).encode())
+                answer = _failure(502, "no_reply", f"The server gave no reply: {error}")
             if answer.status != 429:
                 await self._until_healthy()
                 if (tries := tries + 1) == _TRIES:
@@ -107,6 +107,20 @@ class RemoteTarget:
                     told = True
                     logger.warning("%s is not ready. Waiting for it.", self._url)
                 await asyncio.sleep(2 * FIRST_WAIT_S)
+
+
+def _failure(status: int, code: str, message: str) -> Answer:
+    return Answer(status, to_json({"error": {"code": code, "message": message}}).encode())
+
+
+def _is_aborted(reply: object) -> bool:
+    """A server that pauses or sleeps cuts its replies short, and still says 200."""
+    match reply:
+        case {"choices": [*choices]}:
+            return any(isinstance(x, dict) and x.get("finish_reason") == "abort" for x in choices)
+        case {"stop_reason": "pause_turn"} | {"status": "incomplete", "incomplete_details": None}:
+            return True
+    return False
 
 
 def _probed_socket(address: Any) -> socket.socket:

@@ -56,7 +56,9 @@ async def run_batch(source: str, output: Output, target: Target, earlier: Earlie
         bodies = files.enter_context(tempfile.TemporaryFile(dir=output.scratch))
         with open_input(source, output.scratch) as file:
             index = files.enter_context(closing(Index(read_requests(file), bodies)))
-        if index.lines and not index.count_unanswered(sound=True):
+        if not index.lines:  # as after a failed export, which must not empty an output
+            raise MoesaicError("The input is empty.")
+        if not index.count_unanswered(sound=True):
             first = next(index.unanswered(sound=False))
             raise MoesaicError(
                 "No line of the input is a request in OpenAI's batch format. "
