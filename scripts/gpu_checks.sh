@@ -288,6 +288,11 @@ features() {
   script bench_grammars "$MODEL_CONFIGS/llama-3.1-8b"
 }
 
+offline() {
+  check tests/offline
+  script bench_offline time "$MODEL_CONFIGS/qwen3.5-0.8b"
+}
+
 # One rank of a layout, with its links modelled.
 rehearse() {
   bench "$1" --rehearse --rounds 1 --max-model-len 4096 --ceilings 4.2 790 "${@:2}"
@@ -328,7 +333,7 @@ ranks-tp8() {
 
 whole="kernels checks layouts groups servers faults accuracy families formats memory hybrids"
 whole+=" bench-dense bench-moe bench-hybrid products speculation drafters picking sparse sweep launch router load attention long-contexts tier embeddings adapters agents features"
-whole+=" exchanges ranks ranks-wide ranks-tp8"
+whole+=" exchanges ranks ranks-wide ranks-tp8 offline"
 parts="quick steps deepseek-v4 glm-flash $whole"
 for part in "$@"; do
   [[ " $parts " == *" $part "* ]] || { echo "usage: $0 [PART ...], of: $parts" >&2 && exit 2; }

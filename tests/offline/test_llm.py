@@ -15,7 +15,14 @@ import numpy as np
 import pytest
 from tqdm import tqdm
 
-from moesaic import LLM, InputError, SamplingParams, StructuredOutputsParams, TokensPrompt
+from moesaic import (
+    LLM,
+    InputError,
+    LoRARequest,
+    SamplingParams,
+    StructuredOutputsParams,
+    TokensPrompt,
+)
 from moesaic.core.errors import MoesaicError, StartupError
 from tests.support.offline import echo, save_weightless, scripted_groups
 from tests.support.router_stack import eventually
@@ -209,6 +216,11 @@ def test_ctrl_c_ends_a_call_and_keeps_the_model(llm, shard):
     eventually(lambda: not shard.open)
     shard.script = echo
     assert texts(llm.generate("next")) == ["next"]
+
+
+def test_an_adapter_needs_room(llm):
+    with pytest.raises(InputError, match="enable_lora=True"):
+        llm.generate("a", lora_request=LoRARequest("x", 1, "folder"))
 
 
 def test_a_sleeping_model_refuses_calls(llm):

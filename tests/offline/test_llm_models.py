@@ -2,16 +2,16 @@
 
 import json
 import re
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
 
-from moesaic import LLM, InputError, PoolingParams, SamplingParams
+from moesaic import InputError, PoolingParams, SamplingParams
 from moesaic.cli import run
 from moesaic.engine.loop import EngineLoop
 from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.engines import tiny_engine
+from tests.support.llms import llm_of
 from tests.support.offline import groups_of, read_lines, write_lines
 from tests.support.pooling import (
     assert_close,
@@ -23,14 +23,6 @@ from tests.support.pooling import (
 )
 from tests.support.toy_tokenizer import VOCAB_SIZE, save_toy_tokenizer
 from tests.support.vision import IMAGE, greedy_after, picture, save_vision_checkpoint
-
-
-@contextmanager
-def llm_of(folder, **settings):
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        groups_of(EngineLoop(tiny_engine(folder, "cpu", **settings)), monkeypatch)
-        with LLM(folder, **settings) as llm:
-            yield llm
 
 
 @pytest.fixture(scope="module")

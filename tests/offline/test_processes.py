@@ -13,6 +13,7 @@ from moesaic import LLM, SamplingParams
 from moesaic.cli import run
 from moesaic.core.errors import MoesaicError, StartupError
 from tests.support.checkpoints import tiny_model
+from tests.support.llms import GREEDY, assert_greedy
 from tests.support.offline import completion_line, read_lines, write_lines
 from tests.support.router_stack import eventually
 from tests.support.server import is_alive, running, wait_until
@@ -22,7 +23,6 @@ from tests.support.trainer import saved, stepped
 QUICK = {"enforce_eager": True, "kv_cache_tokens": 4096, "dtype": "float32", "device": "cpu"}
 FLAGS = [f"--{name}={value}" for name, value in QUICK.items()]
 PROMPTS = ["Go north", "A much longer prompt, which fills more than one page of the cache."]
-GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=0, prompt_logprobs=0)
 
 
 @pytest.fixture(scope="module")
@@ -39,17 +39,6 @@ def folder(model, tmp_path_factory):
 def ranks(root=None):
     children = psutil.Process(root).children()
     return [x for x in children if is_alive(x) and "moesaic.offline.rank_process" in x.cmdline()]
-
-
-@torch.no_grad()
-def assert_greedy(model, output):
-    [choice], start = output.outputs, len(output.prompt_token_ids) - 1
-    ids = torch.tensor(output.prompt_token_ids + choice.token_ids)
-    expected = model(ids[None, :-1]).logits[0].log_softmax(-1)
-    assert choice.token_ids == expected[start:].argmax(-1).tolist()
-    entries = zip(ids[1:].tolist(), output.prompt_logprobs[1:] + choice.logprobs, strict=True)
-    ours = torch.tensor([entry[id_].logprob for id_, entry in entries])
-    torch.testing.assert_close(ours, expected.gather(1, ids[1:, None])[:, 0], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

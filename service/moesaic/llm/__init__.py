@@ -1,5 +1,6 @@
 """Python without a server, in the shape of vLLM's offline API. docs/offline.md describes it."""
 
+from moesaic.llm.adapters import LoRARequest
 from moesaic.llm.inputs import InputError, TextPrompt, TokensPrompt
 from moesaic.llm.llm import LLM
 from moesaic.llm.outputs import CompletionOutput, Logprob, RequestOutput
@@ -19,6 +20,7 @@ __all__ = [
     "EmbeddingOutput",
     "GuidedDecodingParams",
     "InputError",
+    "LoRARequest",
     "Logprob",
     "PoolingParams",
     "PoolingRequestOutput",

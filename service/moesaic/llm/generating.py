@@ -32,6 +32,7 @@ class Asked(NamedTuple):
     detokenize: bool
     seed: int | None
     priority: int
+    model: str = ""  # or an adapter's name
 
 
 class _Checked(NamedTuple):
@@ -85,7 +86,7 @@ class GenerateCall:
             fields["sampling"] = replace(asked.request.sampling, seed=asked.seed)
         if asked.priority or cache_salt:
             fields["handling"] = Handling(asked.priority, cache_salt=cache_salt)
-        return replace(asked.request, prompts=(prompt,), **fields), text
+        return replace(asked.request, prompts=(prompt,), model=asked.model, **fields), text
 
     async def _answer(self, checked: _Checked, first: int, advance: Advance) -> None:
         """Run the prompt's choices from `first` on, as many as a request may have."""

@@ -92,17 +92,16 @@ def one_each(name: str, given: T | Sequence[T], count: int) -> Sequence[T]:
 
 
 def in_cache_order(
-    prompts: Sequence[Any], as_bytes: Callable[[Any], bytes], priorities: Sequence[int] = ()
+    prompts: Sequence[Any], as_bytes: Callable[[Any], bytes], kinds: Sequence[Any]
 ) -> list[int]:
-    """Return the order in which to run them, in which those that begin alike are neighbours."""
+    """Return the order in which to run them: by kind, with those that begin alike as neighbours."""
     keys = []
     try:
         for prompt in prompts:
             keys.append(prefix_key(as_bytes(prompt)))
     except InvalidRequestError as error:
         raise InputError(str(error), len(keys)) from None
-    order = sorted(range(len(keys)), key=keys.__getitem__)
-    return sorted(order, key=priorities.__getitem__) if priorities else order
+    return sorted(range(len(keys)), key=lambda index: (kinds[index], keys[index]))
 
 
 def prompt_bytes(given: Any) -> bytes:

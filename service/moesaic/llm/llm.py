@@ -15,6 +15,7 @@ from typing import Any, Self, TypeVar
 from moesaic.commands.launch.line import take_effect
 from moesaic.commands.terminal import logging_as_asked
 from moesaic.core.errors import MoesaicError
+from moesaic.llm.adapters import CallAdapters, LoRARequest, Loras, one_lora_each, served_name
 from moesaic.llm.arguments import launch_of
 from moesaic.llm.background import Background
 from moesaic.llm.generating import Asked, GenerateCall
@@ -48,7 +49,7 @@ from moesaic.llm.pooling import (
     Task,
     read_options,
 )
-from moesaic.llm.progress import UseTqdm, progress
+from moesaic.llm.progress import Advance, UseTqdm, progress
 from moesaic.llm.values import plain
 from moesaic.offline.service import fetch_model
 from moesaic.router.api.rollouts import Sleep, WakeUp
@@ -79,6 +80,7 @@ class LLM:
             self.settings = fetch_model(take_effect(launch))
             self._background = Background(self.settings)
         self._service = self._background.service
+        self._adapters = CallAdapters(self._service)
         self._seeds = None if seed is None else random.Random(operator.index(seed))
         self._ids = count()
 
@@ -98,18 +100,20 @@ class LLM:
         sampling_params: Sampling = None,
         *,
         use_tqdm: UseTqdm = True,
+        lora_request: Loras = None,
         priority: Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Continue each prompt. The outputs are in the prompts' order."""
         asked = self._ask(prompt_list(prompts), sampling_params, tokenization_kwargs, priority)
-        return self._generate(asked, prompt_bytes, read_prompt, use_tqdm)
+        return self._generate(asked, prompt_bytes, read_prompt, lora_request, use_tqdm)
 
     def chat(
         self,
         messages: Messages | Sequence[Messages],
         sampling_params: Sampling = None,
         use_tqdm: UseTqdm = True,
+        lora_request: Loras = None,
         *,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",  # the template decides
@@ -133,32 +137,38 @@ class LLM:
         with blaming():
             options = {name: plain(name, value) for name, value in options.items()}
         asked = self._ask(chat_list(messages), sampling_params, tokenization_kwargs)
-        return self._generate(asked, chat_bytes, partial(read_chat, options), use_tqdm)
+        return self._generate(
+            asked, chat_bytes, partial(read_chat, options), lora_request, use_tqdm
+        )
 
     def embed(
         self,
         prompts: PromptType | Sequence[PromptType],
         *,
         use_tqdm: UseTqdm = True,
+        lora_request: Loras = None,
         pooling_params: Pooling = None,
         truncate_prompt_tokens: int | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
         """Return each prompt's embedding. The model must pool, as with `runner="pooling"`."""
         cut = {"truncate_prompt_tokens": truncate_prompt_tokens, **(tokenization_kwargs or {})}
-        return self._pool(EMBED, prompt_list(prompts), pooling_params, cut, use_tqdm)
+        return self._pool(EMBED, prompt_list(prompts), pooling_params, cut, lora_request, use_tqdm)
 
     def classify(
         self,
         prompts: PromptType | Sequence[PromptType],
         *,
         use_tqdm: UseTqdm = True,
+        lora_request: Loras = None,
         pooling_params: Pooling = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[PoolingRequestOutput[ClassificationOutput]]:
         """Return each label's probability for each prompt."""
         cut = tokenization_kwargs or {}
-        return self._pool(CLASSIFY, prompt_list(prompts), pooling_params, cut, use_tqdm)
+        return self._pool(
+            CLASSIFY, prompt_list(prompts), pooling_params, cut, lora_request, use_tqdm
+        )
 
     def score(
         self,
@@ -167,6 +177,7 @@ class LLM:
         /,
         *,
         use_tqdm: UseTqdm = True,
+        lora_request: Loras = None,
         pooling_params: Pooling = None,
         truncate_prompt_tokens: int | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
@@ -176,7 +187,7 @@ class LLM:
         paired = firsts * len(seconds) if len(firsts) == 1 else firsts
         pairs = list(zip(one_each("queries", paired, len(seconds)), seconds, strict=True))
         cut = {"truncate_prompt_tokens": truncate_prompt_tokens, **(tokenization_kwargs or {})}
-        return self._pool(SCORE, pairs, pooling_params, cut, use_tqdm)
+        return self._pool(SCORE, pairs, pooling_params, cut, lora_request, use_tqdm)
 
     def reset_prefix_cache(self) -> bool:
         self._change(actions.reset_prefix_cache)
@@ -254,12 +265,15 @@ class LLM:
         asked: Sequence[Asked],
         as_bytes: Callable[[Any], bytes],
         read: Callable[[Any], Input],
+        lora_request: Loras,
         use_tqdm: UseTqdm,
     ) -> list[RequestOutput]:
-        prompts, priorities = [each.given for each in asked], [each.priority for each in asked]
-        order = in_cache_order(prompts, as_bytes, priorities)
+        loras = one_lora_each(lora_request, len(asked))
+        asked = [x._replace(model=served_name(y)) for x, y in zip(asked, loras, strict=True)]
+        kinds = [(each.priority, each.model) for each in asked]
+        order = in_cache_order([each.given for each in asked], as_bytes, kinds)
         call = GenerateCall(self._service, asked, read)
-        return self._run(call, order, use_tqdm, sum(each.n for each in asked))
+        return self._run(call, order, loras, use_tqdm, sum(each.n for each in asked))
 
     def _pool(
         self,
@@ -267,26 +281,37 @@ class LLM:
         inputs: Sequence[Any],
         params: Pooling,
         tokenization: Mapping[str, Any],
+        lora_request: Loras,
         use_tqdm: UseTqdm,
     ) -> list[PoolingRequestOutput[T]]:
         all_params = one_each("pooling_params", params, len(inputs))
-        distinct = {id(each): each for each in all_params}
-        read = {key: read_options(each, tokenization) for key, each in distinct.items()}
-        items = [
-            Item(str(next(self._ids)), given, read[id(each)])
-            for given, each in zip(inputs, all_params, strict=True)
-        ]
-        order = in_cache_order(inputs, task.as_bytes)
-        return self._run(PoolingCall(self._service, items, task), order, use_tqdm, len(order))
+        loras = one_lora_each(lora_request, len(inputs))
+        models, items, read = list(map(served_name, loras)), [], {}
+        for given, each, model in zip(inputs, all_params, models, strict=True):
+            if (id(each), model) not in read:
+                read[id(each), model] = read_options(each, {**tokenization, "model": model})
+            items.append(Item(str(next(self._ids)), given, read[id(each), model]))
+        order = in_cache_order(inputs, task.as_bytes, models)
+        call = PoolingCall(self._service, items, task)
+        return self._run(call, order, loras, use_tqdm, len(order))
 
     def _run(
-        self, call: GenerateCall | PoolingCall[T], order: list[int], use_tqdm: UseTqdm, total: int
+        self,
+        call: GenerateCall | PoolingCall[T],
+        order: list[int],
+        loras: Sequence[LoRARequest | None],
+        use_tqdm: UseTqdm,
+        total: int,
     ) -> list[Any]:
+        async def work(adapters: CallAdapters, advance: Advance) -> None:
+            async with adapters.loaded(loras):
+                await call.run(order, advance)
+
         if self.is_sleeping():  # a server would hold the request, but who would wake this?
             raise MoesaicError("The model is asleep. Call wake_up() first.")
         try:
             with progress(use_tqdm, total) as advance:
-                self._background.call(call.run(order, advance))
+                self._background.call(work(self._adapters, advance))
         except InputError as error:
             error.outputs = list(map(call.outputs.get, range(len(order))))
             raise

@@ -10,7 +10,7 @@ from moesaic.offline.batch.lines import Request
 _TABLES = """
     PRAGMA journal_mode = OFF;
     CREATE TABLE requests (number INTEGER PRIMARY KEY, custom_id, digest, url, sequences, "order",
-        problem, start, size);
+        model, problem, start, size);
     CREATE UNIQUE INDEX ids ON requests (custom_id) WHERE problem IS NULL;
     CREATE TABLE results (number INTEGER PRIMARY KEY, fd, start, size);
 """
@@ -43,11 +43,10 @@ class Index:
     def close(self) -> None:
         self._database.close()
 
-    def find(self, custom_id: str) -> tuple[int, str] | None:
-        """Return the number and the digest of the sound line with this id."""
-        query = "SELECT number, digest FROM requests WHERE custom_id = ? AND problem IS NULL"
-        found: tuple[int, str] | None = self._database.execute(query, [custom_id]).fetchone()
-        return found
+    def find(self, custom_id: str) -> tuple[int, str, str]:
+        """Return the number, the digest and the model of the sound line with this id, or blanks."""
+        query = "SELECT number, digest, model FROM requests WHERE custom_id = ? AND problem IS NULL"
+        return self._database.execute(query, [custom_id]).fetchone() or (0, "", "")
 
     def set_result(self, number: int, place: Place) -> None:
         self._database.execute("REPLACE INTO results VALUES (?, ?, ?, ?)", (number, *place))
@@ -56,12 +55,12 @@ class Index:
         return int(self._database.execute(f"SELECT count(*) {_UNANSWERED}", [sound]).fetchone()[0])
 
     def unanswered(self, *, sound: bool) -> Iterator[Request]:
-        """Yield the sound lines without a result, or the others, by their prefixes."""
-        query = f"""SELECT number, custom_id, digest, url, sequences, problem, start, size
-            {_UNANSWERED} ORDER BY "order", number"""
-        for *head, sequences, problem, start, size in self._database.execute(query, [sound]):
-            body = Place(self._bodies.fileno(), start, size).read()
-            yield Request(*head)._replace(body=body, sequences=sequences, problem=problem)
+        """Yield the sound lines without a result, or the others, by adapter and prefix."""
+        query = f"""SELECT number, custom_id, digest, url, sequences, "order", model, problem,
+            start, size {_UNANSWERED} ORDER BY model, "order", number"""
+        for *fields, start, size in self._database.execute(query, [sound]):
+            fields.insert(4, Place(self._bodies.fileno(), start, size).read())
+            yield Request(*fields)
 
     def results(self) -> Iterator[Place]:
         """Yield where each result lies, in the input's order."""
@@ -71,9 +70,9 @@ class Index:
     def _add(self, request: Request) -> None:
         row = (*request[:4], *request[5:], self._bodies.tell(), len(request.body))
         try:
-            self._database.execute("INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+            self._database.execute("INSERT INTO requests VALUES (?,?,?,?,?,?,?,?,?,?)", row)
         except sqlite3.IntegrityError:
-            first, _ = self.find(request.custom_id) or (0, "")
+            first, *_ = self.find(request.custom_id)
             self._add(request._replace(problem=f"custom_id: is the same as in line {first}"))
         else:
             self._bodies.write(request.body)

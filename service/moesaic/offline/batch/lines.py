@@ -17,7 +17,7 @@ _POOLING = ("/v1/embeddings", "/v1/score", "/v1/rerank", "/v2/rerank")
 URLS = (*_GENERATING, *_POOLING, "/score", "/rerank", "/classify")
 # In the order in which they decide a cached prefix.
 _PROMPT_FIELDS = (
-    *("model", "cache_salt", "tools", "system", "instructions", "messages", "prompt", "input"),
+    *("cache_salt", "tools", "system", "instructions", "messages", "prompt", "input"),
     *("query", "queries", "text_1"),
 )
 _ID = re.compile(r"moesaic-([0-9a-f]{12})-([0-9a-f]{32})")
@@ -34,6 +34,7 @@ class Request(NamedTuple):
     body: bytes = b""
     sequences: int = 1
     order: bytes = b""
+    model: str = ""  # as the body names it
     problem: str | None = None  # why it cannot be sent
 
 
@@ -79,7 +80,9 @@ def _read_request(number: int, line: str) -> Request:
         n = body.get("n")
         sequences = min(n, 2**31) if type(n) is int and n > 0 else 1
         digest = _digest(f"{custom_id}{url}".encode() + data)
-        return Request(number, custom_id, digest, url, data, sequences, prefix_key(prompt.encode()))
+        model = str(body.get("model") or "").encode(errors="replace").decode()
+        order = prefix_key(prompt.encode())
+        return Request(number, custom_id, digest, url, data, sequences, order, model)
     given = fields.get("custom_id") if isinstance(fields, dict) else None
     custom_id = to_json(given if type(given) in (str, int) else None)
     return Request(number, custom_id, _digest(b"%d" % number), problem=problem)
@@ -103,11 +106,6 @@ def _url_and_body(fields: Any) -> tuple[str, dict[str, Any]]:
 
 def _digest(data: bytes) -> str:
     return blake2b(data, digest_size=16).hexdigest()
-
-
-def model_tag(identity: object) -> str:
-    """Name the model in each result's id, so that a resumed run cannot mix two unasked."""
-    return _digest(repr(identity).encode())[:12]
 
 
 def refusal_line(request: Request, model: str) -> bytes:

@@ -10,29 +10,23 @@ from starlette.types import ASGIApp, Message
 
 from moesaic.core.errors import StartupError, UnavailableError
 from moesaic.core.settings import Settings
+from moesaic.offline.batch.identity import SHAPING, Identity
 from moesaic.offline.batch.lines import Answer
 from moesaic.offline.batch.run import Connection
 from moesaic.offline.service import LocalService, fetch_model
 from moesaic.router.api.http import create_app
 from moesaic.router.router import Router
 
-# With the model's files, these decide what it answers.
-_SHAPING = {
-    *("hf_overrides", "chat_template", "default_chat_template_kwargs", "generation_config"),
-    *("override_generation_config", "tool_call_parser", "quantization", "load_format"),
-    *("max_image_tokens", "min_pixels", "max_pixels", "runner", "convert", "pooler_config"),
-    "adapters",
-}
-
 
 class LocalTarget:
     def __init__(self, settings: Settings, metrics_address: tuple[str, int] | None) -> None:
         self._settings, self._metrics_address = settings, metrics_address
 
-    async def identity(self) -> object:
+    async def identity(self) -> Identity:
         self._pinned = pinned = fetch_model(self._settings)
-        shaping = pinned.model_dump(mode="json", include=_SHAPING, exclude_defaults=True)
-        return sorted(pinned.files.items()), shaping
+        shaping = pinned.model_dump(mode="json", include=SHAPING, exclude_defaults=True)
+        adapters = {name: each.digest for name, each in pinned.adapters.items()}
+        return Identity((sorted(pinned.files.items()), shaping), adapters)
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Connection]:

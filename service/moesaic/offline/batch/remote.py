@@ -14,6 +14,7 @@ import aiohttp
 
 from moesaic.cluster.connections import allow_all_files
 from moesaic.core.errors import MoesaicError
+from moesaic.offline.batch.identity import SHAPING, Identity
 from moesaic.offline.batch.lines import Answer
 from moesaic.offline.batch.run import Connection
 from moesaic.text.json_values import to_json
@@ -35,8 +36,8 @@ class RemoteTarget:
         self._room, self._patience_s = room, patience_s
         self._probing, self._healthy_at = asyncio.Lock(), 0.0
 
-    async def identity(self) -> object:
-        """Return the revision of the model, or from another kind of server its name."""
+    async def identity(self) -> Identity:
+        """Another kind of server tells only its model's name."""
         async with self._open_session() as self._session:
             try:
                 await self._ask("GET", "/health")
@@ -44,8 +45,7 @@ class RemoteTarget:
                 models = await self._ask("GET", "/v1/models")
                 name = json.loads(models.body)["data"][0]["id"]
                 info = await self._ask("GET", "/server_info")
-                shards = json.loads(info.body).get("shards", ()) if info.status == 200 else ()
-                return min((shard["revision"] for shard in shards), default=name)
+                return _identity(name, json.loads(info.body) if info.status == 200 else {})
             except (aiohttp.ClientError, TimeoutError) as error:
                 raise MoesaicError(f"No server answers at {self._url}: {error}") from None
             except (ValueError, LookupError, TypeError, AttributeError):
@@ -107,6 +107,12 @@ class RemoteTarget:
                     told = True
                     logger.warning("%s is not ready. Waiting for it.", self._url)
                 await asyncio.sleep(2 * FIRST_WAIT_S)
+
+
+def _identity(name: str, info: Mapping[str, Any]) -> Identity:
+    revision = min((shard["revision"] for shard in info.get("shards", ())), default=name)
+    shaping = sorted(item for item in info.get("settings", {}).items() if item[0] in SHAPING)
+    return Identity((revision, info.get("updated_weights"), shaping), info.get("adapters", {}))
 
 
 def _failure(status: int, code: str, message: str) -> Answer:

@@ -8,6 +8,7 @@ from typing import BinaryIO, Literal
 
 from moesaic.core.errors import MoesaicError
 from moesaic.offline.batch.files import Output
+from moesaic.offline.batch.identity import Identity
 from moesaic.offline.batch.index import Index, Place
 from moesaic.offline.batch.lines import Result, read_result
 
@@ -25,7 +26,7 @@ _CURES = (
 class Results:
     """A result that failed is not resumed from: its line is tried again."""
 
-    def __init__(self, output: Output, index: Index, model: str, earlier: Earlier) -> None:
+    def __init__(self, output: Output, index: Index, model: Identity, earlier: Earlier) -> None:
         self._output, self._index, self._model, self._earlier = output, index, model, earlier
         self._journal = output.journal
 
@@ -65,12 +66,12 @@ class Results:
     def _take(self, result: Result, place: Place, source: str) -> None:
         if not result.succeeded:
             return
-        number, digest = self._index.find(result.custom_id) or (0, None)
+        number, digest, model = self._index.find(result.custom_id)
         if digest != result.digest:
             why = "whose line has changed" if digest else "which the input lacks"
             problem = f"has a result for {result.custom_id[:200]}, {why}"
-        elif result.model != self._model and self._earlier != "keep":
-            problem = "has results of another model, or of other settings"
+        elif result.model != self._model.tag(model) and self._earlier != "keep":
+            problem = "has results of another model, adapter or settings"
         else:
             self._index.set_result(number, place)
             return

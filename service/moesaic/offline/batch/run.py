@@ -12,11 +12,11 @@ from tqdm import tqdm
 
 from moesaic.core.errors import MoesaicError
 from moesaic.offline.batch.files import Output, open_input
+from moesaic.offline.batch.identity import Identity
 from moesaic.offline.batch.index import Index
 from moesaic.offline.batch.lines import (
     Answer,
     Request,
-    model_tag,
     read_requests,
     refusal_line,
     result_line,
@@ -38,7 +38,7 @@ class Connection(NamedTuple):
 class Target(Protocol):
     """What answers the requests."""
 
-    async def identity(self) -> object:
+    async def identity(self) -> Identity:
         """Return what tells its answers from another model's. This is called first."""
 
     def connect(self) -> AbstractAsyncContextManager[Connection]: ...
@@ -64,7 +64,7 @@ async def run_batch(source: str, output: Output, target: Target, earlier: Earlie
                 "No line of the input is a request in OpenAI's batch format. "
                 f"In line {first.number}, {first.problem}."
             )
-        model = model_tag(await target.identity())
+        model = await target.identity()
         results = Results(output, index, model, earlier)
         results.resume(files)
         left = index.count_unanswered(sound=True)
@@ -74,7 +74,7 @@ async def run_batch(source: str, output: Output, target: Target, earlier: Earlie
         run = _Run(results, model)
         for request in index.unanswered(sound=False):
             run.note_failure(request, str(request.problem))
-            results.add(request.number, refusal_line(request, model))
+            results.add(request.number, refusal_line(request, model.tag(request.model)))
         if left:
             async with target.connect() as (send, room):
                 with _progress(index.lines, index.lines - left) as bar:
@@ -87,7 +87,7 @@ async def run_batch(source: str, output: Output, target: Target, earlier: Earlie
 
 
 class _Run:
-    def __init__(self, results: Results, model: str) -> None:
+    def __init__(self, results: Results, model: Identity) -> None:
         self.failed = 0
         self._results, self._model = results, model
 
@@ -95,7 +95,8 @@ class _Run:
         self, request: Request, send: Callable[[str, bytes], Awaitable[Answer]], bar: tqdm
     ) -> None:
         answer = await send(request.url, request.body)
-        self._results.add(request.number, result_line(request, self._model, answer))
+        line = result_line(request, self._model.tag(request.model), answer)
+        self._results.add(request.number, line)
         if answer.status != 200:
             self.note_failure(request, answer.body[:300].decode(errors="replace"))
             bar.set_postfix(failed=self.failed, refresh=False)

@@ -76,7 +76,14 @@ def create_app(router: Router) -> ASGIApp:
             for key, info in sorted(router.shard_infos.items())
         ]
         settings = router.settings.model_dump(mode="json", exclude=_PRIVATE_SETTINGS)
-        return JSONResponse({"version": __version__, "settings": settings, "shards": shards})
+        update = router.control.weights.source
+        digests = {
+            "updated_weights": update and update.digest,
+            "adapters": {name: each.digest for name, each in router.adapters.all().items()},
+        }
+        return JSONResponse(
+            {"version": __version__, "settings": settings, "shards": shards, **digests}
+        )
 
     async def openapi(request: Request) -> Response:
         """This description."""
