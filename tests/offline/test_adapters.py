@@ -93,7 +93,7 @@ def test_embeddings_under_adapters(root, models):
 
 
 @pytest.mark.parametrize("local", [False, True])
-def test_a_batch_runs_again_only_the_lines_of_a_changed_adapter(
+def test_a_batch_resumes_unless_an_adapter_that_it_uses_has_changed(
     root, models, tmp_path, monkeypatch, capsys, local
 ):
     lines = [completion_line(n, "Hi", model=x) for n, x in enumerate(["tuned", None] * 2)]
@@ -114,4 +114,7 @@ def test_a_batch_runs_again_only_the_lines_of_a_changed_adapter(
     assert sent("a") == ["", "", "tuned", "tuned"]
     assert sent("b") == []
     assert "results of another model, adapter" in capsys.readouterr().err
-    assert sent("b", "--keep-matching") == ["tuned", "tuned"]
+    write_lines(source, lines[1:2])
+    assert sent("a", "--keep-matching") == []
+    write_lines(source, lines[1::2])
+    assert sent("b") == [""]

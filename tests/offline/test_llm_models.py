@@ -9,7 +9,7 @@ import pytest
 from moesaic import InputError, PoolingParams, SamplingParams
 from moesaic.cli import run
 from moesaic.engine.loop import EngineLoop
-from tests.support.checkpoints import save_tiny_checkpoint
+from tests.support.checkpoints import save_tiny_checkpoint, tiny_model
 from tests.support.engines import tiny_engine
 from tests.support.llms import llm_of
 from tests.support.offline import groups_of, read_lines, write_lines
@@ -133,3 +133,19 @@ def test_images_in_chats_and_beside_prompts_match_transformers(tmp_path):
     ids = chat.outputs[0].token_ids
     assert ids == greedy_after(model, tmp_path, [[image, "What is it?"]], ids, [IMAGE])
     assert (raw.prompt_token_ids, raw.outputs[0].token_ids) == (chat.prompt_token_ids, ids)
+
+
+@pytest.mark.slow
+def test_routed_experts_match_transformers(tmp_path):
+    import torch
+
+    model = tiny_model("qwen3_moe", vocab_size=VOCAB_SIZE)
+    model.save_pretrained(tmp_path)
+    params = SamplingParams(n=2, seed=0, max_tokens=5, routed_experts_prompt_start=2)
+    with llm_of(save_toy_tokenizer(tmp_path), enable_return_routed_experts=True) as llm:
+        [output] = llm.generate("Hello", params)
+    for choice in output.outputs:
+        ids = torch.tensor([output.prompt_token_ids + choice.token_ids[:-1]])
+        logits = torch.stack(model(ids, output_router_logits=True).router_logits, 1)[2:]
+        expected = logits.topk(model.config.num_experts_per_tok).indices.sort().values
+        assert np.sort(choice.routed_experts).tolist() == expected.tolist()

@@ -114,7 +114,7 @@ class GenerateCall:
             writer.request(
                 asked.id, checked.text, generation, is_chat=is_chat, detokenize=detokenize
             ),
-            [writer.choice(first, delta, detokenize=detokenize) for delta in deltas],
+            [writer.choice(first, generation, delta, detokenize=detokenize) for delta in deltas],
         )
 
 

@@ -1,8 +1,11 @@
 """What a call returns, with vLLM's names."""
 
+import io
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
+
+import numpy as np
 
 from moesaic.router.reply.generation import Generation
 from moesaic.router.reply.output import Delta
@@ -30,6 +33,7 @@ class CompletionOutput:
     logprobs: list[Logprobs] | None
     finish_reason: str  # "stop" or "length"
     stop_reason: str | int | None  # the stop string or the stop token, unless the model ended it
+    routed_experts: np.ndarray | None = field(default=None, compare=False)
 
     def finished(self) -> bool:
         return True
@@ -66,8 +70,11 @@ class OutputWriter:
         text = self._vocabulary.decode(ids) if is_chat else text
         return RequestOutput(id_, text, ids, scored, [], generation.cached_tokens)
 
-    def choice(self, first_index: int, delta: Delta, *, detokenize: bool) -> CompletionOutput:
+    def choice(
+        self, first_index: int, generation: Generation, delta: Delta, *, detokenize: bool
+    ) -> CompletionOutput:
         scored, decode = delta.scored_tokens, self._decoder(detokenize)
+        experts = generation.choices[delta.choice_index].routed_experts()
         return CompletionOutput(
             first_index + delta.choice_index,
             delta.text if detokenize else "",
@@ -76,6 +83,7 @@ class OutputWriter:
             [_logprobs(each.id, each.logprob, each.top, decode) for each in scored] or None,
             str(delta.finish_reason),
             None if delta.stopped_by in self._eos_token_ids else delta.stopped_by,
+            np.load(io.BytesIO(experts)) if experts else None,
         )
 
     def _decoder(self, detokenize: bool) -> Callable[[int], str | None]:

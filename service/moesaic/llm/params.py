@@ -67,6 +67,7 @@ class SamplingParams:
     allowed_token_ids: Collection[int] | None = None
     bad_words: Collection[str] | None = None
     thinking_token_budget: int | None = None
+    routed_experts_prompt_start: int = 0
 
     def __post_init__(self) -> None:
         with blaming():
