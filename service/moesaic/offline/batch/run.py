@@ -61,8 +61,8 @@ async def run_batch(source: str, output: Output, target: Target, earlier: Earlie
         if not index.count_unanswered(sound=True):
             first = next(index.unanswered(sound=False))
             raise MoesaicError(
-                "No line of the input is a request in OpenAI's batch format. "
-                f"In line {first.number}, {first.problem}."
+                "No line of the input is a request in OpenAI's batch format, which has one whole "
+                f"JSON object on each line. In line {first.number}, {first.problem}."
             )
         model = await target.identity()
         results = Results(output, index, model, earlier)
