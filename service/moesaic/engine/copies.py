@@ -97,7 +97,8 @@ class LeaderCopies:
             time.sleep(_POLL_S / 2)
 
     def finish(self) -> None:
-        """Wait until no copy runs."""
+        """Wait until no copy runs. That includes those that the last commit has planned."""
+        self.start()
         while self._running:
             self.pause()
             self.collect()
