@@ -133,6 +133,8 @@ class SequenceRequest:
     hands_over: bool = False  # it stops after one token, and another shard goes on
     lender: Lender | None = None  # the same for all that are submitted together
     lent_tokens: int = 0  # the prefix that the lender has
+    # The server's count of aborts as of its last token. One that came since then ends it.
+    aborts: int | None = None
 
     @property
     def is_guided(self) -> bool:

@@ -119,19 +119,21 @@ class Engine:
         Their grammars are compiled now, unless `guides` has been made on another thread.
         """
         guides = self.grammars.compile(requests) if guides is None else guides
-        if self.rank.control.state.holds_requests:
-            self._held |= {each.id: (each, guides.get(each.id)) for each in requests}
-            return
+        state = self.rank.control.state
         for request in requests:
-            if request.adapter and not self.scheduler.digest_of(request.adapter):  # just unloaded
+            if request.aborts is not None and request.aborts < state.aborts:  # between two shards
+                self._updates.append(SequenceUpdate(request.id, (), (), FinishReason.ABORT))
+            elif state.holds_requests:
+                self._held[request.id] = request, guides.get(request.id)
+            elif request.adapter and not self.scheduler.digest_of(request.adapter):  # just unloaded
                 self._updates.append(SequenceUpdate(request.id, (), grammar_error=ADAPTER_GONE))
-                continue
-            sequence = self.scheduler.add(request)
-            if request.is_guided:
-                self._guides[request.id] = guide = guides[request.id]
-                sequence.fixed_mask = guide.fixed_mask
-                sequence.guided_from = guide.needed_from(len(request.output_ids))
-                self._end_if_stuck(request.id)
+            else:
+                sequence = self.scheduler.add(request)
+                if request.is_guided:
+                    self._guides[request.id] = guide = guides[request.id]
+                    sequence.fixed_mask = guide.fixed_mask
+                    sequence.guided_from = guide.needed_from(len(request.output_ids))
+                    self._end_if_stuck(request.id)
 
     def abort(self, ids: Sequence[str]) -> None:
         for sequence_id in ids:

@@ -121,6 +121,7 @@ def encode_submit(requests: Sequence[SequenceRequest]) -> pb.RouterFrame:
             rules=None if same_rules else _encode_rules(request.rules or TokenRules()),
             hands_over=request.hands_over,
             lent_tokens=request.lent_tokens,
+            aborts=request.aborts,
         )
     if previous and previous.lender:
         frame.submit.lender.CopyFrom(pb.Lender(**asdict(previous.lender)))
@@ -170,6 +171,7 @@ def decode_submit(message: pb.Submit, patches: Mapping[bytes, bytes]) -> list[Se
                 hands_over=sequence.hands_over,
                 lender=lender,
                 lent_tokens=sequence.lent_tokens,
+                aborts=sequence.aborts if sequence.HasField("aborts") else None,
             )
         )
     return requests

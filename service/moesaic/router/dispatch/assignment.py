@@ -73,6 +73,7 @@ class Assignment(Generic[C]):
         self._on_trial = False  # whether it holds the lock `RetryPolicy.suspects`
         self.weight_version = route.weight_version  # behind its latest tokens
         self._lent: dict[int, int] = {}  # by choice: the tokens that its prefill shard has on offer
+        self._aborts: int | None = None  # the server's count, as of its latest update
         self._suspended = False
 
     @property
@@ -102,6 +103,7 @@ class Assignment(Generic[C]):
     def on_update(self, update: SequenceUpdate) -> None:
         choice = self._open[update.id]
         self.weight_version = self._route.weight_version
+        self._aborts = self._route.connection.state.aborts
         if (update.token_ids or update.vector) and not self._gained:
             self._gained, self._fruitless, self._stalled_at = True, 0, None
             self._end_trial()
@@ -113,7 +115,9 @@ class Assignment(Generic[C]):
         elif update.lent_tokens is not None:
             self._lent[choice.index] = update.lent_tokens
         if self._lent and len(self._lent) == len(self._open) and not self._suspended:
-            self.resume(wait=self._policy.stopped_groups_return)
+            # While its prefill shard serves, so does the server, and a lost group will return.
+            serving = self._route.connection.accepting
+            self.resume(wait=self._policy.stopped_groups_return or serving)
 
     def on_error(self, error: Exception) -> None:
         self._owner.on_error(error)
@@ -168,7 +172,8 @@ class Assignment(Generic[C]):
         borrows = lent and route.key != last.key
         borrows = borrows and can_swap(last.connection.info, route.connection.info)
         for choice in (choices := list(self._open.values())):
-            request = replace(choice.request, id=f"{choice.request.id}-{stay}", has_moved=not lent)
+            id_ = f"{choice.request.id}-{stay}"
+            request = replace(choice.request, id=id_, has_moved=not lent, aborts=self._aborts)
             if borrows:
                 tokens = lent.get(choice.index, 0)
                 request = replace(request, lender=last.connection.lender, lent_tokens=tokens)

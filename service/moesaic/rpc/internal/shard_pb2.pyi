@@ -59,7 +59,7 @@ class Image(_message.Message):
     def __init__(self, start: _Optional[int] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ..., digest: _Optional[bytes] = ...) -> None: ...
 
 class Sequence(_message.Message):
-    __slots__ = ("id", "prompt_ids", "repeats_previous_prompt", "max_tokens", "sampling", "choice", "stop_token_ids", "boundaries", "images", "output_ids", "min_tokens", "grammar", "prompt_logprobs", "priority", "cache_salt", "has_moved", "rules", "pooled_from", "experts_from", "adapter", "hands_over", "lent_tokens")
+    __slots__ = ("id", "prompt_ids", "repeats_previous_prompt", "max_tokens", "sampling", "choice", "stop_token_ids", "boundaries", "images", "output_ids", "min_tokens", "grammar", "prompt_logprobs", "priority", "cache_salt", "has_moved", "rules", "pooled_from", "experts_from", "adapter", "hands_over", "lent_tokens", "aborts")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
     REPEATS_PREVIOUS_PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -82,6 +82,7 @@ class Sequence(_message.Message):
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     HANDS_OVER_FIELD_NUMBER: _ClassVar[int]
     LENT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ABORTS_FIELD_NUMBER: _ClassVar[int]
     id: str
     prompt_ids: bytes
     repeats_previous_prompt: bool
@@ -104,7 +105,8 @@ class Sequence(_message.Message):
     adapter: str
     hands_over: bool
     lent_tokens: int
-    def __init__(self, id: _Optional[str] = ..., prompt_ids: _Optional[bytes] = ..., repeats_previous_prompt: bool = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., choice: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., boundaries: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., output_ids: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ..., grammar: _Optional[str] = ..., prompt_logprobs: _Optional[int] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., has_moved: bool = ..., rules: _Optional[_Union[TokenRules, _Mapping]] = ..., pooled_from: _Optional[int] = ..., experts_from: _Optional[int] = ..., adapter: _Optional[str] = ..., hands_over: bool = ..., lent_tokens: _Optional[int] = ...) -> None: ...
+    aborts: int
+    def __init__(self, id: _Optional[str] = ..., prompt_ids: _Optional[bytes] = ..., repeats_previous_prompt: bool = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., choice: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., boundaries: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., output_ids: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ..., grammar: _Optional[str] = ..., prompt_logprobs: _Optional[int] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., has_moved: bool = ..., rules: _Optional[_Union[TokenRules, _Mapping]] = ..., pooled_from: _Optional[int] = ..., experts_from: _Optional[int] = ..., adapter: _Optional[str] = ..., hands_over: bool = ..., lent_tokens: _Optional[int] = ..., aborts: _Optional[int] = ...) -> None: ...
 
 class TokenRules(_message.Message):
     __slots__ = ("allowed_ids", "bad_words", "thinking_budget")
