@@ -7,7 +7,7 @@ from moesaic.cache.full import FullGroup
 from moesaic.cache.group import CacheGroup, CachePlan
 from moesaic.cache.host_tier import HostTier, Transfer
 from moesaic.cache.page_pool import PagePool
-from moesaic.cache.sequence import Sequence
+from moesaic.cache.sequence import NEVER, Sequence
 from moesaic.cache.state import StateGroup
 from moesaic.cache.state_pool import StatePool
 from moesaic.cache.window import WindowGroup
@@ -15,6 +15,7 @@ from moesaic.core.loans import Keys
 from moesaic.core.step import PAGE_SIZE, Capacity, pages_for
 
 LENDING_S = 30.0  # pages on their way between two shards outlast others for this long
+_LONGEST_OPENING = 64  # tokens that a chat template puts before a reply, and may later rewrite
 
 
 class Admission(Enum):
@@ -134,11 +135,16 @@ class CacheManager:
             pool.clear()
 
     def offer(self, sequence: Sequence) -> int:
-        """Put a running sequence's longest hit in the host tier, to be lent. Returns its length."""
+        """Put a running sequence's prompt in the host tier, to be lent. Returns its length."""
         if self.tier is None:
             return 0
         self.expire(now := time.monotonic())
-        start = self._hit(sequence, [*self.tier.pools])[1] or 0
+        hosts: list[PagePool | None] = [*self.tier.pools]
+        start = self._hit(sequence, hosts)[1] or 0
+        # With only a later window or snapshot, the borrower would compute a chat's next turn whole.
+        turn = sequence.resumes_at // PAGE_SIZE * PAGE_SIZE
+        if turn < start <= turn + _LONGEST_OPENING and self._hit(sequence, hosts, turn)[1] == turn:
+            start = turn
         self.tier.store_hit(self._hit_keys(sequence, start), now + LENDING_S)
         return start
 
@@ -206,12 +212,15 @@ class CacheManager:
     def _has_room(self, demands: list[int]) -> bool:
         return all(need <= group.room for group, need in zip(self._groups, demands, strict=True))
 
-    def _hit(self, sequence: Sequence, hosts: list[PagePool | None]) -> tuple[int, int | None]:
+    def _hit(
+        self, sequence: Sequence, hosts: list[PagePool | None], at_most: int = NEVER
+    ) -> tuple[int, int | None]:
         """Return the first group's hit, and that cut until all accept it, or None to wait a step.
 
         A cut may undo an earlier group's yes.
         """
-        reusable = sequence.first_needed // PAGE_SIZE * PAGE_SIZE if self._prefix_caching else 0
+        end = min(sequence.first_needed, at_most)
+        reusable = end // PAGE_SIZE * PAGE_SIZE if self._prefix_caching else 0
         length = matched = self.page_groups[0].usable_prefix(sequence, reusable, hosts[0])
         groups, turn, accepting = self._groups, 0, 1
         while accepting < len(groups):
