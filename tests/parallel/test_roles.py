@@ -20,6 +20,7 @@ from tests.support.roles import (
     own_pid,
     served_pages,
     split,
+    transfers,
     use_transport,
 )
 from tests.support.vision import five_turns, openai_messages, save_vision_checkpoint
@@ -135,4 +136,6 @@ def test_a_rank_fails_as_its_pages_are_about_to_be_read(tmp_path, transport, how
         [_, pid] = prefill.ranks.on_all(own_pid)
         decode.ranks.on_leaders(before_reads, [(pid, how)])
         assert_same(complete(stack, second), complete(alone, second))
-        print(decode.count(stack, "transfers"), decode.count(stack, "failed_transfers"))
+        # Where the kernel allows it, a process that stands still can be read without its help.
+        may_be_read = (transport, how) == ("^tcp", "suspend")
+        assert transfers(stack, decode) in ([(1, 1), (2, 0)] if may_be_read else [(1, 1)])

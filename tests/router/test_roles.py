@@ -13,6 +13,7 @@ from moesaic.core.settings import Settings
 from moesaic.rpc import loans
 from moesaic.runner.transport import Transport
 from tests.support.engines import random_prompts
+from tests.support.gemma_images import save_tokenizer
 from tests.support.guided import PATTERN
 from tests.support.roles import (
     THRESHOLD,
@@ -21,11 +22,13 @@ from tests.support.roles import (
     assert_same,
     complete,
     one_group,
+    roles_here,
     router_of,
     shard_here,
+    transfers,
 )
 from tests.support.router_stack import PATIENCE_S, eventually
-from tests.support.vision import IMAGE, save_vision_checkpoint
+from tests.support.vision import IMAGE, TEMPLATE, save_vision_checkpoint
 
 STATES = {"state_slots": 12}
 NO_IMAGE = {"logit_bias": {str(IMAGE): -100}}
@@ -44,16 +47,8 @@ def alone(folder):
         yield stack
 
 
-@contextmanager
 def roles(folder, **of_decode):
-    prefill = shard_here(folder, "prefill", **STATES)
-    decode = shard_here(folder, "decode", **STATES | of_decode)
-    with router_of(folder, prefill, decode) as stack:
-        yield stack, prefill, decode
-        assert_nothing_is_held(stack)
-    for each in (prefill, decode):
-        eventually(lambda each=each: not each.held_places())
-        each.vanish()
+    return roles_here(folder, of_decode, **STATES)
 
 
 @pytest.fixture(scope="module")
@@ -67,10 +62,6 @@ def check(stack, alone, prompt=PROMPT, max_tokens=4, **options):
     assert_same(reply, expected)
     assert reply["usage"] == expected["usage"]
     return reply, expected
-
-
-def transfers(stack, decode):
-    return decode.count(stack, "transfers"), decode.count(stack, "failed_transfers")
 
 
 @pytest.mark.parametrize(
@@ -208,6 +199,41 @@ def test_a_group_fails_while_it_has_the_request(folder, alone, role, steps):
 
 
 @pytest.mark.slow
+def test_a_request_too_long_for_the_prefill_group_waits_for_a_new_decode_group(folder, alone):
+    prefill = shard_here(folder, "prefill", max_model_len=len(PROMPT) + 2, **STATES)
+    first, second = (shard_here(folder, "decode", **STATES) for _ in range(2))
+    computing = threading.Event()
+    with router_of(folder, prefill, first, local=True) as stack, ThreadPoolExecutor() as client:
+        prefill.shard._post(computing.wait)
+        reply = client.submit(complete, stack, PROMPT, 6)
+        eventually(lambda: prefill.server._owners)
+        first.vanish()
+        eventually(lambda: len(stack.call(lambda: stack.router.shard_keys)) == 1)
+        computing.set()
+        eventually(lambda: stack.metric("moesaic_output_tokens_total") == 1)
+        second.join(stack)
+        assert_same(reply.result(), complete(alone, PROMPT, 6))
+        assert transfers(stack, second) == (1, 0)
+
+
+@pytest.mark.slow
+def test_a_window_moves_from_where_the_next_turn_resumes(tmp_path):
+    """As when a template drops the reasoning that a reply was made to begin with."""
+    save_vision_checkpoint("gemma3", tmp_path)
+    opening = "{% if add_generation_prompt %}<start>"
+    template = TEMPLATE.replace(opening, opening + "assistant, thinking:")
+    save_tokenizer("gemma3", tmp_path, template)
+    messages = [{"role": "user", "content": "Long ago, " * 20}]
+    with roles_here(tmp_path, max_num_batched_tokens=320) as (stack, prefill, decode):
+        first = stack.chat(messages=messages, max_tokens=2, extra_body={"ignore_eos": True}).usage
+        messages += [{"role": "assistant", "content": "No."}, {"role": "user", "content": "Yes."}]
+        usage = stack.chat(messages=messages, max_tokens=1).usage
+        assert transfers(stack, decode) == (1, 0)
+        assert prefill.count(stack, "prompt_tokens") == first.prompt_tokens
+        assert usage.prompt_tokens_details.cached_tokens == 208
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "gib"), [(0, 1 / 16), (1, 1 / 4096), (2, 1 / 16384)])
 def test_crowds_with_shared_prefixes_and_failing_reads(folder, alone, seed, gib):
     rng, read_rows = random.Random(seed), Transport._read_rows
@@ -226,7 +252,6 @@ def test_crowds_with_shared_prefixes_and_failing_reads(folder, alone, seed, gib)
         ThreadPoolExecutor(6) as clients,
     ):
         replies = list(clients.map(lambda each: complete(stack, each, 5, **NO_IMAGE), prompts))
-        print(transfers(stack, decode))
         assert all(transfers(stack, decode))
     for prompt, reply in zip(prompts, replies, strict=True):
         assert_same(reply, complete(alone, prompt, 5, **NO_IMAGE))

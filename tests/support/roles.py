@@ -22,6 +22,7 @@ from moesaic.rpc.shard_client import ShardClient
 from moesaic.rpc.shard_server import ShardServer
 from moesaic.runner import transport
 from moesaic.runner.copier import pools_of
+from tests.support.admin import AdminStack
 from tests.support.engines import GREEDY, tiny_engine
 from tests.support.ranks import Ranks, start_ranks
 from tests.support.router_stack import PATIENCE_S, LoopThread, RouterStack, eventually
@@ -120,8 +121,8 @@ def group(folder, role, layout, device="cpu", **settings):
 
 
 @contextmanager
-def router_of(folder, *groups):
-    with RouterStack(folder, prefill_threshold=THRESHOLD) as stack:
+def router_of(folder, *groups, **settings):
+    with AdminStack(folder, prefill_threshold=THRESHOLD, **settings) as stack:
         for each in groups:
             each.join(stack)
         yield stack
@@ -135,15 +136,37 @@ def split(folder, layouts, device="cpu", **settings):
             held.enter_context(group(folder, role, layout, device, **settings))
             for role, layout in zip(("prefill", "decode"), layouts, strict=True)
         ]
-        yield held.enter_context(router_of(folder, *groups)), *groups
+        yield held.enter_context(router_of(folder, *groups, **settings)), *groups
+
+
+def engine_with_a_role(folder, **settings):
+    return tiny_engine(folder, **SIZES | EAGER | _ROLES | settings)
 
 
 def shard_here(folder, role, **settings):
     """A group of one rank in this process."""
-    engine = tiny_engine(folder, **SIZES | EAGER | _ROLES | settings)
+    engine = engine_with_a_role(folder, **settings)
     shard = EngineLoop(engine)
     thread, server = LoopThread(), ShardServer(shard, f"secret of {role}", role, shard.pages)
     return Here(role, None, [thread.run(server.start("127.0.0.1"))], shard, engine, server, thread)
+
+
+@contextmanager
+def roles_here(folder, of_decode=(), **settings):
+    """As `split`, in this process. In the end no page may be held."""
+    prefill = shard_here(folder, "prefill", **settings)
+    decode = shard_here(folder, "decode", **settings | dict(of_decode))
+    with router_of(folder, prefill, decode, **settings) as stack:
+        yield stack, prefill, decode
+        assert_nothing_is_held(stack)
+    for each in (prefill, decode):
+        eventually(lambda each=each: not each.held_places())
+        each.vanish()
+
+
+def transfers(stack, decode):
+    """How many have succeeded, and how many have failed."""
+    return decode.count(stack, "transfers"), decode.count(stack, "failed_transfers")
 
 
 @contextmanager
@@ -166,6 +189,8 @@ def around_loans(before=lambda: None, after=lambda: None):
 def one_group(folder, device="cpu", **settings):
     with RouterStack(folder) as stack:
         settings = SIZES | EAGER | settings
+        if settings.get("kv_cache_dtype") == "fp8":  # or it would fit scales of its own
+            settings |= _ROLES
         stack.add_shard(shard=EngineLoop(tiny_engine(folder, device, **settings)))
         yield stack
 
