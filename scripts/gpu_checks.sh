@@ -270,6 +270,11 @@ adapters() {
   script bench_adapters "$MODEL_CONFIGS/llama-3.1-8b" 64:1024:128:adapters=16 1:1024:128:adapters=1
 }
 
+roles() {
+  check tests/parallel/test_roles.py -n 3
+  script bench_transfers
+}
+
 agents() {
   script bench_long_chats "${GRANITE_FILES:-ibm-granite/granite-3.1-1b-a400m-instruct}" \
     "$MODEL_CONFIGS/chat-templates/qwen3.jinja"
@@ -332,7 +337,7 @@ ranks-tp8() {
 }
 
 whole="kernels checks layouts groups servers faults accuracy families formats memory hybrids"
-whole+=" bench-dense bench-moe bench-hybrid products speculation drafters picking sparse sweep launch router load attention long-contexts tier embeddings adapters agents features"
+whole+=" bench-dense bench-moe bench-hybrid products speculation drafters picking sparse sweep launch router load attention long-contexts tier roles embeddings adapters agents features"
 whole+=" exchanges ranks ranks-wide ranks-tp8 offline"
 parts="quick steps deepseek-v4 glm-flash $whole"
 for part in "$@"; do
