@@ -260,6 +260,16 @@ def test_a_private_output_has_a_private_journal(batch):
         assert batch.journal.stat().st_mode & 0o777 == 0o600
 
 
+def test_a_json_log_has_the_progress_and_never_the_results(batch, capfd):
+    batch.write(["a"])
+    assert batch.run("--log-format=json") == 0
+    records = [json.loads(line) for line in capfd.readouterr().err.splitlines() if line]
+    assert {each["level"] for each in records} == {"info"}
+    assert any(each["message"].startswith("1 of 1 lines") for each in records)
+    assert batch.run("--log-format=json", "-o", "-") == 1
+    assert "takes over standard output" in capfd.readouterr().err
+
+
 def test_runs_of_other_inputs_may_print_at_once(batch, tmp_path, capsysbinary):
     batch.write(["a"])
     with Output("-", "another.jsonl", str(tmp_path)):

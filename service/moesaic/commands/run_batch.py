@@ -16,7 +16,7 @@ from moesaic.commands.launch.flag import Launch
 from moesaic.commands.launch.line import read_launch, settings_of, take_effect
 from moesaic.commands.terminal import logging_as_asked
 from moesaic.core.errors import MoesaicError
-from moesaic.offline.batch.files import Output
+from moesaic.offline.batch.files import STDOUT, Output
 from moesaic.offline.batch.results import Earlier
 from moesaic.offline.batch.run import Summary, Target, run_batch
 from moesaic.router.api.keys import CLIENT_KEY_VARIABLE, client_headers
@@ -66,7 +66,9 @@ def run(args: argparse.Namespace) -> int:
     add_arguments(parser := _Parser(allow_abbrev=False, add_help=False))
     own, rest = parser.parse_known_args(list(map(_with_dashes, args.words)))
     launch = read_launch(rest)
-    with logging_as_asked(launch):
+    with logging_as_asked(launch) as log_format:
+        if log_format == "json" and own.output_file in STDOUT:
+            raise MoesaicError("--log-format json takes over standard output. Name a file for -o.")
         target = _remote(own, launch) if own.server else _local(own, launch)
         try:
             summary = _run(own, target)

@@ -18,6 +18,7 @@ from typing import BinaryIO, Self
 from moesaic.core.errors import MoesaicError
 
 JOURNAL_SUFFIX = ".partial"
+STDOUT = ("-", "/dev/stdout", "/dev/fd/1")
 _SILENCE_S = 300
 _UPLOAD_WAITS_S = (1, 4, 16)
 _NETWORK_ERRORS = (OSError, http.client.HTTPException, ValueError)
@@ -60,7 +61,7 @@ class Output:
     def __init__(self, name: str, source: str, tmp_dir: str | None) -> None:
         self._name, self.shown = name, _shown(name)
         path = Path(name).expanduser()
-        is_stream = name in ("-", "/dev/stdout") or path.is_fifo() or path.is_char_device()
+        is_stream = name in STDOUT or path.is_fifo() or path.is_char_device()
         self.path = None if is_stream or is_url(name) else path.resolve()
         if self.path and self.path.is_dir():
             raise MoesaicError(f"{name} is a folder. Name a file for the results.")
@@ -100,7 +101,7 @@ class Output:
             self._replace(self.path, lines)
         elif is_url(self._name):
             self._upload(lines)
-        elif self._name in ("-", "/dev/stdout"):  # opened again, a file would lose what it holds
+        elif self._name in STDOUT:  # opened again, a file would lose what it holds
             sys.stdout.buffer.writelines(lines)
             sys.stdout.buffer.flush()
         else:

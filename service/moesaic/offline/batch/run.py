@@ -27,7 +27,8 @@ from moesaic.offline.window import open_window, weight_of
 logger = logging.getLogger(__name__)
 
 _LOGGED_ERRORS = 5
-_LOG_PERIOD_S = 10  # of the progress, where that goes to a file
+_LOG_PERIOD_S = 10  # of the progress, where there is no terminal
+_LOGGED_BAR = "{n_fmt} of {total_fmt} lines, {rate_fmt}, {remaining} left{postfix}"
 
 
 class Connection(NamedTuple):
@@ -112,4 +113,10 @@ def _progress(lines: int, done: int) -> tqdm:
     bar = partial(tqdm, desc="Running batch", total=lines, initial=done, unit=" lines")
     if sys.stderr.isatty():
         return bar(dynamic_ncols=True, smoothing=0.05)
-    return bar(mininterval=_LOG_PERIOD_S, bar_format="{l_bar} {r_bar}\n")
+    return bar(file=_ToTheLog(), mininterval=_LOG_PERIOD_S, bar_format=_LOGGED_BAR)
+
+
+class _ToTheLog:
+    def write(self, text: str) -> None:
+        if line := text.strip():
+            logger.info("%s", line)
