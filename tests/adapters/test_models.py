@@ -2,6 +2,7 @@
 
 import shutil
 from copy import deepcopy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,8 +10,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from moesaic.core.sequence import SequenceRequest
+from moesaic.kernels import ops
+from moesaic.kernels.triton import adapters as triton_adapters
 from moesaic.layers import updates
 from tests.support.adapters import ATTENTION, Adapters, edit_config, save_adapter
+from tests.support.checkpoints import save_hybrid, tiny_model
 from tests.support.engines import (
     GREEDY,
     assert_matches,
@@ -23,8 +27,17 @@ from tests.support.engines import (
 )
 from tests.support.family import tiny_families
 from tests.support.fp8 import save_fp8_checkpoint
+from tests.support.plain_head import random_head
 from tests.support.quantizers import save_quantized
 from tests.support.served_models import SMOL
+from tests.support.vision import (
+    TEXT_ONLY,
+    picture,
+    request_for,
+    save_vision_checkpoint,
+    transformers_forward,
+    transformers_inputs,
+)
 
 
 def slow_but(names, *quick):
@@ -97,18 +110,60 @@ def test_a_step_past_the_graphs_adapts_each_rows_last_token(tmp_path, device_typ
     assert_no_late_compiles(engine)
 
 
-def test_the_error_in_bfloat16_is_within_twice_pefts_own(llama, device_type):
-    options = llama.settings | {"dtype": "bfloat16", "enforce_eager": device_type == "cpu"}
-    engine, requests = tiny_engine(llama.root / "base", device_type, **options), llama.requests()
-    narrow = {name: deepcopy(model).bfloat16() for name, model in llama.models.items()}
+@pytest.mark.parametrize("recipe", slow_but(["plain", "ct-int4"], "plain"))
+def test_the_error_in_bfloat16_is_within_twice_pefts_own(recipe, llama, tmp_path, device_type):
+    folder, adapters = llama.root / "base", llama
+    if recipe != "plain":  # a token takes every expert, or one near tie would outweigh the rounding
+        folder, twin = save_quantized("qwen3_moe", tmp_path, recipe, num_experts_per_tok=4)
+        adapters = Adapters(twin, tmp_path, spread=0.03)
+    options = adapters.settings | {"dtype": "bfloat16", "enforce_eager": device_type == "cpu"}
+    engine, requests = tiny_engine(folder, device_type, **options), adapters.requests()
+    narrow = {name: deepcopy(model).bfloat16() for name, model in adapters.models.items()}
     ours, theirs = dict.fromkeys(narrow, 0), dict.fromkeys(narrow, 0)
     for request, result in zip(requests, run_all(engine, requests), strict=True):
         name, text = request.adapter, (request.prompt_ids, result.token_ids)
-        exact = reference_logits(llama.models[name], *text)
+        exact = reference_logits(adapters.models[name], *text)
         ours[name] += (torch.stack(result.logits).cpu() - exact).square().sum()
         theirs[name] += (reference_logits(narrow[name], *text) - exact).square().sum()
     for name in narrow:
         assert ours[name].sqrt() <= 2 * theirs[name].sqrt(), name
+
+
+@pytest.mark.slow
+def test_the_triton_kernels_read_what_the_loader_packs(tmp_path, monkeypatch):
+    """The CPU's engine would take the reference, which accepts more layouts."""
+    for name in ("add_updates", "mark_routes", "tile_pairs"):
+        monkeypatch.setattr(ops, name, getattr(triton_adapters, name))
+    adapters = Adapters(saved("qwen2_moe", tmp_path, num_hidden_layers=1), tmp_path)
+    adapters.run(
+        tiny_engine(tmp_path / "base", enforce_eager=True, **adapters.settings), [2] * 4, 1
+    )
+
+
+@pytest.mark.slow
+def test_an_mtp_head_drafts_for_adapters(tmp_path, device_type):
+    save_hybrid(model := tiny_model("qwen3_5_moe"), random_head(model), tmp_path / "base")
+    adapters = Adapters(model, tmp_path)
+    drafts = {"speculative_tokens": 2, "speculative_method": "mtp", "adaptive_speculation": False}
+    options = adapters.settings | drafts | {"language_model_only": True}
+    adapters.run(engine := tiny_engine(tmp_path / "base", device_type, **options))
+    assert sum(engine.stats().drafted)
+    assert_no_late_compiles(engine)
+
+
+@pytest.mark.slow
+def test_adapters_read_images_and_share_their_embeddings(tmp_path, device_type):
+    model = save_vision_checkpoint("qwen3_5", folder := tmp_path / "base")
+    adapters, chat = Adapters(model, tmp_path), [["Look: ", picture(24, 32), "and say"]]
+    engine = tiny_engine(folder, device_type, **adapters.settings | {"max_num_batched_tokens": 72})
+    request, inputs = request_for(folder, chat, "", 3, TEXT_ONLY), transformers_inputs(folder, chat)
+    requests = [replace(request, id=f"-{name}", adapter=name) for name in adapters.models]
+    for own, result in zip(adapters.models.values(), run_all(engine, requests), strict=True):
+        own = own if own is model else own.get_base_model()
+        actual = torch.stack(result.logits).cpu()
+        expected = transformers_forward(own, inputs, result.token_ids).logits[0]
+        torch.testing.assert_close(actual, expected[:, : actual.shape[1]], atol=1e-3, rtol=0)
+    assert engine.stats().images_encoded == 1
 
 
 def test_ranks_and_alphas_by_layer(llama, tmp_path):
