@@ -1,17 +1,30 @@
 """Adapters under each way of spreading a model."""
 
+from unittest import mock
+
 import pytest
 
+from moesaic.engine.engine import Engine
 from tests.support.adapters import Adapters
 from tests.support.checkpoints import tiny_model
-from tests.support.rank_jobs import plan_ahead, run_turns
+from tests.support.engines import run_all
+from tests.support.rank_jobs import plan_ahead
 from tests.support.ranks import start_ranks
 
 MOVING = {"enable_eplb": True, "eplb_step_interval": 2}
+ROUNDS = 100
 
 
 def run_and_count(rank, turns):
-    return run_turns(rank, turns), rank.balancer and rank.balancer.moves
+    """All shards step equally often. A round in which none runs need not be a turn's last."""
+    engine, results = Engine(rank), []
+    for requests in turns:
+        with mock.patch.object(engine, "step", wraps=engine.step) as step:
+            results += run_all(engine, requests)
+        assert step.call_count <= ROUNDS
+        for _ in range(ROUNDS - step.call_count):
+            engine.step()
+    return results, rank.balancer and rank.balancer.moves
 
 
 @pytest.mark.slow
