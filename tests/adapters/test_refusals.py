@@ -114,6 +114,12 @@ def test_only_a_server_whose_adapters_can_change_starts_without_their_first_file
         Engine.load(changing.model_copy(update={"lora_target_modules": ("q_proj",)}))
 
 
+def test_an_adapter_cannot_fill_the_hosts_memory(llama, monkeypatch):
+    monkeypatch.setattr("moesaic.host.memory.MOST_USE", -1)
+    with pytest.raises(StartupError, match=r"^The adapter sql: the host has no room"):
+        start(llama, llama.root / "odd")
+
+
 def test_target_modules_save_memory_and_refuse_the_rest(llama):
     with pytest.raises(StartupError, match="which --lora-target-modules leaves out"):
         start(llama, llama.root / "odd", lora_target_modules=["q_proj"])

@@ -50,11 +50,14 @@ def total_memory() -> int:
     return min([psutil.virtual_memory().total, *(each.total for each in container_limits())])
 
 
-def has_room_for(nbytes: int) -> bool:
-    """Whether the machine and the container would stay well below their limits."""
+def has_room_for(nbytes: int, *, spare: float = 0) -> bool:
+    """Whether the machine and the container would stay well below their limits.
+
+    What is small and needed may take a `spare` share more than caches, which grow to that line.
+    """
     machine = psutil.virtual_memory()
     limits = [Limit(machine.total, machine.total - machine.available), *container_limits()]
-    return all(used + nbytes <= MOST_USE * total for total, used in limits)
+    return all(used + nbytes <= (MOST_USE + spare) * total for total, used in limits)
 
 
 def spare_for_each_rank(ranks: int, gpu_share: float) -> int:

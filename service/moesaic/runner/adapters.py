@@ -12,8 +12,10 @@ from torch import Tensor
 from moesaic.checkpoint.adapter_files import AdapterFiles
 from moesaic.checkpoint.adapter_layout import AdapterLayout, Packed, Site, Sites
 from moesaic.core.adapters import NO_ADAPTER, AdapterLoad
+from moesaic.core.errors import StartupError
 from moesaic.core.step import Capacity, StepPlan
 from moesaic.graphs.buckets import MAX_PIECEWISE_BUCKET
+from moesaic.host.memory import has_room_for
 from moesaic.kernels.adapter_inputs import Factors, count_tiles, fill_tiles, tile_size
 from moesaic.layers.decoder import Decoder
 from moesaic.layers.linear import Linear
@@ -66,7 +68,12 @@ class Adapters:
         self._attach(model, placement if ranks.balances else None)
 
     def read(self, files: AdapterFiles) -> tuple[Packed, Packed]:
-        return self.staged(self.layout.read(files, self._like.dtype))
+        packed = self.layout.read(files, self._like.dtype)
+        if not has_room_for(size := sum(each.values.nbytes for each in packed), spare=0.07):
+            raise StartupError(
+                f"the host has no room for its {size / 2**20:.0f} MiB a rank. Unload another."
+            )
+        return self.staged(packed)
 
     def staged(self, packed: tuple[Packed, Packed]) -> tuple[Packed, Packed]:
         """Return the factors in memory from which the device copies by itself."""
