@@ -13,6 +13,7 @@ from moesaic.core.sequence import SequenceRequest
 from moesaic.kernels import ops
 from moesaic.kernels.triton import adapters as triton_adapters
 from moesaic.layers import updates
+from tests.kernels.conftest import adjust_the_interpreter
 from tests.support.adapters import ATTENTION, Adapters, edit_config, save_adapter
 from tests.support.checkpoints import save_hybrid, tiny_model
 from tests.support.engines import (
@@ -132,6 +133,7 @@ def test_the_error_in_bfloat16_is_within_twice_pefts_own(recipe, llama, tmp_path
 @pytest.mark.slow
 def test_the_triton_kernels_read_what_the_loader_packs(tmp_path, monkeypatch):
     """The CPU's engine would take the reference, which accepts more layouts."""
+    adjust_the_interpreter(monkeypatch)
     for name in ("add_updates", "mark_routes", "tile_pairs"):
         monkeypatch.setattr(ops, name, getattr(triton_adapters, name))
     adapters = Adapters(saved("qwen2_moe", tmp_path, num_hidden_layers=1), tmp_path)
