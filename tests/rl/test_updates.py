@@ -145,6 +145,20 @@ def test_a_trainer_that_dies_while_it_sends_leaves_the_old_weights(served):
     assert_serves(served, served.model, PROMPT, "default")
 
 
+@pytest.mark.slow
+def test_a_trainer_that_falls_silent_costs_no_rank(llama, tmp_path, device_type):
+    (model, folder), options = llama, LIMITS | {"received_weights_dir": str(tmp_path)}
+    with start_ranks(folder, "tp1", device_type, **options) as ranks, AdminStack(folder) as stack:
+        stack.add_ranks(ranks)
+        silent, new = Trainer(stack, device_type, timeout=20), stepped(model, 1)
+        stack.do("/start_weight_update")
+        assert "did not arrive" in silent.announce(new.state_dict()).result()[1]
+        silent.group.abort()
+        assert_serves(stack, model, PROMPT, "default")
+        Trainer(stack, device_type).update(new.state_dict())
+        assert_serves(stack, new, PROMPT, "1")
+
+
 def test_a_trainer_may_send_only_what_it_trains(served):
     def only(model, part):
         return {name: x for name, x in model.state_dict().items() if part in name}
@@ -195,7 +209,7 @@ def test_a_new_revision_keeps_its_own_weights(served, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["tp2xdp2+ep", "dp2+ep"])
-def test_updates_hold_after_experts_have_moved(tmp_path, layout):
+def test_updates_hold_after_experts_have_moved(tmp_path, layout, device_type):
     model = tiny_model("qwen3_moe")
     folder = saved(model, tmp_path / "model")
     options = LIMITS | {"enable_eplb": True, "eplb_step_interval": 4, "num_redundant_experts": 4}
@@ -210,13 +224,13 @@ def test_updates_hold_after_experts_have_moved(tmp_path, layout):
             stack.sample(prompt, 12)
         assert moves() > before
 
-    with start_ranks(folder, layout, **options) as ranks, AdminStack(folder) as stack:
+    with start_ranks(folder, layout, device_type, **options) as ranks, AdminStack(folder) as stack:
         stack.add_ranks(ranks)
         move_experts(1)
         stack.load(saved(new := stepped(model, 1), tmp_path / "new"))  # expert by expert
         assert_serves(stack, new, PROMPT, "1")
         move_experts(2)
-        Trainer(stack).update((new := stepped(model, 2)).state_dict())  # in stacks
+        Trainer(stack, device_type).update((new := stepped(model, 2)).state_dict())  # in stacks
         assert_serves(stack, new, PROMPT, "2")
         move_experts(3)
         stack.do("/sleep?level=2")

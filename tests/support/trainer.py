@@ -1,4 +1,4 @@
-"""A trainer's side of updates: models with other weights, and a gloo group to send them."""
+"""A trainer's side of updates: models with other weights, and a process group to send them."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +17,8 @@ from tests.support.engines import reference_logits
 from tests.support.router_stack import PATIENCE_S
 
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "RES_OPTIONS": "attempts:0"}
+# NCCL refuses two ranks on one card, unless it takes them for two hosts.
+_AS_ANOTHER_HOST = {"NCCL_HOSTID": "trainer", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
 def stepped(model, seed, only=""):
@@ -66,20 +68,21 @@ def update(engine, folder):
 class Trainer:
     """It follows vLLM's documented protocol, with nothing but torch."""
 
-    def __init__(self, stack, **init_info):
-        self._stack, self._calls = stack, ThreadPoolExecutor(1)
+    def __init__(self, stack, device="cpu", **init_info):
+        self._stack, self._device, self._calls = stack, device, ThreadPoolExecutor(1)
         self._limit = init_info.get("packed") and init_info["packed_buffer_size_bytes"]
         size = 1 + stack.do("/get_world_size", None)["world_size"]
         listener, patience = listen("127.0.0.1"), timedelta(seconds=PATIENCE_S)
         host, port = listener.getsockname()
         init_info |= {"master_address": host, "master_port": port, "world_size": size}
-        with mock.patch.dict(os.environ, ON_LOOPBACK):
+        kind = dist.ProcessGroupGloo if device == "cpu" else dist.ProcessGroupNCCL
+        with mock.patch.dict(os.environ, ON_LOOPBACK | _AS_ANOTHER_HOST):
             joined = self._post("/init_weight_transfer_engine", {"init_info": init_info})
             store = dist.TCPStore(
                 host, port, size, True, patience, master_listen_fd=listener.detach()
             )
-            self.group = dist.ProcessGroupGloo(store, 0, size, patience)
-            self.group.allreduce([torch.zeros(1)]).wait()
+            self.group = kind(store, 0, size, patience)
+            self.group.allreduce([torch.zeros(1, device=device)]).wait()
             assert joined.result()[0] == 200, joined.result()
 
     def announce(self, tensors):
@@ -94,10 +97,11 @@ class Trainer:
     def broadcast(self, tensors):
         chunk = []
         for left, tensor in zip(reversed(range(len(tensors))), tensors.values(), strict=True):
+            own = tensor.detach().contiguous().to(self._device)
             if not self._limit:
-                self.group.broadcast(tensor.detach().contiguous(), 0).wait()
+                self.group.broadcast(own, 0).wait()
                 continue
-            chunk.append(tensor.detach().flatten().view(torch.uint8))
+            chunk.append(own.flatten().view(torch.uint8))
             if sum(map(len, chunk)) > self._limit or not left:
                 self.group.broadcast(torch.cat(chunk), 0).wait()
                 chunk = []

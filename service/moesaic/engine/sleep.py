@@ -58,9 +58,13 @@ class Sleep:
     def _change(
         self, going: Sequence[tuple[Region, list[Tensor]]], coming: Sequence[Region]
     ) -> None:
+        if on_gpu := self._device.type == "cuda":
+            torch.cuda.synchronize(
+                self._device
+            )  # which also gives this thread the driver's context
         for region, unneeded in going:
             region.release(unneeded)
         for region in coming:
             region.restore()
-        if going and self._device.type == "cuda":
+        if going and on_gpu:
             torch.cuda.empty_cache()  # the eager steps' scratch

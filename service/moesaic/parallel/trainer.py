@@ -4,6 +4,7 @@ The protocol is that of vLLM's weight transfer: a sum of one float, then broadca
 """
 
 import base64
+import os
 import pickletools
 import threading
 import time
@@ -48,9 +49,10 @@ class TrainerGroup:
             torch.cuda.set_device(device)
             own = _c10d.HashStore()  # where torch looks for the id
             own.set(_TORCH_KEY, self._unique_id())
-            options = _c10d.ProcessGroupNCCL.Options()
-            options._timeout = 2 * self._timeout  # its watchdog would end the process
-            group = _c10d.ProcessGroupNCCL(own, rank, size, options)
+            # No watchdog, which would end the process if the trainer failed. And one id for all.
+            # The rank's own groups have read these long ago.
+            os.environ.update(TORCH_NCCL_BLOCKING_WAIT="1", TORCH_NCCL_RANKS_PER_ROOT=str(size))
+            group = _c10d.ProcessGroupNCCL(own, rank, size, _c10d.ProcessGroupNCCL.Options())
         else:
             group = _c10d.ProcessGroupGloo(self._store(), rank, size, self._timeout)
         group.allreduce([torch.zeros(1, device=device)]).wait(self._timeout)

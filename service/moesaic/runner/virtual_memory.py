@@ -39,7 +39,7 @@ class Region:
         return 0
 
     def release(self, unneeded: Sequence[Tensor]) -> None:
-        """Give the memory back. The contents of these tensors are lost."""
+        """Give the memory back, while the device is idle. These tensors' contents are lost."""
         madvise = ctypes.CDLL(None).madvise
         for address, size in _spans(unneeded):
             first = address + -address % mmap.PAGESIZE
@@ -79,7 +79,6 @@ class MappedRegion(Region):
         if size := self.host_bytes(unneeded):
             self._backup = pinned_bytes(size, self._device)
         segments, place, self._saved = self._segments, self._backup.data_ptr(), []
-        segments.call("cuCtxSynchronize")
         for address, size in self._needed(unneeded):
             segments.call("cuMemcpyDtoH_v2", c_void_p(place), c_uint64(address), c_size_t(size))
             self._saved.append(((address, size), place))
@@ -137,6 +136,7 @@ class Segments:
             self.call("cuMemAddressReserve", byref(address), c_size_t(size), *anywhere)
             self._map(address.value, size)
         except RuntimeError:
+            self._driver.cuMemAddressFree(address, c_size_t(size))
             return None
         self.sizes[address.value] = size
         return address.value
