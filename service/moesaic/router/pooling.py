@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from moesaic.checkpoint.config import config_for
 from moesaic.checkpoint.pooling import label_names
-from moesaic.core.errors import InvalidRequestError
+from moesaic.core.errors import InvalidRequestError, UnavailableError
 from moesaic.core.settings import Settings
 from moesaic.router.dispatch.admission import Admission
 from moesaic.router.dispatch.assignment import RetryPolicy
@@ -34,6 +34,7 @@ Floats = NDArray[np.float32]
 
 # For admission. An input leaves within a step, so a queue of them is far shorter than of chats.
 INPUTS_A_SEQUENCE = 32
+_MOST_RUNS = 3  # of a request. Vectors from before and after an update cannot be compared.
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +45,7 @@ class Pooled:
     values: Floats  # a row for each input, or a score for each document
     prompt_ids: Sequence[Sequence[int]]  # of each input that ran
     usage: Usage
+    weight_version: str | None  # if the server's can change
 
 
 class RouterParts(NamedTuple):
@@ -56,6 +58,7 @@ class RouterParts(NamedTuple):
     executors: Executors
     metrics: Metrics
     adapter_for: Callable[[str], str]
+    names_weights: bool
 
 
 class Pooling:
@@ -131,8 +134,13 @@ class Pooling:
             try:
                 async with asyncio.timeout(handling.timeout):
                     inputs = await encode()
-                    vectors = Vectors(inputs, self.spec.size, parts.metrics, adapter)
-                    values = await vectors.compute(parts.shards, parts.retries, handling)
+                    for _ in range(_MOST_RUNS):
+                        vectors = Vectors(inputs, self.spec.size, parts.metrics, adapter)
+                        values = await vectors.compute(parts.shards, parts.retries, handling)
+                        if len(vectors.weight_versions) == 1:
+                            break
+                    else:
+                        raise UnavailableError("The weights kept changing. Send fewer inputs.")
             except TimeoutError:
                 raise DeadlineError(handling.timeout or 0) from None
             finally:
@@ -140,7 +148,8 @@ class Pooling:
                     record.run = run
                     parts.metrics.count_run(run, time.monotonic() - record.began)
             values = await parts.executors.read(values.size // 8, lambda: finish(_finite(values)))
-        return Pooled(vectors.id, values, [each.ids for each in inputs], vectors.usage)
+        version = vectors.weight_versions.pop() if parts.names_weights else None
+        return Pooled(vectors.id, values, [each.ids for each in inputs], vectors.usage, version)
 
     async def _singles(self, request: EmbeddingRequest) -> list[PoolingInput]:
         inputs = [await self._with_ids(each, request) for each in request.inputs]

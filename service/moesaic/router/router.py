@@ -112,6 +112,7 @@ class Router:
             self.executors,
             self.metrics,
             self.adapter_for,
+            self.keys.has_admin,
         )
         self.pools = pools(settings, model_folder)
         self._pooling = Pooling(settings, model_folder, parts) if self.pools else None

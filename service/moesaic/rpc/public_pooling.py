@@ -44,7 +44,7 @@ class PoolingService:
     ) -> pb.ScoreResponse:
         decode = partial(_scoring_request, request, lambda: tuple(request.queries))
         pooled = await self.__pooled("Score", request, grpc_context, decode, Pooling.score)
-        return pb.ScoreResponse(id=pooled.id, scores=pooled.values.tolist(), usage=_usage(pooled))
+        return pb.ScoreResponse(scores=pooled.values.tolist(), **_head(pooled))
 
     async def Rerank(
         self, request: pb.RerankRequest, grpc_context: StatusContext
@@ -53,7 +53,7 @@ class PoolingService:
         pooled = await self.__pooled("Rerank", request, grpc_context, decode, Pooling.score)
         order = best_first(pooled, request.top_n)
         results = [pb.RankedDocument(index=n, score=float(pooled.values[n])) for n in order]
-        return pb.RerankResponse(id=pooled.id, results=results, usage=_usage(pooled))
+        return pb.RerankResponse(results=results, **_head(pooled))
 
     async def __vectors(
         self,
@@ -131,14 +131,18 @@ def _common(options: pb.PoolingOptions) -> dict[str, Any]:
     }
 
 
-def _usage(pooled: Pooled) -> pb.Usage:
-    usage = pooled.usage
-    return pb.Usage(prompt_tokens=usage.prompt_tokens, cached_tokens=usage.cached_tokens)
+def _head(pooled: Pooled) -> dict[str, Any]:
+    """Return the fields that all replies have."""
+    usage = {
+        "prompt_tokens": pooled.usage.prompt_tokens,
+        "cached_tokens": pooled.usage.cached_tokens,
+    }
+    return {"id": pooled.id, "usage": usage, "weight_version": pooled.weight_version}
 
 
 def _vectors(pooled: Pooled) -> pb.EmbedResponse:
     """Floats travel as their own bytes, so a row is parsed in, with no Python float made."""
-    response = pb.EmbedResponse(id=pooled.id, usage=_usage(pooled))
+    response = pb.EmbedResponse(**_head(pooled))
     rows = pooled.values.astype("<f4", copy=False)
     sample = pb.Vector(values=rows[0].tolist()).SerializeToString()
     header = sample[: -rows[0].nbytes]

@@ -68,6 +68,8 @@ class PoolingBody(Body):
             "usage": usage
             | {"prompt_tokens_details": {"cached_tokens": pooled.usage.cached_tokens}},
         }
+        if pooled.weight_version is not None:
+            head["weight_version"] = pooled.weight_version
         piece, comma, rest = f'{to_json(head)[:-1]},"{name}":['.encode(), b"", iter(entries)
         while some := list(islice(rest, _ENTRIES_AT_ONCE)):
             if len(piece) >= _PIECE_BYTES:
