@@ -275,6 +275,13 @@ roles() {
   script bench_transfers
 }
 
+# The times come first, and so does the test that watches the card's free memory.
+rl() {
+  script bench_updates
+  check tests/rl/test_in_place.py
+  together tests/rl/test_routed_experts.py "tests/rl/test_updates.py -k "{silent,moved}
+}
+
 agents() {
   script bench_long_chats "${GRANITE_FILES:-ibm-granite/granite-3.1-1b-a400m-instruct}" \
     "$MODEL_CONFIGS/chat-templates/qwen3.jinja"
@@ -337,7 +344,7 @@ ranks-tp8() {
 }
 
 whole="kernels checks layouts groups servers faults accuracy families formats memory hybrids"
-whole+=" bench-dense bench-moe bench-hybrid products speculation drafters picking sparse sweep launch router load attention long-contexts tier roles embeddings adapters agents features"
+whole+=" bench-dense bench-moe bench-hybrid products speculation drafters picking sparse sweep launch router load attention long-contexts tier roles rl embeddings adapters agents features"
 whole+=" exchanges ranks ranks-wide ranks-tp8 offline"
 parts="quick steps deepseek-v4 glm-flash $whole"
 for part in "$@"; do
