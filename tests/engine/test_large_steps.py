@@ -23,6 +23,7 @@ LIMITS = {"max_num_batched_tokens": STEP, "max_num_seqs": 48, "enforce_eager": T
 def engine_and_last_layers_sizes(family, folder, device, **settings):
     engine = tiny_engine(save_tiny_checkpoint(family, folder), device, **LIMITS, **settings)
     sizes, last = [], engine.rank.runner.model.stack.sublayers[-1].op
+    last = getattr(last, "router", last)  # experts are run by `paced`, which has no hooks
     last.register_forward_hook(lambda _, inputs, __: sizes.append(len(inputs[0])))
     return engine, sizes
 

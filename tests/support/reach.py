@@ -34,7 +34,8 @@ def layer_names():
         kind.__name__
         for module in _modules_of(layers)
         for _, kind in inspect.getmembers(module, inspect.isclass)
-        if issubclass(kind, nn.Module) and "ctx" in inspect.signature(kind.forward).parameters
+        if issubclass(kind, nn.Module)
+        and "ctx" in inspect.signature(getattr(kind, "paced", kind.forward)).parameters
     }
 
 
