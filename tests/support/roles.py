@@ -32,6 +32,7 @@ SIZES = {"kv_cache_tokens": 1024, "max_num_seqs": 4, "max_num_batched_tokens": 6
 EAGER = {"enforce_eager": True}
 THRESHOLD = 64
 _ROLES = {"prefill_groups": 1, "kv_offloading_size": 1 / 16}
+_OF_THE_ROUTER = {"local", "enable_lora", "enable_return_routed_experts"}
 _engines = []  # of this process
 
 
@@ -122,7 +123,8 @@ def group(folder, role, layout, device="cpu", **settings):
 
 @contextmanager
 def router_of(folder, *groups, **settings):
-    with AdminStack(folder, prefill_threshold=THRESHOLD, **settings) as stack:
+    own = {name: settings[name] for name in settings.keys() & _OF_THE_ROUTER}
+    with AdminStack(folder, prefill_threshold=THRESHOLD, **own) as stack:
         for each in groups:
             each.join(stack)
         yield stack
