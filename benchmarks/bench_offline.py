@@ -28,6 +28,8 @@ WORDS = "the of and to in is that for it with as was on be by at this have from 
 WORK = (2000, 16, 1), (256, 16, 128), (200, 1024, 1), (12, 4096, 1)  # requests, tokens in and out
 SETTINGS = {"load_format": "dummy", "speculative_tokens": 0, "kv_offloading_size": 0}
 FLAGS = [*(f"--{name}={value}" for name, value in SETTINGS.items()), "--log-level=error"]
+# On the CPU a cache takes its memory as it fills, and both runs must fill it to be compared.
+SMALL_CACHE = "--kv-cache-tokens=65536"
 
 
 def prompts(count: int, length: int) -> list[str]:
@@ -97,7 +99,7 @@ def peak_mib(words: list[str]) -> list[float]:
 def compare_memory(model: Path) -> None:
     peaks = []
     for lines in (10_000, 100_000):
-        peaks.append(peak_mib(batch_words(model, prompts(lines, 16), 1)))
+        peaks.append(peak_mib([*batch_words(model, prompts(lines, 16), 1), SMALL_CACHE]))
         print(f"{lines:,} lines: {peaks[-1][0]:.0f} MiB, and {peaks[-1][1]:.0f} in the rank")
     if any(large > 1.2 * small for small, large in zip(*peaks, strict=True)):
         sys.exit("Memory has grown by over 20%.")
