@@ -22,9 +22,9 @@ def test_each_pattern_still_finds_a_test(request):
     assert "tp2xdp2" not in listing
 
 
-def test_it_asks_for_every_kernel_that_is_not_cublas():
+def test_it_asks_for_every_kernel_that_is_not_torchs_own():
     kernels = {name for name, value in vars(ops).items() if hasattr(value, "is_kernel")}
-    assert kernels - kernel_names() == {"linear_by_head"}
+    assert kernels - kernel_names() == {"linear_by_head", "fill_tiles"}
 
 
 def test_only_what_has_run_counts_as_reached(tmp_path, monkeypatch):

@@ -81,13 +81,13 @@ def _shrink(
     if not P.late:
         wait_for_earlier()
     if tl.program_id(2) * B.ranks < height:
-        x += (rows // P.sharing)[:, None] * X_STRIDE + depth[None, :]
-        inputs = tl.load(x + first, real & (first + depth < P.inputs)[None, :], 0.0)
+        own = x + (rows // P.sharing)[:, None] * X_STRIDE + depth[None, :]
+        inputs = tl.load(own + first, real & (first + depth < P.inputs)[None, :], 0.0)
         sums = tl.dot(inputs, ahead, input_precision="ieee")
         splits = tl.num_programs(1)
         for block in range(split + splits, (P.inputs + B.depth - 1) // B.depth, splits):
             inside = block * B.depth + depth < P.inputs
-            left = tl.load(x + block * B.depth, real & inside[None, :], 0.0)
+            left = tl.load(own + block * B.depth, real & inside[None, :], 0.0)
             right = tl.load(a + block * B.depth, wanted & inside[:, None], 0.0)
             sums = tl.dot(left, right, sums, input_precision="ieee")
         at = (split * count + rows)[:, None] * P.most_rows + ranks[None, :]
@@ -113,8 +113,10 @@ def _shrunk(source, first, left, B: tl.constexpr):
     """Add up the splits' sums, always in the same order."""
     low, real, splits, split_stride = source
     ranks = tl.arange(0, _RANKS)[None, :]
-    total = tl.zeros((B.rows, _RANKS), tl.float32)
-    for split in tl.static_range(B.splits):
+    ROWS: tl.constexpr = B.rows
+    SPLITS: tl.constexpr = B.splits
+    total = tl.zeros((ROWS, _RANKS), tl.float32)
+    for split in tl.static_range(SPLITS):
         wanted = real & (ranks < left) & (split < splits)
         total += tl.load(low + split * split_stride + first + ranks, wanted, 0.0)
     return total
