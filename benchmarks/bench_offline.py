@@ -12,15 +12,18 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
 from moesaic import LLM, SamplingParams
 from moesaic.cli import run
+from moesaic.offline.batch import local
+from moesaic.offline.batch.run import Connection
 from tests.support.offline import CONFIG, completion_line, write_lines
 from tests.support.real_shapes import with_a_real_tokenizer
 
@@ -44,13 +47,11 @@ def batch_words(model: Path, texts: list[str], tokens: int) -> list[str]:
     return ["run-batch", f"-i={source}", f"-o={output}", "--overwrite", f"--model={model}", *FLAGS]
 
 
-def timed(work: Callable[[], object]) -> tuple[float, float]:
+@contextmanager
+def timing(name: str, work: tuple[int, int, int]) -> Iterator[None]:
     cpu, wall = time.process_time(), time.perf_counter()
-    work()
-    return time.process_time() - cpu, time.perf_counter() - wall
-
-
-def report(name: str, work: tuple[int, int, int], cpu: float, wall: float) -> None:
+    yield
+    cpu, wall = time.process_time() - cpu, time.perf_counter() - wall
     count, length, tokens = work
     print(
         f"{name:18} {count:>5}:{length}:{tokens:<4} {1e6 * cpu / count:8,.0f} µs a request "
@@ -73,12 +74,22 @@ def time_both(model: Path) -> None:
                 "generate, logprobs": partial(llm.generate, prompts(count, length), scored),
             }
             for name, call in list(calls.items())[: 2 + (tokens > 1)]:
-                report(name, work, *timed(partial(call, use_tqdm=False)))
-    for _ in range(2):  # the first imports
-        start = timed(partial(run, batch_words(model, ["Hi"], 1)))
-    for work in WORK:
-        cpu, wall = timed(partial(run, batch_words(model, prompts(*work[:2]), work[2])))
-        report("run-batch", work, cpu - start[0], wall - start[1])
+                with timing(name, work):
+                    call(use_tqdm=False)
+
+    class Timed(local.LocalTarget):
+        """From when the model is ready, and the input indexed, to the last result."""
+
+        @asynccontextmanager
+        async def connect(self) -> AsyncIterator[Connection]:
+            async with super().connect() as connection:
+                with timing("run-batch", work):
+                    yield connection
+
+    with mock.patch.object(local, "LocalTarget", Timed):
+        for work in WORK:
+            if run(batch_words(model, prompts(*work[:2]), work[2])):
+                sys.exit("run-batch has failed.")
 
 
 def peak_mib(words: list[str]) -> list[float]:
