@@ -148,6 +148,8 @@ def engine_with_a_role(folder, **settings):
 def shard_here(folder, role, **settings):
     """A group of one rank in this process."""
     engine = engine_with_a_role(folder, **settings)
+    engine.rank.copies.copier.memory.wait()  # or an early transfer finds no room
+    engine.follow_growth()
     shard = EngineLoop(engine)
     thread, server = LoopThread(), ShardServer(shard, f"secret of {role}", role, shard.pages)
     return Here(role, None, [thread.run(server.start("127.0.0.1"))], shard, engine, server, thread)
