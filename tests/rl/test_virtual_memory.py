@@ -2,10 +2,16 @@
 
 import ctypes
 import random
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
+from moesaic.core.control import ServerState
+from moesaic.core.errors import InvalidRequestError
+from moesaic.engine import sleep
+from moesaic.runner import host_memory
 from moesaic.runner.virtual_memory import MappedRegion, Segments
 
 GARBAGE, OUT_OF_MEMORY = 0xAB, 2
@@ -70,6 +76,7 @@ def test_only_what_is_needed_goes_to_the_host_and_comes_back(seed):
     segments = Segments(driver, 0)
     region = MappedRegion(segments, torch.device("cpu"))
     blocks = [driver.reserved[segments.allocate(rng.choice([64, 4096]))] for _ in range(3)]
+    most = 0
     for _ in range(3):
         unneeded = []
         for block in blocks:  # which may overlap, and reach either end
@@ -81,8 +88,9 @@ def test_only_what_is_needed_goes_to_the_host_and_comes_back(seed):
         expected = torch.cat(blocks)
         for each in unneeded:
             each.fill_(1)
-        assert region.host_bytes(unneeded) in (0, expected.count_nonzero())
-        region.release(unneeded)
+        most, backup = max(most, expected.count_nonzero()), region.backup_for(unneeded)
+        assert len(backup) == most
+        region.release(unneeded, backup)
         assert not driver.mapped
         assert not driver.handles
         region.restore()
@@ -97,3 +105,28 @@ def test_no_address_is_left_behind():
     segments.unmap()
     segments.free(asleep)
     assert not driver.reserved
+
+
+def test_ranks_that_sleep_together_do_not_count_on_the_same_host_memory(monkeypatch):
+    size, cpu, asleep = 2**26, torch.device("cpu"), ServerState(asleep={"weights"}, sleep_level=1)
+
+    def region(_):
+        segments = Segments(None, 0)
+        segments.sizes = {0: size}
+        return MappedRegion(segments, cpu)
+
+    def used():
+        return psutil.Process().memory_info().rss
+
+    monkeypatch.setattr(sleep, "new_region", region)
+    first, second = ranks = [sleep.Sleep(cpu, enabled=True) for _ in range(2)]
+    for each in ranks:
+        capacity = SimpleNamespace(page_groups=())
+        each.runner = SimpleNamespace(caches=None, capacity=capacity)
+    limit = used() + 1.5 * size
+    monkeypatch.setattr(host_memory, "has_room_for", lambda nbytes: used() + nbytes <= limit)
+    change = first.prepare(ServerState(), asleep)
+    with pytest.raises(InvalidRequestError, match="the host has no room"):
+        second.prepare(ServerState(), asleep)
+    del change  # as after a refusal
+    assert second.prepare(ServerState(), asleep)

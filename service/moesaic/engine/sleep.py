@@ -10,7 +10,7 @@ from torch import Tensor
 from moesaic.core.control import ServerState, Tag
 from moesaic.core.errors import InvalidRequestError
 from moesaic.engine.control import Change
-from moesaic.host.memory import GIB, has_room_for
+from moesaic.host.memory import GIB
 from moesaic.runner.runner import Runner
 from moesaic.runner.virtual_memory import Region, new_region
 
@@ -33,13 +33,8 @@ class Sleep:
         freed = [tag for tag in _FREED if tag in new.asleep - old.asleep]
         if freed and not self._regions:
             raise InvalidRequestError("request", "needs a server with --enable-sleep-mode")
-        going = [(self._regions[tag], self._unneeded(tag, new.sleep_level)) for tag in freed]
+        going = [self._release(tag, new.sleep_level) for tag in freed]
         coming = [self._regions[tag] for tag in _FREED if tag in old.asleep - new.asleep]
-        kept = sum(region.host_bytes(unneeded) for region, unneeded in going)
-        if kept and not has_room_for(kept):
-            raise InvalidRequestError(
-                "level", f"the host has no room for {kept / GIB:.1f} GiB a rank. 2 needs least"
-            )
         if wanted := sum(region.device_bytes for region in coming):
             torch.cuda.empty_cache()
             if wanted > (free := torch.cuda.mem_get_info(self._device)[0]):
@@ -49,21 +44,27 @@ class Sleep:
                 )
         return partial(self._change, going, coming) if going or coming else None
 
+    def _release(self, tag: Tag, level: int) -> Change:
+        """Take the host's memory now: ranks that only asked for room would all count the same."""
+        region, unneeded = self._regions[tag], self._unneeded(tag, level)
+        try:
+            return partial(region.release, unneeded, region.backup_for(unneeded))
+        except (MemoryError, OSError):
+            raise InvalidRequestError(
+                "level", "the host has no room for what its ranks would keep there. 2 needs least"
+            ) from None
+
     def _unneeded(self, tag: Tag, level: int) -> list[Tensor]:
         caches, groups = self.runner.caches, range(len(self.runner.capacity.page_groups))
         if tag == "weights":
             return list(self.runner.model.parameters()) if level == 2 else []
         return [*caches.states, *(each for group in groups for each in caches.pages_of(group))]
 
-    def _change(
-        self, going: Sequence[tuple[Region, list[Tensor]]], coming: Sequence[Region]
-    ) -> None:
+    def _change(self, going: Sequence[Change], coming: Sequence[Region]) -> None:
         if on_gpu := self._device.type == "cuda":
-            torch.cuda.synchronize(
-                self._device
-            )  # which also gives this thread the driver's context
-        for region, unneeded in going:
-            region.release(unneeded)
+            torch.cuda.synchronize(self._device)  # it also gives this thread the driver's context
+        for release in going:
+            release()
         for region in coming:
             region.restore()
         if going and on_gpu:

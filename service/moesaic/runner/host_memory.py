@@ -11,6 +11,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import torch
@@ -79,9 +80,7 @@ class HostMemory:
             self.growing = False
 
     def _touch(self, pool: int, start: int) -> None:
-        if not has_room_for(PIECE_BYTES):
-            raise MemoryError("the host's memory is nearly full")
-        self._bytes[pool].numpy()[start : start + PIECE_BYTES : mmap.PAGESIZE] = 0
+        _touch(self._bytes[pool], start, room=PIECE_BYTES)
 
     def _pin(self, pool: int, start: int) -> None:
         piece, rows = self._bytes[pool][start : start + PIECE_BYTES], self.pools[pool]
@@ -95,11 +94,17 @@ class HostMemory:
 
 
 def pinned_bytes(nbytes: int, device: torch.device) -> Tensor:
-    """Return memory that is pinned if it can be. It is only slower if not."""
+    """Return memory that is pinned if it can be. It is only slower if not.
+
+    Raise MemoryError if the host has no room, which other ranks may be taking meanwhile.
+    """
     memory = torch.frombuffer(_reserve(nbytes), dtype=torch.uint8)
+    for start in range(0, nbytes, PIECE_BYTES):
+        _touch(memory, start, room=nbytes - start)
     view = memory[:nbytes]
-    with suppress(OSError):
-        _register(memory, device)
+    # CUDA keeps a thread's last error, and torch would raise it at that thread's next launch.
+    with suppress(OSError), ThreadPoolExecutor(1) as aside:
+        aside.submit(_register, memory, device).result()
         if device.type == "cuda":
             weakref.finalize(view, _unregister, [memory]).atexit = False
     return view
@@ -114,6 +119,13 @@ def _reserve(nbytes: int) -> mmap.mmap:
         with suppress(OSError):
             memory.madvise(advice)
     return memory
+
+
+def _touch(memory: Tensor, start: int, *, room: int) -> None:
+    """Make a piece real, if the host has this much room."""
+    if not has_room_for(room):
+        raise MemoryError("the host's memory is nearly full")
+    memory.numpy()[start : start + PIECE_BYTES : mmap.PAGESIZE] = 0
 
 
 def _register(piece: Tensor, device: torch.device) -> None:

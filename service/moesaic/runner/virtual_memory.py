@@ -34,11 +34,11 @@ class Region:
         """Meanwhile, this thread's new tensors belong to the region."""
         return nullcontext()
 
-    def host_bytes(self, unneeded: Sequence[Tensor]) -> int:
-        """Return what `release` would take on the host, beyond what it has from an earlier one."""
-        return 0
+    def backup_for(self, unneeded: Sequence[Tensor]) -> Tensor:
+        """Return the host memory that `release` needs for the rest, or raise MemoryError."""
+        return torch.empty(0, dtype=torch.uint8)
 
-    def release(self, unneeded: Sequence[Tensor]) -> None:
+    def release(self, unneeded: Sequence[Tensor], backup: Tensor) -> None:
         """Give the memory back, while the device is idle. These tensors' contents are lost."""
         madvise = ctypes.CDLL(None).madvise
         for address, size in _spans(unneeded):
@@ -71,14 +71,13 @@ class MappedRegion(Region):
             self._pool = torch.cuda.MemPool(allocator)
         return torch.cuda.use_mem_pool(self._pool)
 
-    def host_bytes(self, unneeded: Sequence[Tensor]) -> int:
+    def backup_for(self, unneeded: Sequence[Tensor]) -> Tensor:
         size = sum(size for _, size in self._needed(unneeded))
-        return size if size > len(self._backup) else 0
+        return pinned_bytes(size, self._device) if size > len(self._backup) else self._backup
 
-    def release(self, unneeded: Sequence[Tensor]) -> None:
-        if size := self.host_bytes(unneeded):
-            self._backup = pinned_bytes(size, self._device)
-        segments, place, self._saved = self._segments, self._backup.data_ptr(), []
+    def release(self, unneeded: Sequence[Tensor], backup: Tensor) -> None:
+        self._backup, self._saved = backup, []
+        segments, place = self._segments, backup.data_ptr()
         for address, size in self._needed(unneeded):
             segments.call("cuMemcpyDtoH_v2", c_void_p(place), c_uint64(address), c_size_t(size))
             self._saved.append(((address, size), place))
