@@ -1,8 +1,10 @@
 """Updates beside what else holds results of the old weights: vectors and lent pages."""
 
+from functools import partial
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 
 from moesaic.core.sequence import SequenceRequest
@@ -11,6 +13,7 @@ from moesaic.router.control.updates import load_folder
 from moesaic.router.reply import vectors
 from moesaic.rpc.v1 import inference_pb2 as pb
 from tests.rl.conftest import LIMITS
+from tests.support.adapters import ATTENTION, save_adapter
 from tests.support.admin import AdminStack
 from tests.support.engines import GREEDY, random_prompts, tiny_engine
 from tests.support.roles import THRESHOLD, around_loans, shard_here
@@ -19,40 +22,55 @@ from tests.support.trainer import assert_logprobs_of, change, saved, stepped
 PROMPT, OTHER = random_prompts([100, 100])
 
 
-def test_a_replys_vectors_are_all_of_the_version_that_it_names(llama, tmp_path):
-    (model, folder), inputs = llama, random_prompts([9, 12])
-    path, on_update = saved(new := stepped(model, 1), tmp_path), vectors.Vectors.on_update
-    engine, updates = tiny_engine(folder, runner="pooling", **LIMITS), []
+def check_a_split_request(stack, engine, change, new, **fields):
+    """Make a change between a request's two inputs. Both vectors must be the new model's."""
+    inputs, on_update, changes = random_prompts([9, 12]), vectors.Vectors.on_update, []
+    control = engine.rank.control
 
-    def update_after_the_first(self, choice, update):
+    def change_after_the_first(self, choice, update):
         on_update(self, choice, update)
-        if not updates:
-            updates.append(
-                stack.router.control._start(load_folder(stack.router.control, str(path)))
-            )
+        if not changes:
+            changes.append(stack.router.control._start(change()))
 
     def hold_back_the_second(requests, *guides, add=engine.add):
-        if requests and requests[0].prompt_ids[0] == inputs[1][0] and not state().weights.number:
+        if requests and requests[0].prompt_ids[0] == inputs[1][0] and not control.state.serial:
             engine._held |= {each.id: (each, None) for each in requests}
         else:
             add(requests, *guides)
 
-    def state():
-        return engine.rank.control.state
-
     with (
-        AdminStack(folder, runner="pooling") as stack,
         mock.patch.object(vectors, "_BATCH_INPUTS", 1),
-        mock.patch.object(vectors.Vectors, "on_update", update_after_the_first),
+        mock.patch.object(vectors.Vectors, "on_update", change_after_the_first),
         mock.patch.object(engine, "add", hold_back_the_second),
     ):
         stack.add_shard(shard=EngineLoop(engine))
-        reply = stack.do("/v1/embeddings", {"input": inputs})
-        asked = pb.EmbedRequest(inputs=[{"token_ids": {"ids": inputs[0]}}])
-        assert reply["weight_version"] == stack.grpc.Embed(asked).weight_version == "1"
+        reply = stack.do("/v1/embeddings", {"input": inputs, **fields})
     for ids, entry in zip(inputs, reply["data"], strict=True):
-        last = new.model(torch.tensor([ids])).last_hidden_state[0, -1].detach()
+        last = new(torch.tensor([ids]), output_hidden_states=True).hidden_states[-1][0, -1].detach()
         np.testing.assert_allclose(entry["embedding"], last / last.norm(), atol=2e-4)
+    return reply
+
+
+@pytest.mark.parametrize("version", ["new", "default"])  # a name may come twice
+def test_a_replys_vectors_are_all_of_the_version_that_it_names(llama, tmp_path, version):
+    model, folder = llama
+    path = saved(new := stepped(model, 1), tmp_path)
+    engine = tiny_engine(folder, runner="pooling", **LIMITS)
+    with AdminStack(folder, runner="pooling") as stack:
+        load = partial(load_folder, stack.router.control, str(path), version)
+        reply = check_a_split_request(stack, engine, load, new)
+        asked = pb.EmbedRequest(inputs=[{"token_ids": {"ids": PROMPT}}])
+        assert reply["weight_version"] == stack.grpc.Embed(asked).weight_version == version
+
+
+def test_a_replys_vectors_are_all_of_one_adapter(llama, tmp_path):
+    model, folder = llama
+    _, new = (save_adapter(model, tmp_path / str(n), n, target_modules=ATTENTION) for n in (0, 1))
+    settings = {"runner": "pooling", "enable_lora": True, "lora_modules": [f"a={tmp_path / '0'}"]}
+    engine = tiny_engine(folder, **settings, **LIMITS)
+    with AdminStack(folder, **settings) as stack:
+        load = partial(stack.router.adapters.load, "a", str(tmp_path / "1"), replace=True)
+        check_a_split_request(stack, engine, load, new, model="a")
 
 
 def test_pages_that_are_lent_during_an_update_are_not_used(llama, tmp_path):

@@ -15,6 +15,8 @@ from moesaic.checkpoint.config import config_for
 from moesaic.checkpoint.pooling import label_names
 from moesaic.core.errors import InvalidRequestError, UnavailableError
 from moesaic.core.settings import Settings
+from moesaic.router.control.adapters import ServedAdapters
+from moesaic.router.control.plane import ControlPlane
 from moesaic.router.dispatch.admission import Admission
 from moesaic.router.dispatch.assignment import RetryPolicy
 from moesaic.router.dispatch.shard_pool import ShardPool
@@ -57,6 +59,8 @@ class RouterParts(NamedTuple):
     intake: Intake
     executors: Executors
     metrics: Metrics
+    control: ControlPlane
+    adapters: ServedAdapters
     adapter_for: Callable[[str], str]
     names_weights: bool
 
@@ -135,9 +139,12 @@ class Pooling:
                 async with asyncio.timeout(handling.timeout):
                     inputs = await encode()
                     for _ in range(_MOST_RUNS):
+                        weights, digest = parts.control.weights, parts.adapters.digest_of(adapter)
                         vectors = Vectors(inputs, self.spec.size, parts.metrics, adapter)
                         values = await vectors.compute(parts.shards, parts.retries, handling)
-                        if len(vectors.weight_versions) == 1:
+                        # A shard tells of a change before any result that it affects.
+                        replaced = parts.adapters.digest_of(adapter) not in (digest, None)
+                        if parts.control.weights == weights and not replaced:
                             break
                     else:
                         raise UnavailableError("The weights kept changing. Send fewer inputs.")
@@ -148,7 +155,7 @@ class Pooling:
                     record.run = run
                     parts.metrics.count_run(run, time.monotonic() - record.began)
             values = await parts.executors.read(values.size // 8, lambda: finish(_finite(values)))
-        version = vectors.weight_versions.pop() if parts.names_weights else None
+        version = weights.version if parts.names_weights else None
         return Pooled(vectors.id, values, [each.ids for each in inputs], vectors.usage, version)
 
     async def _singles(self, request: EmbeddingRequest) -> list[PoolingInput]:

@@ -111,6 +111,8 @@ class Router:
             self._intake,
             self.executors,
             self.metrics,
+            self.control,
+            self.adapters,
             self.adapter_for,
             self.keys.has_admin,
         )

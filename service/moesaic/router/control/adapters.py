@@ -19,8 +19,12 @@ class ServedAdapters:
         self._at_start = pinned_adapters(settings)
 
     def __contains__(self, name: str | None) -> bool:
+        return self.digest_of(name or "") is not None
+
+    def digest_of(self, name: str) -> str | None:
         changes = self._control.state.adapters
-        return (changes if name in changes else self._at_start).get(name or "") is not None
+        adapter = (changes if name in changes else self._at_start).get(name)
+        return adapter.digest if adapter else None
 
     def all(self) -> dict[str, Adapter]:
         return served(self._at_start, self._control.state.adapters)

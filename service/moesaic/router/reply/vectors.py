@@ -51,8 +51,6 @@ class Vectors:
         ]
         self._open, self._cached_tokens, self._continuations = len(inputs), 0, 0
         self._assignments: list[Assignment[_Input]] = []
-        self._by_input: list[Assignment[_Input]] = []
-        self.weight_versions: set[str] = set()
         self._submitted_at = time.monotonic()
         self._ended = asyncio.Event()
         self._error: Exception | None = None
@@ -68,7 +66,6 @@ class Vectors:
                 prompts = [(each.request.prompt_ids, each.request.images) for each in batch]
                 route = shards.pick(prompts, 1, salted(salt, self._adapter))
                 self._assignments.append(Assignment(shards, retries, route, weakref.proxy(self)))
-                self._by_input += self._assignments[-1:] * len(batch)
                 self._assignments[-1].start(batch)
                 self._metrics.prompt_tokens.inc(sum(len(self._inputs[n].ids) for n in indices))
                 await asyncio.sleep(0)
@@ -102,7 +99,6 @@ class Vectors:
         if update.grammar_error == ADAPTER_GONE:
             self.on_error(UnknownAdapterError("model", self._adapter))
             return
-        self.weight_versions.add(self._by_input[index].weight_version)
         try:
             self._values[index] = np.frombuffer(update.vector, np.float32)
         except ValueError as error:  # of another model's size. It fails this request alone.
