@@ -1,23 +1,28 @@
 """The example's training loop against a real server, whose group is then killed."""
 
+import json
 import os
 import re
+import signal
 import sys
+from types import SimpleNamespace
 
 import grpc
 import pytest
 
 from moesaic.rpc.v1 import admin_pb2 as pb
 from moesaic.rpc.v1.admin_pb2_grpc import AdminServiceStub
-from tests.support.admin import KEY, METADATA
+from tests.support.admin import ADMIN, KEY, METADATA
+from tests.support.checkpoints import tiny_model
 from tests.support.clients import grpc_channel
 from tests.support.served_models import EAGER_FLAGS, SMOL
 from tests.support.server import is_alive, serve, wait_until
 from tests.support.tools import ROOT, run
+from tests.support.trainer import Trainer, saved
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
-STEPS = 3
+STEPS, NO_FIELDS = 3, {}
 ENVIRONMENT = os.environ | {"MOESAIC_ADMIN_KEYS": KEY}
 
 
@@ -26,6 +31,28 @@ def server():
     flags = *EAGER_FLAGS, "--kv-cache-tokens=4096", "--enable-sleep-mode"
     with serve(SMOL, *flags, env=ENVIRONMENT, timeout_s=900) as server:
         yield server
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_trainers_weights_go_with_the_server(tmp_path, number):
+    folder, received = saved(model := tiny_model("llama"), tmp_path / "model"), tmp_path / "shm"
+    received.mkdir()
+    (other := received / "of another program").touch()
+    flags = *EAGER_FLAGS, "--load-format=dummy", f"--received-weights-dir={received}"
+    with serve(folder, *flags, env=ENVIRONMENT, timeout_s=900) as server:
+        server.headers |= ADMIN
+
+        def request(path, body, _=None):
+            return server.request("GET" if body is None else "POST", path, body)
+
+        def do(path, body=NO_FIELDS):
+            return json.loads(request(path, body)[1])
+
+        Trainer(SimpleNamespace(request=request, do=do)).update(model.state_dict())
+        assert list(received.rglob("*.safetensors"))
+        assert str(received) not in server.request("GET", "/server_info")[1]
+        server.process.send_signal(number)
+        wait_until(lambda: list(received.iterdir()) == [other])
 
 
 def train(server, *flags):

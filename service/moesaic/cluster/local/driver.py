@@ -24,10 +24,11 @@ _OBJECT_STORE_BYTES = 80 * 2**20  # the least that Ray accepts; nothing is put t
 _PRELOADED = ["moesaic.cluster.proxy", "moesaic.cluster.local.serve_patches"]
 
 
-def main(folder: Path, settings: Settings) -> None:
+def main(folder: Path, received: Path, settings: Settings) -> None:
+    """Both folders are the supervisor's temporary ones."""
     adopt_orphans()
-    downloaded, stop = threading.Event(), threading.Event()
-    threading.Thread(target=_obey, args=(folder, downloaded, stop), daemon=True).start()
+    folders, downloaded, stop = (folder, received), threading.Event(), threading.Event()
+    threading.Thread(target=_obey, args=(folders, downloaded, stop), daemon=True).start()
     with events.reporting_failure():
         routers = settings.routers + (settings.routers > 1)  # several share an actor for metrics
         groups = sum(own.groups * (1 + own.layout.size) for own in settings.roles)
@@ -47,14 +48,14 @@ def main(folder: Path, settings: Settings) -> None:
     application.drain(settings)
 
 
-def _obey(folder: Path, *stages: threading.Event) -> None:
+def _obey(folders: tuple[Path, ...], *stages: threading.Event) -> None:
     for stage in stages:
         if sys.stdin.readline():
             stage.set()
     sys.stdin.read()
     # The input ends only if the supervisor was killed, and so cannot clean up.
     # The janitor takes this process's place, since Ray's threads would end it when Ray dies.
-    os.execl(sys.executable, sys.executable, "-P", "-m", "moesaic.cluster.local.janitor", folder)
+    os.execl(sys.executable, sys.executable, "-P", "-m", "moesaic.cluster.local.janitor", *folders)
 
 
 def _start_ray(folder: Path, workers: int) -> None:
@@ -80,5 +81,5 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Settings.model_validate_json(sys.argv[2]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]), Settings.model_validate_json(sys.argv[3]))
     os._exit(0)  # the supervisor ends Ray, and is quicker about it than Ray's exit handlers

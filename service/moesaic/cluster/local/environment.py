@@ -45,6 +45,22 @@ def own_folder() -> Iterator[Path]:
 
 
 @contextmanager
+def received_weights_folder(settings: Settings, own: Path) -> Iterator[Path]:
+    """A folder for a trainer's weights. No later server would find them, so it goes with this."""
+    if settings.received_weights_dir is None:
+        yield own
+        return
+    parent = Path(settings.received_weights_dir).expanduser().absolute()
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        made = tempfile.TemporaryDirectory(prefix="moesaic-", dir=parent)
+    except OSError as error:
+        raise StartupError(f"--received-weights-dir {parent}: {error.strerror}.") from None
+    with made as folder:
+        yield Path(folder)
+
+
+@contextmanager
 def ray_environment(settings: Settings, folder: Path) -> Iterator[dict[str, str]]:
     """Yield the variables for Ray, and hold its ports until the block ends."""
     # The user's RAY_ variables describe some other cluster. All else stays: tokens and caches.

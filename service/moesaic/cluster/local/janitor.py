@@ -1,4 +1,4 @@
-"""Cleans up after a supervisor that was killed: `python -m ... FOLDER`, as Ray's parent."""
+"""Cleans up after a supervisor that was killed: `python -m ... FOLDERS`, as Ray's parent."""
 
 import shutil
 import sys
@@ -7,4 +7,5 @@ from moesaic.cluster.local.processes import kill_descendants
 
 if __name__ == "__main__":
     kill_descendants()
-    shutil.rmtree(sys.argv[1], ignore_errors=True)
+    for folder in sys.argv[1:]:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -15,7 +15,7 @@ from moesaic.checkpoint.drafter import locate_target
 from moesaic.checkpoint.hub import locate_model
 from moesaic.checkpoint.revision import of_drafter
 from moesaic.cluster.events import PATH_VARIABLE, Event, EventReader
-from moesaic.cluster.local.environment import own_folder, ray_environment
+from moesaic.cluster.local.environment import own_folder, ray_environment, received_weights_folder
 from moesaic.cluster.local.ports import hold_public_ports, resolve_host
 from moesaic.cluster.local.processes import Waker, adopt_orphans, kill_descendants
 from moesaic.cluster.preflight import check_model
@@ -67,22 +67,29 @@ class _Supervisor:
         self._settings, model_folder = locate_target(self._settings, self._locate)
         check_model(self._settings, model_folder)
         adopt_orphans()
-        with own_folder() as folder, ray_environment(self._settings, folder) as environment:
+        with (
+            own_folder() as folder,
+            received_weights_folder(self._settings, folder) as received,
+            ray_environment(self._settings, folder) as environment,
+        ):
             try:
-                self._serve(folder, model_folder, environment)
+                self._serve(folder, received, model_folder, environment)
             finally:
                 kill_descendants()
 
-    def _serve(self, folder: Path, model_folder: Path, environment: dict[str, str]) -> None:
+    def _serve(
+        self, folder: Path, received: Path, model_folder: Path, environment: dict[str, str]
+    ) -> None:
         tls_file = write_tls_file(self._settings, folder)
         tls = {TLS_VARIABLE: str(tls_file)} if tls_file else {}
         logger.info("Starting Ray, with its logs in %s until the server stops", folder)
         # The actors get the folder, so that none of them asks the hub again.
         names = {"model": str(model_folder), "served_model_name": self._settings.model_names}
-        names["received_weights_dir"] = self._settings.received_weights_dir or str(folder)
+        names["received_weights_dir"] = str(received)
         if drafter := of_drafter(self._settings):
             names["speculative_model"] = str(self._locate(drafter, with_weights=False))
-        driver = _Driver(folder, self._settings.model_copy(update=names), environment | tls)
+        settings = self._settings.model_copy(update=names)
+        driver = _Driver(folder, received, settings, environment | tls)
         if self._settings.load_format != "dummy":
             for each in filter(None, (drafter, self._settings)):
                 self._locate(each, with_weights=True, meanwhile=lambda: self._watch(driver))
@@ -159,14 +166,16 @@ class _Supervisor:
 
 
 class _Driver:
-    def __init__(self, folder: Path, settings: Settings, environment: dict[str, str]) -> None:
+    def __init__(
+        self, folder: Path, received: Path, settings: Settings, environment: dict[str, str]
+    ) -> None:
         self.model_folder = Path(settings.model)
         self.events = EventReader(folder / "events")
         self._output = folder / "driver.log"
         module = [sys.executable, "-P", "-m", "moesaic.cluster.local.driver"]
         with self._output.open("wb") as output:
             self._process = subprocess.Popen(
-                [*module, folder, settings.model_dump_json()],
+                [*module, folder, received, settings.model_dump_json()],
                 env=environment | {PATH_VARIABLE: str(folder / "events")},
                 stdin=subprocess.PIPE,
                 stdout=output,

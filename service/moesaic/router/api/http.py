@@ -19,7 +19,7 @@ _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # Where the operator keeps things, and an address that may hold a password.
 _PRIVATE_SETTINGS = {
     *("ssl_certfile", "ssl_keyfile", "download_dir", "otlp_traces_endpoint"),
-    *("torch_profiler_dir", "lora_modules", "adapters"),
+    *("torch_profiler_dir", "received_weights_dir", "lora_modules", "adapters"),
 }
 
 
