@@ -175,6 +175,30 @@ def test_a_trainer_may_send_only_what_it_trains(served):
     assert_serves(served, new, PROMPT, "1")
 
 
+def test_a_server_with_random_weights_takes_only_a_whole_model(served):
+    served.lose_group("first")
+    served.add_group("random", load_format="dummy")
+    eventually(lambda: serving(served) == {"random"})
+    trainer, tensors = Trainer(served), served.model.state_dict()
+    served.do("/start_weight_update")
+    trainer.send({name: tensor for name, tensor in tensors.items() if name != NORM})
+    assert f"lacks the tensor {NORM}" in served.refusal("/finish_weight_update")
+    trainer.update(tensors)
+    assert_serves(served, served.model, PROMPT, "1")
+
+
+def test_an_update_that_its_trainer_has_left_swallows_no_folder(served, tmp_path):
+    trainer, folder = Trainer(served), saved(new := stepped(served.model, 1), tmp_path / "new")
+    served.do("/start_weight_update")
+    trainer.send({NORM: new.state_dict()[NORM]})
+    asked = {"update_info": {"path": str(folder)}}
+    assert "/shutdown_weight_transfer_engine" in served.refusal("/update_weights", asked)
+    served.do("/shutdown_weight_transfer_engine")
+    assert not list(served.received.iterdir())
+    served.load(folder)
+    assert_serves(served, new, PROMPT, "1")
+
+
 def test_a_full_disk_neither_blocks_the_trainer_nor_changes_the_weights(served):
     trainer, tensors = Trainer(served), stepped(served.model, 1).state_dict()
     served.received.write_text("no folder can be made here")

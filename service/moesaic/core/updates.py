@@ -76,4 +76,5 @@ class Report(Value):
 
     trainer: Trainer | None
     open: Source | None
+    has_broadcasts: bool  # in the open update
     found: Source | None = None  # by `Inspect`

@@ -29,7 +29,7 @@ class Updates:
             case Join() as join:
                 self._join(join)
             case Open(source=source):
-                self._open, self._calls = source, 0
+                self._open = source
             case Receive() as receive:
                 self._receive(receive)
             case Inspect(source=source):
@@ -37,7 +37,8 @@ class Updates:
             case Close() as close:
                 self._close(close)
         trainer = self._group.trainer if self._group else None
-        report = Report(trainer=trainer, open=self._open, found=found)
+        sent = self._calls > 0
+        report = Report(trainer=trainer, open=self._open, has_broadcasts=sent, found=found)
         return report.model_dump_json()
 
     def _join(self, task: Join) -> None:
@@ -77,4 +78,4 @@ class Updates:
         for source in (self._open, task.retired):
             if source is not None and source.received and source.folder != served:
                 shutil.rmtree(self._weights.folder_of(source), ignore_errors=True)
-        self._open = None
+        self._open, self._calls = None, 0

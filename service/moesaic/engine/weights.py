@@ -80,7 +80,9 @@ class LiveWeights:
         model, folder = self._runner.model, self._existing(source)
         require_updatable(model)
         require_same_config(folder, self._origin.published, self._settings.hf_overrides)
-        update = Update(model, folder, source.digest, whole=not source.received)
+        # What a trainer leaves out stays as it was, which will not do if that is random.
+        whole = not source.received or self._origin.digest is None
+        update = Update(model, folder, source.digest, whole=whole)
         if stale := [name for number, name in self._updated.items() if number in update.omitted]:
             raise StartupError(
                 f"The update lacks {some_of(stale)}, which the one before it changed. "

@@ -16,6 +16,7 @@ from moesaic.router.control.actions import new_cache
 from moesaic.router.control.plane import ControlPlane, Held
 
 _INIT, _START = "/init_weight_transfer_engine", "/start_weight_update"
+_TO_DROP = "/shutdown_weight_transfer_engine drops that update"
 
 
 async def count_ranks(control: ControlPlane) -> int:
@@ -23,9 +24,10 @@ async def count_ranks(control: ControlPlane) -> int:
 
 
 async def join_trainer(control: ControlPlane, trainer: Trainer | None) -> None:
-    """Make every rank join a trainer's process group, or with None leave it."""
+    """Drop any open update. Every rank joins a trainer's process group, or with None leaves it."""
 
     async def work(held: Held) -> None:
+        await _close(held)
         if trainer is None:
             await held.run(Join(trainer=None), by_all=False)
             return
@@ -77,12 +79,18 @@ async def offer_folder(control: ControlPlane, path: str, version: str | None = N
     """Load a folder when the open update is finished. If there is none, do it now and say so."""
 
     async def work(held: Held) -> bool:
-        if not any(report.open for report in await held.run(Ask(), by_all=False)):
+        reports = await held.run(Ask(), by_all=False)
+        if not any(report.open for report in reports):
             await _commit(held, Source(folder=path), version)
             return True
+        if any(report.has_broadcasts for report in reports):
+            raise InvalidRequestError(
+                "update_info.path", f"the open update has a trainer's tensors. {_TO_DROP}"
+            )
         if version is not None:
             raise InvalidRequestError(
-                "weight_version", "an update is open, so this belongs in /finish_weight_update"
+                "weight_version",
+                f"an update is open, so this belongs in /finish_weight_update. {_TO_DROP}",
             )
         await _open(held, Source(folder=path))
         return False
