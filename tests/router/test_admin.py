@@ -48,7 +48,9 @@ def test_without_an_admin_key_no_route_exists(toy_folder):
         shard = stack.add_shard()
         for action in ACTIONS:
             body = b"" if action.method == "POST" else None
-            assert stack.request(action.path, body, ADMIN)[0] == 404
+            status, text = stack.request(action.path, body, ADMIN)
+            assert status == 404
+            assert "--admin-key" in text
         with pytest.raises(grpc.RpcError) as refusal:
             AdminServiceStub(stack.channel).StartProfile(pb.StartProfileRequest())
         assert refusal.value.code() == grpc.StatusCode.UNIMPLEMENTED

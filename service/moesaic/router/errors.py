@@ -33,7 +33,10 @@ class UnauthenticatedError(InvalidRequestError):
 
 
 class NoAdminKeyError(MoesaicError):
-    """A gRPC call would change a server that has no admin key: UNIMPLEMENTED."""
+    """A call would change a server that has no admin key: 404, or UNIMPLEMENTED."""
+
+    def __init__(self) -> None:
+        super().__init__("This route needs a server with --admin-key, or MOESAIC_ADMIN_KEYS.")
 
 
 class ForeignPageError(InvalidRequestError):

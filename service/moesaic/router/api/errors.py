@@ -23,6 +23,7 @@ _KINDS: tuple[tuple[type[Exception], int, str | None, Mapping[str, str]], ...] =
     (errors.ForeignPageError, 403, "origin_not_allowed", {}),
     (errors.UploadTimeoutError, 408, "upload_timeout", {"Connection": "close"}),
     (errors.UnknownModelError, 404, "model_not_found", {}),
+    (errors.NoAdminKeyError, 404, None, {}),
     (errors.RequestTooLargeError, 413, "request_too_large", {}),
     (ContextLengthError, 400, _TOO_LONG, {}),
     (InvalidRequestError, 400, None, {}),  # after its subclasses

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp
 
 from moesaic import __version__
 from moesaic.router.api.gate import guarded
-from moesaic.router.api.routes import admin_routes, describe, post_routes
+from moesaic.router.api.routes import absent_routes, admin_routes, describe, post_routes
 from moesaic.router.router import Router
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -100,4 +100,4 @@ def create_app(router: Router) -> ASGIApp:
         Route("/server_info", server_info),
         Route("/openapi.json", openapi),
     ]
-    return guarded(router, routes)
+    return guarded(router, [*routes, *absent_routes(router)])

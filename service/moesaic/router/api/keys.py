@@ -37,7 +37,7 @@ class ApiKeys:
 
     def check_admin(self, authorization: str, bare_key: str = "") -> None:
         if not self._admins:
-            raise NoAdminKeyError(f"The server cannot be changed without {ADMIN_KEYS_VARIABLE}.")
+            raise NoAdminKeyError
         if not _is_among(self._admins, authorization, bare_key):
             raise UnauthenticatedError("admin")
 

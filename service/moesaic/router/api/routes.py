@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import Route
 
 from moesaic.router.api.adapter import Json
@@ -43,6 +45,7 @@ from moesaic.router.api.openai.tokens import (
 )
 from moesaic.router.api.openapi import describe_routes
 from moesaic.router.api.scores import RerankRequest, ScoreRequest, rerank, score
+from moesaic.router.errors import NoAdminKeyError
 from moesaic.router.router import Router
 
 # For each path: its endpoint, what reads its body, and the models that this uses.
@@ -75,6 +78,16 @@ def admin_routes(router: Router) -> list[Route]:
         Route(action.path, AdminEndpoint(router, action), methods=[action.method])
         for action in (ACTIONS if router.keys.has_admin else ())
     ]
+
+
+def absent_routes(router: Router) -> list[Route]:
+    """Where the admin routes would be without a key, a 404 says why."""
+
+    async def refuse(request: Request) -> Response:
+        raise NoAdminKeyError
+
+    actions = () if router.keys.has_admin else ACTIONS
+    return [Route(action.path, refuse, methods=[action.method]) for action in actions]
 
 
 def describe(routes: Sequence[Route]) -> Json:
