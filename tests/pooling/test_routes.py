@@ -59,6 +59,22 @@ def test_a_chat_is_embedded_as_its_template_writes_it(embedder):
             assert_close(client.embed([messages]), expected)
 
 
+def test_a_chat_gets_the_tokenizers_own_tokens_on_request(embedder):
+    """As in vLLM's example for Qwen3-VL-Embedding, which pools a token that no template writes."""
+    template = "{% for each in messages %}{{ each.role }}: {{ each.content }};{% endfor %}"
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": ""}]
+    asked = {"messages": messages, "continue_final_message": True, "add_special_tokens": True}
+    expected = one_by_one(embedder.reference, ["user: Hi;assistant: ", "ant: ", "user: Hi;"])
+    with PoolingStack(embedder.folder, chat_template=template, enforce_eager=True) as stack:
+        assert_close(stack.embed(None, **asked), expected[:1])
+        assert_close(stack.embed(None, truncate_prompt_tokens=7, **asked), expected[1:2])
+        assert "no room" in stack.refusal(EMBED, truncate_prompt_tokens=2, **asked)
+        with Client(stack.grpc_address) as client:
+            assert_close(
+                client.embed([messages[:1]], special_tokens_around_chats=True), expected[2:]
+            )
+
+
 def test_many_inputs_keep_their_order(embedder):
     inputs = texts([3, 7, 2] * 50)
     assert_close(embedder.embed(inputs), embedder.reference.encode(inputs))

@@ -31,6 +31,7 @@ from moesaic.router.request.pooling_inputs import PoolingEncoder, PoolingInput
 from moesaic.router.request.pooling_request import EmbeddingRequest, ScoringRequest
 from moesaic.router.request.prompts import Encoded
 from moesaic.text.chats import Chat
+from moesaic.text.pooling_texts import no_room
 
 Floats = NDArray[np.float32]
 
@@ -168,11 +169,17 @@ class Pooling:
         if not isinstance(prompt, Chat):
             return prompt if isinstance(prompt, str) else Encoded(prompt)
         context = self._parts.shards.info.max_model_len
-        keep = request.truncation.within(context)
-        as_prompt = GenerationRequest((prompt,), truncate_prompt_tokens=keep)
+        before, after = self._encoder.around_chats(request)
+        keep, added = request.truncation.within(context), len(before) + len(after)
+        if keep is not None and keep <= added:
+            raise no_room(keep)
+        as_prompt = GenerationRequest((prompt,), truncate_prompt_tokens=keep and keep - added)
         # It needs no room for output. The caller refuses one that is a little too long.
         [encoded] = await self._parts.intake.encode(as_prompt, 2 * context, None)
-        return encoded
+        if not added:
+            return encoded
+        images = tuple(each._replace(start=each.start + len(before)) for each in encoded.images)
+        return Encoded([*before, *encoded.ids, *after], images)
 
     def _dimensions(self, asked: int | None) -> int:
         spec = self.spec

@@ -72,6 +72,7 @@ class EmbedOptions(_PoolingOptions, total=False):
 
     dimensions: int
     no_special_tokens_added: bool
+    special_tokens_around_chats: bool
 
 
 class RerankOptions(_PoolingOptions, total=False):

@@ -97,6 +97,7 @@ def _embedding_request(message: pb.EmbedRequest, context: int) -> EmbeddingReque
         dimensions=optional(message, "dimensions"),
         normalize=optional(message.options, "use_activation"),
         add_special_tokens=not message.no_special_tokens_added,
+        wraps_chats=message.special_tokens_around_chats,
         model=message.model,
         **_common(message.options),
     )

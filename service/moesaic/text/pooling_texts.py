@@ -32,7 +32,7 @@ class Cut(NamedTuple):
         if (excess := len(ids) - self.tokens) <= 0:
             return ids
         if self.tokens <= before + after:
-            raise _no_room(self.tokens)
+            raise no_room(self.tokens)
         start = before if self.keeps_end else self.tokens - after
         return [*ids[:start], *ids[start + excess :]]
 
@@ -68,6 +68,11 @@ class PoolingTexts:
     @property
     def has_template(self) -> bool:
         return self._template is not None
+
+    @property
+    def added_ids(self) -> tuple[Sequence[int], Sequence[int]]:
+        """What the tokenizer puts before a text, and after it."""
+        return self._before, self._after
 
     def prompt_length(self, prompt: str, *, special: bool) -> int:
         """Count the tokens that stand before a text's own."""
@@ -180,7 +185,7 @@ def _without(excess: int, texts: Texts, encodings: Sequence[Encoding], cut: Cut)
     """Take this many tokens from one text or two, and first from the longer."""
     lengths = list(map(len, encodings))
     if max(lengths) <= 1:
-        raise _no_room(cut.tokens)
+        raise no_room(cut.tokens)
     # A special token in a text counts as one here, and is then spelt out.
     room = sum(lengths) - excess if sum(lengths) > excess + 1 else sum(lengths) // 2
     short = min(*lengths, room // 2) if len(texts) > 1 else 0
@@ -191,7 +196,7 @@ def _without(excess: int, texts: Texts, encodings: Sequence[Encoding], cut: Cut)
     ]
 
 
-def _no_room(tokens: int) -> InvalidRequestError:
+def no_room(tokens: int) -> InvalidRequestError:
     return InvalidRequestError(
         "truncate_prompt_tokens", f"{tokens} leaves no room beside the tokens around the text"
     )

@@ -71,6 +71,10 @@ class PoolingEncoder:
 
         return self._checked("input", each_input(), info)
 
+    def around_chats(self, request: EmbeddingRequest) -> tuple[Sequence[int], Sequence[int]]:
+        """Return the ids that go before each chat's own, and after them."""
+        return self._require_texts("messages").added_ids if request.wraps_chats else ((), ())
+
     def pairs(self, request: ScoringRequest, info: ShardInfo) -> list[PoolingInput]:
         """Return a cross-encoder's input for each document."""
         texts, cut = self._require_texts("documents"), _cut(request.truncation, info)

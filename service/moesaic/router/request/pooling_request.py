@@ -42,7 +42,8 @@ class EmbeddingRequest:
     dimensions: int | None = None
     normalize: bool | None = None  # or for a classifier, whether logits become scores
     prompt_name: str | None = None  # one of the checkpoint's prompts, to put before each text
-    add_special_tokens: bool = True
+    add_special_tokens: bool = True  # to texts
+    wraps_chats: bool = False  # in the same tokens, besides their template's
     truncation: Truncation = Truncation()
     handling: Handling = field(default_factory=Handling)
     model: str = ""

@@ -310,18 +310,20 @@ class Usage(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., reasoning_tokens: _Optional[int] = ...) -> None: ...
 
 class EmbedRequest(_message.Message):
-    __slots__ = ("model", "inputs", "dimensions", "no_special_tokens_added", "options")
+    __slots__ = ("model", "inputs", "dimensions", "no_special_tokens_added", "options", "special_tokens_around_chats")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     DIMENSIONS_FIELD_NUMBER: _ClassVar[int]
     NO_SPECIAL_TOKENS_ADDED_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    SPECIAL_TOKENS_AROUND_CHATS_FIELD_NUMBER: _ClassVar[int]
     model: str
     inputs: _containers.RepeatedCompositeFieldContainer[Input]
     dimensions: int
     no_special_tokens_added: bool
     options: PoolingOptions
-    def __init__(self, model: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Input, _Mapping]]] = ..., dimensions: _Optional[int] = ..., no_special_tokens_added: bool = ..., options: _Optional[_Union[PoolingOptions, _Mapping]] = ...) -> None: ...
+    special_tokens_around_chats: bool
+    def __init__(self, model: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Input, _Mapping]]] = ..., dimensions: _Optional[int] = ..., no_special_tokens_added: bool = ..., options: _Optional[_Union[PoolingOptions, _Mapping]] = ..., special_tokens_around_chats: bool = ...) -> None: ...
 
 class Input(_message.Message):
     __slots__ = ("text", "chat", "token_ids")

@@ -31,6 +31,7 @@ class _Options(PoolingBody):
     embed_dtype: Literal["float32", "float16"] = "float32"
     endianness: Literal["native", "little", "big"] = "native"
     dimensions: Integer | None = None
+    add_special_tokens: bool = True
 
     def prompts(self) -> tuple[Prompt, ...]:
         raise NotImplementedError
@@ -43,15 +44,13 @@ class EmbedTextRequest(_Options):
         Annotated[str | Items[int] | Items[str | Items[int]], Field(union_mode="left_to_right")],
         texts_say("must be a string, a list of token ids, or a list of either"),
     ]
-    add_special_tokens: bool = True
 
     def prompts(self) -> tuple[Prompt, ...]:
         return tuple(each if isinstance(each, str) else tuple(each) for each in _batch(self.input))
 
 
 class EmbedChatRequest(_Options, ChatPrompt):
-    lacking: ClassVar = {**_Options.lacking, "add_special_tokens": LACKING["add_special_tokens"]}
-
+    add_special_tokens: bool = False
     add_generation_prompt: bool | None = False
 
     def prompts(self) -> tuple[Prompt, ...]:
@@ -91,18 +90,18 @@ def _read(body: Json, context: int) -> tuple[_Options, EmbeddingRequest]:
     fields: _Options
     if body.get("messages") is None:
         require_some("input", _batch(body.get("input")))  # before any entry is read
-        fields = text = EmbedTextRequest.read(body)
-        special = text.add_special_tokens
+        fields = EmbedTextRequest.read(body)
     elif body.get("input") is not None:
         raise InvalidRequestError("messages", "cannot go with input")
     else:
         count_messages(body, "messages", context)
-        fields, special = EmbedChatRequest.read(body), False
+        fields = EmbedChatRequest.read(body)
     return fields, EmbeddingRequest(
         fields.prompts(),
         dimensions=fields.dimensions,
         normalize=fields.activates,
-        add_special_tokens=special,
+        add_special_tokens=fields.add_special_tokens,
+        wraps_chats=fields.add_special_tokens,
         **fields.common(),
     )
 
