@@ -41,6 +41,16 @@ def test_weights_and_bytes_sent_are_those_of_real_ranks(capsys, folder):
     assert row["weights_gib"] * 2**30 == max(held)
 
 
+def test_nccl_ep_takes_memory_only_where_it_would_run(capsys):
+    def cache_gib(*flags):
+        rows = plan(capsys, config_folder("qwen3-30b-a3b"), "--gpus=4", *flags)
+        return rows["dp4+ep"]["cache_gib"]
+
+    without = cache_gib("--gpus-per-node=2", "--all2all-backend=collective")
+    assert cache_gib() == without
+    assert 0.75 < without - cache_gib("--gpus-per-node=2") < 1
+
+
 def test_flashinfers_bytes_match_a_simulation_of_even_routing(folder):
     rng, tokens = random.Random(0), 20000
     trips = sum(len({e // 2 for e in rng.sample(range(6), 2)} - {0}) for _ in range(tokens))

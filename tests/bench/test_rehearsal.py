@@ -32,7 +32,7 @@ def folder(tmp_path_factory):
 
 def rehearsed(folder, layout, **more):
     options = LIMITS | layout_settings(layout) | more
-    return load_rank(Settings(model=str(folder), device="cpu", **options))
+    return load_rank(Settings(model=str(folder), device="cpu", **options), 8)
 
 
 def work_of_the_experts(rank, plan):

@@ -7,11 +7,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from moesaic.engine import startup
 from moesaic.graphs.cpu import CpuRecorder
 from moesaic.graphs.cuda import CudaRecorder
 from moesaic.kernels.token_formats import Fp8Tokens, TokenFormat
 from moesaic.parallel import trials
 from moesaic.quant.block_fp8 import BlockFp8
+from moesaic.runner.memory import plan_memory
 from tests.parallel.test_dispatch import EXPERTS, dispatcher_line, experts_by_transformers, prefill
 from tests.support import fake_nccl_ep
 from tests.support.checkpoints import save_tiny_checkpoint, tiny_model
@@ -79,6 +81,30 @@ def test_all_ranks_fall_back_if_it_fails_on_one(folder, alone, fault, reason):
         assert "gloo, since NCCL EP failed on rank " in dispatcher_line(ranks)
         assert reason in dispatcher_line(ranks)
         prefill(ranks, alone, (5, 17))
+
+
+PLANS_ON_A_GPU = []  # in a rank's process
+
+
+def noting_plans(index, fault):
+    def plan(spec, settings, on_gpu, budget, **rest):
+        PLANS_ON_A_GPU.append(plan_memory(spec, settings, on_gpu=True, budget=2**35, **rest))
+        return plan_memory(spec, settings, on_gpu=on_gpu, budget=budget, **rest)
+
+    fake_nccl_ep.install(index, fault)
+    startup.plan_memory = plan
+
+
+def has_room_for_it(_rank, _):
+    return {"NCCL EP" in each.parts for each in PLANS_ON_A_GPU}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fault", "tried"), [(None, True), ("weights", True), ("old", False)])
+def test_it_gets_memory_only_where_it_is_tried(folder, fault, tried):
+    options = {"set_up": partial(noting_plans, fault=fault), "enforce_eager": True}
+    with start_ranks(folder, "dp2+ep", **options, **APART, **SMALL) as ranks:
+        assert ranks.on_all(has_room_for_it) == [{tried}] * 2
 
 
 def never_finishing(index):

@@ -10,9 +10,9 @@ from moesaic.bench.schemes import token_bytes
 from moesaic.core.layout import Layout
 from moesaic.core.step import halves_of
 from moesaic.models.spec import ModelSpec, MoeSpec, Sublayer
+from moesaic.parallel.choice import modelled_backend
 from moesaic.parallel.collectives import most_fused_tokens
 from moesaic.parallel.dispatch import MAX_FIXED_R
-from moesaic.parallel.nccl_ep_dispatch import unsuited_tokens
 from moesaic.runner.footprint import routing_bytes
 from moesaic.runner.sampler import row_shares
 
@@ -147,13 +147,8 @@ class Group(NamedTuple):
     @property
     def backend(self) -> str:
         """The dispatcher that GPUs would take, if its library starts."""
-        backend, within_a_node = self.all2all_backend, self.layout.size <= self.gpus_per_node
-        if backend == "auto":
-            backend = "flashinfer" if within_a_node else "nccl_ep"
-        suits = self.layout.spreads_experts and self.itemsize == 2
-        if backend == "nccl_ep" and unsuited_tokens(self.itemsize, self.spec.routed_size):
-            suits = False
-        return backend if suits else "collective"
+        sizes = self.itemsize, self.spec.routed_size, self.gpus_per_node
+        return modelled_backend(self.all2all_backend, self.layout, *sizes)
 
     @property
     def _moe_layers(self) -> int:

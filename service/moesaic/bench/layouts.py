@@ -14,6 +14,7 @@ from moesaic.core.errors import StartupError
 from moesaic.core.layout import Layout
 from moesaic.core.settings import Settings
 from moesaic.models.spec import ModelSpec
+from moesaic.parallel.choice import modelled_backend
 from moesaic.runner.footprint import GIB
 from moesaic.runner.memory import MemoryPlan, plan_memory
 
@@ -49,7 +50,10 @@ def estimate_layouts(
     budget = int(machines.memory_bytes * base.gpu_memory_utilization)
     spec = with_precisions(spec, base)
     estimates, refusal, to_run = [], "", model_to_run(spec, base)
-    for settings in _candidates(to_run, base, machines.gpus):
+    sizes = dtype.itemsize, spec.routed_size, machines.gpus_per_node
+    for candidate in _candidates(to_run, base, machines.gpus):
+        backend = modelled_backend(base.all2all_backend, candidate.layout, *sizes)
+        settings = candidate.model_copy(update={"all2all_backend": backend})
         try:
             memory = plan_memory(to_run, settings, dtype, budget, on_gpu=True)
         except StartupError as error:

@@ -37,7 +37,7 @@ def rehearse(
     forced_tokens: float | None = None,
 ) -> Report:
     """A workload's streams are those of the rank's own shard. Every other shard has as many."""
-    engine = load_rank(settings, forced_tokens)
+    engine = load_rank(settings, gpus_per_node, forced_tokens)
     keep_collections_out_of_steps()
     rank, model = engine.rank, engine.rank.runner.model
     how = not settings.disable_custom_all_reduce, settings.all2all_backend
@@ -66,13 +66,13 @@ def rehearse(
     }
 
 
-def load_rank(settings: Settings, forced_tokens: float | None = None) -> Engine:
+def load_rank(settings: Settings, gpus_per_node: int, forced_tokens: float | None = None) -> Engine:
     """Start a group's first rank. Every step is alike: no expert moves, and drafts do not adapt."""
     fixed = {"eplb_step_interval": _NEVER, "adaptive_speculation": False, "kv_offloading_size": 0}
     no_drafts = {"speculative_tokens": 0} if settings.drafts_by_default else {}
     settings = settings.model_copy(update=fixed | no_drafts)
     runner_type = ForcedRehearsedRunner if forced_tokens else RehearsedRunner
-    rank = start_rank(settings, runner_type=runner_type, stand_ins=AbsentPeers())
+    rank = start_rank(settings, runner_type=runner_type, stand_ins=AbsentPeers(gpus_per_node))
     if forced_tokens and isinstance(rank.runner, ForcedRehearsedRunner):
         rank.runner.tokens_per_step = forced_tokens
     return Engine.on(rank, settings)

@@ -57,6 +57,9 @@ class AbsentRanks(Collectives):
 class AbsentPeers:
     """The `StandIns` of a rehearsal."""
 
+    def __init__(self, gpus_per_node: int) -> None:
+        self.gpus_per_node = gpus_per_node
+
     def topology(self, layout: Layout) -> Topology:
         return Topology(layout=layout, world=AbsentRanks(layout.size), shard=AbsentRanks(layout.tp))
 

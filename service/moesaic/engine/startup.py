@@ -39,7 +39,13 @@ from moesaic.kernels.backends import CompileCounter, require_fp8, require_kernel
 from moesaic.layers.decoder import Decoder
 from moesaic.layers.linear import Matrix
 from moesaic.models.spec import ModelSpec
-from moesaic.parallel.choice import StandIns, choose_dispatcher
+from moesaic.parallel.choice import (
+    Choice,
+    StandIns,
+    choose_backend,
+    modelled_backend,
+    start_dispatcher,
+)
 from moesaic.parallel.dispatch import Dispatcher
 from moesaic.parallel.fused_sums import start_fused_sums
 from moesaic.parallel.placement import Placement
@@ -102,11 +108,16 @@ def start_rank(
         settings = settings.model_copy(update={"kv_offloading_size": 0})
     host_bytes = tier_bytes(settings, rank_info.ranks_on_node, on_gpu=on_gpu)
     budget -= 0 if on_gpu else host_bytes
-    layout = spec.in_step(settings.layout)
+    layout, asked = spec.in_step(settings.layout), settings.all2all_backend
     if stand_ins is None:
         topology = join(rank_info, layout, device, store_socket, settings.startup_timeout)
+        routed = torch.empty((0, spec.routed_size), dtype=dtype, device=device)
+        choice = choose_backend(asked, topology, routed)
     else:
         topology = stand_ins.topology(layout)
+        sizes = dtype.itemsize, spec.routed_size, stand_ins.gpus_per_node
+        choice = Choice(modelled_backend(asked, layout, *sizes))
+    settings = settings.model_copy(update={"all2all_backend": choice.backend})
     # Ranks must have the same buckets and limits, so the poorest sets the plan.
     budget = min(topology.share("budget", budget))
     host_bytes = min(topology.share("host tier", host_bytes))
@@ -161,6 +172,7 @@ def start_rank(
             model,
             settings,
             topology,
+            choice,
             memory,
             host_bytes,
             real_tokens,
@@ -211,6 +223,7 @@ def _make_ready(
     model: Decoder,
     settings: Settings,
     topology: Topology,
+    choice: Choice,
     memory: MemoryPlan,
     host_bytes: int,
     real_tokens: int,
@@ -231,8 +244,8 @@ def _make_ready(
     tokens = token_format(formats, routed, moe.routing.top_k if moe else 0)
     most = memory.capacity.max_step_tokens
     if stand_ins is None:
-        backend, twins = settings.all2all_backend, settings.enable_dbo
-        dispatcher = choose_dispatcher(backend, topology, placement, most, tokens, twins=twins)
+        twins = settings.enable_dbo
+        dispatcher = start_dispatcher(choice, topology, placement, most, tokens, twins=twins)
         start_fused_sums(topology, like[:0], most, wanted=not settings.disable_custom_all_reduce)
     else:
         experts = moe.routing.experts if moe else 0

@@ -1,7 +1,7 @@
 """Chooses a group's dispatcher. All its ranks come to the same one."""
 
 import logging
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch.distributed as dist
 from torch import Tensor
@@ -13,8 +13,8 @@ from moesaic.kernels.token_formats import TokenFormat
 from moesaic.parallel.collective_dispatch import CollectiveDispatcher
 from moesaic.parallel.dispatch import Dispatcher, LocalDispatcher
 from moesaic.parallel.flashinfer_dispatch import FlashInferDispatcher
-from moesaic.parallel.nccl_ep_dispatch import unsuited_tokens
-from moesaic.parallel.nccl_ep_trial import start_nccl_ep
+from moesaic.parallel.nccl_ep_dispatch import WIDTHS
+from moesaic.parallel.nccl_ep_trial import load_nccl_ep, start_nccl_ep
 from moesaic.parallel.placement import Placement
 from moesaic.parallel.topology import Topology
 
@@ -27,8 +27,18 @@ _HANDLES = (
 )
 
 
+class Choice(NamedTuple):
+    """The dispatcher to try. It is known before the memory plan, which must have room for it."""
+
+    backend: str  # never "auto"
+    why: str = ""
+    forced: bool = False  # so that a failure is an error
+
+
 class StandIns(Protocol):
     """Plays a rank's peers, for `moesaic bench --rehearse`. No setting leads a server here."""
+
+    gpus_per_node: int
 
     def topology(self, layout: Layout) -> Topology: ...
 
@@ -42,8 +52,30 @@ class StandIns(Protocol):
     ) -> Dispatcher: ...
 
 
-def choose_dispatcher(
-    backend: str,
+def modelled_backend(
+    asked: str, layout: Layout, itemsize: int, width: int, gpus_per_node: int
+) -> str:
+    """Return the dispatcher that GPUs on full nodes would take, if its library starts."""
+    backend = _preferred(asked, spans_nodes=layout.size > gpus_per_node)
+    return "collective" if _unsuited(backend, layout, itemsize, width) else backend
+
+
+def choose_backend(asked: str, topology: Topology, like: Tensor) -> Choice:
+    """Rule out what can be known without taking memory. `like` is like the routed tokens."""
+    if not topology.layout.sends_tokens:
+        return Choice("collective")
+    nodes = len(set(topology.rank_info.nodes))
+    why = f"the group spans {nodes} nodes" if nodes > 1 else "NVLink joins all the ranks"
+    backend = _preferred(asked, spans_nodes=nodes > 1)
+    choice = Choice(backend, why if asked == "auto" else "it was asked for", asked in _NAMES)
+    obstacle = _foreseen_obstacle(backend, topology, like)
+    if obstacle is None and backend == "nccl_ep":
+        obstacle = load_nccl_ep(topology)
+    return choice if obstacle is None else _fall_back(choice, obstacle)
+
+
+def start_dispatcher(
+    choice: Choice,
     topology: Topology,
     placement: Placement | None,
     max_step_tokens: int,
@@ -54,42 +86,52 @@ def choose_dispatcher(
     """With `twins`, a second batch will need a dispatcher too."""
     if not topology.layout.sends_tokens:
         return LocalDispatcher(topology.shard)
-    max_r, like = topology.layout.tokens_per_rank(max_step_tokens), tokens.like
-    nodes = len(set(topology.rank_info.nodes))
-    # Forcing FlashInfer across nodes is for racks whose NVLink spans them.
-    library = backend if backend != "auto" else "flashinfer" if nodes == 1 else "nccl_ep"
-    why = f"the group spans {nodes} nodes" if nodes > 1 else "NVLink joins all the ranks"
-    started: Dispatcher | str | None = _foreseen_obstacle(library, topology, placement, like)
-    if started is None and placement is not None:
-        if library == "flashinfer":
+    max_r = topology.layout.tokens_per_rank(max_step_tokens)
+    if choice.backend in _NAMES and placement is not None:
+        started: Dispatcher | str
+        if choice.backend == "flashinfer":
             started = _start_flashinfer(topology, placement, tokens, max_r)
         else:
             started = start_nccl_ep(topology, placement, tokens, max_r, twins=twins)
         if not isinstance(started, str):
-            why = why if backend == "auto" else "it was asked for"
-            logger.info("%s: %s, since %s", tokens.label, _NAMES[library], why)
+            logger.info("%s: %s, since %s", tokens.label, _NAMES[choice.backend], choice.why)
             return started
-    if backend in _NAMES:
-        raise StartupError(f"--all2all-backend {backend} cannot be used, since {started}.")
-    logger.info("%s: %s, since %s", tokens.label, "NCCL" if like.is_cuda else "gloo", started)
+        choice = _fall_back(choice, started)
+    library = "NCCL" if tokens.like.is_cuda else "gloo"
+    logger.info("%s: %s, since %s", tokens.label, library, choice.why)
     return CollectiveDispatcher(topology, placement, tokens, max_r)
 
 
-def _foreseen_obstacle(
-    library: str, topology: Topology, placement: Placement | None, like: Tensor
-) -> str | None:
-    if library == "collective":
+def _preferred(asked: str, *, spans_nodes: bool) -> str:
+    """Forcing FlashInfer across nodes is for racks whose NVLink spans them."""
+    return asked if asked != "auto" else "nccl_ep" if spans_nodes else "flashinfer"
+
+
+def _fall_back(choice: Choice, obstacle: str) -> Choice:
+    if choice.forced:
+        raise StartupError(f"--all2all-backend {choice.backend} cannot be used, since {obstacle}.")
+    return Choice("collective", obstacle)
+
+
+def _unsuited(backend: str, layout: Layout, itemsize: int, width: int) -> str | None:
+    if backend == "collective":
         return "it was asked for"
-    if placement is None:
+    if not layout.spreads_experts:
         return "every rank needs every token without --enable-expert-parallel"
-    if not like.is_cuda:
+    if itemsize != 2:
+        return f"{_NAMES[backend]}'s needs bfloat16 or float16"
+    if backend == "nccl_ep" and width not in WIDTHS:
+        return f"NCCL EP is untried with tokens {width} wide"
+    return None
+
+
+def _foreseen_obstacle(backend: str, topology: Topology, like: Tensor) -> str | None:
+    if backend in _NAMES and topology.layout.spreads_experts and not like.is_cuda:
         return "the ranks run on the CPU"
-    if library == "flashinfer":
-        return None if like.itemsize == 2 else "FlashInfer's needs bfloat16 or float16"
-    if obstacle := unsuited_tokens(like.itemsize, like.shape[1]):
+    if obstacle := _unsuited(backend, topology.layout, like.itemsize, like.shape[1]):
         return obstacle
-    spans_nodes = len(set(topology.rank_info.nodes)) > 1
-    if spans_nodes and any(topology.share("rdma", transports.rdma_problem())):
+    needs_rdma = backend == "nccl_ep" and len(set(topology.rank_info.nodes)) > 1
+    if needs_rdma and any(topology.share("rdma", transports.rdma_problem())):
         return "NCCL EP needs RDMA on every node"
     return None
 

@@ -20,16 +20,10 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # The widths that FlashInfer has tried it with. One that it cannot compile would end the process.
-_WIDTHS = (2048, 2560, 3072, 3584, 4096, 5120, 6144, 7168, 8192)
+WIDTHS = (2048, 2560, 3072, 3584, 4096, 5120, 6144, 7168, 8192)
 # The inbox has room for the largest R. Up to this one, the few rows in use are copied out of it,
 # which spares the experts' kernels the empty ones.
 _MOST_COPIED_R = 16
-
-
-def unsuited_tokens(itemsize: int, width: int) -> str | None:
-    if itemsize != 2:
-        return "NCCL EP's needs bfloat16 or float16"
-    return None if width in _WIDTHS else f"NCCL EP is untried with tokens {width} wide"
 
 
 class NcclEpDispatcher(CollectiveDispatcher):

@@ -14,12 +14,24 @@ from moesaic.parallel.topology import Topology
 from moesaic.parallel.trials import ROUNDS, Trial
 
 
+def load_nccl_ep(topology: Topology) -> str | None:
+    """Return why some rank cannot use it. The others would wait for that one in `start_nccl_ep`."""
+
+    def load() -> None:
+        from moesaic.kernels import nccl_ep
+
+        nccl_ep.require_usable()
+
+    problem = topology.first_failure("NCCL EP loaded", load)
+    return problem and f"NCCL EP {problem}"
+
+
 def start_nccl_ep(
     topology: Topology, placement: Placement, tokens: TokenFormat, max_r: int, *, twins: bool
 ) -> NcclEpDispatcher | str:
     """Return the dispatcher, or why some rank could not start it."""
     trial = _Trial(topology, placement, tokens, max_r, twins)
-    stages = trial.load, trial.open, trial.run_eagerly, trial.run_in_a_graph
+    stages = trial.open, trial.run_eagerly, trial.run_in_a_graph
     return trial.first_problem(stages) or trial.dispatcher
 
 
@@ -37,12 +49,6 @@ class _Trial(Trial):
         self._placement, self._format, self._max_r, self._twins = placement, tokens, max_r, twins
         self._physical = topology.world.size * placement.experts_per_rank
         self._sizes = 1, min(max_r, MAX_FIXED_R)
-
-    def load(self) -> None:
-        """Do what one rank can fail at alone, or the others would wait for it in `open`."""
-        from moesaic.kernels import nccl_ep
-
-        nccl_ep.require_usable()
 
     def open(self) -> None:
         from moesaic.kernels import nccl_ep

@@ -32,7 +32,6 @@ _GRAPH_BYTES_PER_LAYER = 256 << 10
 _ALLOCATOR_SLACK = 1.5
 # Estimates: a communicator's channels, and the buffers for sending to one more rank.
 _NCCL_BYTES, _NCCL_BYTES_PER_PEER = 768 * MIB, 32 * MIB
-_GPUS_A_NODE = 8
 
 
 def routing_bytes(spec: ModelSpec) -> int:
@@ -127,11 +126,6 @@ def fixed_parts(
             communicators = 2 if layout.tp > 1 and layout.dp > 1 else 1
             peers = (layout.size if layout.sends_tokens else layout.tp) - 1
             parts["NCCL"] = communicators * _NCCL_BYTES + peers * _NCCL_BYTES_PER_PEER
-            # A group this large spans nodes. NCCL EP has a communicator, two banks of two buffers,
-            # and for each half of a step, an inbox and results.
-            if layout.spreads_experts and layout.size > _GPUS_A_NODE:
-                places = layout.size * min(layout.tokens_per_rank(tokens), MAX_FIXED_R)
-                parts["NCCL"] += _NCCL_BYTES + 8 * places * spec.routed_size * itemsize
             # The fused all-reduce has four buffers, each with room for every rank's part.
             parts["NCCL"] += 4 * layout.tp * most_fused_tokens(layout.tp, hidden) * hidden * 2
         if shapes := buckets.shapes:
@@ -144,6 +138,14 @@ def fixed_parts(
             layers += len(buckets.patches) * (spec.vision.depth if spec.vision else 0)
             parts["graphs"] = pool + layers * _GRAPH_BYTES_PER_LAYER
     return parts
+
+
+def nccl_ep_bytes(
+    spec: ModelSpec, layout: Layout, capacity: Capacity, itemsize: int, *, twins: bool
+) -> int:
+    """It has a communicator, two banks of two buffers, and each batch's inbox and results."""
+    places = layout.size * min(layout.tokens_per_rank(capacity.max_step_tokens), MAX_FIXED_R)
+    return _NCCL_BYTES + (6 + 2 * twins) * places * spec.routed_size * itemsize
 
 
 def adapter_scratch(

@@ -29,7 +29,7 @@ from moesaic.core.step import (
 from moesaic.core.vision_config import VisionConfig
 from moesaic.graphs.buckets import Buckets
 from moesaic.models.spec import ModelSpec, RecurrentSpec
-from moesaic.runner.footprint import GIB, adapter_scratch, fixed_parts
+from moesaic.runner.footprint import GIB, adapter_scratch, fixed_parts, nccl_ep_bytes
 from moesaic.runner.narrow_head import head_to_narrow, narrow_bytes
 
 _CPU_CACHE_BYTES = 4 * GIB
@@ -67,7 +67,10 @@ def plan_memory(
     on_gpu: bool,
     checkpoint: Checkpoint | None = None,
 ) -> MemoryPlan:
-    """Give the cache what is left of a rank's `budget`, or raise and name the setting to change."""
+    """Give the cache what is left of a rank's `budget`, or raise and name the setting to change.
+
+    NCCL EP gets room only if `settings` name it, so settle "auto" first.
+    """
     context = spec.context(settings.max_model_len)
     layout = spec.in_step(settings.layout)
     model = declare_model(spec, spec.part(layout), checkpoint)
@@ -155,6 +158,9 @@ def _plan(
     def parts_for(sequences: int) -> dict[str, int]:
         capacity, buckets = sized_for(cache_for(sequences), context, 0)
         parts = fixed_parts(spec, layout, weights, capacity, buckets, dtype.itemsize, on_gpu)
+        if on_gpu and settings.all2all_backend == "nccl_ep":
+            twins = settings.enable_dbo
+            parts["NCCL EP"] = nccl_ep_bytes(spec, layout, capacity, dtype.itemsize, twins=twins)
         if adapters:
             scratch = adapter_scratch(adapters, spec, layout, capacity, buckets, dtype.itemsize)
             parts["adapters"] = slots * adapters.slot_bytes(dtype.itemsize) + scratch
