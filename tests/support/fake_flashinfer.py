@@ -77,16 +77,21 @@ class AllReduce:
         self.calls = Counter()
 
     def all_reduce(self, tensor):
-        self.calls["plain"] += 1
+        self._note("plain")
         tensor.copy_(self._sum(tensor))
 
     def add_rms_norm(self, out, total, residual, addend, gain, eps):
-        self.calls["fused"] += 1
+        self._note("fused")
         assert all(each.is_contiguous() for each in (out, total, residual, gain))
         assert {each.dtype for each in (out, total, residual, gain)} == {addend.dtype}
         assert out.shape == total.shape == residual.shape == addend.shape
         total.copy_(residual + self._sum(addend))
         out.copy_(F.rms_norm(total, gain.shape, None if self._fault == "gain" else gain, eps))
+
+    def _note(self, kernel):
+        if self._waits and self.calls and kernel not in self.calls:
+            raise RuntimeError("CUDA loads a kernel at its first launch, which waits for the GPU")
+        self.calls[kernel] += 1
 
     def _sum(self, addend):
         assert (addend.dtype, addend.shape[1:]) == (self._like.dtype, self._like.shape[1:])

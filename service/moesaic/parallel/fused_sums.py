@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from moesaic.graphs.recorder import Call
 from moesaic.parallel.collectives import FusedSums, most_fused_tokens
 from moesaic.parallel.topology import Topology
 from moesaic.parallel.trials import ROUNDS, Trial
@@ -95,11 +97,16 @@ class _Trial(Trial):
         for tokens, results in zip((1, self._tokens), self._results, strict=True):
             yield slice(tokens), results[:, :tokens]
 
-    def _launch(self) -> None:
-        for rows, (plain, summed, normed) in self._sizes():
-            self.sums.all_reduce(plain.copy_(self._part[rows]))
-            summed.copy_(self._residual[rows])
-            self.sums.add_rms_norm(normed, summed, summed, self._part[rows], self._gains, _EPS)
+    def _launches(self) -> list[Call]:
+        kernels = self._sum, self._sum_and_norm
+        return [partial(kernel, *size) for size in self._sizes() for kernel in kernels]
+
+    def _sum(self, rows: slice, results: Tensor) -> None:
+        self.sums.all_reduce(results[0].copy_(self._part[rows]))
+
+    def _sum_and_norm(self, rows: slice, results: Tensor) -> None:
+        summed, normed = results[1].copy_(self._residual[rows]), results[2]
+        self.sums.add_rms_norm(normed, summed, summed, self._part[rows], self._gains, _EPS)
 
     def _set_up(self, number: int) -> None:
         self._part.copy_(self._parts[number])

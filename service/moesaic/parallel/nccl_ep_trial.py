@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moesaic.graphs.recorder import call_now
+from moesaic.graphs.recorder import Call, call_now
 from moesaic.kernels.token_formats import TokenFormat
 from moesaic.parallel.collective_dispatch import CollectiveDispatcher
 from moesaic.parallel.dispatch import MAX_FIXED_R, AllToAllDispatcher, RoutedTokens
@@ -102,7 +102,10 @@ class _Trial(Trial):
             static.copy_(drawn)
         self._sums.fill_(torch.nan)
 
-    def _launch(self) -> None:
+    def _launches(self) -> list[Call]:
+        return [self._round_trips]
+
+    def _round_trips(self) -> None:
         for dispatcher, sums in zip(self._tried, self._sums.unbind(), strict=True):
             torch.cat([self._round_trip(dispatcher, self._sent, r) for r in self._sizes], out=sums)
 

@@ -1,14 +1,14 @@
 """What the checks of a library's exchanges at start have in common."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
 from moesaic.core.errors import StartupError
 from moesaic.graphs.cpu import CpuRecorder
 from moesaic.graphs.cuda import CudaRecorder
-from moesaic.graphs.recorder import Call
+from moesaic.graphs.recorder import Call, GraphBreak
 from moesaic.parallel.topology import Topology
 
 ROUNDS = 4  # so that each of a library's two or three buffers is used, cleared and used again
@@ -35,20 +35,25 @@ class Trial:
         return None
 
     def run_eagerly(self) -> None:
-        self._check(self._launch, "eagerly")
+        self._check(self._launches(), "eagerly")
 
     def run_in_a_graph(self) -> None:
-        recorder = CudaRecorder() if self._device.type == "cuda" else CpuRecorder()
-        self._check(recorder.capture(lambda _: self._launch()), "in a graph")
+        def launch_all(_: GraphBreak) -> None:
+            for launch in self._launches():
+                launch()
 
-    def _check(self, launch: Call, how: str) -> None:
+        recorder = CudaRecorder() if self._device.type == "cuda" else CpuRecorder()
+        self._check([recorder.capture(launch_all)], "in a graph")
+
+    def _check(self, launches: Sequence[Call], how: str) -> None:
         wrong = False
         for number in range(ROUNDS):
             self._set_up(number)
-            finished = launch_aside(launch, self._device)
-            if not self._comes_true(finished, lambda: None):
-                self._stuck = not self._comes_true(finished, self._release)
-                raise TimeoutError(f"{how}, it did not finish within {self.time_limit_s:g} s")
+            for launch in launches:
+                finished = launch_aside(launch, self._device)
+                if not self._comes_true(finished, lambda: None):
+                    self._stuck = not self._comes_true(finished, self._release)
+                    raise TimeoutError(f"{how}, it did not finish within {self.time_limit_s:g} s")
             wrong |= not self._is_right(number)
         if wrong:  # only now, since the other ranks need this one in every round
             raise RuntimeError(f"{how}, its results differ from NCCL's")
@@ -66,7 +71,12 @@ class Trial:
         """Write a round's inputs to static buffers, and spoil the last round's results."""
         raise NotImplementedError
 
-    def _launch(self) -> None:
+    def _launches(self) -> Sequence[Call]:
+        """Return a round's parts, each of which must end before the next starts.
+
+        A kernel's first launch loads it, which can wait for all that runs. Behind a kernel that
+        waits for a lost peer, the host would then never reach its time limit.
+        """
         raise NotImplementedError
 
     def _is_right(self, number: int) -> bool:
