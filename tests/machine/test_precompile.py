@@ -1,4 +1,5 @@
 import os
+import subprocess
 import sys
 
 import pytest
@@ -37,6 +38,23 @@ print(*(path for path in mapped if any(name in path for name in asked)))
 @pytest.mark.parametrize("typed", ["9.0", "90", "sm_90", "9.0a", "SM90a"])
 def test_any_spelling_of_an_architecture(typed):
     assert precompile._capability(typed) == (9, 0)
+
+
+LISTING = """
+import sys
+from unittest.mock import MagicMock
+for name in ("flashinfer", "flashinfer.jit", "flashinfer.jit.attention"):
+    sys.modules[name] = MagicMock()
+from moesaic.kernels.precompile import comm, list_modules
+module = comm.gen_trtllm_comm_module()
+print(*(major for major in range(8, 14) if module in list_modules((major, 0), [], [])))
+"""
+
+
+@pytest.mark.slow
+def test_the_all_reduce_is_left_out_where_flashinfer_would_refuse_the_whole_build():
+    listed = subprocess.check_output([sys.executable, "-c", LISTING], text=True, timeout=120)
+    assert listed.split() == ["9", "10", "12"]  # as `gen_trtllm_comm_module` has them
 
 
 @pytest.mark.parametrize("typed", ["7.5", "hopper", "9"])

@@ -33,7 +33,7 @@ from moesaic.models.spec import AttentionSpec, LatentSpec
 
 logger = logging.getLogger(__name__)
 
-ALL_REDUCE_CAPABILITY = (9, 0)
+ALL_REDUCE_MAJORS = (9, 10, 12)  # the capabilities for which FlashInfer builds it
 _WORKSPACE_BYTES = 32 << 20
 _LONGEST_TIMEOUT = timedelta(days=1)  # that the all-to-all takes
 
@@ -271,8 +271,8 @@ def load_all_reduce(device: torch.device) -> None:
     from flashinfer.jit.comm import gen_trtllm_comm_module
 
     _require_nvlink()
-    if (capability := torch.cuda.get_device_capability(device)) < ALL_REDUCE_CAPABILITY:
-        raise RuntimeError("it needs Hopper or a later card")
+    if (capability := torch.cuda.get_device_capability(device))[0] not in ALL_REDUCE_MAJORS:
+        raise RuntimeError("it needs a Hopper or Blackwell card")
     _prepare_to_load(device)
     if not place_of(gen_trtllm_comm_module(), prebuilt_folder(capability)).exists():
         raise RuntimeError("`moesaic precompile` has not built it")

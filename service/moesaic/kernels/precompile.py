@@ -16,7 +16,7 @@ from flashinfer.jit.attention import modules as attention
 
 from moesaic.host.kernel_cache import LATENT_DIMS, LATENT_HEAD_DIM, prebuilt_folder
 from moesaic.kernels.flashinfer import (
-    ALL_REDUCE_CAPABILITY,
+    ALL_REDUCE_MAJORS,
     attention_backend,
     place_of,
     put_ninja_on_path,
@@ -35,7 +35,7 @@ def list_modules(
     fp8_cache: bool = False,
 ) -> list[Any]:
     modules = [comm.gen_nvlink_one_sided_alltoall_module()]
-    if capability >= ALL_REDUCE_CAPABILITY:
+    if capability[0] in ALL_REDUCE_MAJORS:
         modules.append(comm.gen_trtllm_comm_module())
     for name, size in product(dtypes, head_dims):
         list_for = _latent_modules if size == LATENT_HEAD_DIM else _paged_modules
