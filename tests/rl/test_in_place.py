@@ -35,7 +35,7 @@ PROMPTS = random_prompts([37, 5])
 
 @pytest.fixture(autouse=True)
 def lose_as_a_gpu_does(monkeypatch):
-    def release(_, unneeded):
+    def release(_, unneeded, backup):
         for each in unneeded:
             assert each.is_contiguous(), "or it would be copied to the host"
             each.zero_()
