@@ -149,7 +149,8 @@ def _weight_files(folder: Path) -> list[Path]:
     if not (names := weight_names(folder)):
         refuse_other_formats(str(folder), folder, present(folder, ["*"]))
         raise StartupError(
-            f"{folder} holds no .safetensors file. --load-format dummy serves random weights."
+            f"{folder} holds no .safetensors file. "
+            "Only a start with --load-format dummy, on random weights, needs none."
         )
     for name in names:
         if not (folder / name).is_file():

@@ -49,7 +49,9 @@ class Exchange:
         counts["transferring"] += len(requests)
         try:
             if not await self._ask(partial(self._reserve, hold, requests)):
-                raise TransferError("the host tier is too small (--kv-offloading-size)")
+                raise TransferError(
+                    "the host tier is too small (--kv-offloading-size), or is still growing"
+                )
             if hold.keys:
                 async with lend(hold.keys) as loan:
                     if not await self._ask(partial(self._copies.read, loan, hold.places)):
