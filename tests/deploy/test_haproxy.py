@@ -13,6 +13,7 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import grpc
+import psutil
 import pytest
 import trustme
 from ray.serve._private import haproxy as serves
@@ -195,6 +196,20 @@ def test_an_haproxy_that_answers_late_is_left_alone(start, backends, monkeypatch
 def take_port(port):
     with suppress(OSError):
         return socket.create_server(("127.0.0.1", port))
+
+
+def test_a_stop_within_a_reload_leaves_no_process(start, backends):
+    proxy = start(backends)
+
+    async def stop_midway():
+        reloading = asyncio.create_task(proxy.api.reload())
+        await asyncio.sleep(0)
+        await proxy.api.stop()
+        await reloading
+
+    proxy.run(stop_midway())
+    config = proxy.api.config_file_path
+    assert not [each for each in psutil.process_iter(["cmdline"]) if config in str(each.info)]
 
 
 def test_a_config_that_could_not_be_written_is_applied_later(start, backends):

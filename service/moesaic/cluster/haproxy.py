@@ -49,9 +49,10 @@ class WatchedHAProxy(ray_internals.haproxy_api()):  # type: ignore[misc]
         await self._apply()
 
     async def stop(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await super().stop()
+        async with self._turn:  # or a process that is just starting would be left running
+            for task in self._tasks:
+                task.cancel()
+            await super().stop()
 
     async def is_running(self) -> bool:
         """Whether HAProxy is still watched. Only otherwise should Serve replace this actor."""
