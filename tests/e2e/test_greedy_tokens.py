@@ -21,8 +21,9 @@ def served(request, tmp_path_factory):
     with ExitStack() as stack:
         if model == SMOL:
             server = request.getfixturevalue("smol")
-        else:
-            server = stack.enter_context(serve(model, *TIGHT_FLAGS, timeout_s=550))
+        else:  # random weights repeat themselves, and drafts would end a reply before it is crowded
+            flags = *TIGHT_FLAGS, *["--speculative-tokens=0"] * (model != GRANITE)
+            server = stack.enter_context(serve(model, *flags, timeout_s=550))
         served = Served.of(server, model)
         yield served
         served.reference = None  # pytest would keep its gigabytes until the module ends

@@ -203,8 +203,10 @@ def test_bad_params_are_refused_as_they_are_built(params):
         SamplingParams(**params)
 
 
-def test_ctrl_c_ends_a_call_and_keeps_the_model(llm, shard):
+def test_ctrl_c_ends_a_call_and_keeps_the_model(llm, shard, request):
     shard.say()
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
 
     def interrupt():
         eventually(lambda: len(shard.open) == 3)

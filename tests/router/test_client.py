@@ -34,7 +34,6 @@ def test_the_options_are_all_the_fields_of_a_request():
         *messages.Sampling.DESCRIPTOR.fields_by_name,
     }
     assert fields - set(Options.__annotations__) == {
-        "model",
         "text",
         "chat",
         "token_ids",

@@ -27,7 +27,7 @@ def assert_comes_to(read, expected):
     try:
         wait_until(lambda: read() == expected, period_s=0.5)
     except TimeoutError:
-        assert read() == expected
+        assert (actual := read()) == expected, actual
 
 
 def dashboard_queries(*boards):

@@ -35,7 +35,8 @@ class Traffic:
         wait_until(lambda: self.errors or len(self.answers) >= wanted)
 
     def _complete(self, **options):
-        extra = {"return_token_ids": True, "ignore_eos": True}
+        # With a salt, a reply is drafted from the ones before it.
+        extra = {"return_token_ids": True, "ignore_eos": True, "cache_salt": "traffic"}
         return self._client.completions.create(
             model=self._model,
             prompt=PROMPT,

@@ -46,6 +46,8 @@ class Options(TypedDict, total=False):
     thinking_token_budget: int
     min_pixels: int
     max_pixels: int
+    return_routed_experts: bool
+    routed_experts_prompt_start: int
     temperature: float
     top_k: int
     top_p: float

@@ -18,7 +18,6 @@ HINTS = frozenset(
         *("inference_geo", "server_timeout_minutes", "speed", "user_profile_id", "workspace_id"),
         # vLLM
         *("guided_decoding_backend", "stream_interval", "return_mm_kwargs", "return_token_offsets"),
-        "routed_experts_prompt_start",
     )
 )
 
@@ -95,6 +94,7 @@ LACKING = {
         ("prompt_logprobs", "add_generation_prompt", "continue_final_message"),
         Lack("use /v1/chat/completions"),
     ),
+    "routed_experts_prompt_start": Lack("use /v1/chat/completions", 0),
     "include_reasoning": Lack("use /v1/chat/completions", True),
     "parallel_tool_calls": Lack("use /v1/chat/completions", True),
     "tools": Lack("use /v1/chat/completions", []),
