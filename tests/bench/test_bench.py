@@ -188,9 +188,8 @@ def test_errors_name_their_cause(folder):
     assert "No answer from" in bench(folder, "--url", f"127.0.0.1:{free_port()}", exit_code=1)
 
 
-@pytest.mark.parametrize(
-    ("faults", "work"), [(3, "8:16:48"), pytest.param(20, "32:64:64", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("faults", "work"), [(3, "8:16:48"), (20, "32:64:64")])
 @pytest.mark.timeout(1800)
 def test_faults_lose_no_request_and_change_no_text(tmp_path, faults, work):
     save_toy_tokenizer(save_tiny_checkpoint("qwen3_moe", tmp_path))

@@ -218,6 +218,7 @@ def test_open_requests_go_on_while_a_whole_cluster_shuts_down(tiny):
         stream.goes_on(2000)
 
 
+@pytest.mark.slow
 def test_the_charts_config_answers_its_own_helm_test(cluster):
     """The API server takes any Serve config, so only Ray can judge the chart's."""
     documents = render("-f", CHART / "examples" / "cpu.yaml", "--set=secrets.apiKeys=keys")

@@ -8,10 +8,8 @@ from tests.support.server import serve
 from tests.support.swaps import REQUEST, exchange, greedy_text, save_model, served_text
 
 
-@pytest.mark.parametrize(
-    "process",
-    ["ray::Rank", pytest.param(ROUTER, marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("process", ["ray::Rank", ROUTER])
 def test_the_old_answers_or_a_refusal_and_never_a_mix(tmp_path, process):
     folder, other = save_model(tmp_path / "served"), save_model(tmp_path / "other", other=True)
     expected = greedy_text(folder)

@@ -15,6 +15,7 @@ from moesaic.router.request.generation_request import Constraint
 from moesaic.text.calls.reasoning import Thinking
 from moesaic.text.chat_template import ChatTemplate
 from moesaic.text.dialects.choosing import choose_format
+from moesaic.text.tokenizer import DSML
 from tests.support.dialects import Dialect, Reply, published, save_dialect, tokens_of
 from tests.support.tool_chats import TOOLS, call, encode, said, text_of
 
@@ -266,6 +267,9 @@ def test_whatever_a_strict_grammar_allows_is_read_as_a_valid_call(load, name):
     weights = np.array([0.1] * dialect.tokenizer.get_vocab_size())
     weights[[*b'"]},<\n', *dialect.encoder.tag_ids.values()]] = 8
     ends = [b"</arg_value>", b"</parameter>", b"\n</parameter>\n", b'<|"|>', b"</tool_call>"]
+    ends = [[*end] for end in ends]
+    if (dsml := dialect.tokenizer.token_to_id(DSML)) is not None:
+        ends.append([*b"</", dsml, *b"parameter>"])
     for schema in HARD_SCHEMAS:
         named = {"type": "function", "function": {"name": "draw.it"}}
         request = request_for(
@@ -274,7 +278,7 @@ def test_whatever_a_strict_grammar_allows_is_read_as_a_valid_call(load, name):
         for _ in range(4):
             matcher, ids = dialect.matcher(**request), []
             while not matcher.is_stopped():
-                spelt = list(rng.choice(ends))
+                spelt = rng.choice(ends)
                 if rng.random() > 0.3 or matcher.validate_tokens(spelt) < len(spelt):
                     mask = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: len(weights)]
                     spelt = rng.choices(range(len(weights)), weights * (mask > 0))

@@ -8,6 +8,7 @@ import pytest
 
 from moesaic.engine.loop import EngineLoop
 from moesaic.router.api.http import create_app
+from moesaic.router.api.routes import absent_routes
 from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.engines import tiny_engine
 from tests.support.router_stack import RouterStack
@@ -41,7 +42,7 @@ def test_the_spec_lists_every_route(stack):
     paths = json.loads(stack.request("/openapi.json")[1])["paths"]
     assert {*paths, "/openapi.json"} == {
         route.path_format for route in create_app(stack.router).routes
-    }
+    } - {route.path for route in absent_routes(stack.router)}
 
 
 @pytest.mark.parametrize(

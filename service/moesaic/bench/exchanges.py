@@ -86,12 +86,12 @@ class Group(NamedTuple):
 
     def _in_sublayers(self, rows: int, sublayers: Sequence[Sublayer]) -> list[Exchange]:
         tp, part = self.layout.tp, self.spec.part(self.layout)
-        usage, found = self.spec.usage(self.itemsize), []
+        usage, all_to_all, found = self.spec.usage(self.itemsize), self.all_to_all(rows), []
         for op in (each.op.shard(part) for each in sublayers):
             if floats := op.inner_sums(tp):
                 found.append(Exchange(Kind.ALL_REDUCE, tp, rows * 4 * floats))
             travels = isinstance(op, MoeSpec) and self.layout.sends_tokens
-            found += self.all_to_all(rows) if travels else ()
+            found += all_to_all if travels else ()
             if isinstance(op, MoeSpec) and travels and not op.shared:
                 own = self.layout.tokens_per_rank(rows) * op.token_size(usage.hidden)
                 found.append(Exchange(Kind.ALL_GATHER, tp, own * self.itemsize))
