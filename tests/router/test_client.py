@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import grpc
@@ -9,6 +10,7 @@ import pytest
 
 from moesaic.client import AsyncClient, Client, Options, messages
 from tests.support.router_stack import MODEL, eventually
+from tests.support.server import free_port
 from tests.support.tool_chats import TOOLS, TWO_CALLS, WEATHER
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -153,3 +155,16 @@ def test_a_call_that_was_cut_short_can_be_sent_back(model, client):
     chat.messages.add(role="assistant", tool_calls=choice.tool_calls)
     client.generate(chat)
     assert '"arguments": {"invalid_json": "{\\"ci' in model.prompt
+
+
+def test_a_new_client_does_not_inherit_anothers_back_off():
+    address = f"127.0.0.1:{free_port()}"
+    with Client(address) as early:
+        with pytest.raises(grpc.RpcError, match="UNAVAILABLE"):
+            early.generate("Hi")
+        server = grpc.server(ThreadPoolExecutor(1))
+        server.add_insecure_port(address)
+        server.start()
+        with Client(address) as late, pytest.raises(grpc.RpcError, match="UNIMPLEMENTED"):
+            late.generate("Hi")
+        server.stop(0)

@@ -13,7 +13,10 @@ from moesaic.rpc.v1.inference_pb2_grpc import InferenceServiceStub
 # A text, token ids, a list of messages such as {"role": "user", "content": "Hi"}, or a whole chat.
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any] | pb.ChatMessage] | pb.Chat
 
-_CHANNEL_OPTIONS = (("grpc.max_receive_message_length", -1),)  # logprobs can pass 4 MiB
+_CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),  # logprobs can pass 4 MiB
+    ("grpc.use_local_subchannel_pool", 1),  # or it would inherit another client's back-off
+)
 _make_stub: Callable[[Any], Any] = InferenceServiceStub
 
 
