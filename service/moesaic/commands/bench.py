@@ -89,12 +89,12 @@ def run(args: argparse.Namespace) -> int:
         raise StartupError("--engine starts no server, so it takes neither --url nor --faults.")
     if args.url and "://" not in args.url:
         args.url = f"http://{args.url}"
-    adapted = any(isinstance(work, Workload) and work.adapters for work in args.work or ())
-    if adapted and (args.url or args.faults or args.rehearse):
+    streams = [work for work in args.work or () if isinstance(work, Workload)]
+    if any(work.adapters for work in streams) and (args.url or args.faults or args.rehearse):
         raise StartupError("--work with adapters takes no --url, --faults or --rehearse.")
     if args.gpus_per_node and not args.rehearse:
         raise StartupError("--gpus-per-node needs --rehearse.")
-    if (args.rehearse or args.faults) and any(getattr(w, "rate", 0) for w in args.work or ()):
+    if (args.rehearse or args.faults) and any(work.rate for work in streams):
         raise StartupError("--rehearse and --faults take no --work with a rate.")
     if args.rehearse:
         figures = _rehearsed(args)

@@ -178,7 +178,7 @@ class Router:
 
     def adapter_for(self, name: str | None) -> str:
         """Return a request's `model` if it is an adapter, or nothing if it is the model itself."""
-        if not name or name == self.model_name or name in self.settings.model_names:
+        if not name or name in self.settings.model_names:
             return ""
         if name not in self.adapters:
             raise UnknownModelError(name, [*self.settings.model_names, *self.adapters.all()][:20])

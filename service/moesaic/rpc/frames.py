@@ -239,12 +239,12 @@ def encode_step(updates: Sequence[SequenceUpdate], cached_tokens: dict[str, int]
             or update.lent_tokens is not None
             or update.cached_tokens != cached_tokens[update.id]
         ):
-            cached_tokens[update.id] = update.cached_tokens
+            cached_tokens[update.id], of_prompt = update.cached_tokens, update.prompt_logprobs
             step.details.add(
                 row=row,
                 finish_reason=update.finish_reason or "",
                 cached_tokens=update.cached_tokens,
-                prompt_logprobs=_encode_logprobs(update.prompt_logprobs),
+                prompt_logprobs=_encode_logprobs(of_prompt) if of_prompt else None,
                 vector=update.vector,
                 routed_experts=update.routed_experts,
                 grammar_error=update.grammar_error,
@@ -293,6 +293,8 @@ def _encode_logprobs(tokens: Sequence[TokenLogprobs]) -> pb.Logprobs:
 
 
 def _decode_logprobs(message: pb.Logprobs) -> Iterator[TokenLogprobs]:
+    if not message.sampled:  # as in most rows' details
+        return
     top = zip(message.top_ids[:], _finite(message.top_logprobs), strict=True)
     for sampled, count in zip(_finite(message.sampled), message.top_counts, strict=True):
         yield TokenLogprobs(sampled, tuple(islice(top, count)))

@@ -18,7 +18,7 @@ to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circula
 
 
 def output_json(value: object) -> str:
-    """As `to_json`, but ten times as quick with numbers. Its text must be valid Unicode."""
+    """As `to_json`, but quicker, above all with floats. Its text must be valid Unicode."""
     text = orjson.dumps(value).decode()
     # Clients that read events with `str.splitlines` would cut a line at these.
     return text.replace("\x85", r"\u0085").replace("\u2028", r"\u2028").replace("\u2029", r"\u2029")
